@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= dev,gymnax
+BIN = $(VENV)/bin
+
+.PHONY: test test-newest reproduce studies benchmark notebooks
+
+test: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# gymnax holds jax back, so the newest jax is tested without it.
+test-newest:
+	$(MAKE) test PYTHON=python3.12 VENV=.venv-newest EXTRAS=dev
+
+reproduce: $(VENV)/installed
+	$(BIN)/python -m experiments.thesis
+	$(BIN)/python -m experiments.boyan
+	$(BIN)/python -m experiments.baird
+
+studies: $(VENV)/installed
+	for study in tdrc collision rooms leaderboard mountain_car frozen_lake; do \
+		$(BIN)/python -m experiments.$$study || exit; done
+
+benchmark: $(VENV)/installed
+	$(BIN)/python -m experiments.benchmark
+
+notebooks: $(VENV)/installed
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]"
+	touch $@

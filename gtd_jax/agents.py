@@ -1,0 +1,77 @@
+"""Control: a learner and a policy make an agent, which is run and swept like any algorithm."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from gtd_jax import policies
+from gtd_jax.algorithms.base import Algorithm
+from gtd_jax.algorithms.gradient import tdc, tdrc
+from gtd_jax.algorithms.horde import Horde
+from gtd_jax.algorithms.hybrid import hybrid_gq
+from gtd_jax.algorithms.params import extended
+from gtd_jax.algorithms.td import td
+from gtd_jax.policies import Policy
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Agent(Algorithm):
+    """An algorithm that chooses its own actions, by policies over its current action values."""
+
+    behaviour: Policy = policies.epsilon_greedy
+    target: Policy = policies.epsilon_greedy
+
+
+@functools.cache
+def agent(
+    learner: Algorithm, behaviour: Policy = policies.epsilon_greedy, target: Policy | None = None
+) -> Agent:
+    """Close the loop around a learner of action values.
+
+    Args:
+        learner: Any algorithm that can learn action values.
+        behaviour: The policy that acts. Its hyper-parameters join the learner's.
+        target: The policy whose values are learned. Default: the behaviour.
+
+    Example:
+        >>> import gtd_jax as gtd
+        >>> gtd.agent(gtd.td, gtd.policies.softmax, target=gtd.policies.greedy)
+        <Agent td_softmax_greedy(alpha, lam=None, temperature=1.0): action values>
+    """
+    if not isinstance(learner, Algorithm) or isinstance(learner, Agent | Horde):
+        raise ValueError(
+            f"learner must be an algorithm that learns one prediction, got {learner!r}"
+        )
+    if learner.values == "state":
+        raise ValueError(f"an agent needs action values, but {learner.name} learns state values")
+    chosen = [behaviour] if target is None else [behaviour, target]
+    if not all(isinstance(policy, Policy) for policy in chosen):
+        raise ValueError(f"behaviour and target must come from gtd.policies, got {chosen!r}")
+    hyper = {name: value for policy in chosen for name, value in policy.hyper.items()}
+    if shared := set(hyper) & set(learner.params._fields):
+        raise ValueError(f"{learner.name} and its policy both have the hyper-parameter {shared}")
+
+    def own(params: Any) -> Any:
+        return learner.params._make(getattr(params, name) for name in learner.params._fields)
+
+    return Agent(
+        name="_".join([learner.name, *(policy.name for policy in chosen)]),
+        params=extended(learner.params, **hyper),
+        init=lambda params, weights: learner.init(own(params), weights),
+        update=lambda params, state, t: learner.update(own(params), state, t),
+        values="action",
+        label=f"{learner.label} control",
+        family=learner.family,
+        variant=learner.variant,
+        behaviour=behaviour,
+        target=target or behaviour,
+    )
+
+
+q_learning = dataclasses.replace(
+    agent(td, target=policies.greedy), name="q_learning", label="Q-learning", variant=4
+)
+expected_sarsa = agent(td).alias("expected_sarsa_control", "Expected Sarsa")
+greedy_gq = agent(tdc, target=policies.greedy).alias("greedy_gq", "Greedy-GQ")
+qrc = agent(tdrc, target=policies.greedy).alias("qrc", "QRC")
+hybrid_greedy_gq = agent(hybrid_gq, target=policies.greedy).alias("hybrid_greedy_gq", "Hybrid-GQ")

@@ -1,0 +1,1 @@
+"""The equations, a short file per family. Nothing here knows of batching or environments."""

@@ -1,0 +1,51 @@
+"""GQ with its secondary weights split into factors (Hackman 2012, chapter 5)."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gtd_jax.algorithms.base import Algorithm, td_error
+from gtd_jax.algorithms.parts import State, from_parts
+from gtd_jax.algorithms.traces import Eligibility
+from gtd_jax.transition import Transition
+
+
+def _factored(name: str, correction: Callable[[State], Any], **options: Any) -> Algorithm:
+    def theta(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+        """δφ − γφ′(φ·h), where h stands for GQ's secondary weights"""
+        # h is linear in the weights, so it can be formed from their predictions at φ alone.
+        predictions = State(*(x if x is None else t.phi @ x for x in state[:3]))
+        return td_error(state.theta, t) * t.phi - correction(predictions) * t.discount * t.next_phi
+
+    return from_parts(
+        name, theta=theta, correction=correction, values="action", family="factored", **options
+    )
+
+
+def _regress_target(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+    """(r + γθ·φ′ − φ·w)φ"""
+    return (t.reward + t.discount * (t.next_phi @ state.theta) - t.phi @ state.w) * t.phi
+
+
+def _regress_reward(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+    """(r − φ·w)φ"""
+    return (t.reward - t.phi @ state.w) * t.phi
+
+
+def _regress_next_value(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+    """(γθ·φ′ − φ·v)φ"""
+    return (t.discount * (t.next_phi @ state.theta) - t.phi @ state.v) * t.phi
+
+
+factored_gq = _factored(
+    "factored_gq", lambda state: state.w - state.theta, w=_regress_target, label="Factored GQ"
+)
+double_factored_gq = _factored(
+    "double_factored_gq",
+    lambda state: state.w + state.v - state.theta,
+    w=_regress_reward,
+    v=_regress_next_value,
+    hyper={"reward_ratio": 0.5},
+    step_factors={"w": "reward_ratio"},
+    label="Double-Factored GQ",
+    variant=2,
+)

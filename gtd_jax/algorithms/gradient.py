@@ -1,0 +1,69 @@
+"""Gradient TD (Sutton et al. 2008, 2009) and its bootstrapped forms (Meyer, Knopp and Shen)."""
+
+import functools
+from typing import Any
+
+from gtd_jax.algorithms import traces
+from gtd_jax.algorithms.base import td_error
+from gtd_jax.algorithms.combinators import regularize
+from gtd_jax.algorithms.parts import State, from_parts
+from gtd_jax.algorithms.traces import Eligibility
+from gtd_jax.transition import Transition
+
+
+def _average_update(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+    """ρδφ − w, so that w tends to E[ρδφ]"""
+    return td_error(state.theta, t) * e.vector - state.w
+
+
+def _regress_td_error(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+    """δe − (φ·w)φ, so that w tends to C⁻¹E[δe]"""
+    return td_error(state.theta, t) * e.vector - (t.phi @ state.w) * t.phi
+
+
+def gradient_correction(state: State, t: Transition, e: Eligibility) -> Any:
+    """(1 − λ)(e·w)γφ′"""
+    return (1 - e.next_lam) * (e.vector @ state.w) * (t.discount * t.next_phi)
+
+
+def _gtd(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+    """ρ(φ − γφ′)(φ·w)"""
+    return t.rho * (t.phi @ state.w) * (t.phi - t.discount * t.next_phi)
+
+
+def _gtd2(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+    """(φ·w)φ − (1 − λ)(e·w)γφ′"""
+    return (t.phi @ state.w) * t.phi - gradient_correction(state, t, e)
+
+
+def _tdc(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+    """δe − (1 − λ)(e·w)γφ′"""
+    return td_error(state.theta, t) * e.vector - gradient_correction(state, t, e)
+
+
+def _bootstrapped(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+    """(φ·w)φ"""
+    return (t.phi @ state.w) * t.phi
+
+
+_projected = functools.partial(
+    from_parts, w=_regress_td_error, trace=traces.standard, other_traces="decaying"
+)
+
+gtd = from_parts("gtd", theta=_gtd, w=_average_update, label="GTD", family="neu")
+gtd2 = _projected("gtd2", theta=_gtd2, label="GTD2", family="gtd2")
+tdc = _projected("tdc", theta=_tdc, label="TDC", family="tdc")
+tdrc = regularize(tdc).alias("tdrc", "TDRC")
+proximal_gtd2 = _projected(
+    "proximal_gtd2", theta=_gtd2, look_ahead=True, label="Proximal GTD2", family="gtd2", variant=2
+)
+bs_gtd = from_parts(
+    "bs_gtd", theta=_bootstrapped, w=_average_update, label="BS-GTD", family="neu", variant=4
+)
+bs_gtd2 = from_parts(
+    "bs_gtd2", theta=_bootstrapped, w=_regress_td_error, label="BS-GTD2", family="gtd2", variant=4
+)
+
+gq_neu = gtd.alias("gq_neu", "GQ-NEU")
+gq2 = gtd2.alias("gq2", "GQ2")
+gq = tdc.alias("gq", "GQ")

@@ -1,0 +1,25 @@
+"""Bellman residual minimisation (Baird 1995)."""
+
+from typing import Any
+
+from gtd_jax.algorithms.base import td_error
+from gtd_jax.algorithms.parts import State, from_parts
+from gtd_jax.algorithms.traces import Eligibility
+from gtd_jax.transition import Transition
+
+
+def _single(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+    """ρδ(φ − γφ′), which descends the mean squared TD error"""
+    return t.rho * td_error(state.theta, t) * (t.phi - t.discount * t.next_phi)
+
+
+def _double(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+    """ρδ(φ − γ₂φ′₂) with an independent second successor, which descends the MSBE"""
+    second = t.discount_sampled * t.need("next_phi_sampled")
+    return t.rho * td_error(state.theta, t) * (t.phi - second)
+
+
+brm = from_parts("brm", theta=_single, label="BRM", family="residual")
+brm_double = from_parts(
+    "brm_double", theta=_double, values="state", label="BRM double", family="residual", variant=2
+)

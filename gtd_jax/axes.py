@@ -1,0 +1,69 @@
+"""The axes of a grid: a sequence is an axis, a dict labels its values, a scalar is fixed."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fixed:
+    value: Any
+
+
+def fixed(value: Any) -> Fixed:
+    """Pass one array, list or dict through a grid as it is, where it would be taken for an axis."""
+    return Fixed(value)
+
+
+class Axis(NamedTuple):
+    """The labels of an axis, as its coordinate, and the values that they stand for."""
+
+    labels: Any
+    values: Any
+
+
+def split_axes(arguments: Mapping[str, Any]) -> tuple[dict[str, Axis], dict[str, Any]]:
+    """The arguments that are axes, in the caller's order, and those that are fixed."""
+    axes, constants = {}, {}
+    for name, value in arguments.items():
+        if isinstance(value, Mapping | list | tuple | range) or getattr(value, "ndim", 0) > 0:
+            axes[name] = _axis(name, value)
+        elif isinstance(value, set | frozenset) or hasattr(value, "__next__"):
+            raise ValueError(f"{name}={value!r} has no fixed order; pass a list")
+        else:
+            constants[name] = value.value if isinstance(value, Fixed) else value
+    return axes, constants
+
+
+def _axis(name: str, given: Any) -> Axis:
+    if not len(given):
+        raise ValueError(f"the axis {name}={given!r} is empty")
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given)):
+        values = list(given.values()) if isinstance(given, Mapping) else given
+        return Axis(np.arange(len(given)), values)
+    entries = list(given) if isinstance(given, Mapping | list | tuple) else np.asarray(given)
+    labels = [_label(name, entry) for entry in entries]
+    if len({isinstance(label, str) for label in labels}) > 1:
+        raise ValueError(f"the axis {name}={given!r} mixes text and numbers; label it with a dict")
+    if len(set(labels)) < len(labels):
+        repeated = next(label for i, label in enumerate(labels) if label in labels[:i])
+        raise ValueError(f"the axis {name} has the repeated value {repeated!r}")
+    return Axis(np.array(labels), list(given.values()) if isinstance(given, Mapping) else labels)
+
+
+def _label(name: str, entry: Any) -> Any:
+    if not isinstance(entry, str | int | float):
+        array = np.asarray(entry, dtype=object if isinstance(entry, list | tuple) else None)
+        if array.ndim or array.dtype.kind not in "biufU":
+            raise ValueError(
+                f"the axis {name} holds {entry!r}, which is no number or text. Give such values "
+                "labels with a dict, or pass a single one as gtd.fixed(value)"
+            )
+        # By way of its digits, float32's 0.1 becomes the 0.1 that the caller will select by.
+        entry = float(str(array[()])) if array.dtype.kind == "f" else array.item()
+    if entry != entry:
+        raise ValueError(f"{name} must not be NaN")
+    return str(entry) if isinstance(entry, str) else entry

@@ -1,0 +1,15 @@
+"""Optional dependencies."""
+
+import importlib
+from typing import Any
+
+
+def require(package: str) -> Any:
+    """Import the package behind the extra of the same name, or say how to get it."""
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise ImportError(
+            f"this needs {package}: run `pip install {package}`, "
+            f"or install gtd_jax with its [{package}] extra"
+        ) from error

@@ -1,0 +1,114 @@
+"""Checks on what callers pass in. Each error names the argument and the cause."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+PROBABILITY_TOLERANCE = 1e-5  # admits probabilities that were rounded to float32
+
+
+def numbers(name: str, value: Any, *, infinite: bool = False) -> np.ndarray:
+    """`value` as a float64 array without NaN, and without infinity unless that is allowed."""
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "USc" or value is None:
+            raise TypeError
+        array = array.astype(np.float64)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{name} must be numbers of one regular shape, got {reprlib.repr(value)}"
+        ) from None
+    refuse(name, array, np.isnan(array), "must not be NaN")
+    if not infinite:
+        refuse(name, array, np.isinf(array), "must be finite")
+    return array
+
+
+def refuse(name: str, array: np.ndarray, bad: np.ndarray, rule: str) -> None:
+    """Raise for the first entry of `array` that is `bad`."""
+    if bad.any():
+        index = tuple(int(i) for i in np.argwhere(bad)[0])
+        place = f"{name}{list(index)}" if index else name
+        raise ValueError(f"{name} {rule}, but {place} is {array[index]:.9g}")
+
+
+def unit_interval(name: str, value: Any) -> np.ndarray:
+    """Numbers in [0, 1]."""
+    array = numbers(name, value)
+    refuse(name, array, (array < 0) | (array > 1), "must lie in [0, 1]")
+    return array
+
+
+def fraction(name: str, value: Any) -> float:
+    """One number in [0, 1]."""
+    return float(shaped(name, unit_interval(name, value), ()))
+
+
+def non_negative(name: str, value: Any, *, infinite: bool = False) -> np.ndarray:
+    """Numbers that are at least 0."""
+    array = numbers(name, value, infinite=infinite)
+    refuse(name, array, array < 0, "must not be negative")
+    return array
+
+
+def positive(name: str, value: Any) -> np.ndarray:
+    """Finite numbers above 0."""
+    array = numbers(name, value)
+    refuse(name, array, array <= 0, "must be positive")
+    return array
+
+
+def flags(name: str, value: Any) -> np.ndarray:
+    """Booleans, which may be written as 0 and 1."""
+    array = numbers(name, value)
+    refuse(name, array, (array != 0) & (array != 1), "must be a mask of True and False")
+    return array.astype(bool)
+
+
+def shaped(name: str, array: np.ndarray, *shapes: tuple[int, ...]) -> np.ndarray:
+    """`array`, which must have one of the shapes."""
+    if array.shape not in shapes:
+        expected = " or ".join(map(str, shapes))
+        raise ValueError(f"{name} has shape {array.shape}, but must have shape {expected}")
+    return array
+
+
+def distributions(name: str, array: np.ndarray, unused: Any = False) -> np.ndarray:
+    """Probabilities along the last axis. Rows marked `unused` may hold anything."""
+    array = np.where(np.expand_dims(unused, -1), 1 / array.shape[-1], array)
+    refuse(name, array, array < 0, "holds probabilities, which must not be negative")
+    totals = array.sum(axis=-1)
+    if (wrong := np.abs(totals - 1) > PROBABILITY_TOLERANCE).any():
+        index = [int(i) for i in np.argwhere(wrong)[0]]
+        raise ValueError(
+            f"{name} holds probabilities, which must sum to 1, "
+            f"but {name}{index or ''} sums to {totals[tuple(index)]:.9g}"
+        )
+    return array / totals[..., None]
+
+
+def count(name: str, value: Any, least: int = 1, most: int = 2**31 - 2) -> int:
+    """A whole number within bounds; `1e6` counts as one."""
+    array = np.asarray(value)
+    if array.ndim or array.dtype.kind not in "iuf" or not np.isfinite(array) or array % 1:
+        raise ValueError(f"{name} must be a whole number, got {name}={value!r}")
+    if not least <= int(array) <= most:
+        bound = f"at least {least}" if array < least else f"at most {most}"
+        raise ValueError(f"{name} must be {bound}, got {name}={value!r}")
+    return int(array)
+
+
+def one_of(name: str, value: Any, options: Mapping[str, Any]) -> Any:
+    """The option that `value` names."""
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(map(repr, options))}")
+    return options[value]
+
+
+def function(name: str, value: Any) -> Callable[..., Any]:
+    """Something that can be called."""
+    if not callable(value):
+        raise ValueError(f"{name} must be a function, got {value!r}")
+    return value

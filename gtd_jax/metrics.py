@@ -1,0 +1,61 @@
+"""Errors of linear weights on a problem.
+
+D weights states, or state-action pairs, by the behaviour policy's long-run visit frequency. P and
+r belong to the target policy. A = ΦᵀD(Φ − γPΦ), b = ΦᵀDr and C = ΦᵀDΦ.
+
+Each function takes `theta` of shape [..., n] and returns shape [...]. On a problem with G
+predictions it takes [..., G, n] and returns their mean.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gtd_jax.problems.base import Problem
+
+
+def rmspbe(problem: Problem, theta: Any) -> jax.Array:
+    """The root mean squared projected Bellman error, √((b − Aθ)ᵀC⁺(b − Aθ))."""
+    return _mean(problem, _root(_squared(problem, "rmspbe", theta)))
+
+
+def rmsve(problem: Problem, theta: Any) -> jax.Array:
+    """The root mean squared value error, ‖Φθ − v‖ under D."""
+    return _mean(problem, _root(_squared(problem, "rmsve", theta)))
+
+
+def rmsbe(problem: Problem, theta: Any) -> jax.Array:
+    """The root mean squared Bellman error, ‖r + γPΦθ − Φθ‖ under D."""
+    return _mean(problem, _root(_squared(problem, "rmsbe", theta)))
+
+
+def neu(problem: Problem, theta: Any) -> jax.Array:
+    """The squared norm of the expected TD update, ‖b − Aθ‖²."""
+    return _mean(problem, _squared(problem, "neu", theta))
+
+
+def _squared(problem: Problem, metric: str, theta: Any) -> jax.Array:
+    if not isinstance(problem, Problem):
+        raise ValueError(f"{metric} needs one problem, got {problem!r}")
+    theta, shape = jnp.asarray(theta, float), jnp.shape(problem.initial_weights)
+    if theta.shape[-len(shape) :] != shape:
+        raise ValueError(f"theta has shape {theta.shape}, but the problem's weights have {shape}")
+    return problem.error(metric)(theta)
+
+
+def _mean(problem: Problem, errors: jax.Array) -> jax.Array:
+    errors = errors.mean(axis=-1) if problem.predictions else errors
+    return jnp.where(jnp.isnan(errors), jnp.inf, errors)
+
+
+@jax.custom_jvp
+def _root(square: jax.Array) -> jax.Array:
+    """A square root whose derivative at an error of exactly 0 is 0, and not NaN."""
+    return jnp.sqrt(square)
+
+
+@_root.defjvp
+def _root_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    root = _root(*primals)
+    return root, tangents[0] * (0.5 / jnp.where(root > 0, root, jnp.inf))

@@ -1,0 +1,116 @@
+"""Environments in which actions can be chosen, and one step of following a policy in them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gtd_jax.problems.base import Problem, Step, pytree
+from gtd_jax.problems.sampling import draw_from, pick
+from gtd_jax.transition import Transition
+
+UNDECIDED = -1
+# Which of a step's random words decides what.
+OUTCOME, RESTART, ACTION, NEXT_ACTION, SECOND_OUTCOME = range(5)
+
+
+class Position(NamedTuple):
+    """The state of a problem: where it is, what it will do there, and the episode's length."""
+
+    place: Any
+    action: Any
+    clock: Any
+
+
+class Outcome(NamedTuple):
+    """What an action led to, before any restart."""
+
+    place: Any
+    reward: Any
+    discount: Any
+    terminated: Any
+    truncated: Any
+
+
+@pytree
+class Interactive(Problem):
+    """A problem that an agent can act in, which a log is not."""
+
+    def first_place(self, words: Any) -> Any:
+        """Where an episode starts."""
+        raise NotImplementedError
+
+    def act(self, words: Any, place: Any, action: Any) -> Outcome:
+        """Take an action, with no regard to `time_limit`."""
+        raise NotImplementedError
+
+    def features_at(self, place: Any) -> Any:
+        """[n] for state values, [A, n] for action values."""
+        raise NotImplementedError
+
+    def enter(self, words: Any) -> Position:
+        """The start of an episode, with the action left open."""
+        return Position(self.first_place(words), jnp.int32(UNDECIDED), jnp.int32(0))
+
+    def ending(self, outcome: Outcome, clock: Any) -> tuple[Any, Any, Any]:
+        """Whether the step after `clock` truncates, whether it ends at all, and the new clock."""
+        truncated = outcome.truncated
+        if self.time_limit is not None:
+            truncated |= clock + 1 >= self.time_limit
+        ended = outcome.terminated | truncated
+        return truncated & ~outcome.terminated, ended, jnp.where(ended, 0, clock + 1)
+
+    def follow(
+        self,
+        policies: Callable[[Any, Any], tuple[Any, Any]],
+        words: Any,
+        position: Position,
+        *,
+        commit: bool = True,
+    ) -> Step:
+        """One step under policies that are computed on the spot.
+
+        Args:
+            policies: `(place, features) -> (behaviour[A], target[A])`.
+            words: Random words.
+            position: The state before the step.
+            commit: Take next the action behind `next_phi_sampled`. Otherwise the next step
+                chooses anew, from whatever the policy is by then.
+        """
+        phi = self.features_at(position.place)
+        behaviour, target = policies(position.place, phi)
+        chosen = draw_from(behaviour, words[ACTION])
+        action = jnp.where(position.action == UNDECIDED, chosen, position.action)
+        outcome = self.act(words, position.place, action)
+        truncated, ended, clock = self.ending(outcome, position.clock)
+
+        mu, pi = pick(behaviour, action), pick(target, action)
+        # The policy may have moved away from an action that it committed to a step ago.
+        ratio = jnp.where(mu > 0, pi / jnp.where(mu > 0, mu, 1), 1)
+        next_phi, next_action = self.features_at(outcome.place), jnp.int32(UNDECIDED)
+        if self.values == "state":
+            fields = {"phi": phi, "next_phi": next_phi, "rho": ratio}
+        else:
+            next_behaviour, next_target = policies(outcome.place, next_phi)
+            sampled = draw_from(next_behaviour, words[NEXT_ACTION])
+            next_action = jnp.where(ended, UNDECIDED, sampled) if commit else next_action
+            fields = {
+                "phi": pick(phi, action),
+                "next_phi": next_target @ next_phi,
+                "next_phi_behaviour": next_behaviour @ next_phi,
+                "next_phi_sampled": pick(next_phi, sampled),
+                "trace_rho": ratio,
+            }
+        transition = Transition(
+            reward=outcome.reward,
+            discount=outcome.discount,
+            target_prob=pi,
+            behaviour_prob=mu,
+            truncated=truncated,
+            **fields,
+        )
+        place = jax.tree.map(
+            lambda fresh, old: jnp.where(ended, fresh, old), self.first_place(words), outcome.place
+        )
+        return Step(Position(place, next_action, clock), transition, ended)

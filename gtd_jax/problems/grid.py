@@ -1,0 +1,90 @@
+"""Grids of problems, and families with a problem per seed."""
+
+import dataclasses
+import functools
+import inspect
+import itertools
+import json
+from collections.abc import Callable
+from typing import Any
+
+from gtd_jax.axes import split_axes
+from gtd_jax.problems.base import Problem
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Family:
+    """A problem per seed: a sweep runs seed s on `member(s)`. All members have one shape."""
+
+    member: Callable[[int], Problem]
+    recipe: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def record(self) -> str:
+        """The recipe as JSON text."""
+        return json.dumps(self.recipe | {"per_seed": True, "digest": self.member(0).identity})
+
+    def __repr__(self) -> str:
+        return f"<{self.recipe.get('factory', 'Family')}: a problem per seed>"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ProblemGrid:
+    """Problems along labelled axes, in row-major order."""
+
+    axes: dict[str, Any]
+    problems: tuple[Problem | Family, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(labels) for labels in self.axes.values())
+
+    def __len__(self) -> int:
+        return len(self.problems)
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{name}: {len(labels)}" for name, labels in self.axes.items())
+        return f"<ProblemGrid ({sizes}), starting with {self.problems[0]!r}>"
+
+
+def problem_grid(factory: Callable[..., Any], /, **arguments: Any) -> ProblemGrid:
+    """Call `factory` for every combination of the arguments that are axes.
+
+    A sequence is an axis, a dict is an axis of labelled values, and anything else is fixed. Pass
+    one fixed array as `gtd.fixed(array)`.
+
+    Example:
+        >>> import gtd_jax as gtd
+        >>> gtd.problem_grid(gtd.problems.random_walk, features="inverted", target=[0.1, 0.9]).shape
+        (2,)
+    """
+    if not callable(factory):
+        raise ValueError(f"problem_grid needs a function that makes a problem, got {factory!r}")
+    name = getattr(factory, "__name__", "the factory")
+    try:
+        inspect.signature(factory).bind(**arguments)
+    except TypeError as error:
+        raise ValueError(f"problem_grid cannot call {name}: {error}") from None
+    axes, constants = split_axes(arguments)
+    problems = tuple(
+        _checked(factory(**constants, **dict(zip(axes, values, strict=True))))
+        for values in itertools.product(*(axis.values for axis in axes.values()))
+    )
+    return ProblemGrid({name: axis.labels for name, axis in axes.items()}, problems)
+
+
+def as_grid(problems: Any) -> ProblemGrid:
+    """A grid from a grid, one problem, or a dict of them, which makes the axis `problem`."""
+    if isinstance(problems, ProblemGrid):
+        return problems
+    if isinstance(problems, dict):
+        return problem_grid(lambda problem: problem, problem=problems)
+    return ProblemGrid({}, (_checked(problems),))
+
+
+def _checked(problem: Any) -> Problem | Family:
+    if not isinstance(problem, Problem | Family):
+        raise ValueError(
+            f"expected a problem, a dict of named problems or a gtd.problem_grid, got {problem!r}"
+        )
+    return problem

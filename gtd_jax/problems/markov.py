@@ -1,0 +1,80 @@
+"""Visit frequencies and values of Markov chains, in NumPy float64."""
+
+import numpy as np
+
+_ROUNDING = 1e-12
+
+
+def reachable(links: np.ndarray, sources: np.ndarray) -> np.ndarray:
+    """The mask of states that `links[from, to]` lead to from `sources`, those included."""
+    found, frontier = sources.copy(), sources
+    while frontier.any():
+        frontier = links[frontier].any(axis=0) & ~found
+        found |= frontier
+    return found
+
+
+def always_ends(moves: np.ndarray, ends: np.ndarray, start: np.ndarray) -> bool:
+    """Whether every state that an episode can reach still leads to an end."""
+    links = moves > 0
+    return bool(reachable(links.T, ends > 0)[reachable(links, start > 0)].all())
+
+
+def visit_frequencies(
+    moves: np.ndarray, ends: np.ndarray, start: np.ndarray, time_limit: int | None
+) -> np.ndarray:
+    """Long-run frequencies, restarts included.
+
+    Args:
+        moves: [S, S]. The chance of going on to each state within the episode.
+        ends: [S]. The chance that the episode ends.
+        start: [S].
+        time_limit: Episodes are cut after this many steps.
+    """
+    visits = np.zeros_like(start)
+    if time_limit is not None:
+        present = start
+        for _ in range(time_limit):
+            visits += present
+            present = present @ moves
+            if present.sum() < 1e-17:
+                break
+    elif always_ends(moves, ends, start):
+        seen = reachable(moves > 0, start > 0)
+        visits[seen] = _expected_visits(moves, seen, start)
+    else:
+        visits = _limit(moves + np.outer(ends, start), start)
+    visits = np.maximum(visits, 0)
+    return visits / visits.sum()
+
+
+def _expected_visits(chain: np.ndarray, among: np.ndarray, start: np.ndarray) -> np.ndarray:
+    return np.linalg.solve(np.eye(among.sum()) - chain[np.ix_(among, among)].T, start[among])
+
+
+def _limit(chain: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """The stationary distribution of each closed class, weighted by the chance of entering it."""
+    from scipy.sparse.csgraph import connected_components  # slow to import, and rarely needed
+
+    _, classes = connected_components(chain > 0, connection="strong")
+    leaves = ((chain > 0) & (classes[:, None] != classes)).any(axis=1)
+    transient = np.isin(classes, classes[leaves])
+    arrivals = start + _expected_visits(chain, transient, start) @ chain[transient]
+    limit, seen = np.zeros_like(start), reachable(chain > 0, start > 0)
+    for label in np.unique(classes[seen & ~transient]):
+        inside = classes == label
+        balance = np.eye(inside.sum()) - chain[np.ix_(inside, inside)].T + 1
+        limit[inside] = arrivals[inside].sum() * np.linalg.solve(balance, np.ones(inside.sum()))
+    return limit
+
+
+def state_values(discounted: np.ndarray, reward: np.ndarray) -> np.ndarray:
+    """The solution of v = r + γPv, with inf where the sum of rewards does not converge."""
+    backwards = (discounted > 0).T
+    earning = reachable(backwards, reward != 0)
+    fading = reachable(backwards, (discounted.sum(axis=1) < 1 - _ROUNDING) | ~earning)
+    endless = reachable(backwards, ~fading)
+    values, solved = np.where(endless, np.inf, 0.0), earning & ~endless
+    system = np.eye(solved.sum()) - discounted[np.ix_(solved, solved)]
+    values[solved] = np.linalg.solve(system, reward[solved])
+    return values

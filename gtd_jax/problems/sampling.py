@@ -1,0 +1,87 @@
+"""Random draws that depend on the key and the step's number, and on nothing else.
+
+Experience is made from 32-bit words by integer comparisons, so it is the same for any blocking
+of time, on any device, and with x64 on or off.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def noise(key: Any, first: Any, steps: int, width: int) -> jax.Array:
+    """Random words, [width, steps], for the steps from number `first` on. `width` is even."""
+    shape = (width // 2, 1, steps)
+    step = jnp.asarray(first).astype(jnp.uint32) + lax.broadcasted_iota(jnp.uint32, shape, 2)
+    pair = 1 + lax.broadcasted_iota(jnp.uint32, shape, 0)  # pair 0 is what `fold_in` would give
+    words = threefry(jax.random.key_data(key)[-2:], pair, step)
+    return jnp.concatenate(words, axis=1).reshape(width, steps)
+
+
+def threefry(key: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """JAX's own generator, Threefry-2x32 with 20 rounds (Salmon et al. 2011), on a counter (a, b).
+
+    JAX compiles it as a loop on a CPU. Written out, it runs and compiles several times faster.
+    """
+    schedule = key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)
+    a, b = a + key[0], b + key[1]
+    for group in range(1, 6):
+        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            a = a + b
+            b = (b << turn | b >> 32 - turn) ^ a
+        a, b = a + schedule[group % 3], b + schedule[(group + 1) % 3] + np.uint32(group)
+    return a, b
+
+
+def seed_keys(seeds: Any) -> np.ndarray:
+    """The data of `jax.random.key(seed)` for every seed, [seeds, 2], with nothing to compile."""
+    return np.stack([np.zeros_like(seeds), seeds], axis=-1).astype(np.uint32)
+
+
+def as_key(words: Any) -> jax.Array:
+    """Two words as a key, for environments that draw their own numbers."""
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def pick(table: Any, *index: Any) -> Any:
+    """`table[index]` on every array of a pytree, as a slice, which compiles to a plain load."""
+
+    def one(array: Any) -> jax.Array:
+        rest = array.shape[len(index) :]
+        corner = [jnp.asarray(i, jnp.int32) for i in (*index, *[0] * len(rest))]
+        sizes = (1,) * len(index) + rest
+        return lax.dynamic_slice(array, corner, sizes, allow_negative_indices=False).reshape(rest)
+
+    return jax.tree.map(one, table)
+
+
+def tails(probabilities: np.ndarray) -> np.ndarray:
+    """For `draw`: the chance of a later outcome, in units of 2⁻³¹, padded to a power of two."""
+    count = probabilities.shape[-1]
+    later = np.cumsum(probabilities[..., :0:-1], axis=-1)[..., ::-1]
+    table = np.zeros((*probabilities.shape[:-1], 1 << (count - 1).bit_length()), np.uint32)
+    table[..., : count - 1] = np.rint(later * 2**31)
+    return table
+
+
+def draw(table: Any, word: Any, *row: Any) -> jax.Array:
+    """An outcome from one row of a table of `tails`, by bisection."""
+    index, stride = jnp.int32(0), table.shape[-1] // 2
+    while stride:
+        further = (word >> 1) < pick(table, *row, index + stride - 1)
+        index, stride = index + stride * further.astype(jnp.int32), stride // 2
+    return index
+
+
+def draw_from(probabilities: Any, word: Any) -> jax.Array:
+    """An outcome from probabilities, [A], that are only known while running."""
+    remaining, index = jnp.float32(0), jnp.int32(0)
+    probabilities = jnp.asarray(probabilities, jnp.float32)
+    threshold = (word >> 8).astype(jnp.float32) * 2.0**-24 * probabilities.sum()
+    for probability in list(probabilities)[:0:-1]:
+        remaining += probability
+        index += (threshold < remaining).astype(jnp.int32)
+    return index

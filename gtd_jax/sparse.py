@@ -1,0 +1,107 @@
+"""Feature vectors with few active entries."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sparse:
+    """A vector, or a stack of them, that stands in for an array under `@`, `+`, `-` and scaling.
+
+    Each operation costs in proportion to the active entries. Repeated indices add up.
+
+    Attributes:
+        indices: [..., k] integers in [0, size).
+        values: [..., k].
+        size: The length of the vector.
+    """
+
+    indices: Any
+    values: Any
+    size: int = dataclasses.field(metadata={"static": True})
+
+    __array_ufunc__ = None  # makes NumPy leave `array @ sparse` to this class
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.values.shape[:-1], self.size)
+
+    @property
+    def ndim(self) -> int:
+        return self.values.ndim
+
+    def dense(self) -> jax.Array:
+        """The same numbers as an array of `shape`."""
+        add = jnp.vectorize(
+            lambda i, v: jnp.zeros(self.size, v.dtype).at[i].add(v), signature="(k),(k)->(n)"
+        )
+        return add(self.indices, self.values)
+
+    def __mul__(self, scale: Any) -> "Sparse":
+        if isinstance(scale, Sparse) or jnp.ndim(scale):
+            raise TypeError("sparse features can only be multiplied by a scalar")
+        return Sparse(self.indices, scale * self.values, self.size)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, scale: Any) -> "Sparse":
+        return self * (1 / scale)
+
+    def __neg__(self) -> "Sparse":
+        return self * -1
+
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, Sparse):
+            indices = jnp.concatenate([self.indices, other.indices], axis=-1)
+            return Sparse(indices, jnp.concatenate([self.values, other.values], axis=-1), self.size)
+        if jnp.shape(other) != (self.size,) or self.ndim != 1:
+            raise TypeError(f"cannot add sparse {self.shape} to an array of {jnp.shape(other)}")
+        entries = jnp.asarray(other).at[self.indices]
+        values = self.values.astype(jnp.result_type(other))
+        return entries.add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __matmul__(self, vector: Any) -> jax.Array:
+        if vector.shape != (self.size,):
+            raise TypeError(f"cannot multiply sparse {self.shape} by shape {vector.shape}")
+        if isinstance(vector, Sparse):
+            matches = self.indices[..., None] == vector.indices
+            entries = jnp.sum(jnp.where(matches, vector.values, 0), axis=-1)
+        else:
+            chosen = jnp.asarray(vector).at[self.indices]
+            entries = chosen.get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return jnp.sum(self.values * entries, axis=-1)
+
+    def __rmatmul__(self, vector: Any) -> Any:
+        if self.ndim == 1:
+            return self @ vector
+        return Sparse(self.indices.ravel(), (vector[:, None] * self.values).ravel(), self.size)
+
+
+def densify(tree: Any) -> Any:
+    """Replace every `Sparse` in a pytree by its array."""
+    return jax.tree.map(
+        lambda leaf: leaf.dense() if isinstance(leaf, Sparse) else leaf,
+        tree,
+        is_leaf=lambda leaf: isinstance(leaf, Sparse),
+    )
+
+
+def as_features(features: Any) -> Any:
+    """Whatever a feature function returned, as floats."""
+    if isinstance(features, Sparse):
+        return Sparse(
+            jnp.asarray(features.indices), jnp.asarray(features.values, float), features.size
+        )
+    return jnp.asarray(features, float)

@@ -1,0 +1,1 @@
+"""The sweep engine: grids, tiles, cores, devices and checkpoints."""

@@ -1,0 +1,1 @@
+"""One run: the loop over time, and what it measures."""

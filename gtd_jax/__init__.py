@@ -1,0 +1,137 @@
+"""Gradient temporal-difference learning in JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gtd_jax import agents, features, metrics, policies, problems
+from gtd_jax.agents import Agent, agent
+from gtd_jax.algorithms import traces
+from gtd_jax.algorithms.base import Algorithm, td_error
+from gtd_jax.algorithms.combinators import (
+    recompute_td_error,
+    regularize,
+    with_optimizer,
+    with_trace,
+)
+from gtd_jax.algorithms.factored import double_factored_gq, factored_gq
+from gtd_jax.algorithms.gradient import (
+    bs_gtd,
+    bs_gtd2,
+    gq,
+    gq2,
+    gq_neu,
+    gtd,
+    gtd2,
+    proximal_gtd2,
+    tdc,
+    tdrc,
+)
+from gtd_jax.algorithms.horde import horde
+from gtd_jax.algorithms.hybrid import ab, htd, hybrid_gq, tdgq
+from gtd_jax.algorithms.lstd import lstd
+from gtd_jax.algorithms.parts import State, from_parts
+from gtd_jax.algorithms.residual import brm, brm_double
+from gtd_jax.algorithms.td import abtd, etd, expected_sarsa, sarsa, td, tree_backup, vtrace
+from gtd_jax.algorithms.true_online import true_online_tdc
+from gtd_jax.axes import fixed
+from gtd_jax.engine.one_call import run_grid
+from gtd_jax.problems.grid import problem_grid
+from gtd_jax.running.single import experience, run
+from gtd_jax.sparse import Sparse
+from gtd_jax.transition import Transition
+from gtd_jax.version import __version__
+
+if TYPE_CHECKING:
+    from gtd_jax import exact, plot, stats
+    from gtd_jax.engine.rerunning import rerun
+    from gtd_jax.engine.sweeping import sweep
+    from gtd_jax.merging import merge
+    from gtd_jax.storage import load, save
+    from gtd_jax.tuning import tune
+
+__all__ = [
+    "Agent",
+    "Algorithm",
+    "Sparse",
+    "State",
+    "Transition",
+    "__version__",
+    "ab",
+    "abtd",
+    "agent",
+    "agents",
+    "brm",
+    "brm_double",
+    "bs_gtd",
+    "bs_gtd2",
+    "double_factored_gq",
+    "etd",
+    "exact",
+    "expected_sarsa",
+    "experience",
+    "factored_gq",
+    "features",
+    "fixed",
+    "from_parts",
+    "gq",
+    "gq2",
+    "gq_neu",
+    "gtd",
+    "gtd2",
+    "horde",
+    "htd",
+    "hybrid_gq",
+    "load",
+    "lstd",
+    "merge",
+    "metrics",
+    "plot",
+    "policies",
+    "problem_grid",
+    "problems",
+    "proximal_gtd2",
+    "recompute_td_error",
+    "regularize",
+    "rerun",
+    "run",
+    "run_grid",
+    "sarsa",
+    "save",
+    "stats",
+    "sweep",
+    "td",
+    "td_error",
+    "tdc",
+    "tdgq",
+    "tdrc",
+    "traces",
+    "tree_backup",
+    "true_online_tdc",
+    "tune",
+    "vtrace",
+    "with_optimizer",
+    "with_trace",
+]
+
+# These bring xarray, matplotlib, scipy or optax with them, so they load on first use.
+_LAZY_MODULES = ("exact", "plot", "stats")
+_LAZY_FUNCTIONS = {
+    "load": "storage",
+    "merge": "merging",
+    "rerun": "engine.rerunning",
+    "save": "storage",
+    "sweep": "engine.sweeping",
+    "tune": "tuning",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"gtd_jax.{name}")
+    if name in _LAZY_FUNCTIONS:
+        return getattr(importlib.import_module(f"gtd_jax.{_LAZY_FUNCTIONS[name]}"), name)
+    raise AttributeError(f"module 'gtd_jax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

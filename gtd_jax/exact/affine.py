@@ -1,0 +1,206 @@
+"""An algorithm's update as one affine map per transition, found by differentiating it."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from gtd_jax.agents import Agent
+from gtd_jax.algorithms.base import Algorithm
+from gtd_jax.exact.chain import Chain, Kinds, count_kinds, enumerate_steps
+from gtd_jax.problems.finite import FiniteProblem
+from gtd_jax.running import preparing
+from gtd_jax.running.loop import Job
+from gtd_jax.running.probing import Findings, depends_on, reads
+from gtd_jax.sparse import densify
+
+_MOST_ENTRIES = 2**26  # of the maps, or of the moments on their way along the edges
+_MOST_OPERATIONS = 2 * 10**9  # for one step of the second moments
+
+
+@dataclasses.dataclass(frozen=True)
+class System:
+    """A learner on a problem. z is its whole state as a vector of length d, followed by a 1.
+
+    Attributes:
+        chain: The sampler.
+        maps: [kinds, d + 1, d + 1]. A transition takes z to its map times z.
+        drift: [d + 1, d + 1]. The part of E[map] − I that is of first order in the step sizes;
+            None if no hyper-parameters act as step sizes.
+        start: The initial z.
+        theta: Where θ lies in z.
+        blocks: [d]. The number of the state's array that each entry comes from.
+    """
+
+    chain: Chain
+    maps: np.ndarray
+    drift: np.ndarray | None
+    start: np.ndarray
+    theta: np.ndarray
+    blocks: np.ndarray
+
+
+class Linearizer:
+    """Checks that an algorithm can be analysed on a problem, and gives its system per setting."""
+
+    def __init__(self, algorithm: Algorithm, params: Any, problem: Any, second_moments: bool):
+        self.hyper, constants = preparing.split_params(preparing.check_algorithm(algorithm), params)
+        if not isinstance(preparing.check_single(problem), FiniteProblem) or problem.predictions:
+            raise ValueError(
+                f"exact analysis needs a finite problem with one prediction, got {problem!r}"
+            )
+        if isinstance(algorithm, Agent):
+            raise ValueError(
+                f"the agent {algorithm.name} is not affine: its policy follows its weights"
+            )
+        with jax.enable_x64(True):
+            self.findings = preparing.fit(algorithm, problem, self.hyper, constants)
+            preparing.check_meaning(self.findings, problem)
+            sampled = _check_structure(self.findings)
+        self.problem = problem
+        _check_size(self.findings, problem, sampled, second_moments)
+        kinds, self.chain = enumerate_steps(problem, sampled)
+        self.count = len(kinds.state)
+        padded = np.arange(1 << (self.count - 1).bit_length()) % self.count  # few shapes to compile
+        self.kinds = jax.tree.map(lambda column: column[padded], kinds)
+        weights = self.chain.frequency[self.chain.source] * self.chain.probability
+        self.weights = np.bincount(self.chain.kind, weights, len(padded))
+
+    def system(self, **changes: Any) -> System:
+        """The system at the given params, with some of the numeric ones changed."""
+        job, hyper = self.findings.job, self.hyper | {k: np.asarray(v) for k, v in changes.items()}
+        with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+            arguments = self.problem, hyper, self.kinds
+            # `stop_gradient` hides part of an affine map from autodiff, but not from differences.
+            for by_differences in (False, True):
+                maps, misfit, start, theta = jax.device_get(_maps(job, by_differences, *arguments))
+                if misfit < 1e-9:
+                    break
+            else:
+                raise _not_affine(job)
+            drift = None
+            for step_sizes in _subsets(hyper):
+                rest, slope = _slope(job, by_differences, *arguments, self.weights, step_sizes)
+                if rest == 0:
+                    drift = np.asarray(slope)
+                    break
+        sizes = [leaf.size for leaf in jax.tree.leaves(self.findings.state)]
+        blocks = np.repeat(range(len(sizes)), sizes)
+        return System(self.chain, maps[: self.count], drift, np.append(start, 1), theta, blocks)
+
+
+def _subsets(hyper: dict[str, Any]) -> Iterator[dict[str, bool]]:
+    """Candidates for the step sizes: the fewest hyper-parameters without which nothing moves."""
+    names = sorted((k for k, v in hyper.items() if v.dtype != bool), key=lambda k: k != "alpha")
+    for size in range(1, len(names) + 1):
+        for chosen in itertools.combinations(names, size):
+            yield {name: name in chosen for name in names}
+
+
+def _not_affine(job: Job) -> ValueError:
+    return ValueError(
+        f"the update of {job.algorithm.name} is not affine in its state, so it has no exact "
+        "analysis. Traces, emphasis, adaptive or decaying steps and least squares all have that "
+        "effect; sample them with gtd.sweep"
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _check_structure(findings: Findings) -> bool:
+    """Refuse an update whose Jacobian depends on the state. True if it reads a second sample."""
+    job, hyper, state, t = findings.job, findings.hyper, findings.state, findings.transition
+
+    def tangent(point: Any, direction: Any, hyper: Any, t: Any) -> Any:
+        return jax.jvp(
+            lambda s: job.algorithm.update(job.params(hyper), s, t), (point,), (direction,)
+        )[1]
+
+    floats = all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(state))
+    if not floats or depends_on(tangent, state, state, hyper, t):
+        raise _not_affine(job)
+    return reads(job, hyper, state, t, ["next_phi_sampled", "discount_sampled"])
+
+
+def _check_size(findings: Findings, problem: Any, sampled: bool, second_moments: bool) -> None:
+    width = 1 + sum(leaf.size for leaf in jax.tree.leaves(findings.state))
+    kinds = count_kinds(problem, sampled)
+    edges = kinds * (problem.time_limit or 1)
+    entries = max(edges, (edges if second_moments else 2 * kinds) * width**2)
+    if entries > _MOST_ENTRIES or (second_moments and edges * width**3 > _MOST_OPERATIONS):
+        clock = ", counting each step up to its time_limit" if problem.time_limit else ""
+        raise ValueError(
+            f"{problem.name} is too large to analyse exactly: {len(problem.start):,} states, "
+            f"{edges:,} transitions{clock}, and {width - 1:,} weights would take "
+            f"{8 * entries / 1e9:,.1f} GB of memory and {edges * width**3:.1e} operations a step"
+        )
+
+
+def _vector_update(job: Job, problem: Any, hyper: Any) -> tuple[Any, Any, Any]:
+    """The update on flat states as a function of (z, kind), the initial z, and θ's place in z."""
+    params = job.params(hyper)
+    state = job.algorithm.init(params, jnp.asarray(problem.initial_weights))
+    start, unravel = ravel_pytree(jax.tree.map(lambda leaf: jnp.asarray(leaf, float), state))
+
+    def update(z: Any, kind: Kinds) -> Any:
+        outcome = problem.outcome(kind.state, kind.action, kind.outcome)
+        sample = kind.other_action
+        if problem.values == "state":
+            sample = problem.outcome(kind.state, kind.other_action, kind.other_outcome)
+        t = problem.transition(kind.state, kind.action, outcome, sample, kind.truncated)
+        return ravel_pytree(job.algorithm.update(params, unravel(z), densify(t)))[0]
+
+    return update, start, unravel(jnp.arange(len(start), dtype=float)).theta.astype(int)
+
+
+def _matrices(update: Any, size: int, by_differences: bool, kinds: Kinds) -> jax.Array:
+    def matrix(kind: Kinds) -> jax.Array:
+        offset = update(jnp.zeros(size), kind)
+        if by_differences:
+            linear = (jax.vmap(update, (0, None))(jnp.eye(size), kind) - offset).T
+        else:
+            linear = jax.jacfwd(update)(jnp.zeros(size), kind)
+        return jnp.vstack([jnp.column_stack([linear, offset]), jnp.eye(size + 1)[-1]])
+
+    return jax.vmap(matrix)(kinds)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _maps(job: Job, by_differences: bool, problem: Any, hyper: Any, kinds: Kinds) -> Any:
+    update, start, theta = _vector_update(job, problem, hyper)
+    maps = _matrices(update, len(start), by_differences, kinds)
+
+    # A sign or a rounding has derivative 0, so the maps are also tried on states of every size.
+    def misfit(z: Any) -> Any:
+        actual, extended = jax.vmap(update, (None, 0))(z, kinds), jnp.append(z, 1)
+        return jnp.abs(actual - (maps @ extended)[:, :-1]).max() / (abs(maps) @ abs(extended)).max()
+
+    scales = 10.0 ** np.arange(-3, 10, 3)[:, None]
+    trials = scales * np.random.RandomState(0).normal(size=(len(scales), len(start)))
+    return maps, jax.vmap(misfit)(trials).max(), start, theta
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _slope(
+    job: Job,
+    by_differences: bool,
+    problem: Any,
+    hyper: Any,
+    kinds: Kinds,
+    weights: Any,
+    scaled: Any,
+) -> Any:
+    """With the `scaled` hyper-parameters at 0: the maps' distance from I, and E[map]'s slope."""
+
+    def maps(scale: Any) -> jax.Array:
+        own = hyper | {k: jnp.where(flag, scale * hyper[k], hyper[k]) for k, flag in scaled.items()}
+        update, start, _ = _vector_update(job, problem, own)
+        return _matrices(update, len(start), by_differences, kinds)
+
+    at_zero, slopes = jax.jvp(maps, (0.0,), (1.0,))
+    return jnp.abs(at_zero - jnp.eye(at_zero.shape[-1])).max(), jnp.tensordot(weights, slopes, 1)

@@ -1,0 +1,127 @@
+"""Exact answers for one setting on one problem."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from gtd_jax import inputs
+from gtd_jax.algorithms.base import Algorithm
+from gtd_jax.exact import moments, spectra
+from gtd_jax.exact.affine import Linearizer, System
+from gtd_jax.problems.base import Problem
+
+_ETA_POWERS = range(16, -17, -1)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Stability:
+    """How a learner behaves in the long run. Each attribute is computed when it is first read.
+
+    Directions that no update moves, as with dependent features, are neutral: they have eigenvalue
+    0, and count towards neither verdict.
+    """
+
+    _system: System
+
+    @functools.cached_property
+    def _subspaces(self) -> tuple[np.ndarray, np.ndarray]:
+        return spectra.subspaces(self._system)
+
+    @functools.cached_property
+    def _modes(self) -> np.ndarray:
+        return spectra.eigenvalues(self._system, self._subspaces[1])
+
+    @property
+    def eigenvalues(self) -> np.ndarray:
+        """[d], of the expected change per step, to first order in the step sizes; highest first."""
+        padded = np.pad(self._modes, (0, len(self._system.blocks) - len(self._modes)))
+        return np.sort_complex(padded)[::-1]
+
+    @property
+    def growth_rate(self) -> float:
+        """The largest real part among the modes that are not neutral."""
+        return float(self._modes.real.max()) if self._modes.size else 0.0
+
+    @property
+    def mean_stable(self) -> bool:
+        """No mode grows in the limit of small steps."""
+        return spectra.is_stable(self._modes)
+
+    @functools.cached_property
+    def mean_square_radius(self) -> float:
+        """The factor by which second moments grow per step, at these step sizes."""
+        return moments.mean_square_radius(self._system, self._subspaces[1])
+
+    @property
+    def mean_square_stable(self) -> bool:
+        """The expected squared error stays bounded at these step sizes."""
+        return self.mean_square_radius <= 1 + 1e-12
+
+    @functools.cached_property
+    def fixed_point(self) -> np.ndarray | None:
+        """[n]. The θ at which the expected update is 0 for small steps; None if there is none."""
+        return spectra.fixed_point(self._system, self._subspaces[0])
+
+    def __repr__(self) -> str:
+        return (
+            f"Stability(mean_stable={self.mean_stable}, growth_rate={self.growth_rate:.4g}, "
+            f"mean_square_radius={self.mean_square_radius:.6f})"
+        )
+
+
+def stability(algorithm: Algorithm, params: Any, problem: Problem) -> Stability:
+    """Whether a one-step linear learner converges on a finite problem, and to what.
+
+    Example:
+        >>> import gtd_jax as gtd
+        >>> gtd.exact.stability(gtd.td, gtd.td.params(alpha=0.01), gtd.problems.baird()).mean_stable
+        False
+    """
+    system = Linearizer(algorithm, params, problem, second_moments=True).system()
+    spectra.drift(system)
+    return Stability(system)
+
+
+def _expected(metric: str, algorithm: Algorithm, params: Any, problem: Problem, steps: int) -> Any:
+    steps, linearizer = inputs.count("steps", steps), Linearizer(algorithm, params, problem, True)
+    error = problem.error(metric)
+    return moments.expected_errors(linearizer.system(), [error], steps)[0]
+
+
+def expected_mspbe(
+    algorithm: Algorithm, params: Any, problem: Problem, *, steps: int
+) -> np.ndarray:
+    """[steps]. E[MSPBE] after each update: the mean of RMSPBE² over infinitely many seeds."""
+    return _expected("rmspbe", algorithm, params, problem, steps)
+
+
+def expected_msve(algorithm: Algorithm, params: Any, problem: Problem, *, steps: int) -> np.ndarray:
+    """[steps]. E[MSVE] after each update: the mean of RMSVE² over infinitely many seeds."""
+    return _expected("rmsve", algorithm, params, problem, steps)
+
+
+def smallest_stable_eta(algorithm: Algorithm, params: Any, problem: Problem) -> float:
+    """The η above which the learner is mean-stable. Neither α nor the η in `params` matters.
+
+    Powers of two are tried from 2¹⁶ down to 2⁻¹⁶, and the first gap is bisected. The answer is 0 if
+    all are stable, and inf if the largest is not.
+    """
+    linearizer = Linearizer(algorithm, params, problem, second_moments=False)
+    if "eta" not in linearizer.hyper:
+        raise ValueError(
+            f"{algorithm.name} has no eta; ask gtd.exact.stability whether it is stable"
+        )
+
+    def stable(power: float) -> bool:
+        return Stability(linearizer.system(eta=2.0**power)).mean_stable
+
+    low = next((float(power) for power in _ETA_POWERS if not stable(power)), None)
+    if low is None or low == _ETA_POWERS[0]:
+        return 0.0 if low is None else np.inf
+    high = low + 1
+    for _ in range(24):
+        middle = (low + high) / 2
+        low, high = (low, middle) if stable(middle) else (middle, high)
+    return 2.0**high

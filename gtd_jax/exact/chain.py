@@ -1,0 +1,96 @@
+"""Every step that a finite problem's sampler can take, as a Markov chain.
+
+A node is what the past says about the next transition: the state; the action too, if the update has
+already seen it as `next_phi_sampled`; and the clock, if there is a time limit.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gtd_jax.problems import markov
+from gtd_jax.problems.finite import FiniteProblem
+
+
+class Kinds(NamedTuple):
+    """The distinct transitions, as indices into the problem's tables."""
+
+    state: Any
+    action: Any
+    outcome: Any
+    other_action: Any  # the next action, or that of a second sample
+    other_outcome: Any
+    truncated: Any
+
+
+class Chain(NamedTuple):
+    """Edges between N nodes. The destination N means a restart."""
+
+    source: np.ndarray
+    destination: np.ndarray
+    probability: np.ndarray
+    kind: np.ndarray
+    start: np.ndarray  # [N]
+    frequency: np.ndarray  # [N], in the long run
+
+    def recurrent(self) -> "Chain":
+        """Without the nodes that are visited only finitely often."""
+        keep = self.frequency > 0
+        number, edges = np.append(np.cumsum(keep) - 1, keep.sum()), keep[self.source]
+        source, destination = number[self.source[edges]], number[self.destination[edges]]
+        rest = self.probability[edges], self.kind[edges], self.start[keep], self.frequency[keep]
+        return Chain(source, destination, *rest)
+
+
+def count_kinds(problem: FiniteProblem, sampled: bool) -> int:
+    """An upper bound on the distinct transitions, which costs nothing to take."""
+    possible = problem.outcomes.probability > 0
+    others = possible.shape[1] if problem.values == "action" else possible.sum(axis=(1, 2)).max()
+    return int(possible.sum() * (others if sampled else 1))
+
+
+def enumerate_steps(problem: FiniteProblem, sampled: bool) -> tuple[Kinds, Chain]:
+    """`sampled` says whether the update reads `next_phi_sampled` or its discount."""
+    outcomes, mu = problem.outcomes, problem.behaviour.probability
+    actions = mu.shape[1]
+    by_pair = sampled and problem.values == "action"
+    chance = mu[..., None, None, None] * outcomes.probability[..., None, None]
+    if by_pair:
+        chance = (chance > 0) * (outcomes.probability[..., None] * mu[outcomes.successor])[
+            ..., None
+        ]
+    elif sampled:
+        chance = (
+            chance * (problem.target.probability[..., None] * outcomes.probability)[:, None, None]
+        )
+    index = np.nonzero(chance)
+    state, action, outcome, other_action, _ = index
+    source, destination, start = state, outcomes.successor[state, action, outcome], problem.start
+    if by_pair:
+        source, destination = state * actions + action, destination * actions + other_action
+        start = (start[:, None] * mu).ravel()
+    nodes, probability = len(start), chance[index]
+    destination = np.where(outcomes.terminal[state, action, outcome], nodes, destination)
+
+    flow = np.zeros((nodes, nodes + 1))
+    np.add.at(flow, (source, destination), probability)
+    moves, ends, kind = flow[:, :-1], flow[:, -1], np.arange(len(source))
+    if (limit := problem.time_limit) is None:
+        frequency = markov.visit_frequencies(moves, ends, start, None)
+        chain = Chain(source, destination, probability, kind, start, frequency)
+        return Kinds._make([*index, np.zeros(len(kind), bool)]), chain
+
+    present = [start]
+    for _ in range(limit - 1):
+        present.append(present[-1] @ moves)
+    clock, ended = np.arange(limit)[:, None], destination == nodes
+    last = clock == limit - 1
+    chain = Chain(
+        (source + clock * nodes).ravel(),
+        np.where(ended | last, limit * nodes, destination + (clock + 1) * nodes).ravel(),
+        np.tile(probability, limit),
+        (kind + last * len(kind)).ravel(),
+        np.pad(start, (0, (limit - 1) * nodes)),
+        np.ravel(present) / np.sum(present),
+    )
+    return Kinds._make([*np.tile(index, 2), np.append(np.zeros_like(ended), ~ended)]), chain

@@ -1,0 +1,84 @@
+"""Second moments under Markov sampling (Hu and Syed 2019, arXiv:1906.06781).
+
+Each node keeps Q = E[zzᵀ, given that the sampler is there], weighted by the chance that it is.
+A step sends MQMᵀ along every edge.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigs
+
+from gtd_jax.exact.affine import System
+from gtd_jax.exact.chain import Chain
+from gtd_jax.problems.errors import Quadratic
+
+_ALWAYS_DENSE, _LARGEST_DENSE = 500, 5000  # unknowns
+
+
+def _stepper(chain: Chain, maps: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """One step on moments of shape [nodes, d, d]."""
+    nodes, edges = len(chain.start), np.arange(len(chain.source))
+    gather = csr_array((chain.probability, (chain.destination, edges)), (nodes + 1, len(edges)))
+    left = maps[chain.kind]
+    right = np.ascontiguousarray(left.mT)
+
+    def step(moments: np.ndarray) -> np.ndarray:
+        arrived = gather @ (left @ moments[chain.source] @ right).reshape(len(edges), -1)
+        return (arrived[:-1] + chain.start[:, None] * arrived[-1]).reshape(moments.shape)
+
+    return step
+
+
+def expected_errors(system: System, errors: list[Quadratic], steps: int) -> np.ndarray:
+    """[errors, steps]: the expectation of each squared error after each update."""
+    forms = np.zeros((len(errors), len(system.start), len(system.start)))
+    for form, error in zip(forms, errors, strict=True):
+        rows = np.zeros((len(error.offset), len(system.start)))
+        rows[:, system.theta], rows[:, -1] = error.factor, -error.offset
+        form += rows.T @ rows
+        form[-1, -1] += error.floor
+    step, curves = _stepper(system.chain, system.maps), np.full((len(errors), steps), np.inf)
+    moments = system.chain.start[:, None, None] * np.outer(system.start, system.start)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for number in range(steps):
+            moments = step(moments)
+            values = np.tensordot(forms, moments.sum(axis=0))
+            if not np.isfinite(values).all():
+                break
+            curves[:, number] = np.maximum(values, 0)
+    return curves
+
+
+def mean_square_radius(system: System, active: np.ndarray) -> float:
+    """The spectral radius of a step on the moments of the `active` directions."""
+    if not active.size:
+        return 1.0
+    chain, size = system.chain.recurrent(), active.shape[1]
+    step = _stepper(chain, active.T @ system.maps[:, :-1, :-1] @ active)
+    rows, columns = np.triu_indices(size)
+    nodes = len(chain.start)
+    unknowns = nodes * len(rows)
+
+    def apply(packed: np.ndarray) -> np.ndarray:
+        moments = np.empty((nodes, size, size))
+        moments[:, rows, columns] = moments[:, columns, rows] = packed.reshape(nodes, -1)
+        return step(moments)[:, rows, columns].ravel()
+
+    # A step keeps moments positive semi-definite, so the radius is itself an eigenvalue: the one
+    # with the largest real part. Asked for the largest magnitude, ARPACK can mistake a close one.
+    if unknowns > _ALWAYS_DENSE:
+        operator = LinearOperator((unknowns, unknowns), apply, dtype=float)
+        identity = np.outer(chain.frequency, rows == columns).ravel()
+        restarts = 40 if unknowns <= _LARGEST_DENSE else 500
+        try:
+            found = eigs(operator, 1, which="LR", v0=identity, ncv=80, maxiter=restarts, tol=1e-12)
+            return float(found[0][0].real)
+        except ArpackNoConvergence:
+            if unknowns > _LARGEST_DENSE:
+                raise ValueError(
+                    f"the mean-square radius did not converge, and {unknowns:,} unknowns are too "
+                    "large for a dense solver. Larger step sizes separate its modes better"
+                ) from None
+    return float(np.linalg.eigvals([apply(unit) for unit in np.eye(unknowns)]).real.max())

@@ -1,0 +1,62 @@
+"""The modes of a learner's mean, and the directions that count."""
+
+import numpy as np
+
+from gtd_jax.exact.affine import System
+from gtd_jax.problems.errors import RANK_TOLERANCE
+
+_GROWTH_TOLERANCE = 1e-10  # as a share of the largest eigenvalue
+
+
+def _span(gram: np.ndarray) -> np.ndarray:
+    squares, basis = np.linalg.eigh(gram)
+    return basis[:, squares > RANK_TOLERANCE**2 * squares.max(initial=0)]
+
+
+def subspaces(system: System) -> tuple[np.ndarray, np.ndarray]:
+    """Orthonormal bases of the directions that updates move, and of those among them that matter.
+
+    Along any other direction, the state either never changes or never affects a change.
+    """
+    size = len(system.blocks)
+    changes = (system.maps[np.unique(system.chain.recurrent().kind)] - np.eye(size + 1))[:, :-1]
+    # Each weight vector has its own step size, which must not decide what counts as zero.
+    scale = np.zeros(system.blocks.max() + 1)
+    np.maximum.at(scale, system.blocks, np.abs(changes[..., :-1]).max(axis=(0, 2)))
+    scale = np.where(scale > 0, scale, 1)[system.blocks, None]
+    linear, offsets = changes[..., :-1] / scale, changes[..., -1:] / scale
+    columns = np.hstack([*linear, *(offsets / (np.abs(offsets).max() or 1))])
+    moved = np.linalg.qr(scale * _span(columns @ columns.T))[0]
+    rows = np.vstack(linear) @ moved
+    return moved, moved @ _span(rows.T @ rows)
+
+
+def drift(system: System) -> np.ndarray:
+    """The expected update in the limit of small steps."""
+    if system.drift is None:
+        raise ValueError(
+            "this update has no limit of small steps: it still moves its state with every "
+            "hyper-parameter at 0, as momentum or a built-in step size does"
+        )
+    return system.drift
+
+
+def eigenvalues(system: System, active: np.ndarray) -> np.ndarray:
+    """Of the expected update along the `active` directions."""
+    return np.linalg.eigvals(active.T @ drift(system)[:-1, :-1] @ active).astype(complex)
+
+
+def is_stable(eigenvalues: np.ndarray) -> bool:
+    """Whether no mode grows."""
+    return bool((eigenvalues.real <= _GROWTH_TOLERANCE * np.abs(eigenvalues).max(initial=0)).all())
+
+
+def fixed_point(system: System, moved: np.ndarray) -> np.ndarray | None:
+    """The θ, within reach of the initial weights, at which the expected update is 0."""
+    rows = drift(system)[:-1]
+    basis, strengths, _ = np.linalg.svd(moved.T @ rows[:, :-1] @ moved)
+    reach = moved @ basis[:, strengths > 1e-13 * strengths.max(initial=0)]
+    step = reach @ np.linalg.lstsq(rows[:, :-1] @ reach, -rows @ system.start, rcond=1e-14)[0]
+    point = system.start + np.append(step, 0)
+    scale = (np.abs(rows) @ np.abs(system.start)).max()
+    return point[system.theta] if np.abs(rows @ point).max() <= 1e-6 * scale else None

@@ -1,0 +1,7 @@
+"""Plots of results. Each function takes matplotlib axes, or makes its own, and returns them."""
+
+from gtd_jax.plot.curves import learning_curves, problem_axis, sensitivity
+from gtd_jax.plot.looks import look
+from gtd_jax.plot.maps import heat_map, stability_map
+
+__all__ = ["heat_map", "learning_curves", "look", "problem_axis", "sensitivity", "stability_map"]

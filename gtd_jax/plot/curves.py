@@ -1,0 +1,170 @@
+"""Line plots: a mean over seeds with its 95% interval, a line per algorithm."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator
+
+from gtd_jax import stats
+from gtd_jax.plot import looks
+
+_DIVERGED = "diverged"
+
+
+def learning_curves(
+    results: Any, ax: Axes | None = None, *, metric: str | None = None, legend: bool = True
+) -> Axes:
+    """A metric along steps or episodes, with swept hyper-parameters at their best.
+
+    Args:
+        results: A result, a list of them, or a dict of them by label.
+        ax: Where to draw.
+        metric: Default: each result's first.
+        legend: Whether to draw one.
+    """
+    lines = []
+    for label, result in _labelled(results):
+        name = stats.scores(result, metric).attrs["metric"]
+        if name not in result:
+            raise ValueError(
+                f"the result of {label} has no curves; sweep with curve_points above 0"
+            )
+        lines.append((label, result, stats.best(result, metric, allow_diverged=True)[name]))
+    unit = "episode" if "episode" in lines[0][2].dims else "step"
+    ax = _draw(lines, unit, ax, legend, is_curve=True)
+    ax.set_xlabel(unit.capitalize())
+    return ax
+
+
+def sensitivity(
+    results: Any,
+    ax: Axes | None = None,
+    *,
+    along: str = "alpha",
+    metric: str | None = None,
+    legend: bool = True,
+) -> Axes:
+    """The score against one hyper-parameter, with the others at their best for each value.
+
+    An algorithm without that hyper-parameter is a level line. A cross on the edge marks a value at
+    which a run diverged. The other arguments are those of `learning_curves`.
+    """
+    named = _labelled(results)
+    having = [result[along] for _, result in named if along in result.dims]
+    if not having:
+        raise ValueError(f"no result has the axis {along!r}")
+    span, lines = np.unique(np.concatenate(having)), []
+    for label, result in named:
+        keep = [along] if along in result.dims else []
+        values = stats.scores(stats.best(result, metric, keep=keep, allow_diverged=True), metric)
+        if not keep:
+            values = values.drop_vars(along, errors="ignore").expand_dims({along: span})
+        lines.append((label, result, values))
+    ax = _draw(lines, along, ax, legend, is_curve=False)
+    if span.dtype.kind in "iuf" and span.min() > 0 and span.max() > 8 * span.min():
+        ax.set_xscale("log")
+        _plain_numbers(ax.xaxis)
+    return ax
+
+
+def problem_axis(
+    results: Any,
+    ax: Axes | None = None,
+    *,
+    along: str,
+    metric: str | None = None,
+    legend: bool = True,
+) -> Axes:
+    """The score along a problem axis, with the one setting that is best on average along it.
+
+    The other arguments are those of `learning_curves`.
+    """
+    lines = [
+        (
+            label,
+            result,
+            stats.scores(stats.best(result, metric, average=along, allow_diverged=True), metric),
+        )
+        for label, result in _labelled(results)
+    ]
+    return _draw(lines, along, ax, legend, is_curve=False)
+
+
+def _labelled(results: Any) -> list[tuple[str, xr.Dataset]]:
+    results = [results] if isinstance(results, xr.Dataset) else results
+    pairs = list(results.items()) if isinstance(results, Mapping) else [(None, r) for r in results]
+    if not pairs:
+        raise ValueError("there are no results to plot")
+    for _, result in pairs:
+        stats.swept(result)
+    return [(result.attrs["label"] if name is None else name, result) for name, result in pairs]
+
+
+def _draw(lines: list[Any], along: str, ax: Axes | None, legend: bool, is_curve: bool) -> Axes:
+    lines = [(label, result, looks.check_axes(values, along)) for label, result, values in lines]
+    ax, example = looks.axes_or_new(ax), lines[0][2]
+    worst_is_low = example.attrs.get("better") == "higher"
+    styles = looks.distinct_looks([result for _, result, _ in lines])
+    for (label, _, values), style in zip(lines, styles, strict=True):
+        values = values.sortby(along) if values[along].dtype.kind in "iuf" else values
+        _line(ax, label, values, along, style, is_curve, worst_is_low)
+
+    ax.set_xlabel(looks.axis_label(along))
+    ax.set_ylabel(looks.metric_label(example))
+    drawn = [
+        np.asarray(line.get_ydata(), float) for line in ax.lines if line.get_gid() != _DIVERGED
+    ]
+    drawn = [y[np.isfinite(y) & (y > 0)] for y in drawn]
+    if looks.is_error(example) and any(y.size for y in drawn):
+        ax.set_yscale("log")
+        drawn = [y for y in drawn if y.size]
+        lowest, highest = min(y.min() for y in drawn), max(y.max() for y in drawn)
+        if not is_curve:  # settings on the brink of divergence would flatten all the others
+            highest = min(highest, 3 * max(min(np.median(y), 100 * y.min()) for y in drawn))
+        margin = max(highest / lowest, 1.2) ** 0.06
+        ax.set_ylim(lowest / margin, highest * margin)
+        _plain_numbers(ax.yaxis)
+    ax.grid(alpha=0.25, linewidth=0.5)
+    if legend:
+        ax.legend(fontsize="small", handlelength=3.5)
+    return ax
+
+
+def _line(
+    ax: Axes, label: str, values: Any, along: str, style: Any, is_curve: bool, worst_is_low: bool
+) -> None:
+    x = values[along].values
+    x = x if x.dtype.kind in "iuf" else np.array([looks.literal(entry) for entry in x])
+    band = stats.interval(values) if values.sizes.get("seed", 1) > 1 else None
+    y = values.values.ravel() if band is None else band.estimate.values
+    failed = np.isinf(y)
+    note = f" ({_DIVERGED})" if failed.all() or (is_curve and failed.any()) else ""
+    style = style | ({"marker": None} if is_curve else {"markersize": 3.5})
+    ax.plot(
+        x, np.where(failed, np.nan, y), label=looks.literal(label) + note, linewidth=1.5, **style
+    )
+    if band is not None:
+        low, high = (np.where(failed, np.nan, band[end].values) for end in ("low", "high"))
+        ax.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
+    if failed.any():
+        inset = 0.025 + 0.035 * (sum(line.get_gid() == _DIVERGED for line in ax.lines) % 8)
+        places = x[failed][:1] if is_curve else x[failed]
+        heights = np.full(len(places), inset if worst_is_low else 1 - inset)
+        marks: Any = {"color": style["color"], "markersize": 5, "gid": _DIVERGED}
+        ax.plot(places, heights, "x", transform=ax.get_xaxis_transform(), **marks)
+
+
+def _plain_numbers(axis: Any) -> None:
+    """Label a log axis as 0.02, 0.05, 0.1, and more densely the less it spans."""
+
+    def minor(value: float, _: Any) -> str:
+        low, high = sorted(axis.get_view_interval())
+        digit = round(value / 10 ** np.floor(np.log10(value) + 1e-9))
+        return f"{value:g}" if high < 4 * low or (high < 60 * low and digit in (2, 5)) else ""
+
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_locator(LogLocator(subs="auto"))
+    axis.set_minor_formatter(FuncFormatter(minor))

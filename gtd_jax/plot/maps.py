@@ -1,0 +1,134 @@
+"""Maps over two hyper-parameters, a cell per setting."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.patches import Rectangle
+
+from gtd_jax import stats
+from gtd_jax.plot import looks
+
+_BOUNDARY_COLOUR = "#D55E00"
+
+
+def heat_map(
+    result: xr.Dataset,
+    ax: Axes | None = None,
+    *,
+    x: str = "alpha",
+    y: str = "eta",
+    metric: str | None = None,
+) -> Axes:
+    """The mean score of each setting. A grey cell with a cross diverged; a star marks the best.
+
+    Further hyper-parameters are at their best in each cell.
+    """
+    values = stats.scores(stats.best(result, metric, keep=[x, y], allow_diverged=True), metric)
+    values = looks.check_axes(values, x, y)
+    cells = _cells(values.mean("seed", skipna=False) if "seed" in values.dims else values, x, y)
+    ax, failed = _grid(ax, cells, x, y), np.isinf(cells.values)
+    finite, higher = cells.values[~failed], values.attrs.get("better") == "higher"
+    norm, clipped = Normalize(), False
+    if looks.is_error(values) and finite.size and finite.min() > 0:
+        # Settings on the brink of divergence would take up the whole scale.
+        norm = LogNorm(finite.min(), min(finite.max(), 10 * np.median(finite)))
+        clipped = finite.max() > 10 * np.median(finite)
+    colours = colormaps["viridis" if higher else "viridis_r"].with_extremes(bad="0.85")
+    image = ax.imshow(
+        np.ma.array(cells.values, mask=failed), colours, norm, aspect="auto", origin="lower"
+    )
+    if finite.size:
+        ax.figure.colorbar(
+            image, ax=ax, label=looks.metric_label(values), extend="max" if clipped else "neither"
+        )
+        row, column = np.argwhere(cells.values == (finite.max() if higher else finite.min()))[0]
+        ax.plot(
+            column, row, "*", color="white", markeredgecolor="black", markersize=10, label="best"
+        )
+    if failed.any():
+        ax.plot(*np.nonzero(failed)[::-1], "x", color="0.3", markersize=5, label="diverged")
+    return ax
+
+
+def stability_map(
+    exact: xr.Dataset,
+    ax: Axes | None = None,
+    *,
+    x: str = "alpha",
+    y: str = "eta",
+    legend: bool = True,
+) -> Axes:
+    """From `gtd.exact.sweep`: a line around the settings that are stable in mean square.
+
+    Settings that are unstable even in the mean are hatched. Pass the axes of a `heat_map` of the
+    same grid to draw on top of it.
+    """
+    if "mean_stable" not in exact:
+        raise ValueError("stability_map needs a result of gtd.exact.sweep")
+    mean_stable = _cells(looks.check_axes(exact.mean_stable, x, y), x, y)
+    if ax is not None and ax.images:
+        shown = [
+            [text.get_text() for text in own]
+            for own in (ax.get_xticklabels(), ax.get_yticklabels())
+        ]
+        if shown != [_ticks(mean_stable[x]), _ticks(mean_stable[y])]:
+            raise ValueError(f"the heat map on these axes has other values of {x} or {y}")
+    ax = _grid(ax, mean_stable, x, y)
+    for number, (row, column) in enumerate(np.argwhere(~mean_stable.values)):
+        label = None if number else "unstable at any small α"
+        hatching: Any = {
+            "hatch": "///",
+            "fill": False,
+            "linewidth": 0,
+            "edgecolor": _BOUNDARY_COLOUR,
+        }
+        ax.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, label=label, **hatching))
+    if "mean_square_stable" in exact:
+        stable = np.pad(_cells(looks.check_axes(exact.mean_square_stable, x, y), x, y).values, 1)
+        walls = [
+            [(c - 0.5, r - 1.5), (c - 0.5, r - 0.5)]
+            for r, c in np.argwhere(np.diff(stable, axis=1))
+        ]
+        walls += [
+            [(c - 1.5, r - 0.5), (c - 0.5, r - 0.5)]
+            for r, c in np.argwhere(np.diff(stable, axis=0))
+        ]
+        outline: Any = {
+            "colors": _BOUNDARY_COLOUR,
+            "linewidths": 2.5,
+            "clip_on": False,
+            "capstyle": "round",
+        }
+        ax.add_collection(
+            LineCollection(walls, label="stable in mean square", zorder=3, **outline), False
+        )
+    if legend:
+        ax.legend(
+            loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize="small", frameon=False
+        )
+    return ax
+
+
+def _cells(values: xr.DataArray, x: str, y: str) -> xr.DataArray:
+    return values.sortby([x, y]).transpose(y, x)
+
+
+def _ticks(labels: xr.DataArray) -> list[str]:
+    return [
+        f"{v:.3g}" if isinstance(v, float) else looks.literal(v) for v in labels.values.tolist()
+    ]
+
+
+def _grid(ax: Axes | None, cells: xr.DataArray, x: str, y: str) -> Axes:
+    ax = looks.axes_or_new(ax)
+    rows, columns = cells.shape
+    ax.set_xticks(range(columns), _ticks(cells[x]), rotation=90 if columns > 7 else 0)
+    ax.set_yticks(range(rows), _ticks(cells[y]))
+    ax.set(xlabel=looks.axis_label(x), ylabel=looks.axis_label(y))
+    ax.set(xlim=(-0.5, columns - 0.5), ylim=(-0.5, rows - 0.5))
+    return ax

@@ -29,6 +29,7 @@ from gtd_jax.algorithms.gradient import (
 from gtd_jax.algorithms.horde import horde
 from gtd_jax.algorithms.hybrid import ab, htd, hybrid_gq, tdgq
 from gtd_jax.algorithms.lstd import lstd
+from gtd_jax.algorithms.params import hyperparameters
 from gtd_jax.algorithms.parts import State, from_parts
 from gtd_jax.algorithms.residual import brm, brm_double
 from gtd_jax.algorithms.td import abtd, etd, expected_sarsa, sarsa, td, tree_backup, vtrace
@@ -81,6 +82,7 @@ __all__ = [
     "horde",
     "htd",
     "hybrid_gq",
+    "hyperparameters",
     "load",
     "lstd",
     "merge",

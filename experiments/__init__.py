@@ -1,0 +1,1 @@
+"""Studies on the public API, one per module. Run one with `python -m experiments.<name>`."""

@@ -1,0 +1,148 @@
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import jax.numpy as jnp
+import pytest
+import xarray as xr
+
+import gtd_jax as gtd
+from gtd_jax.engine import driver, legs, planning
+from tests.helpers import ROOT, sweep, user_algorithm, walk
+
+# One run, too long to finish before the test has had its way with it.
+LONG_RUN = """
+import signal, sys, gtd_jax as gtd
+signal.signal(signal.SIGINT, signal.default_int_handler)
+gtd.sweep(gtd.gq, gtd.problems.random_walk_with_actions("dependent"), {"alpha": 0.01}, seeds=1,
+          steps=int(sys.argv[2]), checkpoint=sys.argv[1], progress=False)
+"""
+LONG = 150_000_000
+
+
+def long_run(**options):
+    return sweep(gtd.gq, walk("dependent"), {"alpha": 0.01}, seeds=1, steps=LONG, **options)
+
+
+def small(folder, algorithm=gtd.gq, alpha=(0.1, 0.2, 5.0, 0.3), problem=None, **options):
+    options = {"seeds": 6, "steps": 100, "weights": True} | options
+    return sweep(algorithm, problem or walk(), {"alpha": alpha}, checkpoint=folder, **options)
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The step from which each leg of the test's sweeps sets out."""
+    steps, run = [], legs.Leg.run
+    monkeypatch.setattr(
+        legs.Leg, "run", lambda leg, at, *rest: steps.append(at.steps) or run(leg, at, *rest)
+    )
+    monkeypatch.setattr(planning, "_LANES_BYTES", 1)  # a tile per seed
+    return steps
+
+
+@pytest.fixture
+def child(tmp_path):
+    """A process in the midst of `long_run`, with some of it saved."""
+    process = subprocess.Popen(
+        [sys.executable, "-c", LONG_RUN, tmp_path, str(LONG)], cwd=ROOT, stderr=subprocess.DEVNULL
+    )
+    try:
+        while not list(tmp_path.glob("*.piece")):
+            assert process.poll() is None
+            time.sleep(0.02)
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def test_a_killed_run_goes_on_to_the_same_numbers(child, tmp_path, started):
+    child.send_signal(signal.SIGSTOP)
+    with pytest.raises(ValueError, match="in use"):
+        long_run(checkpoint=tmp_path)
+    child.kill()
+    assert child.wait() == -signal.SIGKILL
+    resumed = long_run(checkpoint=tmp_path)
+    assert 0 < started[0] < LONG
+    xr.testing.assert_identical(resumed, long_run())
+
+
+def test_ctrl_c_stops_the_run_and_keeps_its_progress(child, tmp_path):
+    child.send_signal(signal.SIGINT)
+    assert child.wait(timeout=60) == -signal.SIGINT
+    (piece,) = tmp_path.glob("*.piece")
+    assert b"carry" in piece.read_bytes()
+
+
+def test_only_missing_and_damaged_pieces_are_computed_again(tmp_path, started):
+    first, pieces = small(tmp_path), sorted(tmp_path.glob("*.piece"))
+    assert len(pieces) == 6
+    content = bytearray(pieces[0].read_bytes())
+    content[len(content) // 2] ^= 1
+    pieces[0].write_bytes(content)
+    pieces[1].write_bytes(b"")
+    pieces[2].write_bytes(pieces[3].read_bytes())
+    pieces[4].unlink()
+    (tmp_path / "sweep.json").write_text('{"swe')
+    started.clear()
+    xr.testing.assert_identical(small(tmp_path), first)
+    assert started.count(0) == 4
+
+
+def test_a_full_disk_is_an_error_that_loses_nothing(tmp_path, started, monkeypatch):
+    limits, place = resource.getrlimit(resource.RLIMIT_FSIZE), driver._place
+
+    def fill_the_disk(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        place(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, "_place", fill_the_disk)
+        try:
+            with pytest.raises(OSError, match="too large"):
+                small(tmp_path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert len(list(tmp_path.glob("*.piece"))) == 1
+    assert not list(tmp_path.glob(".*"))
+    xr.testing.assert_identical(small(tmp_path), small(None))
+
+
+def test_a_resume_keeps_its_tiles_on_another_number_of_cores(tmp_path, monkeypatch):
+    first = small(tmp_path, steps=None, episodes=20)
+    next(tmp_path.glob("*.piece")).unlink()
+    monkeypatch.setattr("gtd_jax.engine.workers.cores", lambda: 5)
+    xr.testing.assert_identical(small(tmp_path, steps=None, episodes=20), first)
+
+
+def clipped(limit, name="mine"):
+    return user_algorithm(lambda delta: jnp.clip(delta, -limit, limit), name)
+
+
+ORIGINAL = clipped(1000.0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "difference"),
+    [
+        ({"algorithm": clipped(1001.0)}, "update function"),
+        ({"alpha": [0.1, 0.2]}, "hyper-parameter alpha"),
+        ({"seeds": 7}, "seeds"),
+        ({"steps": 101}, r"steps \(was 100, is 101\)"),
+        ({"problem": walk(target=0.6)}, "problems"),
+        ({"metrics": "neu"}, "metrics"),
+    ],
+)
+def test_a_different_sweep_is_refused_with_the_difference(changes, difference, tmp_path):
+    small(tmp_path, ORIGINAL)
+    with pytest.raises(ValueError, match=f"differ in: .*{difference}"):
+        small(tmp_path, **{"algorithm": ORIGINAL} | changes)
+
+
+def test_the_same_computation_resumes_under_another_name(tmp_path, started):
+    first = small(tmp_path, clipped(1000.0))
+    started.clear()
+    xr.testing.assert_equal(small(tmp_path, clipped(1000.0, "renamed")), first)
+    assert not started

@@ -1,0 +1,89 @@
+import jax
+import numpy as np
+import pytest
+
+import gtd_jax as gtd
+from tests.helpers import (
+    mdp_arrays,
+    near,
+    random_stream,
+    replay,
+    some_params,
+    sweep,
+    user_algorithm,
+)
+
+KEY = jax.random.key(3)
+
+
+def members(action_values=False, interest=False):
+    rng, shared = np.random.default_rng(0), mdp_arrays(action_values=action_values)
+    return [
+        gtd.problems.from_arrays(
+            **shared
+            | {key: mdp_arrays(seed)[key] for key in ("rewards", "target")}
+            | {"discount": seed / 4},
+            initial_weights=rng.normal(size=3),
+            active=np.arange(4) != seed if seed > 1 else None,
+            interest=rng.uniform(size=4) if interest else None,
+        )
+        for seed in (1, 2, 3)
+    ]
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [gtd.tdrc, gtd.htd, gtd.etd, gtd.lstd, gtd.hybrid_gq, user_algorithm()],
+    ids=lambda algorithm: algorithm.name,
+)
+def test_a_horde_equals_its_members_run_alone(algorithm, x64):
+    alone = members(algorithm.values == "action", interest=algorithm is gtd.etd)
+    params, joined = some_params(algorithm), gtd.problems.many_predictions(alone)
+    runs = [
+        gtd.run(algorithm, params, problem, KEY, steps=100, metrics="rmsve") for problem in alone
+    ]
+    together = gtd.run(algorithm, params, joined, KEY, steps=100, metrics="rmsve")
+    np.testing.assert_allclose(together.state.theta, [run.state.theta for run in runs], atol=1e-12)
+    mean = np.mean([run.metrics["rmsve"] for run in runs], axis=0)
+    np.testing.assert_allclose(together.metrics["rmsve"], mean, atol=1e-12)
+
+
+def test_fields_without_a_leading_axis_are_shared(x64):
+    stream, params = random_stream(), gtd.tdc.params(alpha=0.1, lam=0.5)
+    cumulants = np.stack([stream.reward, stream.reward**2], axis=1)
+    state = replay(gtd.horde(gtd.tdc), params, np.zeros((2, 4)), stream.replace(reward=cumulants))
+    second = replay(gtd.tdc, params, np.zeros(4), stream.replace(reward=cumulants[:, 1]))
+    np.testing.assert_allclose(state.theta[1], second.theta, atol=1e-13)
+
+
+def test_an_inactive_prediction_holds_its_weights_while_its_trace_advances():
+    horde, params = gtd.horde(gtd.tdrc), gtd.tdrc.params(alpha=0.1, lam=0.5)
+    state = horde.init(params, np.ones((2, 2)))._replace(w=np.ones((2, 2), np.float32))
+    t = gtd.Transition(phi=[1, 2], reward=1, discount=0.5, next_phi=[1, 0], active=[False, True])
+    new = horde.update(params, state, t)
+    np.testing.assert_array_equal([new.theta[0], new.w[0]], 1)
+    assert (new.w[1] != 1).all()
+    np.testing.assert_array_equal(new.trace.vector, [[1, 2], [1, 2]])
+
+
+def test_rooms_on_the_engine_equals_a_single_run():
+    rooms, hyper = gtd.problems.rooms(), {"alpha": [2**-7, 2**-6], "lam": [0, 0.5, 0.9]}
+    result = sweep(gtd.tdrc, rooms, hyper, seeds=2, steps=1000, metrics="rmsve", weights=True)
+    run = gtd.run(
+        gtd.tdrc,
+        {"alpha": 2**-7, "lam": 0.5},
+        rooms,
+        jax.random.key(1),
+        steps=1000,
+        metrics="rmsve",
+    )
+    cell = result.sel(alpha=2**-7, lam=0.5, seed=1)
+    assert cell.theta.dims == ("prediction", "feature")
+    np.testing.assert_allclose(cell.theta, run.state.theta, atol=1e-5)
+    assert cell.rmsve_mean == near(run.mean["rmsve"], rel=1e-5)
+
+
+def test_members_must_share_their_stream():
+    other = gtd.problems.from_arrays(**mdp_arrays(behaviour=np.full((4, 2), 0.5)))
+    with pytest.raises(ValueError, match="behaviour"):
+        gtd.problems.many_predictions([members()[0], other])

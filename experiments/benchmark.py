@@ -177,7 +177,7 @@ def compare(work: Workload, rounds: int = 5) -> list[str]:
 
 
 def first_call() -> None:
-    """In a fresh process: prints the time to compile, and the peak memory at 1× and 10× the steps."""
+    """In a fresh process: prints the time to compile, and peak memory at 1× and 10× the steps."""
     work, _ = reference(), gtd.sweep
     start = time.perf_counter()
     engine(work)()

@@ -10,6 +10,8 @@ import matplotlib.pyplot as plt
 import xarray as xr
 from matplotlib.figure import Figure
 
+import gtd_jax as gtd
+
 RESULTS = Path(__file__).parent / "results"
 
 
@@ -121,3 +123,19 @@ def setting(chosen: xr.Dataset) -> str:
 def grid_for(algorithm: Any, **axes: Any) -> dict[str, Any]:
     """Those of the hyper-parameters that the algorithm has."""
     return {name: values for name, values in axes.items() if name in algorithm.params._fields}
+
+
+def chosen_then_scored(result: xr.Dataset, **options: Any) -> xr.Dataset:
+    """Choose settings on the first half of the seeds, and return them on the second half.
+
+    This is `gtd.stats.best` followed by `gtd.rerun`, for when one sweep of twice the seeds is
+    cheaper than compiling a second one.
+    """
+    half = result.sizes["seed"] // 2
+    chosen = gtd.stats.best(result.isel(seed=slice(half)), allow_diverged=True, **options)
+    where = {name: chosen[name].variable for name in result.dims if name not in chosen.dims}
+    return (
+        result.isel(seed=slice(half, None))
+        .sel(where)
+        .assign_coords(on_edge=chosen.on_edge.variable)
+    )

@@ -30,7 +30,7 @@ PROBLEMS = {
         *[("baird actions", name, 0) for name in ("gq_neu", "gq2")],
         *[("baird actions", name, 0.081) for name in ("gq", "tdgq", "gq+")],
         *[("baird actions", name, 0.10) for name in ("ab", "hybrid_gq")],
-        *[("baird actions", name, 1.28) for name in ("factored_gq",)],
+        *[("baird actions", name, 1.28) for name in ("factored_gq", "double_factored_gq")],
         *[("two actions", name, 8.6) for name in ("ab", "hybrid_gq")],
         ("two actions", "gq", 0.675),
     ],
@@ -186,3 +186,17 @@ def test_tune_matches_the_best_cell_of_the_thesis_grid_and_survives_divergence()
     grid = {"alpha": [0.001, 0.01, 0.1, 0.25, 0.5, 0.9, 1, 1.5, 2], "eta": [0.25, 0.5, 1, 2, 4]}
     cells = sweep(gtd.gq, problem, grid, seeds=tuned.result.seed.values, steps=500).rmspbe_mean
     assert tuned.interval[0] < tuned.score <= cells.mean("seed").min()
+
+
+def test_a_faint_growing_mode_is_found_at_any_step_size():
+    regularized, setting = gtd.regularize(gtd.tdgq), {"eta": 0.25, "reg": 2**-8}
+    rates = [
+        exact.stability(
+            algorithm, setting | {"alpha": alpha}, PROBLEMS["baird actions"]
+        ).growth_rate
+        / alpha
+        for algorithm in (gtd.tdrc, regularized, gtd.recompute_td_error(regularized))
+        for alpha in (1, 0.001)
+    ]
+    assert rates[0] > 0
+    np.testing.assert_allclose(rates, rates[0], rtol=1e-6)

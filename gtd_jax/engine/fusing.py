@@ -5,7 +5,6 @@ than the arithmetic. XLA aborts the process when it is asked for such a kernel a
 so only functions that are known to be safe get the mark.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,13 +14,13 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Literal
 
 from gtd_jax.engine.jaxprs import equations
-from gtd_jax.engine.lane_rules import RULES, SHORT
+from gtd_jax.engine.lane_rules import RULES, picks_entries
 
 _OTHERS = """
-    argmax argmin bitcast_convert_type cond gather iota le_to lt_to pad random_bits random_fold_in
-    random_split random_unwrap random_wrap scan split unstack while
+    argmax argmin bitcast_convert_type cond erf_inv iota le_to lt_to pad random_bits random_fold_in
+    random_seed random_split random_unwrap random_wrap scan split unstack while
 """
-_FUSABLE = {*RULES, *_OTHERS.split()} - {"dot_general"}
+_FUSABLE = {*RULES, *_OTHERS.split()} - {"dot_general", "scatter-add"}
 _DTYPES = {"bool", "int32", "int64", "uint32", "uint64", "float32", "float64", "key<fry>"}
 _LONGEST_REDUCTION = 1024  # XLA hands longer ones to a library, which a kernel cannot call
 
@@ -29,10 +28,7 @@ _LONGEST_REDUCTION = 1024  # XLA hands longer ones to a library, which a kernel 
 def fusable_primitive(equation: Any) -> bool:
     """Whether an equation, once it has lanes, can be part of one kernel."""
     name = equation.primitive.name
-    if name == "dot_general":
-        summed = equation.params["dimension_numbers"][0][0]
-        return math.prod(equation.invars[0].aval.shape[axis] for axis in summed) <= SHORT
-    return name in _FUSABLE
+    return picks_entries(equation) if name == "scatter-add" else name in _FUSABLE | {"dot_general"}
 
 
 def can_fuse(jaxpr: Any) -> bool:

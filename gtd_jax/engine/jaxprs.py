@@ -15,10 +15,11 @@ def callee(equation: Any) -> Any:
     return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: Any, branches: bool = True) -> Iterator[Any]:
     """Every equation, with those inside loops and branches. Calls give way to their contents."""
     for equation in jaxpr.eqns:
         if equation.primitive.name not in _CALLS:
             yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations(inner)
+        if branches or equation.primitive.name != "cond":
+            for inner in jaxprs_in_params(equation.params):
+                yield from equations(inner, branches)

@@ -12,6 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gtd_jax.problems.sampling import pick
+
+_CHUNK = 8
 SHORT = 32  # sums of up to this many terms are written out, so that they fuse
 
 
@@ -122,7 +125,7 @@ def _reduce(combine: Callable[..., Any], equation: Any, inputs: list[Value], lan
     return functools.reduce(combine, [term.array for term in _terms(inputs[0], axes)])
 
 
-def _dot(equation: Any, inputs: list[Value], lanes: int) -> Any:
+def _dot(equation: Any, inputs: list[Value], lanes: int, as_loop: bool = False) -> Any:
     (left_sum, right_sum), (left_batch, right_batch) = equation.params["dimension_numbers"]
     left, right = inputs
     out = equation.outvars[0].aval
@@ -141,18 +144,69 @@ def _dot(equation: Any, inputs: list[Value], lanes: int) -> Any:
 
     left_labels = labels(left, left_batch, left_sum)
     right_labels = labels(right, right_batch, right_sum)
-    if not _is_short(left, left_sum):
-        operands = left.array, left_labels, right.array, right_labels, list(range(rank + 1))
-        return jnp.einsum(*operands, precision=equation.params["precision"])
 
     def aligned(term: Value, names: list[int]) -> Any:
         names = [name for name in names if name <= rank]
         ordered = lax.transpose(term.array, np.argsort(names).tolist())
         return lax.broadcast_in_dim(ordered, (*out.shape, lanes), sorted(names))
 
-    pairs = zip(_terms(left, left_sum), _terms(right, right_sum), strict=True)
-    products = [lax.mul(aligned(a, left_labels), aligned(b, right_labels)) for a, b in pairs]
-    return functools.reduce(lax.add, products)
+    def chain(left: Value, right: Value) -> Any:
+        pairs = zip(_terms(left, left_sum), _terms(right, right_sum), strict=True)
+        products = [lax.mul(aligned(a, left_labels), aligned(b, right_labels)) for a, b in pairs]
+        return functools.reduce(lax.add, products)
+
+    def part(start: Any, length: int) -> Any:
+        cut = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+        sides = (left, left_sum[0]), (right, right_sum[0])
+        return chain(*(Value(cut(v.array, start, length, axis), v.batched) for v, axis in sides))
+
+    if _is_short(left, left_sum):
+        return chain(left, right)
+    if as_loop and len(left_sum) == 1 and left.array.size:
+        rounds, last = divmod(left.shape[left_sum[0]] - 1, _CHUNK)
+        rest = part(rounds * _CHUNK, last + 1)
+        return lax.fori_loop(0, rounds, lambda i, total: total + part(i * _CHUNK, _CHUNK), rest)
+    operands = left.array, left_labels, right.array, right_labels, list(range(rank + 1))
+    return jnp.einsum(*operands, precision=equation.params["precision"])
+
+
+def is_long_product(equation: Any) -> bool:
+    """Whether an equation is a product that is too long to write out."""
+    if equation.primitive.name != "dot_general":
+        return False
+    summed = equation.params["dimension_numbers"][0][0]
+    return math.prod(equation.invars[0].aval.shape[axis] for axis in summed) > SHORT
+
+
+def picks_entries(equation: Any) -> bool:
+    """Whether a gather or scatter is `vector[indices]`, with indices that are in bounds."""
+    vector, indices = (var.aval for var in equation.invars[:2])
+    return (
+        (vector.ndim, indices.ndim, indices.shape[-1:]) == (1, 2, (1,))
+        and equation.params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS
+        and not equation.params["dimension_numbers"][0]  # no axes for slices
+    )
+
+
+def _gather(equation: Any, inputs: list[Value], lanes: int) -> Any:
+    if inputs[1].batched or not picks_entries(equation):
+        return None
+    rows = inputs[0].array.at[inputs[1].array[:, 0]]
+    return rows.get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _scatter_add(equation: Any, inputs: list[Value], lanes: int) -> Any:
+    """Row by row and in place, since a scatter could not be part of a kernel."""
+    if inputs[1].batched or not picks_entries(equation):
+        return None
+    indices, additions = inputs[1].array, spread(inputs[2], lanes)
+
+    def add(i: Any, rows: Any) -> Any:
+        index = pick(indices, i, 0)
+        row = pick(rows, index) + pick(additions, i)
+        return lax.dynamic_update_index_in_dim(rows, row, index, 0, allow_negative_indices=False)
+
+    return lax.fori_loop(0, len(indices), add, spread(inputs[0], lanes))
 
 
 _ELEMENTWISE_NAMES = """
@@ -169,13 +223,18 @@ RULES: dict[str, Callable[[Any, list[Value], int], Any]] = {
     "dot_general": _dot,
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
+    "gather": _gather,
     "reduce_and": functools.partial(_reduce, lax.bitwise_and),
     "reduce_max": functools.partial(_reduce, lax.max),
     "reduce_min": functools.partial(_reduce, lax.min),
     "reduce_or": functools.partial(_reduce, lax.bitwise_or),
     "reduce_sum": functools.partial(_reduce, lax.add),
     "reshape": _reshape,
+    "scatter-add": _scatter_add,
     "slice": _slice,
     "transpose": _transpose,
 }
+# A library's product is faster than a loop, but cannot be part of one kernel. In a branch, which is
+# where costly errors are taken now and then, that would slow down every step.
+RULES_IN_BRANCHES = RULES | {"dot_general": functools.partial(_dot, as_loop=True)}
 SUMS = {"dot_general", "reduce_max", "reduce_min", "reduce_sum"}

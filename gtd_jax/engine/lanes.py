@@ -15,12 +15,13 @@ from jax import lax
 from jax.extend.core import Literal
 
 from gtd_jax.engine.jaxprs import callee
-from gtd_jax.engine.lane_rules import ELEMENTWISE, RULES, SUMS, Value, spread
+from gtd_jax.engine.lane_rules import ELEMENTWISE, RULES, RULES_IN_BRANCHES, SUMS, Value, spread
 
 
 class _Lanes(NamedTuple):
     width: int
     true: Any
+    rules: Any = RULES
 
 
 def map_lanes(
@@ -98,7 +99,7 @@ def _apply(equation: Any, inputs: list[Value], lanes: _Lanes) -> list[Value]:
         return [Value(out, False) for out in bind(*arrays)]
     if name in _CONTROL_FLOW and (outputs := _CONTROL_FLOW[name](equation, inputs, lanes)):
         return outputs
-    if name in RULES and (array := RULES[name](equation, inputs, lanes.width)) is not None:
+    if name in RULES and (array := lanes.rules[name](equation, inputs, lanes.width)) is not None:
         return [Value(array, True, name in SUMS or any(value.is_sum for value in inputs))]
     axes = [value.array.ndim - 1 if value.batched else None for value in inputs]
     return [Value(jnp.moveaxis(out, 0, -1), True) for out in jax.vmap(bind, axes)(*arrays)]
@@ -177,6 +178,7 @@ def _cond(equation: Any, inputs: list[Value], lanes: _Lanes) -> list[Value] | No
     batched = _cond_batching(equation, [value.batched for value in inputs])
     if batched is None:
         return None
+    lanes = lanes._replace(rules=RULES_IN_BRANCHES)
     branches = [
         lambda branch=branch: _arrays(_evaluate(branch, inputs[1:], lanes), batched, lanes)
         for branch in equation.params["branches"]

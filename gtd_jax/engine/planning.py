@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from gtd_jax.engine.fusing import fusable_primitive
 from gtd_jax.engine.jaxprs import equations
 from gtd_jax.engine.kernels import Lanes, Wide
+from gtd_jax.engine.lane_rules import is_long_product
 from gtd_jax.engine.study import Group
 from gtd_jax.running import loop
 from gtd_jax.running.loop import Job
@@ -21,8 +22,10 @@ from gtd_jax.running.probing import Findings
 _REGISTER = 16  # float32 lanes in an AVX-512 register
 _MOST_LANES = 128
 _FEW_SETTINGS = 3  # up to here, the lanes are better filled with seeds
+_SETTINGS_FOR_LONG_PRODUCTS = 48  # with fewer, the features make the better vectors
+_LARGEST_BATCH_BYTES = 2**26
 _LANES_BYTES = 2**21  # of a tile's carry
-_WIDE_BYTES = 2**19  # a wide batch goes through all of it every step, so it must stay in cache
+_WIDE_BYTES = 2**23  # a wide batch goes through all of it every step, so it should stay in cache
 _ACCELERATOR_BYTES = 2**29
 _PROBLEM_BYTES = 2**23  # of the problems in one tile
 _NOISE_BYTES = 2**22
@@ -71,8 +74,12 @@ class Plan:
 
 
 class _Profile(NamedTuple):
-    suits_lanes: bool
-    operations: int  # a rough count, per step of one run
+    """What one step of one run is made of."""
+
+    fusable: bool
+    long_products: bool
+    sparse: bool
+    operations: int  # a rough count
 
 
 def _bytes(tree: Any) -> int:
@@ -90,13 +97,15 @@ def _profile(job: Job, findings: Findings) -> _Profile:
     length = jax.ShapeDtypeStruct((), jnp.int32)
     jaxpr = jax.make_jaxpr(step)(findings.problem, findings.hyper, block, length).jaxpr
     body = [equation for equation in jaxpr.eqns if equation.primitive.name == "while"][-1]
-    inside = list(equations(body.params["body_jaxpr"].jaxpr))
+    every_step = list(equations(body.params["body_jaxpr"].jaxpr, branches=False))
+    scatters = [e for e in every_step if e.primitive.name.startswith("scatter")]
     operations = sum(
         max(var.aval.size for var in (e.invars if e.primitive.name == "dot_general" else e.outvars))
-        for e in inside
-        if e.outvars and not e.primitive.name.startswith("scatter")
+        for e in every_step
+        if e.outvars and e not in scatters
     )
-    return _Profile(all(map(fusable_primitive, inside)) and not job.closed_loop, operations)
+    fusable = all(map(fusable_primitive, equations(body.params["body_jaxpr"].jaxpr)))
+    return _Profile(fusable, any(map(is_long_product, every_step)), bool(scatters), operations)
 
 
 def _even(size: int, parts: int, unit: int = 1) -> int:
@@ -104,13 +113,22 @@ def _even(size: int, parts: int, unit: int = 1) -> int:
     return unit * math.ceil(size / (parts * unit))
 
 
-def _choose_lanes(group: Group, seeds: int, settings: int) -> tuple[int, bool]:
-    of_seeds = settings <= _FEW_SETTINGS and seeds >= 2 * _REGISTER
-    of_seeds = of_seeds and not (group.per_seed or group.job.by_episode)
-    runs = seeds if of_seeds else settings
-    if runs == 1:
+def _choose_lanes(group: Group, profile: _Profile, seeds: int, settings: int) -> tuple[int, bool]:
+    """How many lanes, or 0 for a wide batch, and whether they hold seeds."""
+    job = group.job
+    if job.closed_loop or not profile.fusable:
+        return 0, False
+    if profile.long_products and settings < _SETTINGS_FOR_LONG_PRODUCTS:
+        return 0, False
+    room = _LARGEST_BATCH_BYTES // _bytes(group.findings.state) // _REGISTER * _REGISTER
+    few = settings <= _FEW_SETTINGS
+    of_seeds = (
+        few and seeds >= 2 * _REGISTER and not (group.per_seed or job.by_episode or profile.sparse)
+    )
+    if not room or (few and not of_seeds):
         return 1, False
-    return _even(runs, math.ceil(runs / _MOST_LANES), _REGISTER), of_seeds
+    runs = seeds if of_seeds else settings
+    return _even(runs, math.ceil(runs / min(room, _MOST_LANES)), _REGISTER), of_seeds
 
 
 def _tile_shape(
@@ -142,9 +160,7 @@ def plan(group: Group, sizes: tuple[int, int, int], workers: int, platform: str)
     """The plan for a group with these numbers of problems, seeds and settings."""
     job, findings, on_cpu = group.job, group.findings, platform == "cpu"
     profile = _profile(job, findings)
-    lanes, of_seeds = (
-        _choose_lanes(group, *sizes[1:]) if on_cpu and profile.suits_lanes else (0, False)
-    )
+    lanes, of_seeds = _choose_lanes(group, profile, *sizes[1:]) if on_cpu else (0, False)
 
     points = len(group.schedule.marks) if job.curves else 0
     run_bytes = _bytes(findings.state) + 4 * len(job.measures) * (3 + points) + 16

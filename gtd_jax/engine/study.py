@@ -167,11 +167,11 @@ def read_study(algorithm: Any, problems: Any, hyper: Any, seeds: Any, **options:
 
 
 def stack(problems: list[Problem]) -> Any:
-    """Problems of one shape as one pytree with a leading axis."""
+    """Problems of one shape as one pytree with a leading axis, in JAX's precision."""
 
     def join(*leaves: Any) -> Any:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return jnp.stack(leaves)
-        return np.array(leaves) if len(leaves) > 1 else np.asarray(leaves[0])[None]
+        return np.array(leaves, jax.dtypes.canonicalize_dtype(leaves[0].dtype))
 
     return jax.tree.map(join, *problems)

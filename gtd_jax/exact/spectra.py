@@ -8,9 +8,10 @@ from gtd_jax.problems.errors import RANK_TOLERANCE
 _GROWTH_TOLERANCE = 1e-10  # as a share of the largest eigenvalue
 
 
-def _span(gram: np.ndarray) -> np.ndarray:
-    squares, basis = np.linalg.eigh(gram)
-    return basis[:, squares > RANK_TOLERANCE**2 * squares.max(initial=0)]
+def _span(columns: np.ndarray, tolerance: float) -> np.ndarray:
+    square = np.asarray(np.linalg.qr(columns.T, mode="r"))
+    _, strengths, basis = np.linalg.svd(square, full_matrices=False)
+    return basis[strengths > tolerance * strengths.max(initial=0)].T
 
 
 def subspaces(system: System) -> tuple[np.ndarray, np.ndarray]:
@@ -20,15 +21,17 @@ def subspaces(system: System) -> tuple[np.ndarray, np.ndarray]:
     """
     size = len(system.blocks)
     changes = (system.maps[np.unique(system.chain.recurrent().kind)] - np.eye(size + 1))[:, :-1]
-    # Each weight vector has its own step size, which must not decide what counts as zero.
+    # Neither a weight vector's step size nor a transition's size may decide what counts as zero.
     scale = np.zeros(system.blocks.max() + 1)
     np.maximum.at(scale, system.blocks, np.abs(changes[..., :-1]).max(axis=(0, 2)))
     scale = np.where(scale > 0, scale, 1)[system.blocks, None]
-    linear, offsets = changes[..., :-1] / scale, changes[..., -1:] / scale
-    columns = np.hstack([*linear, *(offsets / (np.abs(offsets).max() or 1))])
-    moved = np.linalg.qr(scale * _span(columns @ columns.T))[0]
-    rows = np.vstack(linear) @ moved
-    return moved, moved @ _span(rows.T @ rows)
+    linear, offsets = (
+        part / np.maximum(np.abs(part).max(axis=(1, 2), keepdims=True), 1e-8)
+        for part in (changes[..., :-1] / scale, changes[..., -1:] / scale)
+    )
+    moved = np.linalg.qr(scale * _span(np.hstack([*linear, *offsets]), RANK_TOLERANCE))[0]
+    # A direction that is read only faintly can still be a slowly growing mode.
+    return moved, moved @ _span((np.vstack(linear) @ moved).T, 1e-12)
 
 
 def drift(system: System) -> np.ndarray:

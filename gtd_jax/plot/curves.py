@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, LogLocator
 
 from gtd_jax import stats
 from gtd_jax.plot import looks
@@ -66,7 +65,7 @@ def sensitivity(
     ax = _draw(lines, along, ax, legend, is_curve=False)
     if span.dtype.kind in "iuf" and span.min() > 0 and span.max() > 8 * span.min():
         ax.set_xscale("log")
-        _plain_numbers(ax.xaxis)
+        looks.plain_numbers(ax.xaxis)
     return ax
 
 
@@ -114,19 +113,8 @@ def _draw(lines: list[Any], along: str, ax: Axes | None, legend: bool, is_curve:
 
     ax.set_xlabel(looks.axis_label(along))
     ax.set_ylabel(looks.metric_label(example))
-    drawn = [
-        np.asarray(line.get_ydata(), float) for line in ax.lines if line.get_gid() != _DIVERGED
-    ]
-    drawn = [y[np.isfinite(y) & (y > 0)] for y in drawn]
-    if looks.is_error(example) and any(y.size for y in drawn):
-        ax.set_yscale("log")
-        drawn = [y for y in drawn if y.size]
-        lowest, highest = min(y.min() for y in drawn), max(y.max() for y in drawn)
-        if not is_curve:  # settings on the brink of divergence would flatten all the others
-            highest = min(highest, 3 * max(min(np.median(y), 100 * y.min()) for y in drawn))
-        margin = max(highest / lowest, 1.2) ** 0.06
-        ax.set_ylim(lowest / margin, highest * margin)
-        _plain_numbers(ax.yaxis)
+    if looks.is_error(example):
+        _fit_log_scale(ax, is_curve)
     ax.grid(alpha=0.25, linewidth=0.5)
     if legend:
         ax.legend(fontsize="small", handlelength=3.5)
@@ -157,14 +145,18 @@ def _line(
         ax.plot(places, heights, "x", transform=ax.get_xaxis_transform(), **marks)
 
 
-def _plain_numbers(axis: Any) -> None:
-    """Label a log axis as 0.02, 0.05, 0.1, and more densely the less it spans."""
-
-    def minor(value: float, _: Any) -> str:
-        low, high = sorted(axis.get_view_interval())
-        digit = round(value / 10 ** np.floor(np.log10(value) + 1e-9))
-        return f"{value:g}" if high < 4 * low or (high < 60 * low and digit in (2, 5)) else ""
-
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axis.set_minor_locator(LogLocator(subs="auto"))
-    axis.set_minor_formatter(FuncFormatter(minor))
+def _fit_log_scale(ax: Axes, is_curve: bool) -> None:
+    lines = [
+        np.asarray(line.get_ydata(), float) for line in ax.lines if line.get_gid() != _DIVERGED
+    ]
+    lines = [y[y > 0] for y in lines if (y > 0).any()]
+    if not lines:
+        return
+    lowest, highest = min(y.min() for y in lines), max(y.max() for y in lines)
+    if not is_curve:  # settings on the brink of divergence would flatten all the others
+        usual = max(min(max(y[0], np.median(y)), 1000 * y.min()) for y in lines)
+        highest = min(highest, 3 * usual)
+    margin = max(highest / lowest, 1.2) ** 0.08
+    ax.set_yscale("log")
+    ax.set_ylim(lowest / margin, highest * margin)
+    looks.plain_numbers(ax.yaxis)

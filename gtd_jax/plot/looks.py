@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator
 
 # From the colour-blind-safe palettes of Okabe and Ito, and of Tol.
 _FAMILY_COLOURS = {
@@ -93,6 +94,20 @@ def metric_label(values: xr.DataArray) -> str:
 def is_error(values: xr.DataArray) -> bool:
     """Errors span orders of magnitude, and get a log scale."""
     return values.attrs.get("metric") in _ERRORS
+
+
+def plain_numbers(axis: Any) -> None:
+    """Label a log axis as 0.02, 0.05, 0.1, and more densely the less it spans."""
+
+    def minor(value: float, _: Any) -> str:
+        low, high = sorted(axis.get_view_interval())
+        digit = round(value / 10 ** np.floor(np.log10(value) + 1e-9))
+        dense = high < 3 * low or (high < 8 * low and digit in (3, 4, 7))
+        return f"{value:g}" if dense or (high < 60 * low and digit in (2, 5)) else ""
+
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_locator(LogLocator(subs="auto"))
+    axis.set_minor_formatter(FuncFormatter(minor))
 
 
 def axes_or_new(ax: Axes | None) -> Axes:

@@ -43,9 +43,11 @@ def heat_map(
         np.ma.array(cells.values, mask=failed), colours, norm, aspect="auto", origin="lower"
     )
     if finite.size:
-        ax.figure.colorbar(
+        bar = ax.figure.colorbar(
             image, ax=ax, label=looks.metric_label(values), extend="max" if clipped else "neither"
         )
+        if isinstance(norm, LogNorm):
+            looks.plain_numbers(bar.long_axis)
         row, column = np.argwhere(cells.values == (finite.max() if higher else finite.min()))[0]
         ax.plot(
             column, row, "*", color="white", markeredgecolor="black", markersize=10, label="best"

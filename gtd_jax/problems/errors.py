@@ -28,8 +28,8 @@ class Quadratic:
     triangular: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def __call__(self, theta: Any) -> jax.Array:
-        fitted = jnp.einsum("...ij,...j->...i", self.factor, theta, precision="highest")
-        return jnp.sum((fitted - self.offset) ** 2, axis=-1) + self.floor
+        gap = jnp.einsum("...j,...ij->...i", theta, self.factor, precision="highest") - self.offset
+        return jnp.einsum("...i,...i->...", gap, gap, precision="highest") + self.floor
 
 
 def least_squares(matrix: np.ndarray, target: np.ndarray, rows: int) -> Quadratic:

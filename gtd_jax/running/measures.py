@@ -64,7 +64,7 @@ def _of_weights(name: str, function: Callable[..., Any], power: int | None = Non
 
 
 def _start_value(now: Moment) -> jax.Array:
-    return jnp.sum(now.problem.start_features(now.position) * now.theta, axis=-1).mean()
+    return jnp.einsum("...i,...i->...", now.problem.start_features(now.position), now.theta).mean()
 
 
 _ERRORS = {metrics.rmspbe: 1, metrics.rmsve: 1, metrics.rmsbe: 1, metrics.neu: 2}

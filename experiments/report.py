@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 import gtd_jax as gtd
 
-RESULTS = Path(__file__).parent / "results"
+RESULTS = Path(__file__).parent.parent / "docs" / "results"
 
 
 class Report:

@@ -45,6 +45,15 @@ FUNCTIONS = {
     "left to vmap": lambda a, b, c: (jnp.sort(a), jnp.cumsum(b), jnp.linalg.solve(jnp.diag(a), b)),
     "calls": lambda a, b, c: jax.nn.relu(jax.jit(jnp.linalg.norm)(a)) + jax.checkpoint(jnp.sin)(c),
     "branch": lambda a, b, c: lax.cond(c > 0, lambda: (a * c, c), lambda: (b, c)),
+    "long dot in a branch": lambda a, b, c: lax.cond(
+        c > 0, lambda: jnp.tile(MATRIX, 11) @ jnp.tile(a, 11), lambda: b[:3]
+    ),
+    "sparse": lambda a, b, c: (
+        a
+        + c
+        * (gtd.Sparse(np.array([2, 0, 2]), b[:3], 4) @ a)
+        * gtd.Sparse(jnp.argmax(b)[None], b[:1], 4)
+    ),
     "loop": lambda a, b, c: lax.while_loop(
         lambda s: s[0] < 3, lambda s: (s[0] + 1, s[2], s[1] + a), (0, b, b)
     ),
@@ -55,12 +64,18 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 @pytest.mark.parametrize(
-    "batched", [(True, True, True), (True, False, False), (False, True, False)]
+    ("batched", "lanes"),
+    [
+        ((True, True, True), 5),
+        ((True, False, False), 5),
+        ((False, True, False), 5),
+        ((True, False, True), 1),
+    ],
 )
-def test_lanes_agree_with_vmap(function, batched, x64):
+def test_lanes_agree_with_vmap(function, batched, lanes, x64):
     rng = np.random.default_rng(0)
     shapes = zip([(4,), (4,), ()], batched, strict=True)
-    args = tuple(jnp.asarray(rng.normal(size=shape + (5,) * flag)) for shape, flag in shapes)
+    args = tuple(jnp.asarray(rng.normal(size=shape + (lanes,) * flag)) for shape, flag in shapes)
     ours = jax.jit(lambda true: map_lanes(function, args, batched, True, true))(True)
     theirs = jax.jit(jax.vmap(function, [-1 if flag else None for flag in batched], -1))(*args)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-12), ours, theirs)
@@ -151,6 +166,17 @@ def test_the_accelerator_layout_agrees(length, plans, monkeypatch):
         (True, False),
         (False, True),
     ]
+
+
+@pytest.mark.parametrize("length", [{"steps": 300}, {"episodes": 20}])
+def test_agents_on_the_fast_path_equal_plain_vmap(length, plans, x64):
+    code = gtd.features.per_action(gtd.features.tile_coding([0], [3], tiles=5, tilings=4), 2)
+    problem = problems.from_arrays(
+        **mdp_arrays(features=gtd.features.table(code, np.arange(4))), time_limit=9
+    )
+    agent = gtd.agent(gtd.tdrc, gtd.policies.softmax)
+    assert_sweep_equals_vmap(agent, problem, {"alpha": [0.02, 0.05]}, seeds=3, **length)
+    assert plans[0].lanes == 1
 
 
 def test_episodes_are_measured_at_their_ends():

@@ -116,7 +116,7 @@ class Lanes(Wide):
 
     @property
     def _has_lanes(self) -> Any:
-        return Carry(self.of_seeds or self.job.closed_loop, True, True)  # type: ignore[arg-type]
+        return Carry(self.of_seeds or self.lanes == 1, True, True)  # type: ignore[arg-type]
 
     @property
     def _lane_axes(self) -> Any:

@@ -30,6 +30,16 @@ class Value(NamedTuple):
         """The shape that one lane sees."""
         return np.shape(self.array)[:-1] if self.batched else np.shape(self.array)
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether all lanes are sure to see the same, as they are if there is only one."""
+        return not self.batched or self.array.shape[-1] == 1
+
+    @property
+    def shared(self) -> Any:
+        """What every lane sees."""
+        return self.array.reshape(self.shape) if self.batched else self.array
+
 
 def spread(value: Value, lanes: int, shape: tuple[int, ...] | None = None) -> Any:
     """Broadcast to `shape` (by default its own) plus the lanes."""
@@ -79,16 +89,16 @@ def _slice(equation: Any, inputs: list[Value], lanes: int) -> Any:
 
 
 def _shared_corner(indices: list[Value]) -> list[Any] | None:
-    if not indices or any(index.batched for index in indices):
+    if not indices or not all(index.is_shared for index in indices):
         return None
-    return [*(index.array for index in indices), np.zeros((), jnp.result_type(indices[0].array))]
+    return [*(index.shared for index in indices), np.zeros((), jnp.result_type(indices[0].array))]
 
 
 def _dynamic_slice(equation: Any, inputs: list[Value], lanes: int) -> Any:
     if (corner := _shared_corner(inputs[1:])) is None:
         return None
     sizes = (*_shape(equation), lanes)
-    return lax.dynamic_slice(inputs[0].array, corner, sizes, allow_negative_indices=False)
+    return lax.dynamic_slice(spread(inputs[0], lanes), corner, sizes, allow_negative_indices=False)
 
 
 def _dynamic_update_slice(equation: Any, inputs: list[Value], lanes: int) -> Any:
@@ -189,17 +199,17 @@ def picks_entries(equation: Any) -> bool:
 
 
 def _gather(equation: Any, inputs: list[Value], lanes: int) -> Any:
-    if inputs[1].batched or not picks_entries(equation):
+    if not inputs[1].is_shared or not picks_entries(equation):
         return None
-    rows = inputs[0].array.at[inputs[1].array[:, 0]]
+    rows = spread(inputs[0], lanes).at[inputs[1].shared[:, 0]]
     return rows.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _scatter_add(equation: Any, inputs: list[Value], lanes: int) -> Any:
     """Row by row and in place, since a scatter could not be part of a kernel."""
-    if inputs[1].batched or not picks_entries(equation):
+    if not inputs[1].is_shared or not picks_entries(equation):
         return None
-    indices, additions = inputs[1].array, spread(inputs[2], lanes)
+    indices, additions = inputs[1].shared, spread(inputs[2], lanes)
 
     def add(i: Any, rows: Any) -> Any:
         index = pick(indices, i, 0)

@@ -131,6 +131,13 @@ def _depends(closed: Any, batched: Sequence[bool]) -> list[bool]:
     return flags(jaxpr.outvars)
 
 
+def _batching(analyse: Any, equation: Any, inputs: list[Value], lanes: _Lanes) -> list[bool] | None:
+    """Which outputs of a loop or branch get lanes. A single lane cannot disagree with itself."""
+    if lanes.width == 1:
+        return [True] * len(equation.outvars)
+    return analyse(equation, [value.batched for value in inputs])
+
+
 def _while_operands(equation: Any, items: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
     first = equation.params["cond_nconsts"]
     second = first + equation.params["body_nconsts"]
@@ -150,14 +157,14 @@ def _while_batching(equation: Any, batched: list[bool]) -> list[bool] | None:
 
 
 def _while(equation: Any, inputs: list[Value], lanes: _Lanes) -> list[Value] | None:
-    batched = _while_batching(equation, [value.batched for value in inputs])
+    batched = _batching(_while_batching, equation, inputs, lanes)
     if batched is None:
         return None
     test_constants, constants, start = _while_operands(equation, inputs)
 
     def test(carry: list[Any]) -> Any:
         values = test_constants + list(map(Value, carry, batched))
-        return _evaluate(equation.params["cond_jaxpr"], values, lanes)[0].array
+        return _evaluate(equation.params["cond_jaxpr"], values, lanes)[0].shared
 
     def body(carry: list[Any]) -> list[Any]:
         values = constants + list(map(Value, carry, batched))
@@ -175,7 +182,7 @@ def _cond_batching(equation: Any, batched: list[bool]) -> list[bool] | None:
 
 
 def _cond(equation: Any, inputs: list[Value], lanes: _Lanes) -> list[Value] | None:
-    batched = _cond_batching(equation, [value.batched for value in inputs])
+    batched = _batching(_cond_batching, equation, inputs, lanes)
     if batched is None:
         return None
     lanes = lanes._replace(rules=RULES_IN_BRANCHES)
@@ -183,7 +190,7 @@ def _cond(equation: Any, inputs: list[Value], lanes: _Lanes) -> list[Value] | No
         lambda branch=branch: _arrays(_evaluate(branch, inputs[1:], lanes), batched, lanes)
         for branch in equation.params["branches"]
     ]
-    return list(map(Value, lax.switch(inputs[0].array, branches), batched))
+    return list(map(Value, lax.switch(inputs[0].shared, branches), batched))
 
 
 _CONTROL_FLOW = {"while": _while, "cond": _cond}

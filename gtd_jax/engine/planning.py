@@ -116,9 +116,9 @@ def _even(size: int, parts: int, unit: int = 1) -> int:
 def _choose_lanes(group: Group, profile: _Profile, seeds: int, settings: int) -> tuple[int, bool]:
     """How many lanes, or 0 for a wide batch, and whether they hold seeds."""
     job = group.job
-    if job.closed_loop or not profile.fusable:
-        return 0, False
-    if profile.long_products and settings < _SETTINGS_FOR_LONG_PRODUCTS:
+    if job.closed_loop:  # every run of an agent takes its own path
+        return int(profile.fusable and not profile.long_products), False
+    if not profile.fusable or (profile.long_products and settings < _SETTINGS_FOR_LONG_PRODUCTS):
         return 0, False
     room = _LARGEST_BATCH_BYTES // _bytes(group.findings.state) // _REGISTER * _REGISTER
     few = settings <= _FEW_SETTINGS

@@ -1,0 +1,66 @@
+import doctest
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import re
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import gtd_jax as gtd
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    found = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    return [code for code in found if "gymnax" not in code or importlib.util.find_spec("gymnax")]
+
+
+def test_the_quick_start_makes_its_figure(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks(PAGES[0])[0], {})
+    assert (tmp_path / "sensitivity.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES[1:] if blocks(p)], ids=lambda page: page.name)
+def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for code in blocks(page):
+        exec(code, namespace)
+    assert namespace["gtd"] is gtd
+
+
+def test_links_lead_somewhere():
+    for page in [PAGES[0], *(ROOT / "docs").rglob("*.md")]:
+        for target in re.findall(r"\]\(([\w./]+\.\w+)\)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_docstring_examples_hold():
+    names = [module.name for module in pkgutil.walk_packages(gtd.__path__, "gtd_jax.")]
+    outcomes = [doctest.testmod(importlib.import_module(name)) for name in names]
+    assert sum(outcome.attempted for outcome in outcomes) > 0
+    assert not any(outcome.failed for outcome in outcomes)
+
+
+def test_public_names_are_documented():
+    for module in (gtd, gtd.problems, gtd.exact, gtd.plot):
+        assert all(inspect.getdoc(getattr(module, name)) for name in module.__all__)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
+def test_notebooks_run_and_are_stored_with_their_figures(path, tmp_path):
+    def figures(notebook):
+        outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+        assert not [output for output in outputs if output.get("name") == "stderr"]
+        return sum("image/png" in output.get("data", {}) for output in outputs)
+
+    notebook = nbformat.read(path, as_version=4)
+    stored = figures(notebook)
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    assert figures(notebook) == stored > 0

@@ -44,7 +44,9 @@ def _axis(name: str, given: Any) -> Axis:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given)):
         values = list(given.values()) if isinstance(given, Mapping) else given
         return Axis(np.arange(len(given)), values)
-    entries = list(given) if isinstance(given, Mapping | list | tuple) else np.asarray(given)
+    entries: Any = list(given) if isinstance(given, Mapping | list | tuple) else np.asarray(given)
+    if isinstance(entries, np.ndarray) and entries.dtype in (np.int64, np.float64):
+        entries = entries.tolist()
     labels = [_label(name, entry) for entry in entries]
     if len({isinstance(label, str) for label in labels}) > 1:
         raise ValueError(f"the axis {name}={given!r} mixes text and numbers; label it with a dict")
@@ -66,4 +68,4 @@ def _label(name: str, entry: Any) -> Any:
         entry = float(str(array[()])) if array.dtype.kind == "f" else array.item()
     if entry != entry:
         raise ValueError(f"{name} must not be NaN")
-    return str(entry) if isinstance(entry, str) else entry
+    return entry.item() if isinstance(entry, np.generic) else entry

@@ -1,5 +1,6 @@
 """Checks on what callers pass in. Each error names the argument and the cause."""
 
+import os
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -112,3 +113,15 @@ def function(name: str, value: Any) -> Callable[..., Any]:
     if not callable(value):
         raise ValueError(f"{name} must be a function, got {value!r}")
     return value
+
+
+def fits_memory(size: float, what: str, remedy: str) -> None:
+    """Refuse something of more bytes than half the memory: working with it takes the rest."""
+    if not hasattr(os, "sysconf"):
+        return
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if size > memory / 2:
+        raise ValueError(
+            f"{what} would take {size / 1e9:,.1f} GB of memory, "
+            f"and this machine has {memory / 1e9:.1f} GB. {remedy}"
+        )

@@ -287,3 +287,31 @@ def test_a_million_runs_go_in_tiles(plans):
 def test_progress_is_shown(capsys):
     gtd.sweep(gtd.td, walk(), {"alpha": 0.1}, seeds=1, steps=12)
     assert "TD" in capsys.readouterr().err
+
+
+def test_a_changed_global_is_not_answered_by_the_old_program():
+    notebook = {"gain": 1.0, "scale": 1.0}
+    algorithm = user_algorithm(lambda delta: notebook["gain"] * delta)
+
+    def size(problem, theta):
+        return notebook["scale"] * theta.sum()
+
+    def final():
+        arguments = algorithm, walk(), {"alpha": 0.1}
+        return sweep(*arguments, seeds=1, steps=30, metrics=size).size_final.item()
+
+    assert final() != 5
+    notebook["gain"] = 0.0
+    assert final() == 5
+    notebook["scale"] = 2.0
+    assert final() == 10
+
+
+def test_a_gradient_reaches_what_an_update_closes_over():
+    def error(gain):
+        algorithm = user_algorithm(lambda delta: gain * delta)
+        return gtd.run(algorithm, {"alpha": 0.1}, walk(), jax.random.key(0), steps=30).mean[
+            "rmspbe"
+        ]
+
+    assert jax.grad(error)(1.0) == near((error(1.01) - error(0.99)) / 0.02, rel=0.01)

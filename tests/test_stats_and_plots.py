@@ -95,7 +95,7 @@ def test_no_statistic_is_nan(gq):
 
 def test_every_algorithm_has_a_look_of_its_own():
     distinct = list({a.update: a for a in ALGORITHMS.values()}.values())
-    distinct += [gtd.recompute_td_error(a) for a in (gtd.gq, gtd.gq2, gtd.gq_neu, gtd.ab, gtd.tdgq)]
+    distinct += [gtd.recompute_td_error(a) for a in (gtd.gq2, gtd.gq_neu, gtd.ab, gtd.tdgq)]
     assert len({(look["color"], look["linestyle"]) for look in map(plot.look, distinct)}) == len(
         distinct
     )

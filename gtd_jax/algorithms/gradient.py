@@ -5,7 +5,7 @@ from typing import Any
 
 from gtd_jax.algorithms import traces
 from gtd_jax.algorithms.base import td_error
-from gtd_jax.algorithms.combinators import regularize
+from gtd_jax.algorithms.combinators import recompute_td_error, regularize
 from gtd_jax.algorithms.parts import State, from_parts
 from gtd_jax.algorithms.traces import Eligibility
 from gtd_jax.transition import Transition
@@ -67,3 +67,4 @@ bs_gtd2 = from_parts(
 gq_neu = gtd.alias("gq_neu", "GQ-NEU")
 gq2 = gtd2.alias("gq2", "GQ2")
 gq = tdc.alias("gq", "GQ")
+gq_plus = recompute_td_error(gq)

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Literal
 
-from gtd_jax.engine.jaxprs import equations
 from gtd_jax.engine.lane_rules import RULES, picks_entries
+from gtd_jax.jaxprs import equations
 
 _OTHERS = """
     argmax argmin bitcast_convert_type cond erf_inv iota le_to lt_to pad random_bits random_fold_in

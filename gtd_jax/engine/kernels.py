@@ -43,6 +43,11 @@ def draw_block(keys: Any, first: Any, steps: int, width: int) -> jax.Array:
     return jax.vmap(lambda key: noise(key, first, steps, width))(keys)
 
 
+def _prefix(stream: Any, rest: Any) -> Carry:
+    """A prefix tree of the carry."""
+    return Carry(stream, rest, rest)
+
+
 @dataclasses.dataclass(frozen=True)
 class Wide:
     """One vmapped batch. The carry's leaves are [P, S, H, ...], less H where it is shared."""
@@ -52,26 +57,23 @@ class Wide:
     per_seed: bool
     weights: bool
 
-    def _map(
-        self, function: Callable[..., Any], tile: Tile, block: Any, carry: Any, out: Any
-    ) -> Any:
-        by_setting = self._by_setting if carry is not None else None
-        function = jax.vmap(function, (None, 0, None, by_setting), out, axis_size=self.shape[2])
-        function = jax.vmap(function, (0 if self.per_seed else None, None, 0, 0))
-        function = jax.vmap(
-            function, (None if self.per_seed else 0, None, None, 0), axis_size=self.shape[0]
-        )
-        return function(tile.problems, tile.hyper, block, carry)
+    def _over_tile(self, run: Callable[..., Carry], carry_axes: Any) -> Callable[..., Carry]:
+        """Map `run(problem, hyper, block, carry)` over settings, seeds and problems."""
+        problems, _, settings = self.shape
+        by_seed, by_problem = (0, None) if self.per_seed else (None, 0)
+        run = jax.vmap(run, (None, 0, None, carry_axes), self._by_setting, axis_size=settings)
+        run = jax.vmap(run, (by_seed, None, 0, 0))
+        return jax.vmap(run, (by_problem, None, None, 0), axis_size=problems)
 
     @property
     def _by_setting(self) -> Any:
-        return Carry(0 if self.job.closed_loop else None, 0, 0)  # type: ignore[arg-type]
+        return _prefix(stream=0 if self.job.closed_loop else None, rest=0)
 
     def begin(self, tile: Tile, block: Any) -> Carry:
         def one(problem: Any, hyper: Any, block: Any, _: None) -> Carry:
             return loop.begin(self.job, problem, hyper, tile.schedule, block[:, 0])
 
-        return self._map(one, tile, block, None, self._by_setting)
+        return self._over_tile(one, None)(tile.problems, tile.hyper, block, None)
 
     def advance(self, tile: Tile, carry: Carry, block: Any, steps_done: Any, count: Any) -> Any:
         """Take `count` steps, on the words after the first column of `block`; None takes them all.
@@ -85,7 +87,7 @@ class Wide:
                 self.job, *arguments, block.shape[1] - 1 if count is None else count
             )
 
-        return self._map(one, tile, block, carry, self._by_setting), None
+        return self._over_tile(one, self._by_setting)(tile.problems, tile.hyper, block, carry), None
 
     def finish(self, tile: Tile, carry: Carry) -> Summary:
         """Leaves are [P, S, H, ...]."""
@@ -116,7 +118,7 @@ class Lanes(Wide):
 
     @property
     def _has_lanes(self) -> Any:
-        return Carry(self.of_seeds or self.lanes == 1, True, True)  # type: ignore[arg-type]
+        return _prefix(stream=self.of_seeds or self.lanes == 1, rest=True)
 
     @property
     def _lane_axes(self) -> Any:
@@ -141,13 +143,25 @@ class Lanes(Wide):
         return of_batch
 
     def begin(self, tile: Tile, block: Any) -> Carry:
-        def one(problem: Any, hyper: Any, block: Any) -> Carry:
-            return loop.begin(self.job, problem, hyper, tile.schedule, block[:, 0])
+        carry, split = super().begin(tile, block), 1 if self.of_seeds else 2
+        if not self.job.closed_loop:
+            stream = jax.tree.map(
+                lambda x: jnp.repeat(x[:, :, None], self.shape[2], 2), carry.stream
+            )
+            carry = carry._replace(stream=stream)
 
-        axes = (None, None, -1) if self.of_seeds else (None, -1, None)
-        batch = jax.vmap(one, axes, self._lane_axes, axis_size=self.lanes)
-        numbers = jnp.arange(math.prod(self._batches), dtype=jnp.int32)
-        return jax.vmap(batch)(*jax.vmap(self._arguments(tile, block[..., :1]))(numbers))
+        def in_batches(has_lanes: bool, array: Any) -> Any:
+            shape = (
+                *array.shape[:split],
+                self._batches[split],
+                self.lanes,
+                *array.shape[split + 1 :],
+            )
+            array = jnp.moveaxis(array.reshape(shape), split + 1, -1)
+            array = array.reshape(math.prod(self._batches), *array.shape[3:])
+            return array if has_lanes else array[..., 0]
+
+        return jax.tree.map(in_batches, jax.tree.broadcast(self._has_lanes, carry), carry)
 
     def advance(self, tile: Tile, carry: Carry, block: Any, steps_done: Any, count: Any) -> Any:
         def one(problem: Any, hyper: Any, block: Any, carry: Carry) -> Carry:

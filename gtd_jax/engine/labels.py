@@ -1,5 +1,6 @@
 """Labels a sweep's arrays, and records what is needed to run it again."""
 
+import functools
 import json
 from typing import Any
 
@@ -9,10 +10,11 @@ import xarray as xr
 
 from gtd_jax import precision
 from gtd_jax.algorithms.base import Algorithm
-from gtd_jax.engine import fingerprints
 from gtd_jax.engine.study import Group, Settings, Study
 from gtd_jax.problems.base import digest, plain
 from gtd_jax.problems.grid import ProblemGrid
+from gtd_jax.running import fingerprints
+from gtd_jax.running.probing import Findings
 from gtd_jax.running.tallies import Summary
 from gtd_jax.version import __version__
 
@@ -51,11 +53,15 @@ def grid_attributes(algorithm: Algorithm, grid: ProblemGrid, settings: Settings)
     }
 
 
+@functools.lru_cache(maxsize=256)
+def _of_experience(findings: Findings) -> dict[str, str]:
+    return fingerprints.of_experience(
+        findings.job, findings.problem, findings.hyper, findings.state.theta
+    )
+
+
 def _fingerprints(groups: list[Group]) -> dict[str, str]:
-    each = [
-        fingerprints.of_algorithm(g.findings) | fingerprints.of_surroundings(g.job, g.findings)
-        for g in groups
-    ]
+    each = [dict(group.job.fingerprints) | _of_experience(group.findings) for group in groups]
     return {key: digest([np.bytes_(prints[key]) for prints in each]) for key in each[0]}
 
 

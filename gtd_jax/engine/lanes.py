@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal
 
-from gtd_jax.engine.jaxprs import callee
 from gtd_jax.engine.lane_rules import ELEMENTWISE, RULES, RULES_IN_BRANCHES, SUMS, Value, spread
+from gtd_jax.jaxprs import callee
 
 
 class _Lanes(NamedTuple):

@@ -1,35 +1,16 @@
 """A whole grid as one pure, compiled call."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from gtd_jax.algorithms.base import Algorithm
-from gtd_jax.engine.memory import check_result_fits
 from gtd_jax.engine.study import read_study, stack
 from gtd_jax.problems.sampling import seed_keys
 from gtd_jax.running.loop import Job
-from gtd_jax.running.single import summarised_run
-
-
-class GridRun(NamedTuple):
-    """What `run_grid` returns. Arrays have the shape [*problem axes, *swept axes, seeds, ...].
-
-    Attributes:
-        state: The learners' last states.
-        metrics: By name, the curves along a last axis, from the start to the end.
-        diverged: Which runs did.
-        mean: By name, the mean over each run.
-        final: By name, the last value.
-    """
-
-    state: Any
-    metrics: dict[str, Any]
-    diverged: Any
-    mean: dict[str, Any]
-    final: dict[str, Any]
+from gtd_jax.running.single import Run, summarised_run
 
 
 def run_grid(
@@ -43,15 +24,16 @@ def run_grid(
     metrics: Any = None,
     curve_points: int | str = 100,
     errors_at: str = "auto",
-) -> GridRun:
+) -> Run:
     """`sweep` as one call of `vmap` and `lax.scan`, for use inside your own `jit` or `grad`.
 
-    It returns arrays without labels, the values in `hyper` may be traced, and all problems must
-    have one shape. Outside `jit`, `sweep` is faster.
+    The values in `hyper` may be traced, and all problems must have one shape. It returns arrays of
+    shape [*problem axes, *swept axes, seeds, ...], with curves from the start to the end along a
+    last axis. Outside `jit`, `sweep` is faster.
     """
     options = {"metrics": metrics, "curve_points": curve_points, "errors_at": errors_at}
     study = read_study(algorithm, problems, hyper, seeds, steps=steps, episodes=episodes, **options)
-    check_result_fits(study, weights=True)
+    study.check_fits(weights=True)
     groups = study.groups()
     first = groups[0]
     if any(not group.per_seed for group in groups) and len(groups) > 1:
@@ -69,11 +51,11 @@ def run_grid(
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _grid(
     job: Job, length: int, per_seed: bool, shape: tuple[int, ...], marks: Any, *arguments: Any
-) -> GridRun:
+) -> Run:
     one = functools.partial(summarised_run, job, length, marks)
     settings = len(next(iter(arguments[1].values()), [None]))
     over_seeds = jax.vmap(one, (0 if per_seed else None, None, 0))
     over_settings = jax.vmap(over_seeds, (None, 0, None), axis_size=settings)
     summary = jax.vmap(over_settings, (0, None, None))(*arguments)
     summary = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[3:]), summary)
-    return GridRun(summary.state, summary.curve, summary.diverged, summary.mean, summary.final)
+    return Run(summary.state, summary.curve, summary.diverged, summary.mean, summary.final)

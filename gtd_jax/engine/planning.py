@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from gtd_jax.engine.fusing import fusable_primitive
-from gtd_jax.engine.jaxprs import equations
 from gtd_jax.engine.kernels import Lanes, Wide
 from gtd_jax.engine.lane_rules import is_long_product
 from gtd_jax.engine.study import Group
+from gtd_jax.jaxprs import equations
 from gtd_jax.running import loop
 from gtd_jax.running.loop import Job
 from gtd_jax.running.probing import Findings

@@ -18,8 +18,6 @@ from gtd_jax.running import preparing
 from gtd_jax.running.loop import Job, Schedule
 from gtd_jax.running.probing import Findings, signature
 
-MOST_SEEDS = 2**27
-
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -77,7 +75,9 @@ def read_seeds(seeds: Any) -> np.ndarray:
     """Seeds from a count or a sequence."""
     axes, _ = split_axes({"seeds": seeds})
     if not axes:
-        return np.arange(inputs.count("seeds", seeds, most=MOST_SEEDS))
+        count = inputs.count("seeds", seeds, most=2**63)
+        inputs.fits_memory(64 * count, f"seeds={seeds!r}", "Lower seeds")
+        return np.arange(count)
     array = inputs.numbers("seeds", axes["seeds"].values)
     bad = (array % 1 != 0) | (array < 0) | (array >= 2**32)
     inputs.refuse("seeds", array, bad, "must be whole numbers from 0 to 2**32 - 1")
@@ -118,6 +118,10 @@ class Study:
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.grid.shape, *self.settings.shape, len(self.seeds))
+
+    def check_fits(self, weights: bool) -> None:
+        sizes = (np.size(getattr(problem, "initial_weights", 0)) for problem in self.grid.problems)
+        self.options.check_fits(math.prod(self.shape), max(sizes) if weights else 0)
 
     def groups(self) -> list[Group]:
         """Check the algorithm against every problem, and sort the problems by shape."""

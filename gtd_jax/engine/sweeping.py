@@ -14,7 +14,6 @@ from gtd_jax.algorithms.base import Algorithm
 from gtd_jax.engine import labels
 from gtd_jax.engine.checkpoints import open_checkpoint
 from gtd_jax.engine.driver import drive, sizes_of
-from gtd_jax.engine.memory import check_result_fits
 from gtd_jax.engine.planning import plan
 from gtd_jax.engine.study import Study, read_study
 from gtd_jax.engine.workers import open_workers
@@ -74,7 +73,7 @@ def sweep(
     )
     if any(isinstance(value, jax.core.Tracer) for value in study.settings.values.values()):
         raise ValueError("sweep cannot run inside jit, vmap or grad; gtd.run_grid can")
-    check_result_fits(study, weights)
+    study.check_fits(weights)
     groups = study.groups()
     labels.check_names(study, groups, weights)
 

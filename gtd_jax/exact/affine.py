@@ -17,7 +17,7 @@ from gtd_jax.exact.chain import Chain, Kinds, count_kinds, enumerate_steps
 from gtd_jax.problems.finite import FiniteProblem
 from gtd_jax.running import preparing
 from gtd_jax.running.loop import Job
-from gtd_jax.running.probing import Findings, depends_on, reads
+from gtd_jax.running.probing import Findings, depends_on, reads, signature
 from gtd_jax.sparse import densify
 
 _MOST_ENTRIES = 2**26  # of the maps, or of the moments on their way along the edges
@@ -49,7 +49,15 @@ class System:
 class Linearizer:
     """Checks that an algorithm can be analysed on a problem, and gives its system per setting."""
 
-    def __init__(self, algorithm: Algorithm, params: Any, problem: Any, second_moments: bool):
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        params: Any,
+        problem: Any,
+        second_moments: bool,
+        fitted: Any = None,
+    ):
+        """`fitted` is a dict in which calls for one algorithm share their work per shape."""
         self.hyper, constants = preparing.split_params(preparing.check_algorithm(algorithm), params)
         if not isinstance(preparing.check_single(problem), FiniteProblem) or problem.predictions:
             raise ValueError(
@@ -60,7 +68,10 @@ class Linearizer:
                 f"the agent {algorithm.name} is not affine: its policy follows its weights"
             )
         with jax.enable_x64(True):
-            self.findings = preparing.fit(algorithm, problem, self.hyper, constants)
+            fitted, shape = {} if fitted is None else fitted, signature(problem)
+            if shape not in fitted:
+                fitted[shape] = preparing.fit(algorithm, problem, self.hyper, constants)
+            self.findings = fitted[shape]
             preparing.check_meaning(self.findings, problem)
             sampled = _check_structure(self.findings)
         self.problem = problem

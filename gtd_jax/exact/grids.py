@@ -50,9 +50,8 @@ def sweep(
     values = settings.take(np.arange(settings.count))
     each = [{name: own[i] for name, own in values.items()} for i in range(settings.count)]
     params = each[0] | settings.constants
-    linearizers = [
-        Linearizer(algorithm, params, p, mean_square or steps > 0) for p in grid.problems
-    ]
+    second_moments, fitted = mean_square or steps > 0, dict[Any, Any]()
+    linearizers = [Linearizer(algorithm, params, p, second_moments, fitted) for p in grid.problems]
     errors = [[linearizer.problem.error(root) for root in roots] for linearizer in linearizers]
 
     names = ["mean_stable", "growth_rate"] + [

@@ -28,7 +28,7 @@ class Quadratic:
     triangular: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def __call__(self, theta: Any) -> jax.Array:
-        gap = jnp.einsum("...j,...ij->...i", theta, self.factor, precision="highest") - self.offset
+        gap = jnp.einsum("...ij,...j->...i", self.factor, theta, precision="highest") - self.offset
         return jnp.einsum("...i,...i->...", gap, gap, precision="highest") + self.floor
 
 

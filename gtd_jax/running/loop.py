@@ -62,6 +62,8 @@ class Job:
         dense: The update cannot take sparse features.
         commit: An agent's update reads the next action, which must then be the one taken.
         dtypes: Of the learner's state, as its update returns it.
+        fingerprints: Of the caller's functions. A notebook may change what one computes, through a
+            global or a helper, and a program that was compiled before must not answer for it.
     """
 
     algorithm: Algorithm
@@ -74,6 +76,7 @@ class Job:
     dense: bool = False
     commit: bool = False
     dtypes: tuple[Any, ...] = ()
+    fingerprints: tuple[tuple[str, str], ...] = ()
 
     @property
     def closed_loop(self) -> bool:
@@ -124,7 +127,9 @@ def begin(job: Job, problem: Any, hyper: Any, schedule: Schedule, words: Any) ->
     now = Moment(problem, learner.theta, position, episode)
     points = len(schedule.marks) if job.curves else None
     tally = tallies.start(job.measures, job.watched, now, points)
-    return Carry(Stream(position, episode, jnp.int32(0)), learner, tally)
+    carry = Carry(Stream(position, episode, jnp.int32(0)), learner, tally)
+    # A weakly typed leaf would make the same carry compile anew once it has been saved.
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), carry)
 
 
 @_full_precision

@@ -43,6 +43,7 @@ class Measure:
         error_power: For an error, its degree in the weights; errors decide on divergence.
         worst: Its value for a diverged run.
         of_episodes: It describes an agent's episodes, and so has no value at the start.
+        built_in: It is not the caller's own function.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Measure:
     error_power: int | None = None
     worst: float = np.inf
     of_episodes: bool = False
+    built_in: bool = True
 
 
 @functools.lru_cache(maxsize=256)
@@ -60,7 +62,7 @@ def _of_weights(name: str, function: Callable[..., Any], power: int | None = Non
             raise ValueError(f"the metric {name!r} must return a scalar, got shape {value.shape}")
         return value.mean() if value.shape else value
 
-    return Measure(name, take, power)
+    return Measure(name, take, power, built_in=power is not None)
 
 
 def _start_value(now: Moment) -> jax.Array:

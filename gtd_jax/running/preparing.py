@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gtd_jax import inputs
+from gtd_jax import inputs, precision
 from gtd_jax.agents import Agent
 from gtd_jax.algorithms.base import Algorithm
 from gtd_jax.algorithms.horde import Horde, gated, horde
@@ -15,7 +15,7 @@ from gtd_jax.algorithms.params import check_names, check_value
 from gtd_jax.problems.acting import Interactive
 from gtd_jax.problems.base import Problem
 from gtd_jax.problems.grid import Family
-from gtd_jax.running import measures
+from gtd_jax.running import fingerprints, measures
 from gtd_jax.running.loop import Job, Schedule
 from gtd_jax.running.probing import Findings, probe
 
@@ -64,6 +64,15 @@ class Options:
     def points(self) -> int:
         """How many points a curve has, the start included."""
         return self.length + 1 if self.every_point else min(self.length + 1, int(self.curve_points))
+
+    def check_fits(self, runs: int, weights: int = 0) -> None:
+        """Refuse a result of so many runs, each with so many weights, that could not be held."""
+        metrics = 1 if self.metrics is None else len(measures.resolve(self.metrics))
+        inputs.fits_memory(
+            runs * (8 if precision.x64() else 4) * (metrics * (self.points + 2) + weights),
+            f"the result, of {runs:,} runs with curve_points={self.curve_points!r},",
+            "Lower curve_points or seeds, or thin the grid",
+        )
 
     def schedule(self, job: Job) -> Schedule:
         """The length, and the marks after 0, evenly spread up to the end."""
@@ -172,7 +181,7 @@ def make_job(findings: Findings, problem: Problem, options: Options) -> Job:
         error = measures.BUILT_IN["rmspbe"]
         watched = () if measures.is_costly(error, problem) else (error,)
     at_marks_only = _ERRORS_AT[options.errors_at]
-    return dataclasses.replace(
+    job = dataclasses.replace(
         job,
         measures=chosen,
         watched=watched,
@@ -180,3 +189,5 @@ def make_job(findings: Findings, problem: Problem, options: Options) -> Job:
         at_marks_only=bool(costly) if at_marks_only is None else at_marks_only,
         curves=options.curves,
     )
+    own = fingerprints.of_own_metrics(job, findings.problem, findings.state.theta)
+    return dataclasses.replace(job, fingerprints=(*job.fingerprints, *own.items()))

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from gtd_jax import precision
+from gtd_jax.running import fingerprints
 from gtd_jax.running.loop import Job
 from gtd_jax.transition import FEATURE_FIELDS, Transition
 
@@ -70,7 +71,12 @@ def reads(job: Job, hyper: Any, state: Any, t: Transition, fields: Iterable[str]
 
 def probe(job: Job, problem: Any, hyper: Any) -> Findings:
     """Complete `job`, or raise a ValueError if its algorithm cannot run on the problem."""
-    return _probe(job, signature((problem, hyper)), precision.x64())
+    shapes = signature((problem, hyper)), precision.x64()
+    known = _probe(job, *shapes)
+    now = fingerprints.of_algorithm(known.job, known.hyper, known.state, known.transition)
+    if now.items() <= dict(known.job.fingerprints).items():
+        return known
+    return _probe(dataclasses.replace(job, fingerprints=tuple(now.items())), *shapes)
 
 
 @functools.lru_cache(maxsize=512)
@@ -112,6 +118,7 @@ def _probe(job: Job, described: tuple[Any, ...], x64: bool) -> Findings:
     job = dataclasses.replace(
         job,
         dtypes=tuple(leaf.dtype for leaf in jax.tree.leaves(new_state)),
+        fingerprints=tuple(fingerprints.of_algorithm(job, hyper, new_state, t).items()),
         commit=job.closed_loop and uses(["next_phi_sampled"]),
     )
     reads_policy = problem.values == "action" or uses(_POLICY_FIELDS)

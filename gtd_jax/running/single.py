@@ -17,7 +17,7 @@ from gtd_jax.transition import Transition
 
 
 class Run(NamedTuple):
-    """What `run` returns.
+    """What `run` returns, and with leading axes `run_grid`.
 
     Attributes:
         state: The learner's last state.
@@ -58,6 +58,7 @@ def run(
         (300,)
     """
     options = preparing.Options(steps, episodes, metrics, curve_points, errors_at)
+    options.check_fits(runs=1)
     hyper, constants = preparing.split_params(preparing.check_algorithm(algorithm), params)
     findings = preparing.fit(algorithm, preparing.check_single(problem), hyper, constants)
     preparing.check_meaning(findings, problem)

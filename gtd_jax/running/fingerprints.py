@@ -1,6 +1,5 @@
 """Hashes of what functions compute. Names, comments and source positions play no part."""
 
-import functools
 import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from gtd_jax.engine.jaxprs import callee
+from gtd_jax.jaxprs import callee
 from gtd_jax.problems.base import digest
 from gtd_jax.running.loop import Job
-from gtd_jax.running.measures import Episode, Moment
-from gtd_jax.running.probing import Findings
+from gtd_jax.running.measures import Moment
 
 
 def fingerprint(function: Callable[..., Any], *args: Any) -> str:
@@ -34,6 +32,8 @@ def _describe(closed: Any) -> Iterator[str]:
 
     yield " ".join(map(name, [*jaxpr.constvars, *jaxpr.invars]))
     for constant in getattr(closed, "consts", ()):
+        if isinstance(constant, jax.core.Tracer):  # closed over inside the caller's own jit
+            continue
         is_key = jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
         yield digest(jax.random.key_data(constant) if is_key else np.asarray(constant))
     for equation in jaxpr.eqns:
@@ -50,38 +50,34 @@ def _describe(closed: Any) -> Iterator[str]:
     yield " ".join(map(name, jaxpr.outvars))
 
 
-@functools.lru_cache(maxsize=256)
-def of_algorithm(findings: Findings) -> dict[str, str]:
-    """The fingerprints of an algorithm's two functions, on the shapes of one problem."""
-    job, weights = findings.job, findings.problem.initial_weights
+def of_algorithm(job: Job, hyper: Any, state: Any, t: Any) -> dict[str, str]:
+    """The fingerprints of an algorithm's two functions."""
 
     def bound(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda hyper, *rest: function(job.params(hyper), *rest)
 
-    arguments = findings.hyper, findings.state, findings.transition
     return {
-        "init function": fingerprint(bound(job.algorithm.init), findings.hyper, weights),
-        "update function": fingerprint(bound(job.algorithm.update), *arguments),
+        "init function": fingerprint(bound(job.algorithm.init), hyper, state.theta),
+        "update function": fingerprint(bound(job.algorithm.update), hyper, state, t),
     }
 
 
-@functools.lru_cache(maxsize=256)
-def of_surroundings(job: Job, findings: Findings) -> dict[str, str]:
-    """The fingerprints of the environment's step, an agent's policies included, and the metrics."""
+def of_own_metrics(job: Job, problem: Any, theta: Any) -> dict[str, str]:
+    """The fingerprint of the metrics that the caller wrote."""
+    own = [measure for measure in job.measures if not measure.built_in]
+
+    def measure(problem: Any, theta: Any) -> Any:
+        return [measure.take(Moment(problem, theta, None, None)) for measure in own]
+
+    return {"metric functions": fingerprint(measure, problem, theta) if own else ""}
+
+
+def of_experience(job: Job, problem: Any, hyper: Any, theta: Any) -> dict[str, str]:
+    """The fingerprint of the environment's step, an agent's policies included."""
 
     def step(problem: Any, hyper: Any, theta: Any, words: Any) -> Any:
-        return job.experience(
-            problem, job.params(hyper), theta, words, job.first_position(problem, words)
-        )
+        position = job.first_position(problem, words)
+        return job.experience(problem, job.params(hyper), theta, words, position)
 
-    def measure(problem: Any, theta: Any, position: Any, episode: Any) -> Any:
-        return [m.take(Moment(problem, theta, position, episode)) for m in job.measures]
-
-    problem, theta = findings.problem, findings.state.theta
     words = jax.ShapeDtypeStruct((problem.noise_width,), jnp.uint32)
-    position = jax.eval_shape(job.first_position, problem, words)
-    episode = Episode(np.zeros(2), np.zeros(2), False)
-    return {
-        "environment or policy": fingerprint(step, problem, findings.hyper, theta, words),
-        "metric functions": fingerprint(measure, problem, theta, position, episode),
-    }
+    return {"environment or policy": fingerprint(step, problem, hyper, theta, words)}

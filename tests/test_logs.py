@@ -18,7 +18,7 @@ def record(steps, seed=0):
     return {
         "observations": t.phi.argmax(axis=1),
         "actions": (t.rho > 1).astype(int),
-        "rewards": np.array(t.reward),
+        "rewards": t.reward + np.random.default_rng(seed).normal(0, 0.1, steps),
         "next_observations": t.next_phi.argmax(axis=1),
         "terminated": np.array(ended),
         "behaviour_prob": np.array(t.behaviour_prob),

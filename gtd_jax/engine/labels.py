@@ -108,7 +108,6 @@ def label(study: Study, groups: list[Group], summary: Summary) -> xr.Dataset:
     def variable(array: np.ndarray, *more: str, **attrs: Any) -> tuple[Any, ...]:
         return (*dims, *more), array.reshape(*study.shape, *array.shape[3:]), attrs
 
-    first = int(any(measure.of_episodes for measure in job.measures))
     estimated = any(group.problems[0].estimated for group in groups)
     over = "curve points" if job.at_marks_only else "episodes" if job.by_episode else "updates"
     variables = {}
@@ -120,8 +119,8 @@ def label(study: Study, groups: list[Group], summary: Summary) -> xr.Dataset:
         variables[f"{name}_mean"] = variable(summary.mean[name], **attrs, mean_over=over)
         variables[f"{name}_final"] = variable(summary.final[name], **attrs)
         if job.curves:
-            variables[name] = variable(summary.curve[name][..., first:], unit, **attrs)
-            coords[unit] = np.append(0, groups[0].schedule.marks)[first:]
+            variables[name] = variable(summary.curve[name][..., job.first_point :], unit, **attrs)
+            coords[unit] = np.append(0, groups[0].schedule.marks)[job.first_point :]
     variables["diverged"] = variable(summary.diverged)
     if summary.state is not None:
         variables["theta"] = variable(

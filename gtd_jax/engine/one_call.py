@@ -28,8 +28,8 @@ def run_grid(
     """`sweep` as one call of `vmap` and `lax.scan`, for use inside your own `jit` or `grad`.
 
     The values in `hyper` may be traced, and all problems must have one shape. It returns arrays of
-    shape [*problem axes, *swept axes, seeds, ...], with curves from the start to the end along a
-    last axis. Outside `jit`, `sweep` is faster.
+    shape [*problem axes, *swept axes, seeds, ...], with a sweep's curves along a last
+    axis. Outside `jit`, `sweep` is faster.
     """
     options = {"metrics": metrics, "curve_points": curve_points, "errors_at": errors_at}
     study = read_study(algorithm, problems, hyper, seeds, steps=steps, episodes=episodes, **options)
@@ -58,4 +58,5 @@ def _grid(
     over_settings = jax.vmap(over_seeds, (None, 0, None), axis_size=settings)
     summary = jax.vmap(over_settings, (0, None, None))(*arguments)
     summary = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[3:]), summary)
-    return Run(summary.state, summary.curve, summary.diverged, summary.mean, summary.final)
+    curves = {name: curve[..., job.first_point :] for name, curve in summary.curve.items()}
+    return Run(summary.state, curves, summary.diverged, summary.mean, summary.final)

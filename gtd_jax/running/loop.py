@@ -82,6 +82,11 @@ class Job:
     def closed_loop(self) -> bool:
         return isinstance(self.algorithm, Agent)
 
+    @property
+    def first_point(self) -> int:
+        """Where curves begin: at the start, unless a measure has no value there."""
+        return int(any(measure.of_episodes for measure in self.measures))
+
     def params(self, hyper: dict[str, Any]) -> Any:
         """The algorithm's params, from the numeric ones and the constants."""
         values = hyper | dict(self.constants)

@@ -51,7 +51,7 @@ def call_as_one_kernel(function: Callable[..., Any], *args: Any) -> tuple[Any, j
     a meaningless number that is computed from each of them.
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    jaxpr = closed.jaxpr
+    jaxpr: Any = closed.jaxpr
     used = [*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars)]
     needed = {var for var in used if not isinstance(var, Literal)}
     variables = [*jaxpr.constvars, *jaxpr.invars]

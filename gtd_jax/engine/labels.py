@@ -120,7 +120,7 @@ def label(study: Study, groups: list[Group], summary: Summary) -> xr.Dataset:
         variables[f"{name}_final"] = variable(summary.final[name], **attrs)
         if job.curves:
             variables[name] = variable(summary.curve[name][..., job.first_point :], unit, **attrs)
-            coords[unit] = np.append(0, groups[0].schedule.marks)[job.first_point :]
+            coords[unit] = np.pad(groups[0].schedule.marks.astype(int), (1, 0))[job.first_point :]
     variables["diverged"] = variable(summary.diverged)
     if summary.state is not None:
         variables["theta"] = variable(

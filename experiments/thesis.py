@@ -73,7 +73,7 @@ def chapter_4(report: Report, results: Results) -> None:
 
     def curves(results: list[xr.Dataset], ax: Any) -> None:
         gtd.plot.learning_curves(results, ax, legend=False).set_yscale("linear")
-        ax.set_ylim(bottom=0)
+        ax.set_ylim(0, 1.05 * ax.dataLim.y1)
 
     def along(name: str, labels: list[str]) -> tuple[Any, list[xr.Dataset]]:
         kept = [

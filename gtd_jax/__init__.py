@@ -6,13 +6,6 @@ from typing import TYPE_CHECKING, Any
 from gtd_jax import agents, features, metrics, policies, problems
 from gtd_jax.agents import Agent, agent
 from gtd_jax.algorithms import traces
-from gtd_jax.algorithms.base import Algorithm, td_error
-from gtd_jax.algorithms.combinators import (
-    recompute_td_error,
-    regularize,
-    with_optimizer,
-    with_trace,
-)
 from gtd_jax.algorithms.factored import double_factored_gq, factored_gq
 from gtd_jax.algorithms.gradient import (
     bs_gtd,
@@ -27,29 +20,31 @@ from gtd_jax.algorithms.gradient import (
     tdc,
     tdrc,
 )
-from gtd_jax.algorithms.horde import horde
 from gtd_jax.algorithms.hybrid import ab, htd, hybrid_gq, tdgq
 from gtd_jax.algorithms.lstd import lstd
-from gtd_jax.algorithms.params import hyperparameters
-from gtd_jax.algorithms.parts import State, from_parts
 from gtd_jax.algorithms.residual import brm, brm_double
 from gtd_jax.algorithms.td import abtd, etd, expected_sarsa, sarsa, td, tree_backup, vtrace
 from gtd_jax.algorithms.true_online import true_online_tdc
-from gtd_jax.axes import fixed
-from gtd_jax.engine.one_call import run_grid
+from gtd_jax.checks.axes import fixed
+from gtd_jax.learner.algorithm import Algorithm, td_error
+from gtd_jax.learner.combinators import recompute_td_error, regularize, with_optimizer, with_trace
+from gtd_jax.learner.horde import horde
+from gtd_jax.learner.params import hyperparameters
+from gtd_jax.learner.parts import State, from_parts
+from gtd_jax.learner.sparse import Sparse
+from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.grid import problem_grid
+from gtd_jax.results.version import __version__
 from gtd_jax.running.single import experience, run
-from gtd_jax.sparse import Sparse
-from gtd_jax.transition import Transition
-from gtd_jax.version import __version__
+from gtd_jax.sweeping.one_call import run_grid
 
 if TYPE_CHECKING:
     from gtd_jax import exact, plot, stats
-    from gtd_jax.engine.rerunning import rerun
-    from gtd_jax.engine.sweeping import sweep
-    from gtd_jax.merging import merge
-    from gtd_jax.storage import load, save
-    from gtd_jax.tuning import tune
+    from gtd_jax.choosing.rerunning import rerun
+    from gtd_jax.choosing.tuning import tune
+    from gtd_jax.results.merging import merge
+    from gtd_jax.results.storage import load, save
+    from gtd_jax.sweeping.grid_sweep import sweep
 
 __all__ = [
     "Agent",
@@ -120,12 +115,12 @@ __all__ = [
 # These bring xarray, matplotlib, scipy or optax with them, so they load on first use.
 _LAZY_MODULES = ("exact", "plot", "stats")
 _LAZY_FUNCTIONS = {
-    "load": "storage",
-    "merge": "merging",
-    "rerun": "engine.rerunning",
-    "save": "storage",
-    "sweep": "engine.sweeping",
-    "tune": "tuning",
+    "load": "results.storage",
+    "merge": "results.merging",
+    "rerun": "choosing.rerunning",
+    "save": "results.storage",
+    "sweep": "sweeping.grid_sweep",
+    "tune": "choosing.tuning",
 }
 
 

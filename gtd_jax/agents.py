@@ -5,12 +5,12 @@ import functools
 from typing import Any
 
 from gtd_jax import policies
-from gtd_jax.algorithms.base import Algorithm
 from gtd_jax.algorithms.gradient import tdc, tdrc
-from gtd_jax.algorithms.horde import Horde
 from gtd_jax.algorithms.hybrid import hybrid_gq
-from gtd_jax.algorithms.params import extended
 from gtd_jax.algorithms.td import td
+from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.horde import Horde
+from gtd_jax.learner.params import extended
 from gtd_jax.policies import Policy
 
 

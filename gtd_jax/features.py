@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gtd_jax import inputs
-from gtd_jax.sparse import Sparse, densify
+from gtd_jax.checks import inputs
+from gtd_jax.learner.sparse import Sparse, densify
 
 Features = Callable[[Any], Any]
 _MOST_FEATURES = 2**26

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gtd_jax.problems.base import Problem
+from gtd_jax.problems.problem import Problem
 
 
 def rmspbe(problem: Problem, theta: Any) -> jax.Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from gtd_jax import inputs
+from gtd_jax.checks import inputs
 
 _CELLS_AT_ONCE = 2048
 

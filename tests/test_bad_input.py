@@ -8,7 +8,7 @@ import xarray as xr
 
 import gtd_jax as gtd
 from gtd_jax import problems
-from gtd_jax.engine import sweeping
+from gtd_jax.sweeping import grid_sweep as sweeping
 from tests.helpers import UserState, mdp_arrays, sweep, user_algorithm, walk
 
 NAN = float("nan")

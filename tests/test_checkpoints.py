@@ -9,7 +9,7 @@ import pytest
 import xarray as xr
 
 import gtd_jax as gtd
-from gtd_jax.engine import driver, legs, planning
+from gtd_jax.sweeping import driver, legs, planning
 from tests.helpers import ROOT, sweep, user_algorithm, walk
 
 # One run, too long to finish before the test has had its way with it.
@@ -113,7 +113,7 @@ def test_a_full_disk_is_an_error_that_loses_nothing(tmp_path, started, monkeypat
 def test_a_resume_keeps_its_tiles_on_another_number_of_cores(tmp_path, monkeypatch):
     first = small(tmp_path, steps=None, episodes=20)
     next(tmp_path.glob("*.piece")).unlink()
-    monkeypatch.setattr("gtd_jax.engine.workers.cores", lambda: 5)
+    monkeypatch.setattr("gtd_jax.sweeping.workers.cores", lambda: 5)
     xr.testing.assert_identical(small(tmp_path, steps=None, episodes=20), first)
 
 

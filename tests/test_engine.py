@@ -10,8 +10,9 @@ from jax import lax
 
 import gtd_jax as gtd
 from gtd_jax import problems
-from gtd_jax.engine import planning, sweeping, workers
-from gtd_jax.engine.lanes import map_lanes
+from gtd_jax.sweeping import grid_sweep as sweeping
+from gtd_jax.sweeping import planning, workers
+from gtd_jax.sweeping.cpu.lanes import map_lanes
 from tests.helpers import (
     ALGORITHMS,
     UserState,

@@ -5,16 +5,19 @@ import zipfile
 
 from tests.helpers import ROOT
 
-# From the bottom up. Modules that are not listed are helpers, which may import only each other.
+# From the bottom up.
 LAYERS = [
-    {"algorithms"},
+    {"checks", "tracing"},
+    {"results", "stats", "plot"},
+    {"learner", "algorithms"},
+    {"errors"},
     {"problems", "metrics", "features"},
     {"agents", "policies"},
     {"running"},
-    {"engine"},
-    {"exact", "tuning"},
+    {"sweeping"},
+    {"exact", "choosing"},
 ]
-ON_RESULTS = {"stats", "plot", "storage", "merging"}
+ON_RESULTS = {"stats", "plot", "results"}
 
 
 def imports(path):
@@ -30,8 +33,8 @@ def test_imports_point_down_the_layers():
     for path in set((ROOT / "gtd_jax").rglob("*.py")) - {ROOT / "gtd_jax" / "__init__.py"}:
         own = path.relative_to(ROOT).parts[1].removesuffix(".py")
         used = {name.split(".")[1] for name in imports(path) if name.startswith("gtd_jax.")}
-        assert all(height.get(name, -1) <= height.get(own, -1) for name in used), path
-        assert own not in LAYERS[1] or "algorithms" not in used, path
+        assert all(height[name] <= height[own] for name in used), path
+        assert own not in LAYERS[4] or "algorithms" not in used, path
         assert own not in ON_RESULTS or "jax" not in {n.split(".")[0] for n in imports(path)}, path
 
 

@@ -11,7 +11,7 @@ import xarray as xr
 
 import gtd_jax as gtd
 from gtd_jax import problems
-from gtd_jax.engine import planning
+from gtd_jax.sweeping import planning
 from tests.helpers import mdp_arrays, near, sweep, user_algorithm, walk
 
 KEY = jax.random.key(0)

@@ -31,7 +31,7 @@ def python(code, **environment):
 def test_the_grid_is_spread_over_all_devices():
     code = """
 import jax, numpy as np, gtd_jax as gtd
-from gtd_jax.engine import legs
+from gtd_jax.sweeping import legs
 used, get = set(), jax.device_get
 legs.jax.device_get = lambda tree: used.update(jax.tree.leaves(tree)[0].devices()) or get(tree)
 arguments = gtd.gq, gtd.problems.random_walk(), {"alpha": np.linspace(0.01, 0.1, 20)}
@@ -106,6 +106,6 @@ def test_a_dask_cluster_survives_a_killed_worker(tmp_path, x64):
 
 
 def test_forked_workers_are_refused(monkeypatch):
-    monkeypatch.setattr("gtd_jax.engine.workers._IMPORTED_BY", -1)
+    monkeypatch.setattr("gtd_jax.sweeping.workers._IMPORTED_BY", -1)
     with ThreadPoolExecutor(1) as pool, pytest.raises(ValueError, match="spawn"):
         sweep(gtd.td, walk(), {"alpha": 0.1}, seeds=1, steps=5, executor=pool)

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from gtd_jax.algorithms.base import Algorithm, td_error
-from gtd_jax.algorithms.parts import State, from_parts
 from gtd_jax.algorithms.traces import Eligibility
-from gtd_jax.transition import Transition
+from gtd_jax.learner.algorithm import Algorithm, td_error
+from gtd_jax.learner.parts import State, from_parts
+from gtd_jax.learner.transition import Transition
 
 
 def _factored(name: str, correction: Callable[[State], Any], **options: Any) -> Algorithm:

@@ -8,11 +8,11 @@ import functools
 from typing import Any
 
 from gtd_jax.algorithms import traces
-from gtd_jax.algorithms.base import td_error
 from gtd_jax.algorithms.gradient import tdc
-from gtd_jax.algorithms.parts import Parts, State, from_parts
 from gtd_jax.algorithms.traces import Eligibility, Memory, Trace
-from gtd_jax.transition import Transition
+from gtd_jax.learner.algorithm import td_error
+from gtd_jax.learner.parts import Parts, State, from_parts
+from gtd_jax.learner.transition import Transition
 
 
 def _p(t: Transition) -> Any:

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from gtd_jax.algorithms import traces
-from gtd_jax.algorithms.base import Algorithm, td_error
-from gtd_jax.algorithms.params import hyperparameters
-from gtd_jax.algorithms.parts import as_weights, with_dtypes_of
-from gtd_jax.sparse import densify
-from gtd_jax.transition import Transition
+from gtd_jax.learner.algorithm import Algorithm, td_error
+from gtd_jax.learner.params import hyperparameters
+from gtd_jax.learner.parts import as_weights, with_dtypes_of
+from gtd_jax.learner.sparse import densify
+from gtd_jax.learner.transition import Transition
 
 
 class LeastSquaresState(NamedTuple):

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from gtd_jax.algorithms.base import td_error
-from gtd_jax.algorithms.parts import State, from_parts
 from gtd_jax.algorithms.traces import Eligibility
-from gtd_jax.transition import Transition
+from gtd_jax.learner.algorithm import td_error
+from gtd_jax.learner.parts import State, from_parts
+from gtd_jax.learner.transition import Transition
 
 
 def _single(params: Any, state: State, t: Transition, e: Eligibility) -> Any:

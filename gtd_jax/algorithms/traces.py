@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gtd_jax.transition import Transition
+from gtd_jax.learner.transition import Transition
 
 
 class Eligibility(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from gtd_jax.algorithms import traces
-from gtd_jax.algorithms.base import td_error
 from gtd_jax.algorithms.gradient import gradient_correction
-from gtd_jax.algorithms.parts import State, from_parts
 from gtd_jax.algorithms.traces import Eligibility, Trace
-from gtd_jax.transition import Transition
+from gtd_jax.learner.algorithm import td_error
+from gtd_jax.learner.parts import State, from_parts
+from gtd_jax.learner.transition import Transition
 
 
 class DutchMemory(NamedTuple):

@@ -12,13 +12,13 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from gtd_jax.agents import Agent
-from gtd_jax.algorithms.base import Algorithm
 from gtd_jax.exact.chain import Chain, Kinds, count_kinds, enumerate_steps
-from gtd_jax.problems.finite import FiniteProblem
+from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.sparse import densify
+from gtd_jax.problems.finite.mdp import FiniteProblem
 from gtd_jax.running import preparing
 from gtd_jax.running.loop import Job
 from gtd_jax.running.probing import Findings, depends_on, reads, signature
-from gtd_jax.sparse import densify
 
 _MOST_ENTRIES = 2**26  # of the maps, or of the moments on their way along the edges
 _MOST_OPERATIONS = 2 * 10**9  # for one step of the second moments

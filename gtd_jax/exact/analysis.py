@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from gtd_jax import inputs
-from gtd_jax.algorithms.base import Algorithm
+from gtd_jax.checks import inputs
 from gtd_jax.exact import moments, spectra
 from gtd_jax.exact.affine import Linearizer, System
-from gtd_jax.problems.base import Problem
+from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.problems.problem import Problem
 
 _ETA_POWERS = range(16, -17, -1)
 

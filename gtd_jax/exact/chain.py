@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gtd_jax.problems import markov
-from gtd_jax.problems.finite import FiniteProblem
+from gtd_jax.problems.finite import markov
+from gtd_jax.problems.finite.mdp import FiniteProblem
 
 
 class Kinds(NamedTuple):

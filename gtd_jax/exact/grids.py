@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from gtd_jax import inputs
-from gtd_jax.algorithms.base import Algorithm
-from gtd_jax.engine.labels import grid_attributes
-from gtd_jax.engine.study import read_settings
+from gtd_jax.checks import inputs
 from gtd_jax.exact.affine import Linearizer
 from gtd_jax.exact.analysis import Stability
 from gtd_jax.exact.moments import expected_errors
+from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import as_grid
+from gtd_jax.sweeping.labels import grid_attributes
+from gtd_jax.sweeping.study import read_settings
 
 _SQUARES = {"mspbe": "rmspbe", "msve": "rmsve"}
 

@@ -10,9 +10,9 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigs
 
+from gtd_jax.errors.quadratic import Quadratic
 from gtd_jax.exact.affine import System
 from gtd_jax.exact.chain import Chain
-from gtd_jax.problems.errors import Quadratic
 
 _ALWAYS_DENSE, _LARGEST_DENSE = 500, 5000  # unknowns
 

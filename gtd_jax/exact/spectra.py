@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from gtd_jax.errors.quadratic import RANK_TOLERANCE
 from gtd_jax.exact.affine import System
-from gtd_jax.problems.errors import RANK_TOLERANCE
 
 _GROWTH_TOLERANCE = 1e-10  # as a share of the largest eigenvalue
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gtd_jax.problems.base import Problem, Step, pytree
+from gtd_jax.learner.transition import Transition
+from gtd_jax.problems.problem import Problem, Step, pytree
 from gtd_jax.problems.sampling import draw_from, pick
-from gtd_jax.transition import Transition
 
 UNDECIDED = -1
 # Which of a step's random words decides what.

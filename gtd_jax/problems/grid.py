@@ -8,8 +8,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from gtd_jax.axes import split_axes
-from gtd_jax.problems.base import Problem
+from gtd_jax.checks.axes import split_axes
+from gtd_jax.problems.problem import Problem
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from gtd_jax.jaxprs import callee
-from gtd_jax.problems.base import digest
+from gtd_jax.problems.problem import digest
 from gtd_jax.running.loop import Job
 from gtd_jax.running.measures import Moment
+from gtd_jax.tracing.jaxprs import callee
 
 
 def fingerprint(function: Callable[..., Any], *args: Any) -> str:

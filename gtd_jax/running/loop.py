@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from gtd_jax.agents import Agent
-from gtd_jax.algorithms.base import Algorithm
-from gtd_jax.algorithms.parts import with_dtypes_of
-from gtd_jax.problems.base import Step
+from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.parts import with_dtypes_of
+from gtd_jax.learner.sparse import densify
+from gtd_jax.problems.problem import Step
 from gtd_jax.problems.sampling import noise, pick
 from gtd_jax.running import tallies
 from gtd_jax.running.measures import Episode, Measure, Moment
-from gtd_jax.sparse import densify
 
 _BLOCK_STEPS = 4096
 _EPISODE_BLOCK_STEPS = 256  # shorter, since the last block overshoots

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gtd_jax import inputs, metrics
-from gtd_jax.problems.base import Problem
+from gtd_jax import metrics
+from gtd_jax.checks import inputs
+from gtd_jax.problems.problem import Problem
 
 # An error whose factor has more entries than this would dwarf the update that it follows.
 COSTLY_ENTRIES = 2**15

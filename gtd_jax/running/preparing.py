@@ -7,17 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from gtd_jax import inputs, precision
 from gtd_jax.agents import Agent
-from gtd_jax.algorithms.base import Algorithm
-from gtd_jax.algorithms.horde import Horde, gated, horde
-from gtd_jax.algorithms.params import check_names, check_value
+from gtd_jax.checks import inputs
+from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.horde import Horde, gated, horde
+from gtd_jax.learner.params import check_names, check_value
 from gtd_jax.problems.acting import Interactive
-from gtd_jax.problems.base import Problem
 from gtd_jax.problems.grid import Family
+from gtd_jax.problems.problem import Problem
 from gtd_jax.running import fingerprints, measures
 from gtd_jax.running.loop import Job, Schedule
 from gtd_jax.running.probing import Findings, probe
+from gtd_jax.tracing import flags
 
 _ERRORS_AT = {"auto": None, "updates": False, "curve_points": True}
 _POINTS_WITHOUT_CURVE = 100
@@ -69,7 +70,7 @@ class Options:
         """Refuse a result of so many runs, each with so many weights, that could not be held."""
         metrics = 1 if self.metrics is None else len(measures.resolve(self.metrics))
         inputs.fits_memory(
-            runs * (8 if precision.x64() else 4) * (metrics * (self.points + 2) + weights),
+            runs * (8 if flags.x64() else 4) * (metrics * (self.points + 2) + weights),
             f"the result, of {runs:,} runs with curve_points={self.curve_points!r},",
             "Lower curve_points or seeds, or thin the grid",
         )

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gtd_jax import precision
+from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.running import fingerprints
 from gtd_jax.running.loop import Job
-from gtd_jax.transition import FEATURE_FIELDS, Transition
+from gtd_jax.tracing import flags
 
 _POLICY_FIELDS = ("rho", "target_prob", "behaviour_prob")
 
@@ -71,7 +71,7 @@ def reads(job: Job, hyper: Any, state: Any, t: Transition, fields: Iterable[str]
 
 def probe(job: Job, problem: Any, hyper: Any) -> Findings:
     """Complete `job`, or raise a ValueError if its algorithm cannot run on the problem."""
-    shapes = signature((problem, hyper)), precision.x64()
+    shapes = signature((problem, hyper)), flags.x64()
     known = _probe(job, *shapes)
     now = fingerprints.of_algorithm(known.job, known.hyper, known.state, known.transition)
     if now.items() <= dict(known.job.fingerprints).items():

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from gtd_jax import inputs
-from gtd_jax.algorithms.base import Algorithm
-from gtd_jax.problems.base import Problem
+from gtd_jax.checks import inputs
+from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.transition import Transition
+from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import noise
 from gtd_jax.running import loop, preparing
-from gtd_jax.running.differentiation import call_with_forward_jacobian
 from gtd_jax.running.tallies import Summary
-from gtd_jax.transition import Transition
+from gtd_jax.tracing.differentiation import call_with_forward_jacobian
 
 
 class Run(NamedTuple):

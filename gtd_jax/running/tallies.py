@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gtd_jax.learner.transition import Transition
 from gtd_jax.running.measures import Measure, Moment
-from gtd_jax.transition import Transition
 
 DIVERGENCE_FACTOR = 1e6
 

@@ -1,0 +1,1 @@
+"""Checks on what callers pass in, and on what the machine can hold."""

@@ -1,0 +1,1 @@
+"""Settings that are chosen on some seeds, and scored on fresh ones."""

@@ -1,0 +1,136 @@
+"""Tunes hyper-parameters by gradient descent through whole runs."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import xarray as xr
+
+from gtd_jax import stats
+from gtd_jax.agents import Agent
+from gtd_jax.checks import axes, inputs
+from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.params import UNIT_INTERVAL
+from gtd_jax.sweeping.grid_sweep import sweep
+from gtd_jax.sweeping.one_call import run_grid
+from gtd_jax.sweeping.study import read_seeds, read_settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """What `tune` found.
+
+    Attributes:
+        setting: The tuned and the fixed hyper-parameters, by name.
+        params: The same, as the algorithm's params.
+        score: The metric's mean at that setting, on fresh seeds.
+        interval: Its 95% interval.
+        result: The sweep on those fresh seeds.
+        history: Over `iteration` and `start`: the hyper-parameters, and the `score` on the seeds
+            that were tuned on, which is inf where a run diverged.
+    """
+
+    setting: dict[str, Any]
+    params: Any
+    score: float
+    interval: tuple[float, float]
+    result: xr.Dataset = dataclasses.field(repr=False)
+    history: xr.Dataset = dataclasses.field(repr=False)
+
+
+def tune(
+    algorithm: Algorithm,
+    problem_or_grid: Any,
+    starts: Mapping[str, Any],
+    *,
+    seeds: Any,
+    steps: int | None = None,
+    episodes: int | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    metric: Any = "rmspbe",
+    iterations: int = 100,
+    optimizer: Any = None,
+) -> Tuning:
+    """Minimise a metric's mean over runs, seeds and problems, by descent on log hyper-parameters.
+
+    Args:
+        algorithm: Any but an agent, whose choices of action have no gradient.
+        problem_or_grid: Problems of one shape; one setting serves them all.
+        starts: The hyper-parameters to tune, with one or more positive values each. Every
+            combination is a start. A start that diverges backs off and goes on.
+        seeds: To tune on. As many further seeds give the reported score.
+        steps: The length of a run. Pass this or `episodes`.
+        episodes: The length of a run.
+        fixed: Hyper-parameters that are not tuned.
+        metric: A name or a function; lower is better.
+        iterations: Of descent.
+        optimizer: An optax optimiser. Default: Adam with a rate that decays from 0.2.
+    """
+    if isinstance(algorithm, Agent):
+        raise ValueError(f"tune does not apply to the agent {algorithm.name}; sweep it")
+    if not starts or (both := set(starts) & set(fixed or {})):
+        raise ValueError(f"{both} cannot be both tuned and fixed" if starts else "starts is empty")
+    held = {name: axes.fixed(value) for name, value in (fixed or {}).items()}
+    settings, seeds = read_settings(algorithm, {**starts, **held}), read_seeds(seeds)
+    values = settings.take(np.arange(settings.count))
+    points = np.log(np.stack([inputs.positive(name, values.get(name)) for name in starts], axis=-1))
+    iterations = inputs.count("iterations", iterations)
+    optimizer = optimizer or optax.adam(
+        optax.cosine_decay_schedule(0.2, iterations, 0.05), b1=0.7, b2=0.9
+    )
+    run: Any = {"steps": steps, "episodes": episodes, "metrics": {"score": metric}}
+
+    def score(point: jax.Array) -> tuple[jax.Array, jax.Array]:
+        hyper = held | dict(zip(starts, jnp.exp(point), strict=True))
+        grid = run_grid(algorithm, problem_or_grid, hyper, seeds=seeds, curve_points=0, **run)
+        return (grid.mean["score"].mean(),) * 2
+
+    ceiling = np.array([0 if name in UNIT_INTERVAL else np.inf for name in starts])
+    path, scores = jax.device_get(_descend(score, points, ceiling, optimizer, iterations))
+    if np.isinf(scores).all():
+        raise ValueError(f"all starts of {algorithm.name} diverged, however far they backed off")
+    best = path[np.unravel_index(scores.argmin(), scores.shape)]
+    tuned = dict(zip(starts, np.exp(best).tolist(), strict=True))
+
+    run["metrics"], fresh = [metric], seeds.max() + 1 + np.arange(len(seeds))
+    result = sweep(algorithm, problem_or_grid, tuned | held, seeds=fresh, progress=False, **run)
+    per_seed = stats.scores(result)
+    report = stats.interval(per_seed.mean([name for name in per_seed.dims if name != "seed"]))
+    trail = {"score": scores} | dict(zip(starts, np.moveaxis(np.exp(path), -1, 0), strict=True))
+    setting = tuned | dict(fixed or {})
+    return Tuning(
+        setting,
+        algorithm.params(**setting),
+        report.estimate.item(),
+        (report.low.item(), report.high.item()),
+        result,
+        xr.Dataset({name: (("iteration", "start"), own) for name, own in trail.items()}),
+    )
+
+
+def _descend(score: Any, points: Any, ceiling: Any, optimizer: Any, iterations: int) -> Any:
+    """The points visited, [iterations, starts, hyper-parameters], and their scores."""
+
+    def step(state: Any, _: None) -> tuple[Any, Any]:
+        point, safe, moments = state
+        # Forward mode: there are few inputs, and it needs no memory of the run.
+        gradient, value = jax.jacfwd(score, has_aux=True)(point)
+        sound = jnp.isfinite(value) & jnp.isfinite(gradient).all()
+        # Near divergence the gradient explodes, so only the direction of a steep one counts.
+        slope = jnp.where(sound, gradient / jnp.maximum(jnp.abs(value), 1e-30), 0)
+        change, moments = optimizer.update(
+            slope / jnp.maximum(1, jnp.abs(slope).max()), moments, point
+        )
+        retreat = jnp.where(jnp.isnan(safe), point - jnp.log(2.0), (point + safe) / 2)
+        following = jnp.minimum(jnp.where(sound, point + change, retreat), ceiling)
+        return (following, jnp.where(sound, point, safe), moments), (point, value)
+
+    def descend(point: Any) -> Any:
+        start = point, jnp.full_like(point, jnp.nan), optimizer.init(point)
+        return jax.lax.scan(step, start, length=iterations)[1]
+
+    return jax.jit(jax.vmap(descend, out_axes=1))(points)

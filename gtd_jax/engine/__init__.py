@@ -1,1 +1,0 @@
-"""The sweep engine: grids, tiles, cores, devices and checkpoints."""

@@ -1,0 +1,1 @@
+"""Errors of linear values: exact from a model, or estimated from samples."""

@@ -1,0 +1,188 @@
+"""Functions from algorithm to algorithm, which transform its parts.
+
+They are cached, so that asking twice gives the same algorithm and compiles nothing anew.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gtd_jax.algorithms.traces import Eligibility, Trace
+from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.params import extended, hyperparameters
+from gtd_jax.learner.parts import Direction, Parts, State
+from gtd_jax.learner.transition import Transition
+
+# Added to `Algorithm.variant`, so that a composition has a line style of its own.
+_RECOMPUTED, _REGULARIZED, _OPTIMIZED, _RETRACED = 1, 8, 16, 32
+
+
+def _parts_of(algorithm: Algorithm, combinator: str) -> Parts:
+    if not isinstance(algorithm, Algorithm):
+        raise ValueError(f"{combinator} needs a gtd.Algorithm, got {algorithm!r}")
+    if algorithm.parts is None or algorithm.update != algorithm.parts.update:
+        raise ValueError(
+            f"{combinator} does not apply to {algorithm.name}, whose update is opaque: it has no "
+            "separate directions. Build it with gtd.from_parts, and apply horde or agent last"
+        )
+    return algorithm.parts
+
+
+def _rebuilt(algorithm: Algorithm, parts: Parts, variant: int, **changes: Any) -> Algorithm:
+    changes |= {"init": parts.init, "update": parts.update, "variant": algorithm.variant + variant}
+    return dataclasses.replace(algorithm, parts=parts, **changes)
+
+
+def _on_secondary(algorithm: Algorithm, combinator: str, change: Callable[[Parts], Parts]) -> Parts:
+    """Apply `change` to the learner that has secondary weights, which may be an inner one."""
+    parts = _parts_of(algorithm, combinator)
+    if parts.secondary:
+        return change(parts)
+    if parts.inner and parts.inner.secondary:
+        return dataclasses.replace(parts, inner=change(parts.inner))
+    raise ValueError(
+        f"{combinator} does not apply to {algorithm.name}: it has no secondary weights"
+    )
+
+
+@functools.cache
+def recompute_td_error(algorithm: Algorithm) -> Algorithm:
+    """The "+" form: θ moves first, and the secondary weights then see the new θ (Hackman 2012).
+
+    Example:
+        >>> import gtd_jax as gtd
+        >>> gtd.recompute_td_error(gtd.gq).label
+        'GQ+'
+    """
+
+    def change(parts: Parts) -> Parts:
+        if parts.recompute or parts.look_ahead or parts.trace.holds_step_size:
+            raise ValueError(
+                f"recompute_td_error does not apply to {algorithm.name}, "
+                "which already takes the change in θ into account"
+            )
+        return dataclasses.replace(parts, recompute=True)
+
+    parts = _on_secondary(algorithm, "recompute_td_error", change)
+    name, label = f"{algorithm.name}+", f"{algorithm.label}+"
+    return _rebuilt(algorithm, parts, _RECOMPUTED, name=name, label=label)
+
+
+@functools.cache
+def regularize(algorithm: Algorithm) -> Algorithm:
+    """Add TDRC's penalty, −reg·w, to the secondary directions (Ghiassian et al. 2020).
+
+    `reg` is a new hyper-parameter with default 1. The factored forms are penalised on the
+    combination of weights that stands for w, since a penalty on a factor would move the solution.
+    """
+
+    def change(parts: Parts) -> Parts:
+        def penalised(direction: Direction) -> Direction:
+            def result(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+                return direction(params, state, t, e) - params.reg * parts.correction(state)
+
+            return result
+
+        secondary = {name: penalised(parts.directions[name]) for name in parts.secondary}
+        return dataclasses.replace(parts, directions={**parts.directions, **secondary})
+
+    parts = _on_secondary(algorithm, "regularize", change)
+    if "reg" in algorithm.params._fields:
+        raise ValueError(f"regularize does not apply to {algorithm.name}: it already has `reg`")
+    return _rebuilt(
+        algorithm,
+        parts,
+        _REGULARIZED,
+        name=f"regularized_{algorithm.name}",
+        label=f"Regularised {algorithm.label}",
+        params=extended(algorithm.params, reg=1.0),
+    )
+
+
+@functools.cache
+def with_trace(algorithm: Algorithm, trace: Trace) -> Algorithm:
+    """Give an algorithm another kind of trace from `gtd.traces`, where the mathematics allows.
+
+    TD takes any. TDC and GTD2 take those that only vary λ from step to step: tree backup and
+    action-dependent bootstrapping.
+    """
+    parts = _parts_of(algorithm, "with_trace")
+    if not isinstance(trace, Trace):
+        raise ValueError(f"trace must be one of gtd.traces, got {trace!r}")
+    if not (
+        parts.other_traces == "any" or (parts.other_traces == "decaying" and trace.only_decays)
+    ):
+        raise ValueError(
+            f"the directions of {algorithm.name} do not hold for the {trace.name} trace"
+        )
+    params = algorithm.params
+    kept = {k: v for k, v in params._field_defaults.items() if k not in parts.trace.hyper}
+    required = [name for name in params._fields if name not in params._field_defaults]
+    return _rebuilt(
+        algorithm,
+        dataclasses.replace(parts, trace=trace),
+        _RETRACED,
+        name=f"{algorithm.name}_{trace.name}",
+        label=f"{algorithm.label} ({trace.name.replace('_', ' ')})",
+        params=hyperparameters(*required, **kept, **trace.hyper),
+        values=algorithm.values if trace.values == "both" else trace.values,
+    )
+
+
+@functools.cache
+def with_optimizer(
+    algorithm: Algorithm,
+    optimizer: Callable[..., Any],
+    *,
+    schedule: Callable[[Any], Any] | None = None,
+    **settings: Any,
+) -> Algorithm:
+    """Follow an algorithm's directions with an optax optimiser, one per weight vector.
+
+    Args:
+        algorithm: Any algorithm with separate directions.
+        optimizer: A function from a learning rate to an optimiser, such as `optax.adagrad`. It
+            gets α for θ and αη for w, so both can still be swept.
+        schedule: An optax schedule that multiplies the step sizes; start it at 1.
+        **settings: Further keywords for `optimizer`.
+
+    Example:
+        >>> import gtd_jax as gtd, optax
+        >>> gtd.with_optimizer(gtd.tdc, optax.sgd, schedule=optax.linear_schedule(1, 0, 1000))
+        <Algorithm tdc_sgd(alpha, eta=1.0, lam=None): state or action values>
+    """
+    parts = _parts_of(algorithm, "with_optimizer")
+    if parts.trace.holds_step_size:
+        raise ValueError(
+            f"with_optimizer does not apply to {algorithm.name}: "
+            "its step size is part of its trace, so it has no separate direction"
+        )
+    if parts.optimizer:
+        raise ValueError(f"with_optimizer does not apply to {algorithm.name}: it has an optimiser")
+    if not callable(optimizer) or "learning_rate" in settings:
+        raise ValueError(
+            "pass the optimizer without a learning_rate, as in optax.adam and not optax.adam(0.1): "
+            "alpha sets the rate, and schedule= decays it"
+        )
+
+    def make(step_size: Any) -> Any:
+        rate = step_size if schedule is None else lambda count: step_size * schedule(count)
+        return optimizer(rate, **settings)
+
+    name = getattr(getattr(optimizer, "func", optimizer), "__name__", "optimizer").strip("<>")
+    try:
+        jax.eval_shape(lambda x: make(x[0]).update(x, make(x[0]).init(x), x), jnp.ones(2))
+    except TypeError as error:
+        raise ValueError(f"optimizer {name} cannot follow a direction alone: {error}") from error
+    inner = parts.inner and dataclasses.replace(parts.inner, optimizer=make)
+    return _rebuilt(
+        algorithm,
+        dataclasses.replace(parts, optimizer=make, inner=inner),
+        _OPTIMIZED,
+        name=f"{algorithm.name}_{name}",
+        label=f"{algorithm.label} ({name})",
+    )

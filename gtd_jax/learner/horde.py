@@ -1,0 +1,63 @@
+"""Many predictions learned from one stream (Sutton et al. 2011)."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
+
+
+class Horde(Algorithm):
+    """An algorithm whose state has a leading axis of predictions."""
+
+
+@functools.cache
+def gated(algorithm: Algorithm) -> Algorithm:
+    """Hold everything but the traces still on steps where `Transition.active` is False."""
+
+    def update(params: Any, state: Any, t: Transition) -> Any:
+        def choose(path: Any, new: Any, old: Any) -> Any:
+            advances = getattr(path[0], "name", None) in algorithm.memory
+            return new if advances else jnp.where(t.active, new, old)
+
+        new = algorithm.update(params, state, t)
+        return jax.tree.map_with_path(choose, new, state) if "active" in t.given else new
+
+    return dataclasses.replace(algorithm, update=update)
+
+
+@functools.cache
+def horde(algorithm: Algorithm) -> Algorithm:
+    """Learn G general value functions at once, with shared hyper-parameters.
+
+    `init` takes weights of shape [G, n]. In a transition, a field with an extra leading axis of
+    length G is each prediction's own (`reward` is its cumulant), and any other is shared.
+
+    `gtd.run` and `gtd.sweep` apply this themselves on a problem with many predictions.
+    """
+    if isinstance(algorithm, Horde):
+        raise ValueError(f"{algorithm.name} is a horde already")
+
+    def init(params: Any, initial_weights: Any) -> Any:
+        if np.ndim(initial_weights) != 2:
+            shape = np.shape(initial_weights)
+            raise ValueError(f"a horde needs initial_weights of shape [G, n], got {shape}")
+        return jax.vmap(algorithm.init, (None, 0))(params, jnp.asarray(initial_weights))
+
+    def update(params: Any, state: Any, t: Transition) -> Any:
+        own = {k: v for k, v in t.given.items() if np.ndim(v) > (k in FEATURE_FIELDS)}
+        for name, value in own.items():
+            if value.shape[0] != len(state.theta):
+                raise ValueError(f"{name} has shape {value.shape} in a horde of {len(state.theta)}")
+
+        def one(state: Any, own: dict[str, Any]) -> Any:
+            return gated(algorithm).update(params, state, t.replace(**own))
+
+        return jax.vmap(one)(state, own)
+
+    return Horde(**vars(dataclasses.replace(algorithm, init=init, update=update, parts=None)))

@@ -1,0 +1,34 @@
+"""Baird's counterexample."""
+
+import numpy as np
+
+from gtd_jax.checks import inputs
+from gtd_jax.problems.benchmarks.chains import one_block_per_action
+from gtd_jax.problems.finite.arrays import from_arrays
+from gtd_jax.problems.finite.mdp import FiniteProblem
+from gtd_jax.problems.problem import recorded
+
+
+@recorded
+def baird(action_values: bool = False) -> FiniteProblem:
+    """Seven states without rewards, on which off-policy TD diverges (Baird 1995).
+
+    Action 0, "dashed", goes to one of the first six states and action 1, "solid", to the last.
+    With `action_values` there is one block of the eight features per action.
+    """
+    transitions = np.zeros((7, 2, 7))
+    transitions[:, 0, :6], transitions[:, 1, 6] = 1 / 6, 1
+    features = np.column_stack([[1] * 6 + [2], np.diag([2] * 6 + [1])])
+    weights = np.array([1] * 7 + [10])
+    if inputs.flags("action_values", action_values):
+        features, weights = one_block_per_action(features, 2), np.tile(weights, 2)
+    return from_arrays(
+        transitions,
+        np.zeros_like(transitions),
+        discount=0.99,
+        behaviour=[[6 / 7, 1 / 7]] * 7,
+        target=[[0, 1]] * 7,
+        features=features,
+        start=np.arange(7) == 6,
+        initial_weights=weights,
+    )

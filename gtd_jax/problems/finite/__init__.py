@@ -1,0 +1,1 @@
+"""Finite MDPs, whose errors are exact."""

@@ -1,0 +1,190 @@
+"""Finite MDPs, sampled from the very tables that their exact errors come from."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gtd_jax.learner.transition import Transition
+from gtd_jax.problems.acting import (
+    ACTION,
+    NEXT_ACTION,
+    OUTCOME,
+    RESTART,
+    SECOND_OUTCOME,
+    Interactive,
+    Outcome,
+    Position,
+)
+from gtd_jax.problems.problem import Step, pytree
+from gtd_jax.problems.sampling import draw, pick
+
+
+class Outcomes(NamedTuple):
+    """The K things that each action can lead to, all [S, A, K]."""
+
+    probability: Any
+    tails: Any
+    successor: Any
+    terminal: Any
+    reward: Any
+    discount: Any
+
+
+class Policy(NamedTuple):
+    probability: Any  # [S, A]
+    tails: Any
+    features: Any  # [S, n]: for action values, the mean over actions
+
+
+@pytree
+class FiniteProblem(Interactive):
+    """A finite MDP with a behaviour policy, a target policy and features.
+
+    With G predictions, the tables that differ between them have an axis of length G after those
+    that a step indexes, and the results of the exact model have one in front.
+
+    Attributes:
+        features: [S, n] or [S, A, n].
+        start: [S].
+        visitation: D, [S] or [S, A]: the behaviour's long-run visit frequencies.
+    """
+
+    outcomes: Outcomes
+    behaviour: Policy
+    target: Policy
+    ratio: Any
+    features: Any
+    start: Any
+    start_tails: Any
+    interest: Any
+    active: Any
+    visitation: Any
+    exact_values: Any
+    mean_start_features: Any
+
+    @property
+    def true_values(self) -> np.ndarray:
+        """The target policy's values, [S] or [S, A]; inf for an unvisited state that has none."""
+        self.error("rmsve")
+        return self.exact_values
+
+    @property
+    def start_value(self) -> Any:
+        """The target policy's expected discounted return from the start of an episode."""
+        values = np.where(np.isfinite(self.true_values), self.true_values, 0)
+        if self.values == "action":
+            target = self.target.probability
+            values = (values * (np.moveaxis(target, -1, 0) if self.predictions else target)).sum(-1)
+        return values @ self.start
+
+    @property
+    def td_fixed_point(self) -> np.ndarray:
+        """The shortest θ with Aθ = b, in the shape of `initial_weights`."""
+        error = self.error("rmspbe")
+        factor, offset = np.asarray(error.factor), np.asarray(error.offset)[..., None]
+        theta = np.linalg.pinv(factor, rtol=1e-12) @ offset
+        if np.linalg.norm(factor @ theta - offset) > 1e-6 * np.linalg.norm(offset):
+            raise ValueError(f"{self.name} has no TD fixed point: Aθ = b has no solution")
+        return theta[..., 0]
+
+    def start_features(self, state: Any) -> Any:
+        return self.mean_start_features
+
+    @property
+    def noise_width(self) -> int:
+        return 6 if self.values == "state" and self.outcomes.tails.shape[-1] > 1 else 4
+
+    def first_place(self, words: Any) -> Any:
+        return draw(self.start_tails, words[RESTART])
+
+    def features_at(self, place: Any) -> Any:
+        return pick(self.features, place)
+
+    def act(self, words: Any, place: Any, action: Any) -> Outcome:
+        which = draw(self.outcomes.tails, words[OUTCOME], place, action)
+        return self.outcome(place, action, which)
+
+    def outcome(self, place: Any, action: Any, which: Any) -> Outcome:
+        """One of the K outcomes of an action."""
+        row = pick(self.outcomes, place, action, which)
+        return Outcome(row.successor, row.reward, row.discount, row.terminal, False)
+
+    def begin(self, words: Any) -> Position:
+        place = self.first_place(words)
+        return Position(place, draw(self.behaviour.tails, words[ACTION], place), jnp.int32(0))
+
+    def advance(self, words: Any, state: Position) -> Step:
+        outcome = self.act(words, state.place, state.action)
+        truncated, ended, clock = False, outcome.terminated, state.clock
+        if self.time_limit is not None:
+            truncated, ended, clock = self.ending(outcome, state.clock)
+        place = jnp.where(ended, self.first_place(words), outcome.place)
+        action = draw(self.behaviour.tails, words[ACTION], place)
+
+        sample: Any = None
+        if self.values == "action":
+            sample = action
+            if self.time_limit is not None:
+                unused = draw(self.behaviour.tails, words[NEXT_ACTION], outcome.place)
+                sample = jnp.where(truncated, unused, action)
+        elif self.predictions is None:
+            other = draw(self.target.tails, words[NEXT_ACTION], state.place)
+            word = words[
+                min(SECOND_OUTCOME, self.noise_width - 1)
+            ]  # unused if there is one outcome
+            sample = self.outcome(
+                state.place, other, draw(self.outcomes.tails, word, state.place, other)
+            )
+        transition = self.transition(state.place, state.action, outcome, sample, truncated)
+        return Step(Position(place, action, clock), transition, ended)
+
+    def transition(
+        self, place: Any, action: Any, outcome: Outcome, sample: Any, truncated: Any
+    ) -> Transition:
+        """What a learner sees of a step.
+
+        `sample` is the next action for action values, and a second `Outcome` for state values.
+        """
+        fields = {}
+        if self.values == "action":
+            fields["phi"] = pick(self.features, place, action)
+            fields["next_phi"] = pick(self.target.features, outcome.place)
+            fields["next_phi_behaviour"] = pick(self.behaviour.features, outcome.place)
+            fields["next_phi_sampled"] = pick(self.features, outcome.place, sample)
+            fields["trace_rho"] = pick(self.ratio, place, action)
+        else:
+            fields["phi"] = pick(self.features, place)
+            fields["next_phi"] = pick(self.features, outcome.place)
+            fields["rho"] = pick(self.ratio, place, action)
+            if sample is not None:
+                fields["next_phi_sampled"] = pick(self.features, sample.place)
+                fields["discount_sampled"] = sample.discount
+        return Transition(
+            reward=outcome.reward,
+            discount=outcome.discount,
+            target_prob=pick(self.target.probability, place, action),
+            behaviour_prob=pick(self.behaviour.probability, place, action),
+            interest=pick(self.interest, place),
+            active=pick(self.active, place),
+            truncated=None if self.time_limit is None else truncated,
+            **fields,
+        )
+
+    @classmethod
+    def aligned(cls, problems: Sequence["FiniteProblem"]) -> Sequence["FiniteProblem"]:
+        most = max(problem.outcomes.tails.shape[-1] for problem in problems)
+
+        def widen(table: np.ndarray) -> np.ndarray:
+            extra = [(0, most - table.shape[2] if axis == 2 else 0) for axis in range(table.ndim)]
+            return np.pad(table, extra)
+
+        return [
+            problem
+            if problem.outcomes.tails.shape[-1] == most
+            else dataclasses.replace(problem, outcomes=jax.tree.map(widen, problem.outcomes))
+            for problem in problems
+        ]

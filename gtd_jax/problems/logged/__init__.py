@@ -1,0 +1,1 @@
+"""Recorded transitions, which each seed resamples."""

@@ -1,0 +1,1 @@
+"""Jittable environments, whose errors are estimated from rollouts."""

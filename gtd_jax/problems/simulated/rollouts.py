@@ -1,0 +1,102 @@
+"""Held-out samples and Monte Carlo returns from a simulated problem."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gtd_jax.learner.transition import Transition
+from gtd_jax.problems.acting import ACTION
+from gtd_jax.problems.sampling import draw_from, noise
+from gtd_jax.problems.simulated.simulator import Place, SimulatedProblem
+
+STREAMS = 100
+NEGLIGIBLE = 1e-4  # a rollout stops once the product of its discounts is below this
+# No seed's key has a first word other than 0, so no run ever sees these samples.
+_SAMPLE_KEYS, _ROLLOUT_KEYS, _START_KEYS = 1, 2, 3
+
+
+class Samples(NamedTuple):
+    """Steps under the behaviour policy, along a leading axis."""
+
+    place: Place
+    action: Any
+    transition: Transition
+    behaviour: Any
+    target: Any
+
+
+def _words(problem: SimulatedProblem, family: int, number: Any, step: Any) -> jax.Array:
+    key = jnp.stack([jnp.uint32(family), number.astype(jnp.uint32)])
+    return noise(key, step, 1, problem.noise_width)[:, 0]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def held_out(problem: SimulatedProblem, per_stream: int, gap: int) -> Samples:
+    """From each of `STREAMS` long runs, one step out of every `gap`, at a varying phase."""
+
+    def stream(number: Any) -> Samples:
+        words_of = functools.partial(_words, problem, _SAMPLE_KEYS, number)
+
+        def skip(step: Any, position: Any) -> Any:
+            return problem.advance(words_of(step), position).state
+
+        def sample(position: Any, first: Any) -> tuple[Any, Samples]:
+            chosen = first + (number + first // gap) % gap
+            position = lax.fori_loop(first, chosen, skip, position)
+            words, (behaviour, target) = words_of(chosen), problem.policies(position.place)
+            action = draw_from(behaviour, words[ACTION])
+            step = problem.advance(words, position._replace(action=action))
+            found = Samples(position.place, action, step.transition, behaviour, target)
+            return lax.fori_loop(chosen + 1, first + gap, skip, step.state), found
+
+        start = problem.begin(words_of(0))
+        return lax.scan(sample, start, 1 + gap * jnp.arange(per_stream))[1]
+
+    samples = jax.vmap(stream)(jnp.arange(STREAMS))
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), samples)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def returns(
+    problem: SimulatedProblem, places: Place, actions: Any, repeats: int, horizon: int
+) -> Any:
+    """Mean returns of the target policy from m places, and the discount left at the horizon.
+
+    Where `actions` are not negative, they are taken first. Time limits do not stop a rollout.
+    """
+
+    def rollout(number: Any, place: Place, first_action: Any) -> tuple[Any, Any]:
+        def step(state: Any) -> Any:
+            count, place, total, weight = state
+            words = _words(problem, _ROLLOUT_KEYS, number, count)
+            action = draw_from(problem.policies(place)[1], words[ACTION])
+            action = jnp.where((count == 0) & (first_action >= 0), first_action, action)
+            outcome = problem.act(words, place, action)
+            return (
+                count + 1,
+                outcome.place,
+                total + weight * outcome.reward,
+                weight * outcome.discount,
+            )
+
+        start = 0, place, jnp.zeros(()), jnp.ones(())
+        return lax.while_loop(lambda s: (s[0] < horizon) & (s[3] > NEGLIGIBLE), step, start)[2:]
+
+    numbers = jnp.arange(len(actions) * repeats).reshape(-1, repeats)
+    totals, left = jax.vmap(jax.vmap(rollout, (0, None, None)))(numbers, places, actions)
+    return totals.mean(axis=1), left.mean()
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def mean_start_features(problem: SimulatedProblem, starts: int, size: int) -> jax.Array:
+    """The target policy's features at an episode's start, averaged over sampled starts."""
+
+    def add(number: Any, total: Any) -> Any:
+        place = problem.first_place(_words(problem, _START_KEYS, jnp.asarray(number), 0))
+        phi = problem.features_at(place)
+        return total + (problem.policies(place)[1] @ phi if problem.values == "action" else phi)
+
+    return lax.fori_loop(0, starts, add, jnp.zeros(size)) / starts

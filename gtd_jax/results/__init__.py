@@ -1,0 +1,1 @@
+"""A result's record, its intervals, and saving and merging it."""

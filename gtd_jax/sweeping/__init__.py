@@ -1,0 +1,1 @@
+"""Many runs: grids, tiles, cores, devices and checkpoints."""

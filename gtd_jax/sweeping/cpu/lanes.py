@@ -1,0 +1,203 @@
+"""A `vmap` that keeps the batch on the last axis, where a CPU's vector lanes can reach it.
+
+`jax.vmap(in_axes=-1)` moves the batch to the front inside the function. Here the function's
+jaxpr is evaluated again with a trailing lane axis on every batched value. `lane_rules` says how
+for single primitives; this file follows calls and control flow.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal
+
+from gtd_jax.sweeping.cpu.lane_rules import (
+    ELEMENTWISE,
+    RULES,
+    RULES_IN_BRANCHES,
+    SUMS,
+    Value,
+    spread,
+)
+from gtd_jax.tracing.jaxprs import callee
+
+
+class _Lanes(NamedTuple):
+    width: int
+    true: Any
+    rules: Any = RULES
+
+
+def map_lanes(
+    function: Callable[..., Any], args: tuple[Any, ...], batched: Any, out_batched: Any, true: Any
+) -> Any:
+    """Call an unbatched `function` on arguments whose last axis is the batch.
+
+    Args:
+        function: Takes `*args` without their lane axis.
+        args: Pytrees of arrays.
+        batched: A prefix tree of `args`, True where the leaves have a lane axis.
+        out_batched: The same for the result.
+        true: A True that the compiler cannot know to be one; see `_stored`.
+    """
+    leaves, structure = jax.tree.flatten(args)
+    values = list(map(Value, leaves, jax.tree.leaves(jax.tree.broadcast(batched, args))))
+    lanes = _Lanes(next(value.array.shape[-1] for value in values if value.batched), true)
+    one_lane = [jax.ShapeDtypeStruct(value.shape, value.array.dtype) for value in values]
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(
+        *jax.tree.unflatten(structure, one_lane)
+    )
+    wanted = jax.tree.leaves(jax.tree.broadcast(out_batched, shapes))
+    outputs = _arrays(_evaluate(jaxpr, values, lanes), wanted, lanes)
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def _evaluate(closed: Any, inputs: Sequence[Value], lanes: _Lanes) -> list[Value]:
+    jaxpr = getattr(closed, "jaxpr", closed)
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+    for var, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+        known[var] = Value(constant, False)
+
+    def read(var: Any) -> Value:
+        return Value(var.val, False) if isinstance(var, Literal) else known[var]
+
+    for equation in jaxpr.eqns:
+        inputs = [read(var) for var in equation.invars]
+        for i, var in enumerate(equation.invars):
+            if inputs[i].is_sum and _rereads(equation, inputs[i]):
+                inputs[i] = known[var] = _stored(inputs[i], lanes)
+        outputs = _apply(equation, inputs, lanes)
+        known.update(zip(equation.outvars, outputs, strict=True))
+    return [read(var) for var in jaxpr.outvars]
+
+
+def _rereads(equation: Any, value: Value) -> bool:
+    """Whether the loop that an equation becomes would read `value` more than once."""
+    name, size = equation.primitive.name, math.prod(value.shape)
+    if name in SUMS or name in ELEMENTWISE:
+        return size > 1 if name in SUMS else size < equation.outvars[0].aval.size
+    return name == "broadcast_in_dim"
+
+
+def _stored(value: Value, lanes: _Lanes) -> Value:
+    """Keep a sum, such as θ·φ, from being computed anew for each weight that it multiplies.
+
+    XLA copies cheap operations into every loop that uses them, and drops optimisation barriers
+    before it does, but it has to store the operand of a branch. The reversal is never taken; with
+    anything cheaper there, the branch would be simplified away.
+    """
+    return Value(lax.cond(lanes.true, lambda x: x, lambda x: jnp.flip(x, -1), value.array), True)
+
+
+def _apply(equation: Any, inputs: list[Value], lanes: _Lanes) -> list[Value]:
+    name = equation.primitive.name
+    if (inner := callee(equation)) is not None:
+        return _evaluate(inner, inputs, lanes)
+
+    def bind(*arrays: Any) -> list[Any]:
+        out = equation.primitive.bind(*arrays, **equation.params)
+        return out if equation.primitive.multiple_results else [out]
+
+    arrays = [value.array for value in inputs]
+    if not any(value.batched for value in inputs):
+        return [Value(out, False) for out in bind(*arrays)]
+    if name in _CONTROL_FLOW and (outputs := _CONTROL_FLOW[name](equation, inputs, lanes)):
+        return outputs
+    if name in RULES and (array := lanes.rules[name](equation, inputs, lanes.width)) is not None:
+        return [Value(array, True, name in SUMS or any(value.is_sum for value in inputs))]
+    axes = [value.array.ndim - 1 if value.batched else None for value in inputs]
+    return [Value(jnp.moveaxis(out, 0, -1), True) for out in jax.vmap(bind, axes)(*arrays)]
+
+
+def _arrays(values: Sequence[Value], batched: Sequence[bool], lanes: _Lanes) -> list[Any]:
+    return [spread(v, lanes.width) if b else v.array for v, b in zip(values, batched, strict=True)]
+
+
+def _depends(closed: Any, batched: Sequence[bool]) -> list[bool]:
+    """Which outputs of a jaxpr `_evaluate` will batch, given which inputs are."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    marked = {var for var, flag in zip(jaxpr.invars, batched, strict=True) if flag}
+
+    def flags(variables: Sequence[Any]) -> list[bool]:
+        return [not isinstance(var, Literal) and var in marked for var in variables]
+
+    for equation in jaxpr.eqns:
+        if not any(inputs := flags(equation.invars)):
+            continue
+        outputs = None
+        if (inner := callee(equation)) is not None:
+            outputs = _depends(inner, inputs)
+        elif equation.primitive.name == "while":
+            outputs = _while_batching(equation, inputs)
+        elif equation.primitive.name == "cond":
+            outputs = _cond_batching(equation, inputs)
+        marked.update(v for i, v in enumerate(equation.outvars) if outputs is None or outputs[i])
+    return flags(jaxpr.outvars)
+
+
+def _batching(analyse: Any, equation: Any, inputs: list[Value], lanes: _Lanes) -> list[bool] | None:
+    """Which outputs of a loop or branch get lanes. A single lane cannot disagree with itself."""
+    if lanes.width == 1:
+        return [True] * len(equation.outvars)
+    return analyse(equation, [value.batched for value in inputs])
+
+
+def _while_operands(equation: Any, items: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    first = equation.params["cond_nconsts"]
+    second = first + equation.params["body_nconsts"]
+    return items[:first], items[first:second], items[second:]
+
+
+def _while_batching(equation: Any, batched: list[bool]) -> list[bool] | None:
+    """Which parts of the carry get lanes; None if the lanes would stop at different times."""
+    test_constants, constants, carry = _while_operands(equation, batched)
+    while True:
+        outputs = _depends(equation.params["body_jaxpr"], constants + carry)
+        grown = [a or b for a, b in zip(carry, outputs, strict=True)]
+        if grown == carry:
+            (ragged,) = _depends(equation.params["cond_jaxpr"], test_constants + carry)
+            return None if ragged else carry
+        carry = grown
+
+
+def _while(equation: Any, inputs: list[Value], lanes: _Lanes) -> list[Value] | None:
+    batched = _batching(_while_batching, equation, inputs, lanes)
+    if batched is None:
+        return None
+    test_constants, constants, start = _while_operands(equation, inputs)
+
+    def test(carry: list[Any]) -> Any:
+        values = test_constants + list(map(Value, carry, batched))
+        return _evaluate(equation.params["cond_jaxpr"], values, lanes)[0].shared
+
+    def body(carry: list[Any]) -> list[Any]:
+        values = constants + list(map(Value, carry, batched))
+        return _arrays(_evaluate(equation.params["body_jaxpr"], values, lanes), batched, lanes)
+
+    return list(map(Value, lax.while_loop(test, body, _arrays(start, batched, lanes)), batched))
+
+
+def _cond_batching(equation: Any, batched: list[bool]) -> list[bool] | None:
+    """Which outputs get lanes; None if the lanes would take different branches."""
+    if batched[0]:
+        return None
+    branches = [_depends(branch, batched[1:]) for branch in equation.params["branches"]]
+    return [any(flags) for flags in zip(*branches, strict=True)]
+
+
+def _cond(equation: Any, inputs: list[Value], lanes: _Lanes) -> list[Value] | None:
+    batched = _batching(_cond_batching, equation, inputs, lanes)
+    if batched is None:
+        return None
+    lanes = lanes._replace(rules=RULES_IN_BRANCHES)
+    branches = [
+        lambda branch=branch: _arrays(_evaluate(branch, inputs[1:], lanes), batched, lanes)
+        for branch in equation.params["branches"]
+    ]
+    return list(map(Value, lax.switch(inputs[0].shared, branches), batched))
+
+
+_CONTROL_FLOW = {"while": _while, "cond": _cond}

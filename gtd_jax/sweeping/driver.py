@@ -1,0 +1,127 @@
+"""Hands tiles to workers until all are done, and gathers their results."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
+
+import jax
+import numpy as np
+
+from gtd_jax.problems.sampling import seed_keys
+from gtd_jax.running.tallies import Summary
+from gtd_jax.sweeping.checkpoints import Checkpoint
+from gtd_jax.sweeping.kernels import Tile
+from gtd_jax.sweeping.legs import Leg, Progress
+from gtd_jax.sweeping.planning import Block, Plan
+from gtd_jax.sweeping.study import Group, Study, stack
+from gtd_jax.sweeping.workers import Workers
+from gtd_jax.tracing import flags
+
+_SAVE_SECONDS = 2.0
+
+
+@dataclasses.dataclass
+class _Task:
+    number: int
+    cells: list[int]
+    block: Block
+    leg: Leg
+    progress: Progress = dataclasses.field(default_factory=Progress)
+    saved_at: float = dataclasses.field(default_factory=time.monotonic)
+
+    @property
+    def runs(self) -> int:
+        return len(self.cells) * len(self.block.seeds) * len(self.block.settings)
+
+
+def sizes_of(study: Study, group: Group) -> tuple[int, int, int]:
+    """A group's numbers of problems, seeds and settings."""
+    return len(group.cells), len(study.seeds), study.settings.count
+
+
+def _padded(part: range, length: int) -> np.ndarray:
+    """The last tile along an axis repeats its last entry, so that all tiles share one program."""
+    return np.minimum(np.arange(part.start, part.start + length), part.stop - 1)
+
+
+def _legs(study: Study, group: Group, plan: Plan, weights: bool) -> Iterator[tuple[Block, Leg]]:
+    layout, keys = plan.layout(group, weights), seed_keys(study.seeds)
+    schedule = group.schedule._replace(length=np.int32(group.schedule.length))
+
+    @functools.lru_cache(maxsize=1)
+    def problems(part: range) -> Any:
+        return stack([group.problems[i] for i in _padded(part, plan.shape[group.per_seed])])
+
+    for block in plan.blocks(sizes_of(study, group)):
+        hyper = study.settings.take(_padded(block.settings, plan.shape[2]))
+        tile = Tile(problems(block.seeds if group.per_seed else block.problems), hyper, schedule)
+        own_keys = keys[_padded(block.seeds, plan.shape[1])]
+        yield block, Leg(layout, plan, flags.x64(), tile, own_keys)
+
+
+def drive(
+    study: Study,
+    groups: list[Group],
+    plans: list[Plan],
+    weights: bool,
+    workers: Workers,
+    checkpoint: Checkpoint | None,
+    report: Callable[[float], Any],
+) -> Summary:
+    """Run everything. The result's arrays are [problems, settings, seeds, ...].
+
+    `report` hears of progress, in runs.
+    """
+    result: Any = None
+    running: dict[Future[Progress], _Task] = {}
+
+    def go_on(task: _Task, progress: Progress) -> None:
+        nonlocal result
+        report(task.runs * (progress.share - task.progress.share))
+        task.progress = progress
+        if progress.summary is None:
+            running[workers.submit(task.leg, progress)] = task
+            return
+        if result is None:
+            shape = len(study.grid), study.settings.count, len(study.seeds)
+            result = jax.tree.map(
+                lambda x: np.empty(shape + x.shape[3:], x.dtype), progress.summary
+            )
+        jax.tree.map(functools.partial(_place, task), result, progress.summary)
+
+    def collect() -> None:
+        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            task, progress = running.pop(future), future.result()
+            if checkpoint and (
+                progress.summary or time.monotonic() - task.saved_at > _SAVE_SECONDS
+            ):
+                checkpoint.save(task.number, progress)
+                task.saved_at = time.monotonic()
+            go_on(task, progress)
+
+    tiles = (
+        (group, block, leg)
+        for group, plan in zip(groups, plans, strict=True)
+        for block, leg in _legs(study, group, plan, weights)
+    )
+    try:
+        for number, (group, block, leg) in enumerate(tiles):
+            task = _Task(number, [group.cells[i] for i in block.problems], block, leg)
+            go_on(task, checkpoint.load(number) if checkpoint else Progress())
+            while len(running) >= workers.backlog:
+                collect()
+        while running:
+            collect()
+    finally:
+        for future in running:
+            future.cancel()
+    return result
+
+
+def _place(task: _Task, whole: np.ndarray, part: np.ndarray) -> None:
+    _, seeds, settings = task.block
+    part = part[: len(task.cells), : len(seeds), : len(settings)].swapaxes(1, 2)
+    whole[task.cells, settings.start : settings.stop, seeds.start : seeds.stop] = part

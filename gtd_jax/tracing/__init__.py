@@ -1,0 +1,1 @@
+"""Working with JAX's tracing: types, flags, dtypes, jaxprs and derivatives."""

@@ -27,12 +27,14 @@ from gtd_jax.algorithms.td import abtd, etd, expected_sarsa, sarsa, td, tree_bac
 from gtd_jax.algorithms.true_online import true_online_tdc
 from gtd_jax.checks.axes import fixed
 from gtd_jax.learner.algorithm import Algorithm, td_error
-from gtd_jax.learner.combinators import recompute_td_error, regularize, with_optimizer, with_trace
+from gtd_jax.learner.combinators import recompute_td_error, regularize, with_trace
 from gtd_jax.learner.horde import horde
-from gtd_jax.learner.params import hyperparameters
+from gtd_jax.learner.optimizers import with_optimizer
+from gtd_jax.learner.params import Hyper, hyperparameters
 from gtd_jax.learner.parts import State, from_parts
 from gtd_jax.learner.sparse import Sparse
 from gtd_jax.learner.transition import Transition
+from gtd_jax.metrics import Metric
 from gtd_jax.problems.grid import problem_grid
 from gtd_jax.results.version import __version__
 from gtd_jax.running.single import experience, run
@@ -49,6 +51,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Agent",
     "Algorithm",
+    "Hyper",
+    "Metric",
     "Sparse",
     "State",
     "Transition",

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 from gtd_jax import policies
 from gtd_jax.algorithms.gradient import tdc, tdrc
@@ -10,7 +9,7 @@ from gtd_jax.algorithms.hybrid import hybrid_gq
 from gtd_jax.algorithms.td import td
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.learner.horde import Horde
-from gtd_jax.learner.params import extended
+from gtd_jax.learner.params import Params, build, extended
 from gtd_jax.policies import Policy
 
 
@@ -51,12 +50,14 @@ def agent(
     if shared := set(hyper) & set(learner.params._fields):
         raise ValueError(f"{learner.name} and its policy both have the hyper-parameter {shared}")
 
-    def own(params: Any) -> Any:
-        return learner.params._make(getattr(params, name) for name in learner.params._fields)
+    def own(params: Params) -> Params:
+        return build(
+            learner.params, {name: getattr(params, name) for name in learner.params._fields}
+        )
 
     return Agent(
         name="_".join([learner.name, *(policy.name for policy in chosen)]),
-        params=extended(learner.params, **hyper),
+        params=extended(learner.params, hyper),
         init=lambda params, weights: learner.init(own(params), weights),
         update=lambda params, state, t: learner.update(own(params), state, t),
         values="action",
@@ -68,10 +69,17 @@ def agent(
     )
 
 
+def _with_slow_correction(control: Agent) -> Agent:
+    """At η = 1 and γ = 1, the correction cancels the update of an action that stays in place."""
+    return dataclasses.replace(control, params=extended(control.params, {"eta": 0.01}))
+
+
 q_learning = dataclasses.replace(
     agent(td, target=policies.greedy), name="q_learning", label="Q-learning", variant=4
 )
 expected_sarsa = agent(td).alias("expected_sarsa_control", "Expected Sarsa")
-greedy_gq = agent(tdc, target=policies.greedy).alias("greedy_gq", "Greedy-GQ")
+greedy_gq = _with_slow_correction(agent(tdc, target=policies.greedy)).alias(
+    "greedy_gq", "Greedy-GQ"
+)
 qrc = agent(tdrc, target=policies.greedy).alias("qrc", "QRC")
 hybrid_greedy_gq = agent(hybrid_gq, target=policies.greedy).alias("hybrid_greedy_gq", "Hybrid-GQ")

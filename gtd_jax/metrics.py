@@ -7,55 +7,86 @@ Each function takes `theta` of shape [..., n] and returns shape [...]. On a prob
 predictions it takes [..., G, n] and returns their mean.
 """
 
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
+from gtd_jax.checks import inputs
 from gtd_jax.problems.problem import Problem
+from gtd_jax.tracing import flags
+from gtd_jax.tracing.types import Array, Numbers, Scalar, Weights
+
+__all__ = ["Metric", "neu", "rmsbe", "rmspbe", "rmsve"]
+
+Function: TypeAlias = Callable[[Any, Weights], Scalar]
 
 
-def rmspbe(problem: Problem, theta: Any) -> jax.Array:
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """A metric with its direction, which choosing a best setting needs.
+
+    Attributes:
+        function: `(problem, theta) -> scalar`, or the name of a built-in metric.
+        better: Whether "lower" or "higher" is. A run that diverged gets the worst end.
+
+    Example:
+        >>> import gtd_jax as gtd
+        >>> balanced = gtd.Metric("episode_length", better="higher")
+        >>> sparse = gtd.Metric(lambda problem, theta: abs(theta).sum(), better="lower")
+    """
+
+    function: Function | str
+    better: Literal["lower", "higher"]
+
+    def __post_init__(self) -> None:
+        inputs.one_of("better", self.better, dict.fromkeys(["lower", "higher"]))
+
+
+def rmspbe(problem: Problem, theta: Numbers) -> Array:
     """The root mean squared projected Bellman error, √((b − Aθ)ᵀC⁺(b − Aθ))."""
     return _mean(problem, _root(_squared(problem, "rmspbe", theta)))
 
 
-def rmsve(problem: Problem, theta: Any) -> jax.Array:
+def rmsve(problem: Problem, theta: Numbers) -> Array:
     """The root mean squared value error, ‖Φθ − v‖ under D."""
     return _mean(problem, _root(_squared(problem, "rmsve", theta)))
 
 
-def rmsbe(problem: Problem, theta: Any) -> jax.Array:
+def rmsbe(problem: Problem, theta: Numbers) -> Array:
     """The root mean squared Bellman error, ‖r + γPΦθ − Φθ‖ under D."""
     return _mean(problem, _root(_squared(problem, "rmsbe", theta)))
 
 
-def neu(problem: Problem, theta: Any) -> jax.Array:
+def neu(problem: Problem, theta: Numbers) -> Array:
     """The squared norm of the expected TD update, ‖b − Aθ‖²."""
     return _mean(problem, _squared(problem, "neu", theta))
 
 
-def _squared(problem: Problem, metric: str, theta: Any) -> jax.Array:
+@flags.with_plain_arithmetic
+def _squared(problem: Problem, metric: str, theta: Numbers) -> Array:
     if not isinstance(problem, Problem):
         raise ValueError(f"{metric} needs one problem, got {problem!r}")
     theta, shape = jnp.asarray(theta, float), jnp.shape(problem.initial_weights)
     if theta.shape[-len(shape) :] != shape:
         raise ValueError(f"theta has shape {theta.shape}, but the problem's weights have {shape}")
-    return problem.error(metric)(theta)
+    return problem.current().error(metric)(theta)
 
 
-def _mean(problem: Problem, errors: jax.Array) -> jax.Array:
+def _mean(problem: Problem, errors: Array) -> Array:
     errors = errors.mean(axis=-1) if problem.predictions else errors
     return jnp.where(jnp.isnan(errors), jnp.inf, errors)
 
 
 @jax.custom_jvp
-def _root(square: jax.Array) -> jax.Array:
+def _root(square: Array) -> Array:
     """A square root whose derivative at an error of exactly 0 is 0, and not NaN."""
     return jnp.sqrt(square)
 
 
 @_root.defjvp
-def _root_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+def _root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     root = _root(*primals)
     return root, tangents[0] * (0.5 / jnp.where(root > 0, root, jnp.inf))

@@ -5,6 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+
+from gtd_jax.learner.params import Declaration, Hyper, Params, fraction
+from gtd_jax.tracing.types import Array
+
+__all__ = ["Policy", "epsilon_greedy", "greedy", "softmax"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -13,32 +19,37 @@ class Policy:
 
     Attributes:
         name: Its name.
-        probabilities: `(params, values[A]) -> probabilities[A]`.
-        hyper: Its hyper-parameters with their defaults, which join the agent's.
+        probabilities: `(params, values[A]) -> probabilities[A]`. An action that is not available
+            has the value −inf, and any probability that it gets goes to the others.
+        hyper: Its hyper-parameters, each a `Hyper` or a plain default. They join the agent's.
     """
 
     name: str
-    probabilities: Callable[[Any, jax.Array], jax.Array]
-    hyper: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    probabilities: Callable[[Any, Array], Array]
+    hyper: Mapping[str, Declaration] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<Policy {self.name}({', '.join(self.hyper)})>"
 
 
-def _greedy(params: Any, values: jax.Array) -> jax.Array:
+def _evenly(chosen: Array, like: Array) -> Array:
+    return chosen.astype(like.dtype) / chosen.sum(dtype=like.dtype)
+
+
+def _greedy(params: Params, values: Array) -> Array:
     """Tied actions share the probability, so ties are broken at random."""
-    best = (values == values.max()).astype(values.dtype)
-    return best / best.sum()
+    return _evenly(values == values.max(), values)
 
 
-def _epsilon_greedy(params: Any, values: jax.Array) -> jax.Array:
-    return (1 - params.epsilon) * _greedy(params, values) + params.epsilon / len(values)
+def _epsilon_greedy(params: Params, values: Array) -> Array:
+    explore = _evenly(values != -jnp.inf, values)
+    return (1 - params.epsilon) * _greedy(params, values) + params.epsilon * explore
 
 
-def _softmax(params: Any, values: jax.Array) -> jax.Array:
+def _softmax(params: Params, values: Array) -> Array:
     return jax.nn.softmax(values / params.temperature)
 
 
 greedy = Policy("greedy", _greedy)
-epsilon_greedy = Policy("epsilon_greedy", _epsilon_greedy, {"epsilon": 0.1})
-softmax = Policy("softmax", _softmax, {"temperature": 1.0})
+epsilon_greedy = Policy("epsilon_greedy", _epsilon_greedy, {"epsilon": fraction(0.1)})
+softmax = Policy("softmax", _softmax, {"temperature": Hyper(1.0, above=0)})

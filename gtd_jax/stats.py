@@ -1,25 +1,33 @@
 """Statistics on results. A diverged run counts with its worst score, and no NaN comes out."""
 
-import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal, TypeAlias
 
 import numpy as np
 import xarray as xr
 
 from gtd_jax.checks import inputs
+from gtd_jax.results import intervals
+from gtd_jax.results.datasets import (
+    Result,
+    find_record,
+    problem_numbers,
+    record_of,
+    with_marked_seeds,
+)
+from gtd_jax.results.record import Better, Record, named_differences
 
-_CELLS_AT_ONCE = 2048
+__all__ = ["best", "compare", "interval", "scores", "swept", "value_interval"]
+
+Across: TypeAlias = Literal["problems", "steps"]
 
 
 def swept(result: xr.Dataset) -> list[str]:
     """The hyper-parameters that are still dimensions of a result."""
-    if not isinstance(result, xr.Dataset) or "swept" not in result.attrs:
-        raise ValueError(f"expected a result of gtd.sweep with its attributes, got {type(result)}")
-    return [name for name in json.loads(result.attrs["swept"]) if name in result.dims]
+    return [name for name in record_of(result).swept if name in result.dims]
 
 
-def scores(result: xr.Dataset | xr.DataArray, metric: str | None = None) -> xr.DataArray:
+def scores(result: Result, metric: str | None = None) -> xr.DataArray:
     """The variable that ranks runs: `<metric>_mean` of the first or the named metric.
 
     A full name, such as "rmspbe_final", chooses that variable.
@@ -29,8 +37,20 @@ def scores(result: xr.Dataset | xr.DataArray, metric: str | None = None) -> xr.D
     means = [str(name) for name in result.data_vars if str(name).endswith("_mean")]
     for name in means[:1] if metric is None else [f"{metric}_mean", metric]:
         if name in result.data_vars:
-            return result[name]
+            return _described(result, name)
     raise ValueError(f"the result has no metric {metric!r}; it has {list(result.data_vars)}")
+
+
+def _described(result: xr.Dataset, name: str) -> xr.DataArray:
+    """A variable that says what the result's record does, which one of format 1 does not."""
+    if "swept" not in result.attrs or "metric_definitions" in result.attrs:
+        return result[name]
+    values, runs = with_marked_seeds(result)[name].copy(deep=False), record_of(result).runs
+    if metric := runs and runs.metrics.get(values.attrs.get("metric", "")):
+        values.attrs |= {"built_in": metric.built_in} if metric.built_in else {}
+        if metric.better is None:
+            values.attrs.pop("better", None)
+    return values
 
 
 def _names(result: xr.Dataset, argument: str, names: str | Sequence[str]) -> list[str]:
@@ -50,6 +70,7 @@ def best(
     average: str | Sequence[str] = (),
     keep: str | Sequence[str] = (),
     allow_diverged: bool = False,
+    better: Better | None = None,
 ) -> xr.Dataset:
     """The result at the setting with the best mean over seeds, for each problem.
 
@@ -62,6 +83,8 @@ def best(
         keep: Hyper-parameters that stay axes, with the others at their best for each value.
         allow_diverged: Where every setting has a diverged run, take the one with the fewest, and
             mark it in `all_diverged`. By default that is a ValueError.
+        better: Whether a "lower" or a "higher" score is. Default: what the metric declares. One
+            that declares nothing, such as "value", is refused.
 
     Returns:
         The result without the swept axes. Their chosen values are coordinates, and so is
@@ -72,8 +95,20 @@ def best(
     axes = [name for name in candidates if name not in kept]
     score = scores(result, metric)
     averaged = [name for name in averaged if name in score.dims]
-    loss = score.astype(float) * (-1 if score.attrs.get("better") == "higher" else 1)
-    failures, loss = (abs(loss) == np.inf).sum(averaged), loss.mean(averaged, skipna=False)
+    better = better or score.attrs.get("better")
+    if better is None and np.prod([result.sizes[name] for name in axes]) > 1:
+        raise ValueError(
+            f"the metric {score.attrs.get('metric', score.name)!r} has no direction, so no "
+            "setting is best. Say whether higher or lower is better, with "
+            "gtd.Metric(..., better=) or gtd.stats.best(..., better=), or choose with .sel"
+        )
+    loss = score.astype(float) * inputs.one_of(
+        "better", better or "lower", {"lower": 1, "higher": -1}
+    )
+    if "diverged" in result and set(result.diverged.dims) <= set(loss.dims):
+        loss = loss.where(~result.diverged, np.inf)
+    failures = (loss == np.inf).sum(averaged)
+    loss = loss.where(failures == 0, np.inf).mean(averaged, skipna=False)
     hopeless = (failures > 0).all(axes)
     if hopeless.any() and not allow_diverged:
         where = hopeless.isel(hopeless.argmax(hopeless.dims)) if hopeless.dims else hopeless
@@ -82,7 +117,8 @@ def best(
             f"all settings of {result.attrs['algorithm']} diverged{place and ' at '}{place}, in at "
             "least one run each. Try smaller step sizes, or pass allow_diverged=True"
         )
-    index: Any = xr.where(hopeless, failures, loss).argmin(axes) if axes else {}
+    index = xr.where(hopeless, failures, loss).argmin(axes) if axes else {}
+    assert isinstance(index, dict)  # as it is for a list of axes
     chosen = result.isel({name: where.variable for name, where in index.items()})
     on_edge = xr.zeros_like(hopeless).variable
     for name in axes:
@@ -92,72 +128,71 @@ def best(
     return chosen.assign_coords(on_edge=on_edge, all_diverged=hopeless.variable)
 
 
-def _bootstrap(samples: Sequence[xr.DataArray], confidence: float, resamples: int) -> xr.Dataset:
-    """The percentile bootstrap over seeds of the first mean, less the second if there is one.
-
-    SciPy's does the same for finite samples, but gives NaN as soon as one is infinite.
-    """
+def _interval(
+    terms: Sequence[xr.DataArray], confidence: float, resamples: int, spread: bool = False
+) -> xr.Dataset:
+    """Of the sum of `terms`; by their `spread` if asked, or where seeds are resamples of a log."""
     tail = (1 - inputs.fraction("confidence", confidence)) / 2
-    if any("seed" not in values.dims for values in samples):
+    resamples = inputs.count("resamples", resamples)
+    if any("seed" not in values.dims for values in terms):
         raise ValueError("an interval needs the seed axis; do not average over it first")
-    samples = [values.transpose(*samples[0].dims).transpose("seed", ...) for values in samples]
-    seeds, template = samples[0].sizes["seed"], samples[0].isel(seed=0, drop=True)
+    terms = [values.transpose(*terms[0].dims).transpose("seed", ...) for values in terms]
+    template = terms[0].isel(seed=0, drop=True)
     columns = [
-        inputs.numbers(str(s.name or "values"), s.values, infinite=True).reshape(seeds, -1)
-        for s in samples
+        inputs.numbers(str(own.name or "values"), own.values, infinite=True).reshape(len(own), -1)
+        for own in terms
     ]
-    chances = np.full(seeds, 1 / seeds)
-    counts = np.random.default_rng(0).multinomial(
-        seeds, chances, inputs.count("resamples", resamples)
-    )
-    weights = np.vstack([chances, counts / seeds])
-
-    def summarise(cells: slice) -> np.ndarray:
-        parts = [sign * own[:, cells] for sign, own in zip((1, -1), columns, strict=False)]
-        means = weights @ sum(np.where(np.isinf(part), 0, part) for part in parts)
-        up, down = (weights @ sum(part == end for part in parts) > 0 for end in (np.inf, -np.inf))
-        # Where infinities of both signs meet, nothing is known: the interval opens both ways.
-        lowest = np.where(down, -np.inf, np.where(up, np.inf, means))
-        highest = np.where(up, np.inf, lowest)
-        low = np.quantile(lowest[1:], tail, axis=0, method="lower")
-        high = np.quantile(highest[1:], 1 - tail, axis=0, method="higher")
-        if seeds == 1:
-            low, high = np.full_like(low, -np.inf), np.full_like(high, np.inf)
-        return np.stack([np.where(up[0] & down[0], 0, lowest[0]), low, high])
-
-    cuts = range(0, template.size, _CELLS_AT_ONCE)
-    rows = np.hstack([summarise(slice(cut, cut + _CELLS_AT_ONCE)) for cut in cuts])
+    logged = np.any([_resampled(own, template) for own in terms], axis=0).ravel() | spread
+    rows = np.empty((3, template.size))
+    if logged.any():
+        rows[:, logged] = intervals.of_spread([own[:, logged] for own in columns], tail)
+    if not logged.all():
+        rows[:, ~logged] = intervals.of_mean([own[:, ~logged] for own in columns], tail, resamples)
     named = zip(("estimate", "low", "high"), rows.reshape(3, *template.shape), strict=True)
     return xr.Dataset({name: (template.dims, row) for name, row in named}, template.coords)
 
 
+def _resampled(values: xr.DataArray, cells: xr.DataArray) -> np.ndarray:
+    """For each cell, whether its seeds are resamples of a log."""
+    if (record := find_record(values)) is None:
+        return np.zeros(cells.shape, bool)
+    numbers = problem_numbers(record, values)
+    flags = np.array([problem.resampled for problem in record.problems])[numbers.values]
+    return xr.Variable(numbers.dims[:-1], flags.any(axis=-1)).set_dims(cells.sizes).values
+
+
 def interval(
-    result: xr.Dataset | xr.DataArray,
+    result: Result,
     metric: str | None = None,
     *,
     confidence: float = 0.95,
     resamples: int = 2000,
 ) -> xr.Dataset:
-    """The mean over seeds, `estimate`, with its bootstrap interval from `low` to `high`.
+    """The mean over seeds, `estimate`, with its interval from `low` to `high`.
 
-    Takes a result, or any variable of it. One seed gives an unbounded interval.
+    Takes a result, or any variable of it. One seed gives an unbounded interval. The seeds of a log
+    are no independent runs, so there it is the median and the spread, as in `value_interval`.
     """
-    return _bootstrap([scores(result, metric)], confidence, resamples)
+    return _interval([scores(result, metric)], confidence, resamples)
 
 
 def compare(
-    first: xr.Dataset | xr.DataArray,
-    second: xr.Dataset | xr.DataArray,
+    first: Result,
+    second: Result,
     metric: str | None = None,
     *,
     confidence: float = 0.95,
     resamples: int = 2000,
+    across: Across | Sequence[Across] = (),
 ) -> xr.Dataset:
     """First minus second, paired by seed: `estimate`, `low`, `high`, and a `sign`.
 
     The sign is −1 or 1 where the interval lies below or above 0, and else 0. Where both have
     diverged runs, the estimate and the sign are 0. Both must have the same axes, so choose their
     settings first.
+
+    Results of different problems or lengths are refused, unless `across` names "problems" or
+    "steps", which also stands for episodes. Two targets on one log are two problems.
     """
     a, b = scores(first, metric), scores(second, metric)
     if None not in (names := [x.attrs.get("metric") for x in (a, b)]) and names[0] != names[1]:
@@ -171,28 +206,64 @@ def compare(
         if set(a[name].values.tolist()) != set(b[name].values.tolist()):
             raise ValueError(f"a paired comparison needs the same values of {name} in both results")
     b = b.sel({name: a[name].values for name in a.dims})
-    result = _bootstrap([a.reset_coords(drop=True), b], confidence, resamples)
+    allowed = [across] if isinstance(across, str) else list(across)
+    for topic in allowed:
+        inputs.one_of("across", topic, dict.fromkeys(("problems", "steps")))
+    ours, theirs = find_record(a), find_record(b)
+    if ours and theirs and (found := _incomparable(a, ours, b, theirs, allowed)):
+        raise ValueError(
+            f"cannot compare results that differ in {'; '.join(found)}. If other problems or "
+            "lengths are the point, pass across='problems' or across='steps'"
+        )
+    result = _interval([a, -b.astype(float)], confidence, resamples)
+    result = result.drop_vars([name for name in result.coords if name not in result.dims])
     return result.assign(sign=(result.low > 0).astype(int) - (result.high < 0))
+
+
+def _incomparable(
+    a: xr.DataArray, ours: Record, b: xr.DataArray, theirs: Record, across: Sequence[str]
+) -> list[str]:
+    """How two variables with the same axes are not the same measurement."""
+    one_length = "steps" not in across and not {"step", "episode"} & set(a.coords) & set(b.coords)
+    found = ours.differences(theirs, "length") if one_length else []
+    numbers = problem_numbers(ours, a), problem_numbers(theirs, b)
+    shared = {name: a.sizes[name] for own in numbers for name in own.dims[:-1]}
+    rows = (
+        own.variable.set_dims(shared | {"_behind": own.shape[-1]}).values.reshape(-1, own.shape[-1])
+        for own in numbers
+    )
+    by_code = ours.code_compares_with(theirs) and "problems" not in across
+    for left, right in zip(*rows, strict=True):
+        if "problems" not in across:
+            old, new = [ours.problems[i] for i in left], [theirs.problems[i] for i in right]
+            found += ours.problem_differences(old, theirs, new)
+        if found:
+            break
+        facts = _measurement(a, ours, left, by_code), _measurement(b, theirs, right, by_code)
+        found += named_differences(*facts) if all(facts) and not across else []
+    return found
+
+
+def _measurement(
+    values: xr.DataArray, record: Record, problems: np.ndarray, by_code: bool
+) -> dict[str, object]:
+    metric = record.runs and record.runs.metrics.get(values.attrs.get("metric", ""))
+    if not metric:
+        return {}
+    facts: dict[str, object] = {"the metric": metric.built_in}
+    if by_code:
+        facts["the metric's function"] = {metric.code[i] for i in problems}
+    if "mean_over" in values.attrs:
+        facts["errors_at: the points in the mean"] = {metric.mean_points[i] for i in problems}
+    return facts
 
 
 def value_interval(result: xr.Dataset, *, confidence: float = 0.95) -> xr.Dataset:
     """From a sweep on a log, the target policy's value: the median over seeds and an interval.
 
     Each seed learned from its own resample of the episodes, so the spread of their final values is
-    a bootstrap interval. It covers the noise of the data and of learning, but no bias, whether from
-    the features or from stopping early. A diverged seed counts as beyond both ends.
+    a bootstrap interval. Few seeds make it wider, and no less sure. It covers the noise of the data
+    and of learning, but no bias, whether from the features or from stopping early. A diverged seed
+    counts as beyond both ends.
     """
-    values = scores(result, "value_final").astype(float)
-    tail = (1 - inputs.fraction("confidence", confidence)) / 2
-    lowest = values.where(np.isfinite(values), -np.inf)
-    bounds: Any = {
-        "estimate": (values, 0.5, "lower"),
-        "low": (lowest, tail, "lower"),
-        "high": (values, 1 - tail, "higher"),
-    }
-    return xr.Dataset(
-        {
-            name: own.reduce(np.quantile, "seed", q=share, method=method)
-            for name, (own, share, method) in bounds.items()
-        }
-    )
+    return _interval([scores(result, "value_final")], confidence, resamples=1, spread=True)

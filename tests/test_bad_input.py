@@ -109,7 +109,7 @@ def test_sweep_refuses_before_any_work(changes, message, monkeypatch):
         ({"behaviour": [[1, 0]] * 4}, "target policy takes action 1 in state 0"),
         ({"target": [[0.5, 0.4]] * 4}, "target.*sum to 1"),
         ({"rewards": np.full((4, 2, 4), NAN)}, "rewards.*NaN"),
-        ({"rewards": np.zeros((4, 2))}, "rewards has shape"),
+        ({"rewards": np.zeros(4)}, "rewards has shape"),
         ({"features": np.ones((3, 2))}, "features has shape"),
         ({"features": [[1, 2], [1], [1], [1]]}, "features must be numbers"),
         ({"start": [1, 1, 0, 0]}, "start.*sum to 1"),

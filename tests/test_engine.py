@@ -10,7 +10,6 @@ from jax import lax
 
 import gtd_jax as gtd
 from gtd_jax import problems
-from gtd_jax.sweeping import grid_sweep as sweeping
 from gtd_jax.sweeping import planning, workers
 from gtd_jax.sweeping.cpu.lanes import map_lanes
 from tests.helpers import (
@@ -85,10 +84,8 @@ def test_lanes_agree_with_vmap(function, batched, lanes, x64):
 @pytest.fixture
 def plans(monkeypatch):
     """The plans of the sweeps that the test runs."""
-    made = []
-    monkeypatch.setattr(
-        sweeping, "plan", lambda *args: made.append(planning.plan(*args)) or made[-1]
-    )
+    made, plan = [], planning.plan
+    monkeypatch.setattr(planning, "plan", lambda *args: made.append(plan(*args)) or made[-1])
     return made
 
 

@@ -43,9 +43,8 @@ def test_values_match_dynamic_programming(name):
 
 def test_td_learns_taxi_with_errors_at_curve_points_only():
     problem = from_gymnasium("Taxi-v4", discount=0.5)
-    result = sweep(
-        gtd.td, problem, {"alpha": 0.05}, seeds=2, steps=200_000, metrics="rmsve", curve_points=11
-    )
+    run = {"hyper": {"alpha": 0.05}, "seeds": 2, "steps": 200_000, "metrics": "rmsve"}
+    result = sweep(gtd.td, problem, **run)
     assert result.attrs["errors_at"] == "curve_points"
     assert result.rmsve_mean.attrs["mean_over"] == "curve points"
     np.testing.assert_allclose(result.rmsve_mean, result.rmsve[:, 1:].mean("step"), rtol=1e-5)
@@ -69,8 +68,7 @@ def test_a_time_limit_truncates_and_shapes_the_visits():
 def test_control_finds_the_optimal_policy_on_cliff_walking(agent):
     env = gymnasium.make("CliffWalking-v1")
     problem = from_gymnasium(env, discount=1, features=gtd.features.one_hot(48, 4), time_limit=500)
-    hyper = {"alpha": 0.5} | ({"eta": 0.01} if "eta" in agent.params._fields else {})
-    result = sweep(agent, problem, hyper, seeds=4, episodes=1500, weights=True)
+    result = sweep(agent, problem, {"alpha": 0.5}, seeds=4, episodes=1500, weights=True)
     assert result.episode[0] > 0
     for q in result.theta.values.reshape(-1, 48, 4):
         state, total = 36, 0

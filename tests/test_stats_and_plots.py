@@ -1,12 +1,11 @@
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-import scipy.stats
 import xarray as xr
 
 import gtd_jax as gtd
 from gtd_jax import plot, stats
-from tests.helpers import ALGORITHMS, near, sweep, walk
+from tests.helpers import ALGORITHMS, sweep, walk
 
 GRID = gtd.problem_grid(walk, features="dependent", target=[0.1, 0.5, 0.9])
 HYPER = {"alpha": [0.01, 0.1, 0.3, 8.0], "eta": [0.1, 1, 4]}
@@ -62,16 +61,6 @@ def test_rerun_takes_the_chosen_settings_to_fresh_seeds(gq):
         gtd.rerun(chosen, gtd.gq, GRID, seeds=[19, 20])
     with pytest.raises(ValueError, match="swept on"):
         gtd.rerun(chosen, gtd.gq, walk())
-
-
-def test_the_interval_is_the_percentile_bootstrap():
-    values = np.random.default_rng(0).exponential(size=40)
-    ours = stats.interval(by_seed(*values), resamples=20_000)
-    theirs = scipy.stats.bootstrap(
-        [values], np.mean, method="percentile", random_state=0
-    ).confidence_interval
-    assert ours.estimate == near(values.mean())
-    np.testing.assert_allclose([ours.low, ours.high], theirs, rtol=0.02)
 
 
 def test_comparisons_are_paired():

@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from gtd_jax.algorithms.traces import Eligibility
 from gtd_jax.learner.algorithm import Algorithm, td_error
+from gtd_jax.learner.eligibility import Eligibility
+from gtd_jax.learner.params import Params, non_negative
 from gtd_jax.learner.parts import State, from_parts
+from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
+from gtd_jax.tracing.types import Weights
 
 
-def _factored(name: str, correction: Callable[[State], Any], **options: Any) -> Algorithm:
-    def theta(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _factored(name: str, correction: Callable[[State], Weights], **options: Any) -> Algorithm:
+    def theta(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
         """δφ − γφ′(φ·h), where h stands for GQ's secondary weights"""
         # h is linear in the weights, so it can be formed from their predictions at φ alone.
         predictions = State(*(x if x is None else t.phi @ x for x in state[:3]))
@@ -21,17 +24,17 @@ def _factored(name: str, correction: Callable[[State], Any], **options: Any) -> 
     )
 
 
-def _regress_target(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _regress_target(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """(r + γθ·φ′ − φ·w)φ"""
     return (t.reward + t.discount * (t.next_phi @ state.theta) - t.phi @ state.w) * t.phi
 
 
-def _regress_reward(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _regress_reward(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """(r − φ·w)φ"""
     return (t.reward - t.phi @ state.w) * t.phi
 
 
-def _regress_next_value(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _regress_next_value(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """(γθ·φ′ − φ·v)φ"""
     return (t.discount * (t.next_phi @ state.theta) - t.phi @ state.v) * t.phi
 
@@ -44,7 +47,7 @@ double_factored_gq = _factored(
     lambda state: state.w + state.v - state.theta,
     w=_regress_reward,
     v=_regress_next_value,
-    hyper={"reward_ratio": 0.5},
+    hyper={"reward_ratio": non_negative(0.5)},
     step_factors={"w": "reward_ratio"},
     label="Double-Factored GQ",
     variant=2,

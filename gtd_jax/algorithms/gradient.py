@@ -1,47 +1,48 @@
 """Gradient TD (Sutton et al. 2008, 2009) and its bootstrapped forms (Meyer, Knopp and Shen)."""
 
 import functools
-from typing import Any
 
 from gtd_jax.algorithms import traces
-from gtd_jax.algorithms.traces import Eligibility
 from gtd_jax.learner.algorithm import td_error
 from gtd_jax.learner.combinators import recompute_td_error, regularize
+from gtd_jax.learner.eligibility import Eligibility
+from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import State, from_parts
+from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
 
 
-def _average_update(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _average_update(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """ρδφ − w, so that w tends to E[ρδφ]"""
     return td_error(state.theta, t) * e.vector - state.w
 
 
-def _regress_td_error(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _regress_td_error(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """δe − (φ·w)φ, so that w tends to C⁻¹E[δe]"""
     return td_error(state.theta, t) * e.vector - (t.phi @ state.w) * t.phi
 
 
-def gradient_correction(state: State, t: Transition, e: Eligibility) -> Any:
+def gradient_correction(state: State, t: Transition, e: Eligibility) -> Features:
     """(1 − λ)(e·w)γφ′"""
     return (1 - e.next_lam) * (e.vector @ state.w) * (t.discount * t.next_phi)
 
 
-def _gtd(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _gtd(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """ρ(φ − γφ′)(φ·w)"""
     return t.rho * (t.phi @ state.w) * (t.phi - t.discount * t.next_phi)
 
 
-def _gtd2(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _gtd2(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """(φ·w)φ − (1 − λ)(e·w)γφ′"""
     return (t.phi @ state.w) * t.phi - gradient_correction(state, t, e)
 
 
-def _tdc(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _tdc(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """δe − (1 − λ)(e·w)γφ′"""
     return td_error(state.theta, t) * e.vector - gradient_correction(state, t, e)
 
 
-def _bootstrapped(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _bootstrapped(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """(φ·w)φ"""
     return (t.phi @ state.w) * t.phi
 

@@ -5,57 +5,60 @@ discounted next feature vector under the target policy and m the same under the 
 """
 
 import functools
-from typing import Any
 
 from gtd_jax.algorithms import traces
 from gtd_jax.algorithms.gradient import tdc
 from gtd_jax.algorithms.traces import Eligibility, Memory, Trace
 from gtd_jax.learner.algorithm import td_error
+from gtd_jax.learner.combinators import parts_of
+from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import Parts, State, from_parts
+from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
+from gtd_jax.tracing.types import Tree, Weights
 
 
-def _p(t: Transition) -> Any:
+def _p(t: Transition) -> Features:
     return t.discount * t.next_phi
 
 
-def _m(t: Transition) -> Any:
+def _m(t: Transition) -> Features:
     return t.discount * t.need("next_phi_behaviour")
 
 
-def _ab_theta(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _ab_theta(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """δφ − p(φ·w) + φ(m·w)"""
     return (td_error(state.theta, t) + _m(t) @ state.w) * t.phi - (t.phi @ state.w) * _p(t)
 
 
-def _ab_w(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _ab_w(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """(δ + m·w − φ·w)φ"""
     return (td_error(state.theta, t) + _m(t) @ state.w - t.phi @ state.w) * t.phi
 
 
-def _hybrid_theta(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _hybrid_theta(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """δφ − (p − m)(φ·w)"""
     return td_error(state.theta, t) * t.phi - (t.phi @ state.w) * (_p(t) - _m(t))
 
 
-def _hybrid_w(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _hybrid_w(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """(δ − φ·w)φ + (φ·w)m"""
     guess = t.phi @ state.w
     return (td_error(state.theta, t) - guess) * t.phi + guess * _m(t)
 
 
-def _tdgq_theta(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _tdgq_theta(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """(r + θ_GQ·(p − m) + θ·m − θ·φ)φ, with the inner GQ's new weights"""
     off_policy_part = state.inner.theta @ (_p(t) - _m(t))
     return (t.reward + off_policy_part + state.theta @ (_m(t) - t.phi)) * t.phi
 
 
-def _two_traces_init(params: Any, theta: Any) -> tuple[Memory | None, Memory | None] | None:
+def _two_traces_init(params: Params, theta: Weights) -> tuple[Memory | None, Memory | None] | None:
     memory = traces.empty_memory(params.lam, theta)
     return memory and (memory, memory)
 
 
-def _two_traces(params: Any, state: State, t: Transition) -> tuple[Eligibility, Any]:
+def _two_traces(params: Params, state: State, t: Transition) -> tuple[Eligibility, Tree]:
     """The standard trace e, and e_b, the same without importance ratios"""
     memories = state.trace or (None, None)
     (e, memory), (e_b, memory_b) = (
@@ -65,12 +68,12 @@ def _two_traces(params: Any, state: State, t: Transition) -> tuple[Eligibility, 
     return e._replace(extra=e_b.vector), memory and (memory, memory_b)
 
 
-def _htd_theta(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _htd_theta(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """δe + (φ − p)((e − e_b)·w)"""
     return td_error(state.theta, t) * e.vector + ((e.vector - e.extra) @ state.w) * (t.phi - _p(t))
 
 
-def _htd_w(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _htd_w(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """δe − (φ − p)(e_b·w)"""
     return td_error(state.theta, t) * e.vector - (e.extra @ state.w) * (t.phi - _p(t))
 
@@ -80,13 +83,17 @@ _hybrid = functools.partial(from_parts, values="action", family="hybrid")
 hybrid_gq = _hybrid("hybrid_gq", theta=_hybrid_theta, w=_hybrid_w, label="Hybrid-GQ")
 ab = _hybrid("ab", theta=_ab_theta, w=_ab_w, label="AB", variant=2)
 tdgq = _hybrid(
-    "tdgq", theta=_tdgq_theta, inner=Parts(tdc.parts.directions), label="TDGQ", variant=4
+    "tdgq",
+    theta=_tdgq_theta,
+    inner=Parts(parts_of(tdc, "tdgq").directions),
+    label="TDGQ",
+    variant=4,
 )
 htd = _hybrid(
     "htd",
     theta=_htd_theta,
     w=_htd_w,
-    trace=Trace("hybrid", _two_traces_init, _two_traces, {"lam": None}),
+    trace=Trace("hybrid", _two_traces_init, _two_traces, traces.LAM),
     values="state",
     label="HTD",
     variant=6,

@@ -1,19 +1,19 @@
 """Bellman residual minimisation (Baird 1995)."""
 
-from typing import Any
-
-from gtd_jax.algorithms.traces import Eligibility
 from gtd_jax.learner.algorithm import td_error
+from gtd_jax.learner.eligibility import Eligibility
+from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import State, from_parts
+from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
 
 
-def _single(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _single(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """ρδ(φ − γφ′), which descends the mean squared TD error"""
     return t.rho * td_error(state.theta, t) * (t.phi - t.discount * t.next_phi)
 
 
-def _double(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _double(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """ρδ(φ − γ₂φ′₂) with an independent second successor, which descends the MSBE"""
     second = t.discount_sampled * t.need("next_phi_sampled")
     return t.rho * td_error(state.theta, t) * (t.phi - second)

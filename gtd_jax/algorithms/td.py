@@ -1,21 +1,22 @@
 """Semi-gradient TD: one direction, with five kinds of trace. Sarsa samples its bootstrap."""
 
 import functools
-from typing import Any
 
 from gtd_jax.algorithms import traces
-from gtd_jax.algorithms.traces import Eligibility
 from gtd_jax.learner.algorithm import td_error
+from gtd_jax.learner.eligibility import Eligibility
+from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import State, from_parts
+from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
 
 
-def _td(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _td(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """δe (Sutton 1988)"""
     return td_error(state.theta, t) * e.vector
 
 
-def _sarsa(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _sarsa(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """(r + γ θ·φ(s′, a′) − θ·φ)φ, which evaluates the behaviour policy"""
     return td_error(state.theta, t.replace(next_phi=t.need("next_phi_sampled"))) * t.phi
 

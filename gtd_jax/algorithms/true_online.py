@@ -3,7 +3,7 @@
 The paper's traces e and e_w carry their step sizes; here they are kept divided by them.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -11,33 +11,36 @@ from gtd_jax.algorithms import traces
 from gtd_jax.algorithms.gradient import gradient_correction
 from gtd_jax.algorithms.traces import Eligibility, Trace
 from gtd_jax.learner.algorithm import td_error
+from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import State, from_parts
+from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
+from gtd_jax.tracing.types import Scalar, Weights
 
 
 class DutchMemory(NamedTuple):
-    e: Any
-    e_gradient: Any
-    e_w: Any
-    theta: Any
-    discount: Any
-    rho: Any
+    e: Features
+    e_gradient: Features
+    e_w: Features
+    theta: Weights
+    discount: Scalar
+    rho: Scalar
 
 
 class DutchTraces(NamedTuple):
-    e: Any
-    e_w: Any
-    value_change: Any  # (θ − θ₋)·φ
+    e: Features
+    e_w: Features
+    value_change: Scalar  # (θ − θ₋)·φ
 
 
-def _init(params: Any, theta: Any) -> DutchMemory | None:
+def _init(params: Params, theta: Weights) -> DutchMemory | None:
     if params.lam is None:
         return None
     vector, scalar = jnp.zeros_like(theta), jnp.zeros((), theta.dtype)
     return DutchMemory(vector, vector, vector, theta, scalar, scalar)
 
 
-def _step(params: Any, state: State, t: Transition) -> tuple[Eligibility, DutchMemory | None]:
+def _step(params: Params, state: State, t: Transition) -> tuple[Eligibility, DutchMemory | None]:
     """With k = g₋λ:
 
     e = ρ(ke + (1 − αρk e·φ)φ)
@@ -60,14 +63,14 @@ def _step(params: Any, state: State, t: Transition) -> tuple[Eligibility, DutchM
     )
 
 
-def _theta(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _theta(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """δe + (e − ρφ)((θ − θ₋)·φ) − (1 − λ)(e_g·w)γφ′"""
     dutch = e.extra
     online = dutch.value_change * (dutch.e - t.rho * t.phi)
     return td_error(state.theta, t) * dutch.e + online - gradient_correction(state, t, e)
 
 
-def _w(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+def _w(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
     """ρδe_w − (φ·w)φ"""
     return t.rho * td_error(state.theta, t) * e.extra.e_w - (t.phi @ state.w) * t.phi
 
@@ -76,7 +79,7 @@ true_online_tdc = from_parts(
     "true_online_tdc",
     theta=_theta,
     w=_w,
-    trace=Trace("dutch", _init, _step, {"lam": None}, "state", holds_step_size=True),
+    trace=Trace("dutch", _init, _step, traces.LAM, "state", holds_step_size=True),
     label="True online TDC",
     family="tdc",
     variant=2,

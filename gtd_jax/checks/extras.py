@@ -1,10 +1,10 @@
 """Optional dependencies."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 
-def require(package: str) -> Any:
+def require(package: str) -> ModuleType:
     """Import the package behind the extra of the same name, or say how to get it."""
     try:
         return importlib.import_module(package)

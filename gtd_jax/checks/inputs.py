@@ -1,67 +1,75 @@
 """Checks on what callers pass in. Each error names the argument and the cause."""
 
-import os
 import reprlib
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 
+T = TypeVar("T")
 PROBABILITY_TOLERANCE = 1e-5  # admits probabilities that were rounded to float32
 
 
-def numbers(name: str, value: Any, *, infinite: bool = False) -> np.ndarray:
-    """`value` as a float64 array without NaN, and without infinity unless that is allowed."""
+def floats(name: str, value: object) -> np.ndarray:
+    """`value` as a float64 array of its own."""
     try:
         array = np.asarray(value)
         if array.dtype.kind in "USc" or value is None:
             raise TypeError
-        array = array.astype(np.float64)
+        return array.astype(np.float64)
     except (TypeError, ValueError):
         raise ValueError(
             f"{name} must be numbers of one regular shape, got {reprlib.repr(value)}"
         ) from None
+
+
+def numbers(name: str, value: object, *, infinite: bool = False) -> np.ndarray:
+    """`value` as a float64 array without NaN, and without infinity unless that is allowed."""
+    array = floats(name, value)
     refuse(name, array, np.isnan(array), "must not be NaN")
     if not infinite:
         refuse(name, array, np.isinf(array), "must be finite")
     return array
 
 
-def refuse(name: str, array: np.ndarray, bad: np.ndarray, rule: str) -> None:
-    """Raise for the first entry of `array` that is `bad`."""
+def refuse(
+    name: str, array: np.ndarray, bad: np.ndarray, rule: str, rows: np.ndarray | None = None
+) -> None:
+    """Raise for the first entry of `array` that is `bad`. `rows` are the caller's row numbers."""
     if bad.any():
         index = tuple(int(i) for i in np.argwhere(bad)[0])
-        place = f"{name}{list(index)}" if index else name
+        shown = list(index) if rows is None else [int(rows[index[0]]), *index[1:]]
+        place = f"{name}{shown}" if index else name
         raise ValueError(f"{name} {rule}, but {place} is {array[index]:.9g}")
 
 
-def unit_interval(name: str, value: Any) -> np.ndarray:
+def unit_interval(name: str, value: object) -> np.ndarray:
     """Numbers in [0, 1]."""
     array = numbers(name, value)
     refuse(name, array, (array < 0) | (array > 1), "must lie in [0, 1]")
     return array
 
 
-def fraction(name: str, value: Any) -> float:
+def fraction(name: str, value: object) -> float:
     """One number in [0, 1]."""
     return float(shaped(name, unit_interval(name, value), ()))
 
 
-def non_negative(name: str, value: Any, *, infinite: bool = False) -> np.ndarray:
+def non_negative(name: str, value: object) -> np.ndarray:
     """Numbers that are at least 0."""
-    array = numbers(name, value, infinite=infinite)
+    array = numbers(name, value)
     refuse(name, array, array < 0, "must not be negative")
     return array
 
 
-def positive(name: str, value: Any) -> np.ndarray:
+def positive(name: str, value: object) -> np.ndarray:
     """Finite numbers above 0."""
     array = numbers(name, value)
     refuse(name, array, array <= 0, "must be positive")
     return array
 
 
-def flags(name: str, value: Any) -> np.ndarray:
+def flags(name: str, value: object) -> np.ndarray:
     """Booleans, which may be written as 0 and 1."""
     array = numbers(name, value)
     refuse(name, array, (array != 0) & (array != 1), "must be a mask of True and False")
@@ -76,7 +84,7 @@ def shaped(name: str, array: np.ndarray, *shapes: tuple[int, ...]) -> np.ndarray
     return array
 
 
-def distributions(name: str, array: np.ndarray, unused: Any = False) -> np.ndarray:
+def distributions(name: str, array: np.ndarray, unused: np.ndarray | bool = False) -> np.ndarray:
     """Probabilities along the last axis. Rows marked `unused` may hold anything."""
     array = np.where(np.expand_dims(unused, -1), 1 / array.shape[-1], array)
     refuse(name, array, array < 0, "holds probabilities, which must not be negative")
@@ -90,7 +98,7 @@ def distributions(name: str, array: np.ndarray, unused: Any = False) -> np.ndarr
     return array / totals[..., None]
 
 
-def count(name: str, value: Any, least: int = 1, most: int = 2**31 - 2) -> int:
+def count(name: str, value: object, least: int = 1, most: int = 2**31 - 2) -> int:
     """A whole number within bounds; `1e6` counts as one."""
     array = np.asarray(value)
     if array.ndim or array.dtype.kind not in "iuf" or not np.isfinite(array) or array % 1:
@@ -101,27 +109,15 @@ def count(name: str, value: Any, least: int = 1, most: int = 2**31 - 2) -> int:
     return int(array)
 
 
-def one_of(name: str, value: Any, options: Mapping[str, Any]) -> Any:
+def one_of(name: str, value: object, options: Mapping[str, T]) -> T:
     """The option that `value` names."""
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(map(repr, options))}")
     return options[value]
 
 
-def function(name: str, value: Any) -> Callable[..., Any]:
+def function(name: str, value: T) -> T:
     """Something that can be called."""
     if not callable(value):
         raise ValueError(f"{name} must be a function, got {value!r}")
     return value
-
-
-def fits_memory(size: float, what: str, remedy: str) -> None:
-    """Refuse something of more bytes than half the memory: working with it takes the rest."""
-    if not hasattr(os, "sysconf"):
-        return
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if size > memory / 2:
-        raise ValueError(
-            f"{what} would take {size / 1e9:,.1f} GB of memory, "
-            f"and this machine has {memory / 1e9:.1f} GB. {remedy}"
-        )

@@ -1,7 +1,7 @@
 """Tunes hyper-parameters by gradient descent through whole runs."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,10 +14,13 @@ from gtd_jax import stats
 from gtd_jax.agents import Agent
 from gtd_jax.checks import axes, inputs
 from gtd_jax.learner.algorithm import Algorithm
-from gtd_jax.learner.params import UNIT_INTERVAL
+from gtd_jax.problems.grid import Problems
+from gtd_jax.running import measures
 from gtd_jax.sweeping.grid_sweep import sweep
 from gtd_jax.sweeping.one_call import run_grid
-from gtd_jax.sweeping.study import read_seeds, read_settings
+from gtd_jax.sweeping.settings import Seeds, read_seeds, read_settings
+from gtd_jax.tracing import flags
+from gtd_jax.tracing.types import Array, Numbers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,10 +34,10 @@ class Tuning:
         interval: Its 95% interval.
         result: The sweep on those fresh seeds.
         history: Over `iteration` and `start`: the hyper-parameters, and the `score` on the seeds
-            that were tuned on, which is inf where a run diverged.
+            that were tuned on, which is infinite where a run diverged.
     """
 
-    setting: dict[str, Any]
+    setting: dict[str, object]
     params: Any
     score: float
     interval: tuple[float, float]
@@ -42,20 +45,22 @@ class Tuning:
     history: xr.Dataset = dataclasses.field(repr=False)
 
 
+@flags.with_plain_arithmetic
+@flags.quiet_overflow()
 def tune(
     algorithm: Algorithm,
-    problem_or_grid: Any,
-    starts: Mapping[str, Any],
+    problem_or_grid: Problems,
+    starts: Mapping[str, Numbers],
     *,
-    seeds: Any,
+    seeds: Seeds,
     steps: int | None = None,
     episodes: int | None = None,
-    fixed: Mapping[str, Any] | None = None,
-    metric: Any = "rmspbe",
+    fixed: Mapping[str, object] | None = None,
+    metric: measures.OneMetric = "rmspbe",
     iterations: int = 100,
-    optimizer: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
 ) -> Tuning:
-    """Minimise a metric's mean over runs, seeds and problems, by descent on log hyper-parameters.
+    """Optimise a metric's mean over runs, seeds and problems, by descent on log hyper-parameters.
 
     Args:
         algorithm: Any but an agent, whose choices of action have no gradient.
@@ -66,7 +71,7 @@ def tune(
         steps: The length of a run. Pass this or `episodes`.
         episodes: The length of a run.
         fixed: Hyper-parameters that are not tuned.
-        metric: A name or a function; lower is better.
+        metric: A name or a `Metric`, which must have a direction, or a function to minimise.
         iterations: Of descent.
         optimizer: An optax optimiser. Default: Adam with a rate that decays from 0.2.
     """
@@ -75,32 +80,49 @@ def tune(
     if not starts or (both := set(starts) & set(fixed or {})):
         raise ValueError(f"{both} cannot be both tuned and fixed" if starts else "starts is empty")
     held = {name: axes.fixed(value) for name, value in (fixed or {}).items()}
-    settings, seeds = read_settings(algorithm, {**starts, **held}), read_seeds(seeds)
-    values = settings.take(np.arange(settings.count))
+    settings, numbers = read_settings(algorithm, {**starts, **held}), read_seeds(seeds)
+    if integers := [name for name in starts if algorithm.hyper[name].integer]:
+        raise ValueError(f"{integers[0]} is an integer, which has no gradient; sweep it")
+    (measure,) = measures.resolve([metric])
+    if measure.better is None and measure.built_in:
+        raise ValueError(
+            f"the metric {measure.name!r} has no direction; say whether higher or lower is better "
+            "with gtd.Metric"
+        )
+    sign, values = -1 if measure.better == "higher" else 1, next(settings.batches()).numeric
     points = np.log(np.stack([inputs.positive(name, values.get(name)) for name in starts], axis=-1))
     iterations = inputs.count("iterations", iterations)
     optimizer = optimizer or optax.adam(
         optax.cosine_decay_schedule(0.2, iterations, 0.05), b1=0.7, b2=0.9
     )
-    run: Any = {"steps": steps, "episodes": episodes, "metrics": {"score": metric}}
+    run: dict[str, Any] = {"steps": steps, "episodes": episodes, "metrics": {"score": metric}}
 
-    def score(point: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def score(point: Array) -> tuple[Array, Array]:
         hyper = held | dict(zip(starts, jnp.exp(point), strict=True))
-        grid = run_grid(algorithm, problem_or_grid, hyper, seeds=seeds, curve_points=0, **run)
-        return (grid.mean["score"].mean(),) * 2
+        grid = run_grid(algorithm, problem_or_grid, hyper, seeds=numbers, curve_points=0, **run)
+        return (sign * grid.mean["score"].mean(),) * 2
 
-    ceiling = np.array([0 if name in UNIT_INTERVAL else np.inf for name in starts])
-    path, scores = jax.device_get(_descend(score, points, ceiling, optimizer, iterations))
+    declared = [algorithm.hyper[name] for name in starts]
+    with np.errstate(divide="ignore"):
+        bounds = np.log([(max(0, own.at_least, own.above or 0), own.at_most) for own in declared]).T
+    path, scores, sound = jax.device_get(_descend(score, points, bounds, optimizer, iterations))
     if np.isinf(scores).all():
         raise ValueError(f"all starts of {algorithm.name} diverged, however far they backed off")
+    if not sound.any():
+        raise ValueError(
+            f"every gradient through {algorithm.name} was NaN, infinite or 0, so nothing was "
+            "tuned. Look for a root, a norm or a rounding at 0 in the update, or sweep it"
+        )
     best = path[np.unravel_index(scores.argmin(), scores.shape)]
     tuned = dict(zip(starts, np.exp(best).tolist(), strict=True))
 
-    run["metrics"], fresh = [metric], seeds.max() + 1 + np.arange(len(seeds))
+    run["metrics"], fresh = [metric], numbers.max() + 1 + np.arange(len(numbers))
     result = sweep(algorithm, problem_or_grid, tuned | held, seeds=fresh, progress=False, **run)
     per_seed = stats.scores(result)
     report = stats.interval(per_seed.mean([name for name in per_seed.dims if name != "seed"]))
-    trail = {"score": scores} | dict(zip(starts, np.moveaxis(np.exp(path), -1, 0), strict=True))
+    trail = {"score": sign * scores} | dict(
+        zip(starts, np.moveaxis(np.exp(path), -1, 0), strict=True)
+    )
     setting = tuned | dict(fixed or {})
     return Tuning(
         setting,
@@ -112,10 +134,20 @@ def tune(
     )
 
 
-def _descend(score: Any, points: Any, ceiling: Any, optimizer: Any, iterations: int) -> Any:
-    """The points visited, [iterations, starts, hyper-parameters], and their scores."""
+_State = tuple[Array, Array, optax.OptState]
+_Trail = tuple[Array, Array, Array]
 
-    def step(state: Any, _: None) -> tuple[Any, Any]:
+
+def _descend(
+    score: Callable[[Array], tuple[Array, Array]],
+    points: np.ndarray,
+    bounds: np.ndarray,
+    optimizer: optax.GradientTransformation,
+    iterations: int,
+) -> _Trail:
+    """The points visited, [iterations, starts, d], their scores, and which had a gradient."""
+
+    def step(state: _State, _: None) -> tuple[_State, _Trail]:
         point, safe, moments = state
         # Forward mode: there are few inputs, and it needs no memory of the run.
         gradient, value = jax.jacfwd(score, has_aux=True)(point)
@@ -126,10 +158,14 @@ def _descend(score: Any, points: Any, ceiling: Any, optimizer: Any, iterations: 
             slope / jnp.maximum(1, jnp.abs(slope).max()), moments, point
         )
         retreat = jnp.where(jnp.isnan(safe), point - jnp.log(2.0), (point + safe) / 2)
-        following = jnp.minimum(jnp.where(sound, point + change, retreat), ceiling)
-        return (following, jnp.where(sound, point, safe), moments), (point, value)
+        following = jnp.clip(jnp.where(sound, point + change, retreat), *bounds)
+        return (following, jnp.where(sound, point, safe), moments), (
+            point,
+            value,
+            sound & gradient.any(),
+        )
 
-    def descend(point: Any) -> Any:
+    def descend(point: Array) -> _Trail:
         start = point, jnp.full_like(point, jnp.nan), optimizer.init(point)
         return jax.lax.scan(step, start, length=iterations)[1]
 

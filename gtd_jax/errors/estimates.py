@@ -1,56 +1,98 @@
-"""Errors estimated from held-out transitions, for problems without a model."""
+"""Errors estimated from held-out transitions, for problems without a model.
 
-from typing import Any
+Sparse features stay sparse. What is dense is square, with a side of the samples or of the features
+that they use, whichever are fewer.
+"""
 
 import numpy as np
 
-from gtd_jax.errors.quadratic import RANK_TOLERANCE, Quadratic, least_squares, projected_errors
-from gtd_jax.learner.sparse import Sparse
+from gtd_jax.checks.machine import fits_memory
+from gtd_jax.errors.quadratic import (
+    RANK_TOLERANCE,
+    Quadratic,
+    as_matrix,
+    column_lengths,
+    from_matrix,
+    least_squares,
+    on_columns,
+)
+from gtd_jax.learner.sparse import Features, Sparse
 from gtd_jax.learner.transition import Transition
+from gtd_jax.tracing.types import Scalar
 
 NO_RMSBE = "it cannot be estimated from single transitions; use rmspbe"
+_ZERO = np.float64(0)
 
 
-def _matrix(features: Any) -> Any:
+def _matrix(features: Features) -> np.ndarray:
     """[m, n] features in float64, as a SciPy array if they are sparse."""
-    if not isinstance(features, Sparse):
-        return np.asarray(features, np.float64)
-    from scipy.sparse import coo_array  # slow to import, and only needed here
-
-    rows = np.indices(features.values.shape)[0].ravel()
-    entries = np.asarray(features.values, np.float64).ravel(), (rows, np.ravel(features.indices))
-    return coo_array(entries, shape=features.shape).tocsr()
+    return as_matrix(features) if isinstance(features, Sparse) else np.asarray(features, np.float64)
 
 
-def _array(matrix: Any) -> np.ndarray:
+def _array(matrix: np.ndarray) -> np.ndarray:
     return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
 
 
-def _scaled(rows: Any, scale: Any) -> Any:
-    product = rows * np.broadcast_to(np.asarray(scale, np.float64), rows.shape[:1])[:, None]
+def _times(matrix: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    product = matrix * scale
     return product if isinstance(product, np.ndarray) else product.tocsr()
+
+
+def _per_row(value: Scalar, samples: int) -> np.ndarray:
+    return np.broadcast_to(np.asarray(value, np.float64), samples)[:, None]
+
+
+def _used(matrix: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(abs(matrix).sum(axis=0))
+
+
+def _spectrum(gram: np.ndarray, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
+    """The singular values that count, and their vectors as rows."""
+    squares, basis = np.linalg.eigh(_array(gram))
+    kept = squares > tolerance**2 * squares.max(initial=0)
+    return np.sqrt(squares[kept]), basis[:, kept].T
+
+
+def _error(factor: np.ndarray, rows: np.ndarray, target: np.ndarray) -> Quadratic:
+    """‖factor (rows θ − target)‖², in the form that is cheaper to evaluate."""
+    offset, bound = factor @ target, max(1, len(factor))
+    if isinstance(rows, np.ndarray):
+        return least_squares(factor @ rows, offset, bound)
+    size, columns = rows.shape[1], _used(rows)
+    if len(columns) > 2 * rows.shape[0]:
+        return Quadratic(factor, offset, _ZERO, from_matrix(rows))
+    if 2 * len(columns) > size or not len(columns):
+        columns = np.arange(size)
+    return on_columns(least_squares(factor @ rows[:, columns], offset, bound), columns, size)
 
 
 def projected_estimates(t: Transition) -> dict[str, Quadratic]:
     """The MSPBE and the NEU, with A, b and C averaged over m stacked transitions."""
-    samples = len(t.reward)
-    weight = np.asarray(t.rho, np.float64) / np.sqrt(samples)
+    samples = np.size(t.reward)
+    weight = _per_row(t.rho, samples) / np.sqrt(samples)
     phi = _matrix(t.phi)
-    residual = _scaled(phi - _scaled(_matrix(t.next_phi), t.discount), weight)
-    reward = weight * np.asarray(t.reward, np.float64)
-    phi = phi[:, np.flatnonzero(abs(phi).sum(axis=0))] / np.sqrt(samples)
+    residual = _times(phi - _times(_matrix(t.next_phi), _per_row(t.discount, samples)), weight)
+    reward = weight[:, 0] * np.asarray(t.reward, np.float64)
+    phi = phi[:, _used(phi)] / np.sqrt(samples)
+    side, lengths = min(phi.shape), column_lengths(phi)
+    fits_memory(48 * side**2, f"estimates with {phi.shape[1]:,} features", "Lower samples")
+    unit = _times(phi, 1 / lengths)
 
-    by_sample = samples < phi.shape[1]  # the smaller Gram matrix has the same singular values
-    squares, basis = np.linalg.eigh(_array(phi @ phi.T if by_sample else phi.T @ phi))
-    kept = squares > RANK_TOLERANCE**2 * squares.max(initial=0)
-    strengths, project = np.sqrt(squares[kept]), basis[:, kept].T
-    if not by_sample:
-        project, residual, reward = project / strengths[:, None], phi.T @ residual, phi.T @ reward
-    return projected_errors(strengths, project @ residual, project @ reward, max(1, len(strengths)))
+    if samples < phi.shape[1]:  # the smaller Gram matrix has the same singular values
+        _, project = _spectrum(unit @ unit.T, RANK_TOLERANCE)
+        strengths, basis = _spectrum(phi @ phi.T, 0)
+        spread = strengths[:, None] * basis
+    else:
+        strengths, basis = _spectrum(unit.T @ unit, RANK_TOLERANCE)
+        project, spread = basis / strengths[:, None], np.diag(lengths)
+        residual, reward = _times(unit.T @ residual, np.float64(1)), unit.T @ reward
+    return {"rmspbe": _error(project, residual, reward), "neu": _error(spread, residual, reward)}
 
 
-def value_estimate(phi: Any, returns: Any) -> Quadratic:
+def value_estimate(phi: Features, returns: np.ndarray) -> Quadratic:
     """The MSVE, from m feature vectors and the target policy's Monte Carlo returns from there."""
     root = np.sqrt(len(returns))
-    returns = np.asarray(returns, np.float64)
-    return least_squares(_array(_matrix(phi)) / root, returns / root, len(returns))
+    rows, target = _matrix(phi) / root, np.asarray(returns, np.float64) / root
+    if isinstance(phi, Sparse) and phi.size**2 > phi.values.size:
+        return Quadratic(None, target, _ZERO, from_matrix(rows))
+    return least_squares(_array(rows), target, len(returns))

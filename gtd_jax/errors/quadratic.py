@@ -1,15 +1,22 @@
-"""Errors of linear weights, factored once on the host in float64."""
+"""Squared errors of linear weights, factored once on the host in float64."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-# Singular values of √D Φ below this share of the largest count as 0. Rounding dependent features
-# to float32 leaves about 1e-7 there, so they stay dependent.
+from gtd_jax.checks.machine import fits_memory
+from gtd_jax.learner.sparse import Sparse
+from gtd_jax.tracing.types import Array, Weights
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+# With each feature scaled to length 1, singular values of √D Φ below this share of the largest
+# count as 0. Rounding dependent features to float32 leaves about 1e-7, so they stay dependent.
 RANK_TOLERANCE = 1e-6
 _TRIANGULAR_UP_TO = 32
 
@@ -17,19 +24,82 @@ _TRIANGULAR_UP_TO = 32
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quadratic:
-    """‖factor θ − offset‖² + floor: a sum of squares, which rounding cannot make negative.
+    """‖factor · inputs · θ − offset‖² + floor, which rounding cannot make negative.
 
     With many predictions, every array has a leading axis for them.
+
+    Attributes:
+        factor: [rows, m], or None for the identity.
+        offset: [rows].
+        floor: Scalar.
+        inputs: [m, n], or None for the identity. It keeps sparse features sparse.
+        triangular: The factor is small and upper triangular.
     """
 
-    factor: Any  # [rows, n]
-    offset: Any  # [rows]
-    floor: Any
+    factor: Array | None
+    offset: Array
+    floor: Array
+    inputs: Sparse | None = None
     triangular: bool = dataclasses.field(default=False, metadata={"static": True})
 
-    def __call__(self, theta: Any) -> jax.Array:
-        gap = jnp.einsum("...ij,...j->...i", self.factor, theta, precision="highest") - self.offset
+    def __call__(self, theta: Weights) -> Array:
+        if self.inputs is not None:
+            take = jnp.vectorize(
+                lambda i, v, x: (v * x[i]).sum(-1), signature="(m,k),(m,k),(n)->(m)"
+            )
+            theta = take(self.inputs.indices, self.inputs.values, theta)
+        if self.factor is not None:
+            theta = jnp.einsum("...ij,...j->...i", self.factor, theta, precision="highest")
+        gap = theta - self.offset
         return jnp.einsum("...i,...i->...", gap, gap, precision="highest") + self.floor
+
+    @property
+    def entries(self) -> int:
+        """Of factor · inputs, were it dense."""
+        if self.inputs is not None:
+            return self.offset.size * self.inputs.size
+        return np.size(self.factor)
+
+    def matrix(self) -> np.ndarray:
+        """factor · inputs as one array, for an error of one prediction."""
+        if self.inputs is None:
+            return np.asarray(self.factor)
+        size = 8 * len(self.offset) * self.inputs.size
+        fits_memory(size, "the error as a dense matrix", "Use fewer features")
+        rows = as_matrix(self.inputs)
+        return rows.toarray() if self.factor is None else self.factor @ rows
+
+
+def as_matrix(features: Sparse) -> "csr_array":
+    """[..., n] sparse features as SciPy's, with the leading axes flattened, in float64."""
+    from scipy.sparse import coo_array  # slow to import, and only needed here
+
+    values = np.asarray(features.values, np.float64).reshape(-1, features.values.shape[-1])
+    entries = values.ravel(), (np.indices(values.shape)[0].ravel(), np.ravel(features.indices))
+    return coo_array(entries, shape=(len(values), features.size)).tocsr()
+
+
+def from_matrix(matrix: "csr_array") -> Sparse:
+    """The inverse of `as_matrix`, with rows padded by zeros."""
+    counts = np.diff(matrix.indptr)
+    filled = np.arange(max(1, counts.max(initial=0))) < counts[:, None]
+    indices, values = np.zeros(filled.shape, np.int32), np.zeros(filled.shape)
+    indices[filled], values[filled] = matrix.indices, matrix.data
+    return Sparse(indices, values, matrix.shape[1])
+
+
+def on_columns(error: Quadratic, columns: np.ndarray, size: int) -> Quadratic:
+    """An error of some of the weights, as one of all `size`."""
+    if len(columns) == size:
+        return error
+    chosen = Sparse(columns.astype(np.int32)[:, None], np.ones((len(columns), 1)), size)
+    return dataclasses.replace(error, inputs=chosen, triangular=False)
+
+
+def column_lengths(matrix: np.ndarray) -> np.ndarray:
+    """What to divide columns by, so that a rank does not depend on the features' units."""
+    lengths = np.sqrt(np.asarray((matrix * matrix).sum(axis=0)))
+    return np.where(lengths > 0, lengths, 1)
 
 
 def least_squares(matrix: np.ndarray, target: np.ndarray, rows: int) -> Quadratic:
@@ -41,57 +111,39 @@ def least_squares(matrix: np.ndarray, target: np.ndarray, rows: int) -> Quadrati
         both = np.asarray(np.linalg.qr(both, mode="r"))
         both, floor = both[:n], np.sum(both[n:, n] ** 2)
     both = np.pad(both, ((0, min(rows, n) - len(both)), (0, 0)))
-    return Quadratic(
-        both[:, :n].copy(), both[:, n].copy(), np.float64(floor), n <= _TRIANGULAR_UP_TO
-    )
+    factor, offset = both[:, :n].copy(), both[:, n].copy()
+    return Quadratic(factor, offset, np.float64(floor), triangular=n <= _TRIANGULAR_UP_TO)
 
 
 def stacked(errors: Sequence[Quadratic]) -> Quadratic:
     """The errors of many predictions as one, without the rows that their ranks make needless."""
     reduced = []
     for error in errors:
-        basis, strengths, _ = np.linalg.svd(error.factor, full_matrices=False)
+        factor = np.asarray(error.factor)
+        basis, strengths, _ = np.linalg.svd(factor / column_lengths(factor), full_matrices=False)
         basis = basis[:, strengths > 1e-13 * strengths[0]]
         rest = error.offset - basis @ (basis.T @ error.offset)
-        reduced.append((basis.T @ error.factor, basis.T @ error.offset, error.floor + rest @ rest))
-    rows = max(1, *(len(offset) for _, offset, _ in reduced))
+        reduced.append((basis.T @ factor, basis.T @ error.offset, error.floor + rest @ rest))
+    rows, inputs = max(1, *(len(offset) for _, offset, _ in reduced)), errors[0].inputs
     members = [
-        dataclasses.replace(least_squares(factor, offset, rows), floor=floor)
+        dataclasses.replace(least_squares(factor, offset, rows), floor=floor, inputs=inputs)
         for factor, offset, floor in reduced
     ]
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *members)
+    together = jax.tree.map(lambda *leaves: np.stack(leaves), *members)
+    return dataclasses.replace(together, triangular=errors[0].triangular)
 
 
-def projected_errors(
-    strengths: np.ndarray, matrix: np.ndarray, target: np.ndarray, rows: int
-) -> dict[str, Quadratic]:
-    """The MSPBE and the NEU.
-
-    With √D Φ = UΣVᵀ cut to its rank, pass the diagonal of Σ, Uᵀ√D(Φ − γPΦ) and Uᵀ√D r.
-    """
-    return {
-        "rmspbe": least_squares(matrix, target, rows),
-        "neu": least_squares(strengths[:, None] * matrix, strengths * target, rows),
-    }
-
-
-def exact_errors(
-    weights: np.ndarray,
-    phi: np.ndarray,
-    next_phi: np.ndarray,
-    reward: np.ndarray,
-    values: np.ndarray | None,
-) -> dict[str, Quadratic]:
-    """Every error, from a row per state or pair of D, Φ, γPΦ, r and, if they exist, the values."""
-    rows, seen = len(weights), weights > 0
-    root = np.sqrt(weights[seen])
-    features, reward = root[:, None] * phi[seen], root * reward[seen]
-    residual = features - root[:, None] * next_phi[seen]
-    basis, strengths, _ = np.linalg.svd(features, full_matrices=False)
-    kept = strengths > RANK_TOLERANCE * strengths[0]
-    project = basis[:, kept].T
-    errors = projected_errors(strengths[kept], project @ residual, project @ reward, rows)
-    errors["rmsbe"] = least_squares(residual, reward, rows)
-    if values is not None:
-        errors["rmsve"] = least_squares(features, root * values[seen], rows)
-    return errors
+def shortest_root(error: Quadratic) -> np.ndarray | None:
+    """The shortest θ at which an error of one prediction is 0, or None if it never is."""
+    factor, offset = np.asarray(error.factor), np.asarray(error.offset)
+    lengths = column_lengths(factor)
+    left, strengths, right = np.linalg.svd(factor / lengths, full_matrices=False)
+    kept = strengths > 1e-12 * strengths[0]
+    reached = left[:, kept].T @ offset
+    if np.linalg.norm(left[:, kept] @ reached - offset) > 1e-6 * np.linalg.norm(offset):
+        return None
+    # The shortest solution lies in the span of the rows. QR is accurate with the longest first.
+    order = np.argsort(-lengths)
+    span, triangle = np.linalg.qr((right[kept] * lengths).T[order])
+    theta = (span @ np.linalg.solve(triangle.T, reached / strengths[kept]))[np.argsort(order)]
+    return theta if error.inputs is None else theta @ as_matrix(error.inputs)

@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +12,21 @@ from jax.flatten_util import ravel_pytree
 
 from gtd_jax.agents import Agent
 from gtd_jax.exact.chain import Chain, Kinds, count_kinds, enumerate_steps
-from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.learner.sparse import densify
+from gtd_jax.learner.transition import Transition
+from gtd_jax.problems.acting import Outcome
 from gtd_jax.problems.finite.mdp import FiniteProblem
-from gtd_jax.running import preparing
-from gtd_jax.running.loop import Job
-from gtd_jax.running.probing import Findings, depends_on, reads, signature
+from gtd_jax.running import fitting
+from gtd_jax.running.job import Job, Numeric
+from gtd_jax.running.options import Setting
+from gtd_jax.running.probing import Findings
+from gtd_jax.tracing import flags
+from gtd_jax.tracing.dtypes import signature
+from gtd_jax.tracing.jaxprs import depends_on
+from gtd_jax.tracing.types import Array, Scalar, Tree
 
+_Update = Callable[[Array, Kinds], Array]
 _MOST_ENTRIES = 2**26  # of the maps, or of the moments on their way along the edges
 _MOST_OPERATIONS = 2 * 10**9  # for one step of the second moments
 
@@ -52,14 +59,14 @@ class Linearizer:
     def __init__(
         self,
         algorithm: Algorithm,
-        params: Any,
-        problem: Any,
+        setting: Setting,
+        problem: object,
         second_moments: bool,
-        fitted: Any = None,
+        fitted: dict[Hashable, Findings] | None = None,
     ):
         """`fitted` is a dict in which calls for one algorithm share their work per shape."""
-        self.hyper, constants = preparing.split_params(preparing.check_algorithm(algorithm), params)
-        if not isinstance(preparing.check_single(problem), FiniteProblem) or problem.predictions:
+        self.hyper, problem = setting.numeric, fitting.read_problem(problem)
+        if not isinstance(problem, FiniteProblem) or problem.predictions:
             raise ValueError(
                 f"exact analysis needs a finite problem with one prediction, got {problem!r}"
             )
@@ -67,12 +74,12 @@ class Linearizer:
             raise ValueError(
                 f"the agent {algorithm.name} is not affine: its policy follows its weights"
             )
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), flags.plain_arithmetic():
             fitted, shape = {} if fitted is None else fitted, signature(problem)
             if shape not in fitted:
-                fitted[shape] = preparing.fit(algorithm, problem, self.hyper, constants)
+                fitted[shape] = fitting.fit(algorithm, setting, problem)
             self.findings = fitted[shape]
-            preparing.check_meaning(self.findings, problem)
+            fitting.check_meaning(self.findings, problem)
             sampled = _check_structure(self.findings)
         self.problem = problem
         _check_size(self.findings, problem, sampled, second_moments)
@@ -83,10 +90,10 @@ class Linearizer:
         weights = self.chain.frequency[self.chain.source] * self.chain.probability
         self.weights = np.bincount(self.chain.kind, weights, len(padded))
 
-    def system(self, **changes: Any) -> System:
+    def system(self, **changes: Scalar) -> System:
         """The system at the given params, with some of the numeric ones changed."""
         job, hyper = self.findings.job, self.hyper | {k: np.asarray(v) for k, v in changes.items()}
-        with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+        with jax.enable_x64(True), flags.plain_arithmetic():
             arguments = self.problem, hyper, self.kinds
             # `stop_gradient` hides part of an affine map from autodiff, but not from differences.
             for by_differences in (False, True):
@@ -106,9 +113,9 @@ class Linearizer:
         return System(self.chain, maps[: self.count], drift, np.append(start, 1), theta, blocks)
 
 
-def _subsets(hyper: dict[str, Any]) -> Iterator[dict[str, bool]]:
+def _subsets(hyper: Numeric) -> Iterator[dict[str, bool]]:
     """Candidates for the step sizes: the fewest hyper-parameters without which nothing moves."""
-    names = sorted((k for k, v in hyper.items() if v.dtype != bool), key=lambda k: k != "alpha")
+    names = sorted((k for k, v in hyper.items() if v.dtype.kind == "f"), key=lambda k: k != "alpha")
     for size in range(1, len(names) + 1):
         for chosen in itertools.combinations(names, size):
             yield {name: name in chosen for name in names}
@@ -127,18 +134,20 @@ def _check_structure(findings: Findings) -> bool:
     """Refuse an update whose Jacobian depends on the state. True if it reads a second sample."""
     job, hyper, state, t = findings.job, findings.hyper, findings.state, findings.transition
 
-    def tangent(point: Any, direction: Any, hyper: Any, t: Any) -> Any:
-        return jax.jvp(
-            lambda s: job.algorithm.update(job.params(hyper), s, t), (point,), (direction,)
-        )[1]
+    def tangent(
+        point: LearnerState, direction: LearnerState, hyper: Numeric, t: Transition
+    ) -> Tree:
+        return jax.jvp(lambda s: job.update(hyper, s, t), (point,), (direction,))[1]
 
     floats = all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(state))
     if not floats or depends_on(tangent, state, state, hyper, t):
         raise _not_affine(job)
-    return reads(job, hyper, state, t, ["next_phi_sampled", "discount_sampled"])
+    return findings.reads("next_phi_sampled", "discount_sampled")
 
 
-def _check_size(findings: Findings, problem: Any, sampled: bool, second_moments: bool) -> None:
+def _check_size(
+    findings: Findings, problem: FiniteProblem, sampled: bool, second_moments: bool
+) -> None:
     width = 1 + sum(leaf.size for leaf in jax.tree.leaves(findings.state))
     kinds = count_kinds(problem, sampled)
     edges = kinds * (problem.time_limit or 1)
@@ -152,25 +161,26 @@ def _check_size(findings: Findings, problem: Any, sampled: bool, second_moments:
         )
 
 
-def _vector_update(job: Job, problem: Any, hyper: Any) -> tuple[Any, Any, Any]:
+def _vector_update(
+    job: Job, problem: FiniteProblem, hyper: Numeric
+) -> tuple[_Update, Array, Array]:
     """The update on flat states as a function of (z, kind), the initial z, and θ's place in z."""
-    params = job.params(hyper)
-    state = job.algorithm.init(params, jnp.asarray(problem.initial_weights))
+    state = job.init(hyper, problem.initial_weights)
     start, unravel = ravel_pytree(jax.tree.map(lambda leaf: jnp.asarray(leaf, float), state))
 
-    def update(z: Any, kind: Kinds) -> Any:
+    def update(z: Array, kind: Kinds) -> Array:
         outcome = problem.outcome(kind.state, kind.action, kind.outcome)
-        sample = kind.other_action
+        sample: Array | Outcome = kind.other_action
         if problem.values == "state":
             sample = problem.outcome(kind.state, kind.other_action, kind.other_outcome)
         t = problem.transition(kind.state, kind.action, outcome, sample, kind.truncated)
-        return ravel_pytree(job.algorithm.update(params, unravel(z), densify(t)))[0]
+        return ravel_pytree(job.update(hyper, unravel(z), densify(t)))[0]
 
     return update, start, unravel(jnp.arange(len(start), dtype=float)).theta.astype(int)
 
 
-def _matrices(update: Any, size: int, by_differences: bool, kinds: Kinds) -> jax.Array:
-    def matrix(kind: Kinds) -> jax.Array:
+def _matrices(update: _Update, size: int, by_differences: bool, kinds: Kinds) -> Array:
+    def matrix(kind: Kinds) -> Array:
         offset = update(jnp.zeros(size), kind)
         if by_differences:
             linear = (jax.vmap(update, (0, None))(jnp.eye(size), kind) - offset).T
@@ -182,12 +192,14 @@ def _matrices(update: Any, size: int, by_differences: bool, kinds: Kinds) -> jax
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _maps(job: Job, by_differences: bool, problem: Any, hyper: Any, kinds: Kinds) -> Any:
+def _maps(
+    job: Job, by_differences: bool, problem: FiniteProblem, hyper: Numeric, kinds: Kinds
+) -> tuple[Array, ...]:
     update, start, theta = _vector_update(job, problem, hyper)
     maps = _matrices(update, len(start), by_differences, kinds)
 
     # A sign or a rounding has derivative 0, so the maps are also tried on states of every size.
-    def misfit(z: Any) -> Any:
+    def misfit(z: Array) -> Array:
         actual, extended = jax.vmap(update, (None, 0))(z, kinds), jnp.append(z, 1)
         return jnp.abs(actual - (maps @ extended)[:, :-1]).max() / (abs(maps) @ abs(extended)).max()
 
@@ -200,16 +212,18 @@ def _maps(job: Job, by_differences: bool, problem: Any, hyper: Any, kinds: Kinds
 def _slope(
     job: Job,
     by_differences: bool,
-    problem: Any,
-    hyper: Any,
+    problem: FiniteProblem,
+    hyper: Numeric,
     kinds: Kinds,
-    weights: Any,
-    scaled: Any,
-) -> Any:
+    weights: Array,
+    scaled: dict[str, bool],
+) -> tuple[Array, Array]:
     """With the `scaled` hyper-parameters at 0: the maps' distance from I, and E[map]'s slope."""
 
-    def maps(scale: Any) -> jax.Array:
-        own = hyper | {k: jnp.where(flag, scale * hyper[k], hyper[k]) for k, flag in scaled.items()}
+    def maps(scale: Scalar) -> Array:
+        own = dict(hyper) | {
+            k: jnp.where(flag, scale * hyper[k], hyper[k]) for k, flag in scaled.items()
+        }
         update, start, _ = _vector_update(job, problem, own)
         return _matrices(update, len(start), by_differences, kinds)
 

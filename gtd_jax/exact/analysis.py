@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from gtd_jax.exact import moments, spectra
 from gtd_jax.exact.affine import Linearizer, System
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.problem import Problem
+from gtd_jax.running.options import GivenParams, read_setting
 
 _ETA_POWERS = range(16, -17, -1)
 
@@ -33,6 +33,17 @@ class Stability:
     def _modes(self) -> np.ndarray:
         return spectra.eigenvalues(self._system, self._subspaces[1])
 
+    @functools.cached_property
+    def _rest(self) -> np.ndarray | None:
+        return spectra.rest_point(self._system, self._subspaces[0])
+
+    @property
+    def _has_idle_modes(self) -> bool:
+        """Whether updates move the state in a direction from which nothing pulls it back."""
+        sizes = np.abs(self._modes)
+        unread = len(sizes) < self._subspaces[0].shape[1]
+        return unread or bool((sizes <= 1e-13 * sizes.max(initial=0)).any())
+
     @property
     def eigenvalues(self) -> np.ndarray:
         """[d], of the expected change per step, to first order in the step sizes; highest first."""
@@ -46,8 +57,8 @@ class Stability:
 
     @property
     def mean_stable(self) -> bool:
-        """No mode grows in the limit of small steps."""
-        return spectra.is_stable(self._modes)
+        """In the limit of small steps no mode grows, and the weights do not drift for ever."""
+        return spectra.is_stable(self._modes) and not (self._has_idle_modes and self._rest is None)
 
     @functools.cached_property
     def mean_square_radius(self) -> float:
@@ -57,12 +68,15 @@ class Stability:
     @property
     def mean_square_stable(self) -> bool:
         """The expected squared error stays bounded at these step sizes."""
-        return self.mean_square_radius <= 1 + 1e-12
+        if self.mean_square_radius > 1 + 1e-12:
+            return False
+        # An idle mode forgets nothing, so any noise that reaches it adds up.
+        return not self._has_idle_modes or spectra.is_noiseless(self._system, self._rest)
 
-    @functools.cached_property
+    @property
     def fixed_point(self) -> np.ndarray | None:
         """[n]. The θ at which the expected update is 0 for small steps; None if there is none."""
-        return spectra.fixed_point(self._system, self._subspaces[0])
+        return None if self._rest is None else self._rest[self._system.theta]
 
     def __repr__(self) -> str:
         return (
@@ -71,7 +85,7 @@ class Stability:
         )
 
 
-def stability(algorithm: Algorithm, params: Any, problem: Problem) -> Stability:
+def stability(algorithm: Algorithm, params: GivenParams, problem: Problem) -> Stability:
     """Whether a one-step linear learner converges on a finite problem, and to what.
 
     Example:
@@ -79,36 +93,47 @@ def stability(algorithm: Algorithm, params: Any, problem: Problem) -> Stability:
         >>> gtd.exact.stability(gtd.td, gtd.td.params(alpha=0.01), gtd.problems.baird()).mean_stable
         False
     """
-    system = Linearizer(algorithm, params, problem, second_moments=True).system()
+    system = Linearizer(
+        algorithm, read_setting(algorithm, params), problem, second_moments=True
+    ).system()
     spectra.drift(system)
     return Stability(system)
 
 
-def _expected(metric: str, algorithm: Algorithm, params: Any, problem: Problem, steps: int) -> Any:
-    steps, linearizer = inputs.count("steps", steps), Linearizer(algorithm, params, problem, True)
+def _expected(
+    metric: str, algorithm: Algorithm, params: GivenParams, problem: Problem, steps: int
+) -> np.ndarray:
+    steps, linearizer = (
+        inputs.count("steps", steps),
+        Linearizer(algorithm, read_setting(algorithm, params), problem, True),
+    )
     error = problem.error(metric)
     return moments.expected_errors(linearizer.system(), [error], steps)[0]
 
 
 def expected_mspbe(
-    algorithm: Algorithm, params: Any, problem: Problem, *, steps: int
+    algorithm: Algorithm, params: GivenParams, problem: Problem, *, steps: int
 ) -> np.ndarray:
     """[steps]. E[MSPBE] after each update: the mean of RMSPBE² over infinitely many seeds."""
     return _expected("rmspbe", algorithm, params, problem, steps)
 
 
-def expected_msve(algorithm: Algorithm, params: Any, problem: Problem, *, steps: int) -> np.ndarray:
+def expected_msve(
+    algorithm: Algorithm, params: GivenParams, problem: Problem, *, steps: int
+) -> np.ndarray:
     """[steps]. E[MSVE] after each update: the mean of RMSVE² over infinitely many seeds."""
     return _expected("rmsve", algorithm, params, problem, steps)
 
 
-def smallest_stable_eta(algorithm: Algorithm, params: Any, problem: Problem) -> float:
+def smallest_stable_eta(algorithm: Algorithm, params: GivenParams, problem: Problem) -> float:
     """The η above which the learner is mean-stable. Neither α nor the η in `params` matters.
 
     Powers of two are tried from 2¹⁶ down to 2⁻¹⁶, and the first gap is bisected. The answer is 0 if
     all are stable, and inf if the largest is not.
     """
-    linearizer = Linearizer(algorithm, params, problem, second_moments=False)
+    linearizer = Linearizer(
+        algorithm, read_setting(algorithm, params), problem, second_moments=False
+    )
     if "eta" not in linearizer.hyper:
         raise ValueError(
             f"{algorithm.name} has no eta; ask gtd.exact.stability whether it is stable"

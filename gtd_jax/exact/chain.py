@@ -4,23 +4,24 @@ A node is what the past says about the next transition: the state; the action to
 already seen it as `next_phi_sampled`; and the clock, if there is a time limit.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gtd_jax.problems.finite import markov
 from gtd_jax.problems.finite.mdp import FiniteProblem
+from gtd_jax.tracing.types import Array
 
 
 class Kinds(NamedTuple):
     """The distinct transitions, as indices into the problem's tables."""
 
-    state: Any
-    action: Any
-    outcome: Any
-    other_action: Any  # the next action, or that of a second sample
-    other_outcome: Any
-    truncated: Any
+    state: Array
+    action: Array
+    outcome: Array
+    other_action: Array  # the next action, or that of a second sample
+    other_outcome: Array
+    truncated: Array
 
 
 class Chain(NamedTuple):

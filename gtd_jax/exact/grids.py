@@ -1,30 +1,32 @@
 """Exact answers over a grid of problems and settings."""
 
-import collections
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import xarray as xr
 
 from gtd_jax.checks import inputs
+from gtd_jax.checks.machine import fits_memory
 from gtd_jax.exact.affine import Linearizer
 from gtd_jax.exact.analysis import Stability
 from gtd_jax.exact.moments import expected_errors
 from gtd_jax.learner.algorithm import Algorithm
-from gtd_jax.problems.grid import as_grid
-from gtd_jax.sweeping.labels import grid_attributes
-from gtd_jax.sweeping.study import read_settings
+from gtd_jax.problems.grid import Problems, as_grid
+from gtd_jax.running.options import GivenParams
+from gtd_jax.running.probing import Findings
+from gtd_jax.sweeping.labels import grid_record
+from gtd_jax.sweeping.settings import read_settings
 
 _SQUARES = {"mspbe": "rmspbe", "msve": "rmsve"}
 
 
 def sweep(
     algorithm: Algorithm,
-    problem_or_grid: Any,
-    hyper: Any,
+    problem_or_grid: Problems,
+    hyper: GivenParams,
     *,
     steps: int | None = None,
-    metrics: Any = ("mspbe",),
+    metrics: str | Sequence[str] = ("mspbe",),
     mean_square: bool = True,
 ) -> xr.Dataset:
     """The exact counterpart of `gtd.sweep`, with the same axes but no seeds.
@@ -47,39 +49,38 @@ def sweep(
     metrics = [] if steps is None else [metrics] if isinstance(metrics, str) else list(metrics)
     roots = [inputs.one_of("metric", metric, _SQUARES) for metric in metrics]
     steps = 0 if steps is None else inputs.count("steps", steps)
-    values = settings.take(np.arange(settings.count))
-    each = [{name: own[i] for name, own in values.items()} for i in range(settings.count)]
-    params = each[0] | settings.constants
-    second_moments, fitted = mean_square or steps > 0, dict[Any, Any]()
-    linearizers = [Linearizer(algorithm, params, p, second_moments, fitted) for p in grid.problems]
-    errors = [[linearizer.problem.error(root) for root in roots] for linearizer in linearizers]
+    shape, second_moments = (*grid.shape, *settings.shape), mean_square or steps > 0
+    size = 16 * len(grid) * settings.count * (4 + len(metrics) * steps)
+    fits_memory(size, "the result", "Lower steps, or thin the grid")
+    work = []
+    for batch in settings.batches():
+        fitted: dict[Hashable, Findings] = {}
+        for cell, problem in enumerate(grid.problems):
+            linearizer = Linearizer(algorithm, batch.one(), problem, second_moments, fitted)
+            work.append((batch, cell, linearizer, [linearizer.problem.error(own) for own in roots]))
 
-    names = ["mean_stable", "growth_rate"] + [
-        "mean_square_radius",
-        "mean_square_stable",
-    ] * mean_square
-    found: dict[str, list[Any]] = collections.defaultdict(list)
-    for linearizer, own_errors in zip(linearizers, errors, strict=True):
-        for setting in each:
-            system = linearizer.system(**setting)
-            verdict = Stability(system)
-            for name in names:
-                found[name].append(getattr(verdict, name))
-            curves: Any = expected_errors(system, own_errors, steps) if metrics else []
-            for metric, curve in zip(metrics, curves, strict=True):
-                found[metric].append(curve)
+    kinds = {"mean_stable": bool, "growth_rate": float}
+    kinds |= {"mean_square_radius": float, "mean_square_stable": bool} if mean_square else {}
+    found = {name: np.empty((len(grid), settings.count), kind) for name, kind in kinds.items()}
+    curves = np.empty((len(metrics), len(grid), settings.count, steps))
+    for batch, cell, linearizer, errors in work:
+        for index, number in enumerate(batch.numbers):
+            verdict = Stability(system := linearizer.system(**batch.one(index).numeric))
+            for name, table in found.items():
+                table[cell, number] = getattr(verdict, name)
+            if metrics:
+                curves[:, cell, number] = expected_errors(system, errors, steps)
 
-    coords, shape = grid.axes | settings.axes, (*grid.shape, *settings.shape)
-    variables: dict[str, Any] = {
-        name: (tuple(coords), np.reshape(found[name], shape)) for name in names
+    coords = grid.axes | settings.axes
+    variables = {
+        name: xr.Variable(tuple(coords), own.reshape(shape)) for name, own in found.items()
     }
-    for metric in metrics:
-        curve, attrs = (
-            np.reshape(found[metric], (*shape, steps)),
-            {"metric": metric, "better": "lower"},
+    for metric, curve in zip(metrics, curves.reshape(len(metrics), *shape, steps), strict=True):
+        attrs = {"metric": metric, "built_in": metric, "better": "lower"}
+        variables[f"{metric}_mean"] = xr.Variable(
+            tuple(coords), (curve / steps).sum(axis=-1), attrs
         )
-        variables[f"{metric}_mean"] = tuple(coords), (curve / steps).sum(axis=-1), attrs
-        variables[f"{metric}_final"] = tuple(coords), curve[..., -1], attrs
-        variables[metric] = (*coords, "step"), curve, attrs
+        variables[f"{metric}_final"] = xr.Variable(tuple(coords), curve[..., -1], attrs)
+        variables[metric] = xr.Variable((*coords, "step"), curve, attrs)
     coords |= {"step": np.arange(1, steps + 1)} if metrics else {}
-    return xr.Dataset(variables, coords, grid_attributes(algorithm, grid, settings))
+    return xr.Dataset(variables, coords, grid_record(algorithm, grid, settings).attributes())

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigs
 
+from gtd_jax.checks.machine import fits_memory
 from gtd_jax.errors.quadratic import Quadratic
 from gtd_jax.exact.affine import System
 from gtd_jax.exact.chain import Chain
@@ -33,10 +34,11 @@ def _stepper(chain: Chain, maps: np.ndarray) -> Callable[[np.ndarray], np.ndarra
 
 def expected_errors(system: System, errors: list[Quadratic], steps: int) -> np.ndarray:
     """[errors, steps]: the expectation of each squared error after each update."""
+    fits_memory(16 * len(errors) * steps, f"curves of {steps:,} steps", "Lower steps")
     forms = np.zeros((len(errors), len(system.start), len(system.start)))
     for form, error in zip(forms, errors, strict=True):
         rows = np.zeros((len(error.offset), len(system.start)))
-        rows[:, system.theta], rows[:, -1] = error.factor, -error.offset
+        rows[:, system.theta], rows[:, -1] = error.matrix(), -error.offset
         form += rows.T @ rows
         form[-1, -1] += error.floor
     step, curves = _stepper(system.chain, system.maps), np.full((len(errors), steps), np.inf)

@@ -21,10 +21,11 @@ def subspaces(system: System) -> tuple[np.ndarray, np.ndarray]:
     """
     size = len(system.blocks)
     changes = (system.maps[np.unique(system.chain.recurrent().kind)] - np.eye(size + 1))[:, :-1]
-    # Neither a weight vector's step size nor a transition's size may decide what counts as zero.
-    scale = np.zeros(system.blocks.max() + 1)
-    np.maximum.at(scale, system.blocks, np.abs(changes[..., :-1]).max(axis=(0, 2)))
-    scale = np.where(scale > 0, scale, 1)[system.blocks, None]
+    # No step size, feature's unit or transition's size may decide what counts as zero.
+    own, widest = np.abs(changes[..., :-1]).max(axis=(0, 2)), np.zeros(system.blocks.max() + 1)
+    np.maximum.at(widest, system.blocks, own)
+    scale = np.maximum(own, 1e-9 * widest[system.blocks])
+    scale = np.where(scale > 0, scale, 1)[:, None]
     linear, offsets = (
         part / np.maximum(np.abs(part).max(axis=(1, 2), keepdims=True), 1e-8)
         for part in (changes[..., :-1] / scale, changes[..., -1:] / scale)
@@ -54,12 +55,21 @@ def is_stable(eigenvalues: np.ndarray) -> bool:
     return bool((eigenvalues.real <= _GROWTH_TOLERANCE * np.abs(eigenvalues).max(initial=0)).all())
 
 
-def fixed_point(system: System, moved: np.ndarray) -> np.ndarray | None:
-    """The θ, within reach of the initial weights, at which the expected update is 0."""
+def rest_point(system: System, moved: np.ndarray) -> np.ndarray | None:
+    """The state z, within reach of the initial weights, at which the expected update is 0."""
     rows = drift(system)[:-1]
     basis, strengths, _ = np.linalg.svd(moved.T @ rows[:, :-1] @ moved)
     reach = moved @ basis[:, strengths > 1e-13 * strengths.max(initial=0)]
     step = reach @ np.linalg.lstsq(rows[:, :-1] @ reach, -rows @ system.start, rcond=1e-14)[0]
     point = system.start + np.append(step, 0)
     scale = (np.abs(rows) @ np.abs(system.start)).max()
-    return point[system.theta] if np.abs(rows @ point).max() <= 1e-6 * scale else None
+    return point if np.abs(rows @ point).max() <= 1e-6 * scale else None
+
+
+def is_noiseless(system: System, point: np.ndarray | None) -> bool:
+    """Whether every transition leaves the state z = `point` where it is."""
+    if point is None:
+        return False
+    changes = system.maps[np.unique(system.chain.recurrent().kind)] - np.eye(len(point))
+    scale = (np.abs(changes) @ (np.abs(point) + np.abs(system.start))).max()
+    return bool(np.abs(changes @ point).max() <= 1e-6 * scale)

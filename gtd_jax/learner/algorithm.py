@@ -2,12 +2,25 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, Self, cast
 
 from gtd_jax.checks import inputs
+from gtd_jax.learner.eligibility import Values
+from gtd_jax.learner.params import Hyper, ParamsType, declarations
 from gtd_jax.learner.transition import Transition
+from gtd_jax.tracing.types import Array, Weights
+
+if TYPE_CHECKING:
+    from gtd_jax.learner.parts import Parts
 
 _VALUES = {"state": "state values", "action": "action values", "both": "state or action values"}
+
+
+class LearnerState(Protocol):
+    """Any pytree that keeps its value weights in `theta`."""
+
+    @property
+    def theta(self) -> Weights: ...
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -29,16 +42,16 @@ class Algorithm:
     """
 
     name: str
-    params: Any
-    init: Callable[..., Any]
-    update: Callable[..., Any]
-    values: str = "both"
+    params: ParamsType
+    init: Callable[[Any, Any], Any]
+    update: Callable[[Any, Any, Transition], Any]
+    values: Values = "both"
     label: str = ""
     ignores_policy: bool = False
     memory: tuple[str, ...] = ("trace",)
     family: str = ""
     variant: int = 0
-    parts: Any = None
+    parts: "Parts | None" = None
 
     def __post_init__(self) -> None:
         inputs.one_of("values", self.values, _VALUES)
@@ -55,11 +68,18 @@ class Algorithm:
         fields = [f"{f}={defaults[f]!r}" if f in defaults else f for f in self.params._fields]
         return f"<{type(self).__name__} {self.name}({', '.join(fields)}): {_VALUES[self.values]}>"
 
-    def alias(self, name: str, label: str = "") -> "Algorithm":
+    @property
+    def hyper(self) -> dict[str, Hyper]:
+        """What each hyper-parameter is declared to be."""
+        return declarations(cast(type, self.params))
+
+    def alias(self, name: str, label: str = "") -> Self:
         """The same functions under another name and label."""
         return dataclasses.replace(self, name=name, label=label)
 
 
-def td_error(theta: Any, t: Transition) -> Any:
+def td_error(theta: Weights, t: Transition) -> Array:
     """δ = r + γ θ·φ′ − θ·φ, for weights `theta` of shape [n]."""
+    if t.phi.ndim > 1:  # `@` would silently take as many transitions as there are weights
+        t.check_single(theta)
     return t.reward + theta @ (t.discount * t.next_phi - t.phi)

@@ -8,20 +8,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from gtd_jax.algorithms.traces import Eligibility, Trace
 from gtd_jax.learner.algorithm import Algorithm
-from gtd_jax.learner.params import extended, hyperparameters
+from gtd_jax.learner.eligibility import Eligibility, Trace
+from gtd_jax.learner.params import Params, extended, non_negative
 from gtd_jax.learner.parts import Direction, Parts, State
+from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
 
 # Added to `Algorithm.variant`, so that a composition has a line style of its own.
-_RECOMPUTED, _REGULARIZED, _OPTIMIZED, _RETRACED = 1, 8, 16, 32
+_RECOMPUTED, _REGULARIZED, OPTIMIZED, _RETRACED = 1, 8, 16, 32
 
 
-def _parts_of(algorithm: Algorithm, combinator: str) -> Parts:
+def parts_of(algorithm: Algorithm, combinator: str) -> Parts:
+    """The parts that `combinator` will transform."""
     if not isinstance(algorithm, Algorithm):
         raise ValueError(f"{combinator} needs a gtd.Algorithm, got {algorithm!r}")
     if algorithm.parts is None or algorithm.update != algorithm.parts.update:
@@ -32,14 +31,15 @@ def _parts_of(algorithm: Algorithm, combinator: str) -> Parts:
     return algorithm.parts
 
 
-def _rebuilt(algorithm: Algorithm, parts: Parts, variant: int, **changes: Any) -> Algorithm:
+def rebuilt(algorithm: Algorithm, parts: Parts, variant: int, **changes: Any) -> Algorithm:
+    """The algorithm with other parts, and a line style of its own."""
     changes |= {"init": parts.init, "update": parts.update, "variant": algorithm.variant + variant}
     return dataclasses.replace(algorithm, parts=parts, **changes)
 
 
 def _on_secondary(algorithm: Algorithm, combinator: str, change: Callable[[Parts], Parts]) -> Parts:
     """Apply `change` to the learner that has secondary weights, which may be an inner one."""
-    parts = _parts_of(algorithm, combinator)
+    parts = parts_of(algorithm, combinator)
     if parts.secondary:
         return change(parts)
     if parts.inner and parts.inner.secondary:
@@ -69,7 +69,7 @@ def recompute_td_error(algorithm: Algorithm) -> Algorithm:
 
     parts = _on_secondary(algorithm, "recompute_td_error", change)
     name, label = f"{algorithm.name}+", f"{algorithm.label}+"
-    return _rebuilt(algorithm, parts, _RECOMPUTED, name=name, label=label)
+    return rebuilt(algorithm, parts, _RECOMPUTED, name=name, label=label)
 
 
 @functools.cache
@@ -82,7 +82,7 @@ def regularize(algorithm: Algorithm) -> Algorithm:
 
     def change(parts: Parts) -> Parts:
         def penalised(direction: Direction) -> Direction:
-            def result(params: Any, state: State, t: Transition, e: Eligibility) -> Any:
+            def result(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
                 return direction(params, state, t, e) - params.reg * parts.correction(state)
 
             return result
@@ -93,13 +93,13 @@ def regularize(algorithm: Algorithm) -> Algorithm:
     parts = _on_secondary(algorithm, "regularize", change)
     if "reg" in algorithm.params._fields:
         raise ValueError(f"regularize does not apply to {algorithm.name}: it already has `reg`")
-    return _rebuilt(
+    return rebuilt(
         algorithm,
         parts,
         _REGULARIZED,
         name=f"regularized_{algorithm.name}",
         label=f"Regularised {algorithm.label}",
-        params=extended(algorithm.params, reg=1.0),
+        params=extended(algorithm.params, {"reg": non_negative(1.0)}),
     )
 
 
@@ -110,7 +110,7 @@ def with_trace(algorithm: Algorithm, trace: Trace) -> Algorithm:
     TD takes any. TDC and GTD2 take those that only vary λ from step to step: tree backup and
     action-dependent bootstrapping.
     """
-    parts = _parts_of(algorithm, "with_trace")
+    parts = parts_of(algorithm, "with_trace")
     if not isinstance(trace, Trace):
         raise ValueError(f"trace must be one of gtd.traces, got {trace!r}")
     if not (
@@ -119,70 +119,12 @@ def with_trace(algorithm: Algorithm, trace: Trace) -> Algorithm:
         raise ValueError(
             f"the directions of {algorithm.name} do not hold for the {trace.name} trace"
         )
-    params = algorithm.params
-    kept = {k: v for k, v in params._field_defaults.items() if k not in parts.trace.hyper}
-    required = [name for name in params._fields if name not in params._field_defaults]
-    return _rebuilt(
+    return rebuilt(
         algorithm,
         dataclasses.replace(parts, trace=trace),
         _RETRACED,
         name=f"{algorithm.name}_{trace.name}",
         label=f"{algorithm.label} ({trace.name.replace('_', ' ')})",
-        params=hyperparameters(*required, **kept, **trace.hyper),
+        params=extended(algorithm.params, trace.hyper, without=parts.trace.hyper),
         values=algorithm.values if trace.values == "both" else trace.values,
-    )
-
-
-@functools.cache
-def with_optimizer(
-    algorithm: Algorithm,
-    optimizer: Callable[..., Any],
-    *,
-    schedule: Callable[[Any], Any] | None = None,
-    **settings: Any,
-) -> Algorithm:
-    """Follow an algorithm's directions with an optax optimiser, one per weight vector.
-
-    Args:
-        algorithm: Any algorithm with separate directions.
-        optimizer: A function from a learning rate to an optimiser, such as `optax.adagrad`. It
-            gets α for θ and αη for w, so both can still be swept.
-        schedule: An optax schedule that multiplies the step sizes; start it at 1.
-        **settings: Further keywords for `optimizer`.
-
-    Example:
-        >>> import gtd_jax as gtd, optax
-        >>> gtd.with_optimizer(gtd.tdc, optax.sgd, schedule=optax.linear_schedule(1, 0, 1000))
-        <Algorithm tdc_sgd(alpha, eta=1.0, lam=None): state or action values>
-    """
-    parts = _parts_of(algorithm, "with_optimizer")
-    if parts.trace.holds_step_size:
-        raise ValueError(
-            f"with_optimizer does not apply to {algorithm.name}: "
-            "its step size is part of its trace, so it has no separate direction"
-        )
-    if parts.optimizer:
-        raise ValueError(f"with_optimizer does not apply to {algorithm.name}: it has an optimiser")
-    if not callable(optimizer) or "learning_rate" in settings:
-        raise ValueError(
-            "pass the optimizer without a learning_rate, as in optax.adam and not optax.adam(0.1): "
-            "alpha sets the rate, and schedule= decays it"
-        )
-
-    def make(step_size: Any) -> Any:
-        rate = step_size if schedule is None else lambda count: step_size * schedule(count)
-        return optimizer(rate, **settings)
-
-    name = getattr(getattr(optimizer, "func", optimizer), "__name__", "optimizer").strip("<>")
-    try:
-        jax.eval_shape(lambda x: make(x[0]).update(x, make(x[0]).init(x), x), jnp.ones(2))
-    except TypeError as error:
-        raise ValueError(f"optimizer {name} cannot follow a direction alone: {error}") from error
-    inner = parts.inner and dataclasses.replace(parts.inner, optimizer=make)
-    return _rebuilt(
-        algorithm,
-        dataclasses.replace(parts, optimizer=make, inner=inner),
-        _OPTIMIZED,
-        name=f"{algorithm.name}_{name}",
-        label=f"{algorithm.label} ({name})",
     )

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.algorithm import Algorithm, LearnerState
+from gtd_jax.learner.params import Params
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
+from gtd_jax.tracing.types import Array, Numbers
 
 
 class Horde(Algorithm):
@@ -20,8 +22,8 @@ class Horde(Algorithm):
 def gated(algorithm: Algorithm) -> Algorithm:
     """Hold everything but the traces still on steps where `Transition.active` is False."""
 
-    def update(params: Any, state: Any, t: Transition) -> Any:
-        def choose(path: Any, new: Any, old: Any) -> Any:
+    def update(params: Params, state: LearnerState, t: Transition) -> LearnerState:
+        def choose(path: tuple[object, ...], new: Array, old: Array) -> Array:
             advances = getattr(path[0], "name", None) in algorithm.memory
             return new if advances else jnp.where(t.active, new, old)
 
@@ -43,19 +45,19 @@ def horde(algorithm: Algorithm) -> Algorithm:
     if isinstance(algorithm, Horde):
         raise ValueError(f"{algorithm.name} is a horde already")
 
-    def init(params: Any, initial_weights: Any) -> Any:
+    def init(params: Params, initial_weights: Numbers) -> LearnerState:
         if np.ndim(initial_weights) != 2:
             shape = np.shape(initial_weights)
             raise ValueError(f"a horde needs initial_weights of shape [G, n], got {shape}")
         return jax.vmap(algorithm.init, (None, 0))(params, jnp.asarray(initial_weights))
 
-    def update(params: Any, state: Any, t: Transition) -> Any:
+    def update(params: Params, state: LearnerState, t: Transition) -> LearnerState:
         own = {k: v for k, v in t.given.items() if np.ndim(v) > (k in FEATURE_FIELDS)}
         for name, value in own.items():
             if value.shape[0] != len(state.theta):
                 raise ValueError(f"{name} has shape {value.shape} in a horde of {len(state.theta)}")
 
-        def one(state: Any, own: dict[str, Any]) -> Any:
+        def one(state: LearnerState, own: dict[str, Any]) -> LearnerState:
             return gated(algorithm).update(params, state, t.replace(**own))
 
         return jax.vmap(one)(state, own)

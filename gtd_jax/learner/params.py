@@ -1,54 +1,188 @@
-"""Hyper-parameters: their NamedTuple types, and the values that each name may take."""
+"""Hyper-parameters: their NamedTuple types, and what each is declared to be."""
 
 import collections
+import contextlib
+import dataclasses
+import enum
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+import inspect
+import math
+import sys
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Protocol, TypeAlias
 
 import jax
 
 from gtd_jax.checks import inputs
-
-UNIT_INTERVAL = ("lam", "lambda_", "gamma", "discount", "zeta", "followon_decay", "epsilon")
-_STEP_SIZES = ("alpha", "beta", "eta", "reward_ratio", "lr", "learning_rate", "step_size")
-_RANGES: dict[str, Callable[[str, Any], Any]] = {
-    **dict.fromkeys(UNIT_INTERVAL, inputs.unit_interval),
-    **dict.fromkeys((*_STEP_SIZES, "reg", "xi_zero", "xi_max"), inputs.non_negative),
-    **dict.fromkeys(("ridge", "temperature"), inputs.positive),
-    **dict.fromkeys(
-        ("rho_clip", "trace_clip"), functools.partial(inputs.non_negative, infinite=True)
-    ),
-}
+from gtd_jax.tracing.types import Array
 
 
-def hyperparameters(*required: str, **defaults: float | None) -> Any:
+class Params(Protocol):
+    """One setting, as the equations see it: a NamedTuple with a field per hyper-parameter."""
+
+    def __getattr__(self, name: str) -> Array: ...
+
+
+class ParamsType(Protocol):
+    """A NamedTuple class with a field per hyper-parameter."""
+
+    @property
+    def _fields(self) -> tuple[str, ...]: ...
+
+    @property
+    def _field_defaults(self) -> Mapping[str, object]: ...
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any: ...
+
+
+class _Default(enum.Enum):
+    REQUIRED = "required"
+
+
+@dataclasses.dataclass(frozen=True)
+class Hyper:
+    """Declares a hyper-parameter. Nothing is inferred from its name or from a value.
+
+    Give it to `hyperparameters` or to any `hyper=` in place of a plain default. In a NamedTuple of
+    your own, annotate the field with `Annotated[float, Hyper(...)]`; `int` declares an integer.
+
+    Attributes:
+        default: Its value where none is given. Without one it is required.
+        at_least: The lowest value that it may take.
+        above: A bound that it must exceed.
+        at_most: The highest value that it may take.
+        finite: Infinity is refused.
+        integer: It is a whole number that is known when the update is compiled, so it can be a
+            size or an index. Each value is compiled on its own.
+
+    Example:
+        >>> import gtd_jax as gtd
+        >>> gtd.hyperparameters(mix=gtd.Hyper(0.5, at_least=0, at_most=1))(mix=2)
+        Traceback (most recent call last):
+        ValueError: mix must lie in [0, 1], but mix is 2
+    """
+
+    default: object = _Default.REQUIRED
+    _: dataclasses.KW_ONLY
+    at_least: float = -math.inf
+    above: float | None = None
+    at_most: float = math.inf
+    finite: bool = True
+    integer: bool = False
+
+    @property
+    def required(self) -> bool:
+        return self.default is _Default.REQUIRED
+
+    def check(self, name: str, value: object) -> None:
+        """Refuse a value, or an array of them, that breaks the declaration."""
+        if value is None or isinstance(value, jax.core.Tracer):
+            return
+        array = inputs.numbers(name, value, infinite=not self.finite)
+        rule = f"must lie in [{self.at_least:g}, {self.at_most:g}]"
+        if (self.at_least, self.at_most) == (0, math.inf):
+            rule = "must not be negative"
+        inputs.refuse(name, array, (array < self.at_least) | (array > self.at_most), rule)
+        if self.above is not None:
+            inputs.refuse(name, array, array <= self.above, f"must be above {self.above:g}")
+        if self.integer:
+            inputs.refuse(name, array, array.round() != array, "is declared as an integer")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Undeclared(Hyper):
+    """Any number but NaN, or else text or a function."""
+
+    finite: bool = False
+
+    def check(self, name: str, value: object) -> None:
+        if not isinstance(value, str) and not callable(value):
+            super().check(name, value)
+
+
+Declaration: TypeAlias = Hyper | float | None  # a plain value is a default, and declares no range
+
+
+def non_negative(default: object = _Default.REQUIRED) -> Hyper:
+    return Hyper(default, at_least=0)
+
+
+def fraction(default: object) -> Hyper:
+    return Hyper(default, at_least=0, at_most=1)
+
+
+def hyperparameters(*required: str, **declared: Declaration) -> ParamsType:
     """A NamedTuple type that checks its keywords: `hyperparameters("alpha", eta=1.0)`."""
-    return _params_type(required, tuple(defaults.items()))
+    return extended(_params_type(tuple((name, _Undeclared()) for name in required)), declared)
 
 
-def extended(params: Any, **defaults: float | None) -> Any:
-    """The type `params` with further hyper-parameters."""
-    required = [name for name in params._fields if name not in params._field_defaults]
-    return hyperparameters(*required, **(params._field_defaults | defaults))
+def extended(
+    params: ParamsType, more: Mapping[str, Declaration], without: Iterable[str] = ()
+) -> ParamsType:
+    """The type `params` with further hyper-parameters, or with new defaults for its own."""
+    dropped = set(without)
+    known = {
+        name: own
+        for name, own in declarations(typing.cast(type, params)).items()
+        if name not in dropped
+    }
+    for name, own in more.items():
+        if not isinstance(own, Hyper):
+            own = dataclasses.replace(known.get(name, _Undeclared()), default=own)
+        if not own.required:
+            own.check(name, own.default)
+        known[name] = own
+    return _params_type(tuple(sorted(known.items(), key=lambda pair: not pair[1].required)))
 
 
 @functools.cache
-def _params_type(required: tuple[str, ...], defaults: tuple[tuple[str, Any], ...]) -> Any:
-    make_type: Any = collections.namedtuple
-    base = make_type("Params", [*required, *dict(defaults)], defaults=dict(defaults).values())
+def _params_type(declared: tuple[tuple[str, Hyper], ...]) -> ParamsType:
+    defaults = [own.default for _, own in declared if not own.required]
+    base = collections.namedtuple("Params", dict(declared), defaults=defaults)  # type: ignore[misc]
 
-    def new(cls: Any, *args: Any, **keywords: Any) -> Any:
+    def new(cls: type[base], *args: object, **keywords: object) -> base:
         # JAX rebuilds pytrees by position, and a gradient may well be negative.
         if not args:
             check_names(cls, keywords, "this algorithm")
-            for name, value in keywords.items():
-                check_value(name, value)
+            for name, own in declared:
+                own.check(name, keywords.get(name))
         return base.__new__(cls, *args, **keywords)
 
-    return type("Params", (base,), {"__new__": new, "__slots__": ()})
+    hints = {name: Annotated[float, own] for name, own in declared}
+    return type("Params", (base,), {"__new__": new, "__slots__": (), "__annotations__": hints})  # type: ignore[return-value]
 
 
-def check_names(params: Any, names: Iterable[str], owner: str) -> None:
+@functools.lru_cache(maxsize=512)
+def declarations(params: type) -> dict[str, Hyper]:
+    """What the annotations of a NamedTuple class declare, with its defaults."""
+    hints: dict[str, object] = {}
+    for owner in reversed(params.__mro__):
+        scope = vars(sys.modules.get(owner.__module__, typing))
+        for name, hint in inspect.get_annotations(owner).items():
+            with contextlib.suppress(NameError):  # a name that only a type checker imports
+                holder = types.SimpleNamespace(__annotations__={name: hint})
+                hints |= typing.get_type_hints(holder, scope, include_extras=True)
+    fields = typing.cast(ParamsType, params)
+    return {
+        name: dataclasses.replace(
+            _declared_by(hints.get(name)),
+            default=fields._field_defaults.get(name, _Default.REQUIRED),
+        )
+        for name in fields._fields
+    }
+
+
+def _declared_by(hint: object) -> Hyper:
+    kind, *notes = typing.get_args(hint) if typing.get_origin(hint) is Annotated else (hint,)
+    own = next((note for note in notes if isinstance(note, Hyper)), None)
+    if kind in (int, int | None):
+        return dataclasses.replace(own or Hyper(), integer=True)
+    return own or _Undeclared()
+
+
+def check_names(params: ParamsType, names: Iterable[str], owner: str) -> None:
     """Refuse hyper-parameters that the type `params` lacks, and the absence of required ones."""
     names = list(names)
     takes = f"{owner} takes {', '.join(params._fields)}"
@@ -60,11 +194,6 @@ def check_names(params: Any, names: Iterable[str], owner: str) -> None:
             raise ValueError(f"missing hyper-parameter {name!r}: {takes}")
 
 
-def check_value(name: str, value: Any) -> None:
-    """Refuse NaN, and values outside the range that goes with a conventional name."""
-    if value is None or isinstance(value, jax.core.Tracer):
-        return
-    if name in _RANGES:
-        _RANGES[name](name, value)
-    elif not isinstance(value, str) and not callable(value):
-        inputs.numbers(name, value, infinite=True)
+def build(params: ParamsType, values: Mapping[str, object]) -> Params:
+    """One setting from values that were checked before, and may by now be traced."""
+    return params._make(values[name] for name in params._fields)  # type: ignore[attr-defined]

@@ -1,18 +1,26 @@
 """Algorithms made of parts: an optional trace, and one direction per weight vector."""
 
 import dataclasses
+import typing
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict, Unpack
 
-import jax
 import jax.numpy as jnp
 
-from gtd_jax.algorithms import traces
-from gtd_jax.algorithms.traces import Eligibility, Trace
 from gtd_jax.learner.algorithm import Algorithm
-from gtd_jax.learner.params import extended, hyperparameters
-from gtd_jax.learner.sparse import densify
+from gtd_jax.learner.eligibility import Eligibility, Trace, Values, one_step
+from gtd_jax.learner.params import Declaration, Params, extended, hyperparameters, non_negative
+from gtd_jax.learner.sparse import Features, as_array
 from gtd_jax.learner.transition import Transition
+from gtd_jax.tracing import flags
+from gtd_jax.tracing.differentiation import differentiated_off_zero
+from gtd_jax.tracing.dtypes import cast, dtypes_of
+from gtd_jax.tracing.types import Array, Numbers, Scalar, Weights
+
+if TYPE_CHECKING:
+    import optax
+
+_UNUSED = typing.cast(Weights, None)  # a rule reads only the weights that it has
 
 
 class State(NamedTuple):
@@ -27,24 +35,24 @@ class State(NamedTuple):
         inner: The state of a learner that runs inside this one.
     """
 
-    theta: Any
-    w: Any = None
-    v: Any = None
+    theta: Weights
+    w: Weights = _UNUSED
+    v: Weights = _UNUSED
     trace: Any = None
     optimizer: Any = None
     inner: Any = None
 
 
-Direction = Callable[[Any, State, Transition, Eligibility], Any]
+Direction: TypeAlias = Callable[[Any, State, Transition, Eligibility], Features]
 
-_STEP_SIZES: dict[str, Callable[[Any], Any]] = {
+_STEP_SIZES: dict[str, Callable[[Params], Array]] = {
     "theta": lambda params: params.alpha,
     "w": lambda params: params.alpha * params.eta,
     "v": lambda params: params.alpha * params.eta,
 }
 
 
-def _secondary_weights(state: State) -> Any:
+def _secondary_weights(state: State) -> Weights:
     return state.w
 
 
@@ -66,20 +74,20 @@ class Parts:
     """
 
     directions: Mapping[str, Direction]
-    trace: Trace = traces.one_step
-    other_traces: str = "none"
-    correction: Callable[[State], Any] = _secondary_weights
+    trace: Trace = one_step
+    other_traces: Literal["none", "decaying", "any"] = "none"
+    correction: Callable[[State], Weights] = _secondary_weights
     step_factors: Mapping[str, str] = dataclasses.field(default_factory=dict)
     inner: "Parts | None" = None
     look_ahead: bool = False
     recompute: bool = False
-    optimizer: Callable[[Any], Any] | None = None
+    optimizer: "Callable[[Scalar], optax.GradientTransformation] | None" = None
 
     @property
     def secondary(self) -> list[str]:
         return [name for name in self.directions if name != "theta"]
 
-    def init(self, params: Any, initial_weights: Any) -> State:
+    def init(self, params: Params, initial_weights: Numbers) -> State:
         """Start θ at `initial_weights` [n], and the secondary weights at 0."""
         theta = as_weights(initial_weights)
         weights = {"theta": theta} | {name: jnp.zeros_like(theta) for name in self.secondary}
@@ -91,25 +99,28 @@ class Parts:
             state = state._replace(optimizer=states)
         return state
 
-    def update(self, params: Any, state: State, t: Transition) -> State:
+    def update(self, params: Params, state: State, t: Transition) -> State:
         """Learn from one transition."""
-        with jax.default_matmul_precision("highest"):
-            eligibility, memory = traces.advance(self.trace, params, state, t)
+        t.check_single(state.theta)
+        with flags.plain_arithmetic():
+            eligibility, memory = self.trace.advance(params, state, t)
             start = state._replace(trace=memory)
             if self.inner:
                 start = start._replace(inner=self.inner.update(params, state.inner, t))
             new = self._step(params, start, start, t, eligibility)
             if self.look_ahead:
                 new = self._step(params, start, new, t, eligibility)
-        return with_dtypes_of(state, new)
+        return cast(new, dtypes_of(state))  # as `lax.scan` insists, whatever the transition has
 
-    def _step_size(self, name: str, params: Any) -> Any:
+    def _step_size(self, name: str, params: Params) -> Array:
         size = _STEP_SIZES[name](params)
         return (
             size * getattr(params, self.step_factors[name]) if name in self.step_factors else size
         )
 
-    def _step(self, params: Any, state: State, at: State, t: Transition, e: Eligibility) -> State:
+    def _step(
+        self, params: Params, state: State, at: State, t: Transition, e: Eligibility
+    ) -> State:
         """Move `state` along the directions taken `at` a possibly different state."""
         for name, direction in self.directions.items():
             state = self._move(name, params, state, direction(params, at, t, e))
@@ -117,31 +128,45 @@ class Parts:
                 at = at._replace(theta=state.theta)
         return state
 
-    def _move(self, name: str, params: Any, state: Any, direction: Any) -> State:
+    def _move(self, name: str, params: Params, state: State, direction: Features) -> State:
         weights, step_size = getattr(state, name), self._step_size(name, params)
-        if self.optimizer is None:
+        if (make := self.optimizer) is None:
             return state._replace(**{name: weights + step_size * direction})
-        gradient = -densify(direction)
-        change, moments = self.optimizer(step_size).update(gradient, state.optimizer[name], weights)
+        change, moments = differentiated_off_zero(
+            lambda gradient: make(step_size).update(gradient, state.optimizer[name], weights),
+            -jnp.asarray(as_array(direction), weights.dtype),
+        )
         return state._replace(
             **{name: weights + change}, optimizer=state.optimizer | {name: moments}
         )
 
 
-def as_weights(initial_weights: Any) -> jax.Array:
+def as_weights(initial_weights: Numbers) -> Weights:
     """Weights as a float array, however they were written."""
     weights = jnp.asarray(initial_weights)
     return weights if jnp.issubdtype(weights.dtype, jnp.floating) else weights.astype(float)
 
 
-def with_dtypes_of(old: Any, new: Any) -> Any:
-    """Keep a state's dtypes, which `lax.scan` insists on, whatever the transition's were."""
-    return jax.tree.map(lambda a, b: jnp.asarray(b, jnp.result_type(a)), old, new)
+class Description(TypedDict, total=False):
+    """The fields of `Algorithm` that say what it is for, and how it is shown."""
+
+    values: Values
+    label: str
+    ignores_policy: bool
+    memory: tuple[str, ...]
+    family: str
+    variant: int
 
 
-def assemble(parts: Parts, **description: Any) -> Algorithm:
-    """The algorithm whose functions are derived from `parts`."""
-    return Algorithm(init=parts.init, update=parts.update, parts=parts, **description)
+class Options(Description, total=False):
+    """Those, and the fields of `Parts` that few rules need."""
+
+    other_traces: Literal["none", "decaying", "any"]
+    correction: Callable[[State], Weights]
+    step_factors: Mapping[str, str]
+    inner: Parts
+    look_ahead: bool
+    recompute: bool
 
 
 def from_parts(
@@ -150,9 +175,9 @@ def from_parts(
     theta: Direction,
     w: Direction | None = None,
     v: Direction | None = None,
-    trace: Trace = traces.one_step,
-    hyper: Mapping[str, float | None] | None = None,
-    **options: Any,
+    trace: Trace = one_step,
+    hyper: Mapping[str, Declaration] | None = None,
+    **options: Unpack[Options],
 ) -> Algorithm:
     """An algorithm that every combinator accepts.
 
@@ -166,7 +191,8 @@ def from_parts(
         w: The direction of the secondary weights, if there are any.
         v: The direction of further secondary weights.
         trace: A kind of trace from `gtd.traces`. It brings its own hyper-parameters.
-        hyper: Defaults for hyper-parameters beyond `alpha`, `eta` and the trace's.
+        hyper: Further hyper-parameters, each a `Hyper` or a plain default; or other defaults for
+            `alpha`, `eta` and the trace's.
         **options: Further fields of `Algorithm` (`label`, `values`, ...) or of `Parts`.
 
     Example:
@@ -177,11 +203,11 @@ def from_parts(
         <Algorithm my_td(alpha, lam=None): state or action values>
     """
     directions = {k: d for k, d in {"theta": theta, "w": w, "v": v}.items() if d is not None}
-    own = {f.name: options.pop(f.name) for f in dataclasses.fields(Parts) if f.name in options}
+    rest: dict[str, Any] = {"values": trace.values, **options}
+    own = {f.name: rest.pop(f.name) for f in dataclasses.fields(Parts) if f.name in rest}
     parts = Parts(directions, trace, **own)
-    params = hyperparameters("alpha")
+    params = hyperparameters(alpha=non_negative())
     if parts.secondary or (parts.inner and parts.inner.secondary):
-        params = extended(params, eta=1.0)
-    params = extended(params, **trace.hyper, **(hyper or {}))
-    options.setdefault("values", trace.values)
-    return assemble(parts, name=name, params=params, **options)
+        params = extended(params, {"eta": non_negative(1.0)})
+    params = extended(extended(params, trace.hyper), hyper or {})
+    return Algorithm(name, params, parts.init, parts.update, parts=parts, **rest)

@@ -1,10 +1,12 @@
 """Feature vectors with few active entries."""
 
 import dataclasses
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+
+from gtd_jax.tracing.types import Array, Numbers, Scalar
 
 
 @jax.tree_util.register_dataclass
@@ -20,8 +22,8 @@ class Sparse:
         size: The length of the vector.
     """
 
-    indices: Any
-    values: Any
+    indices: Array
+    values: Array
     size: int = dataclasses.field(metadata={"static": True})
 
     __array_ufunc__ = None  # makes NumPy leave `array @ sparse` to this class
@@ -34,27 +36,27 @@ class Sparse:
     def ndim(self) -> int:
         return self.values.ndim
 
-    def dense(self) -> jax.Array:
+    def dense(self) -> Array:
         """The same numbers as an array of `shape`."""
         add = jnp.vectorize(
             lambda i, v: jnp.zeros(self.size, v.dtype).at[i].add(v), signature="(k),(k)->(n)"
         )
         return add(self.indices, self.values)
 
-    def __mul__(self, scale: Any) -> "Sparse":
+    def __mul__(self, scale: Scalar) -> "Sparse":
         if isinstance(scale, Sparse) or jnp.ndim(scale):
             raise TypeError("sparse features can only be multiplied by a scalar")
         return Sparse(self.indices, scale * self.values, self.size)
 
     __rmul__ = __mul__
 
-    def __truediv__(self, scale: Any) -> "Sparse":
+    def __truediv__(self, scale: Scalar) -> "Sparse":
         return self * (1 / scale)
 
     def __neg__(self) -> "Sparse":
         return self * -1
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: "Features") -> "Features":
         if isinstance(other, Sparse):
             indices = jnp.concatenate([self.indices, other.indices], axis=-1)
             return Sparse(indices, jnp.concatenate([self.values, other.values], axis=-1), self.size)
@@ -66,13 +68,13 @@ class Sparse:
 
     __radd__ = __add__
 
-    def __sub__(self, other: Any) -> Any:
+    def __sub__(self, other: "Features") -> "Features":
         return self + -other
 
-    def __rsub__(self, other: Any) -> Any:
+    def __rsub__(self, other: "Features") -> "Features":
         return -self + other
 
-    def __matmul__(self, vector: Any) -> jax.Array:
+    def __matmul__(self, vector: "Features") -> Array:
         if vector.shape != (self.size,):
             raise TypeError(f"cannot multiply sparse {self.shape} by shape {vector.shape}")
         if isinstance(vector, Sparse):
@@ -83,13 +85,18 @@ class Sparse:
             entries = chosen.get(mode="promise_in_bounds", wrap_negative_indices=False)
         return jnp.sum(self.values * entries, axis=-1)
 
-    def __rmatmul__(self, vector: Any) -> Any:
+    def __rmatmul__(self, vector: Array) -> "Features":
         if self.ndim == 1:
             return self @ vector
         return Sparse(self.indices.ravel(), (vector[:, None] * self.values).ravel(), self.size)
 
 
-def densify(tree: Any) -> Any:
+Features: TypeAlias = Array | Sparse
+T = TypeVar("T")
+NOT_FINITE = "state_aggregation gives NaN for a state outside its groups"
+
+
+def densify(tree: T) -> T:
     """Replace every `Sparse` in a pytree by its array."""
     return jax.tree.map(
         lambda leaf: leaf.dense() if isinstance(leaf, Sparse) else leaf,
@@ -98,7 +105,12 @@ def densify(tree: Any) -> Any:
     )
 
 
-def as_features(features: Any) -> Any:
+def as_array(features: Features) -> Array:
+    """Features as a plain array."""
+    return features.dense() if isinstance(features, Sparse) else features
+
+
+def as_features(features: Numbers | Sparse) -> Features:
     """Whatever a feature function returned, as floats."""
     if isinstance(features, Sparse):
         return Sparse(

@@ -1,28 +1,56 @@
 """One step of experience, as every learner sees it."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Literal, Required, TypedDict, Unpack, cast, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-REQUIRED = ("phi", "reward", "discount", "next_phi")
+from gtd_jax.learner.sparse import Features, Sparse
+from gtd_jax.tracing.types import Flag, Numbers, Scalar, Weights
+
 FEATURE_FIELDS = ("phi", "next_phi", "next_phi_behaviour", "next_phi_sampled")
-_DEFAULTS = {
-    "rho": 1.0,
-    "trace_rho": 1.0,
-    "next_phi_behaviour": None,
-    "next_phi_sampled": None,
-    "discount_sampled": None,
-    "target_prob": None,
-    "behaviour_prob": None,
-    "interest": 1.0,
-    "truncated": False,
-    "active": True,
-}
-FIELDS = (*REQUIRED, *_DEFAULTS)
+
+
+class _Optional(TypedDict, total=False):
+    rho: Numbers | None
+    trace_rho: Numbers | None
+    next_phi_behaviour: Numbers | Sparse | None
+    next_phi_sampled: Numbers | Sparse | None
+    discount_sampled: Numbers | None
+    target_prob: Numbers | None
+    behaviour_prob: Numbers | None
+    interest: Numbers | None
+    truncated: Numbers | None
+    active: Numbers | None
+
+
+class _Fields(_Optional, total=False):
+    phi: Required[Numbers | Sparse]
+    reward: Required[Numbers]
+    discount: Required[Numbers]
+    next_phi: Required[Numbers | Sparse]
+
+
+class _Changes(_Optional, total=False):
+    phi: Numbers | Sparse
+    reward: Numbers
+    discount: Numbers
+    next_phi: Numbers | Sparse
+
+
+class _SameAsDiscount:
+    def __get__(self, t: "Transition | None", owner: type) -> Scalar | None:
+        return t and t.discount
+
+
+_DISCOUNT = cast(float, _SameAsDiscount())
 
 
 @jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
 class Transition:
     """One step of experience, built by keyword.
 
@@ -34,59 +62,87 @@ class Transition:
         reward: Scalar.
         discount: Scalar. γ, or 0 on termination.
         next_phi: [n]. φ(s′), or Σ π(a′|s′) φ(s′, a′) for action values.
-        rho: π(a|s) / μ(a|s) for state values. Default 1.
-        trace_rho: π(a|s) / μ(a|s) for action values, where only a trace needs it. Default 1.
+        rho: π(a|s) / μ(a|s) for state values.
+        trace_rho: π(a|s) / μ(a|s) for action values, where only a trace needs it.
         next_phi_behaviour: [n]. Σ μ(a′|s′) φ(s′, a′), for action values.
         next_phi_sampled: [n]. φ(s′, a′) of the action taken next; for state values, an
             independent second successor under the target policy.
         discount_sampled: The discount that goes with `next_phi_sampled`. Default `discount`.
         target_prob: π of the action taken.
         behaviour_prob: μ of the action taken.
-        interest: How much this state matters to an emphatic learner. Default 1.
-        truncated: A time limit ended the episode here. Default False.
-        active: Whether a member of a horde learns from this step. Default True.
+        interest: How much this state matters to an emphatic learner.
+        truncated: A time limit ended the episode here.
+        active: Whether a member of a horde learns from this step.
     """
 
-    def __init__(self, *, phi: Any, reward: Any, discount: Any, next_phi: Any, **optional: Any):
-        if unknown := sorted(set(optional) - set(_DEFAULTS)):
-            raise ValueError(f"Transition has no field {unknown[0]!r}; its fields are {FIELDS}")
-        given = {"phi": phi, "reward": reward, "discount": discount, "next_phi": next_phi}
-        for name, value in (given | optional).items():
+    phi: Features
+    reward: Scalar
+    discount: Scalar
+    next_phi: Features
+    rho: Scalar = 1.0
+    trace_rho: Scalar = 1.0
+    next_phi_behaviour: Features | None = None
+    next_phi_sampled: Features | None = None
+    discount_sampled: Scalar = _DISCOUNT
+    target_prob: Scalar | None = None
+    behaviour_prob: Scalar | None = None
+    interest: Scalar = 1.0
+    truncated: Flag = False
+    active: Flag = True
+
+    def __init__(self, **fields: Unpack[_Fields]) -> None:
+        if unknown := sorted(fields.keys() - _FIELDS):
+            raise ValueError(f"Transition has no field {unknown[0]!r}; its fields are {_FIELDS}")
+        if missing := sorted(_Fields.__required_keys__ - fields.keys()):
+            raise TypeError(f"Transition needs the field {missing[0]!r}")
+        for name, value in fields.items():
             if value is not None:
                 vars(self)[name] = jnp.asarray(value) if type(value) in (list, tuple) else value
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in _DEFAULTS:
-            raise AttributeError(f"Transition has no field {name!r}; its fields are {FIELDS}")
-        return self.discount if name == "discount_sampled" else _DEFAULTS[name]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise AttributeError("a Transition is immutable; use .replace()")
-
-    def __repr__(self) -> str:
-        return f"Transition({', '.join(f'{k}={v!r}' for k, v in self.given.items())})"
 
     @property
     def given(self) -> dict[str, Any]:
         """The fields that were passed, by name."""
         return dict(vars(self))
 
-    def need(self, name: str) -> Any:
+    def __repr__(self) -> str:
+        return f"Transition({', '.join(f'{k}={v!r}' for k, v in self.given.items())})"
+
+    @overload
+    def need(self, name: Literal["next_phi_behaviour", "next_phi_sampled"]) -> Features: ...
+
+    @overload
+    def need(self, name: Literal["target_prob", "behaviour_prob"]) -> Scalar: ...
+
+    def need(self, name: str) -> Features | Scalar:
         """An optional field, or a ValueError that says it is absent."""
         if (value := getattr(self, name)) is None:
             raise ValueError(f"this algorithm needs Transition.{name}, which is absent")
         return value
 
-    def replace(self, **changes: Any) -> "Transition":
+    def replace(self, **changes: Unpack[_Changes]) -> "Transition":
         """A copy with some fields changed."""
         return Transition(**(self.given | changes))
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
-        return [(jax.tree_util.GetAttrKey(name), vars(self).get(name)) for name in FIELDS], None
+    def check_single(self, theta: Weights) -> None:
+        """Refuse a stack of transitions, or features that do not match the weights `theta`."""
+        for name, value in vars(self).items():
+            shape, features = np.shape(value), name in FEATURE_FIELDS
+            if shape != np.shape(theta)[-1:] if features else np.size(value) != 1:
+                raise ValueError(
+                    f"Transition.{name} has shape {shape}, but an update takes one transition, "
+                    f"where it has shape {np.shape(theta)[-1:] if features else ()}. "
+                    "Go through a batch with lax.scan"
+                )
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], None]:
+        return [(jax.tree_util.GetAttrKey(name), vars(self).get(name)) for name in _FIELDS], None
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> "Transition":
+    def tree_unflatten(cls, _: None, children: Iterable[object]) -> "Transition":
         transition = object.__new__(cls)
-        pairs = zip(FIELDS, children, strict=True)
+        pairs = zip(_FIELDS, children, strict=True)
         vars(transition).update({name: value for name, value in pairs if value is not None})
         return transition
+
+
+_FIELDS = ("phi", "reward", "discount", "next_phi", *_Optional.__annotations__)

@@ -31,7 +31,13 @@ def learning_curves(
             raise ValueError(
                 f"the result of {label} has no curves; sweep with curve_points above 0"
             )
-        lines.append((label, result, stats.best(result, metric, allow_diverged=True)[name]))
+        lines.append(
+            (
+                label,
+                result,
+                stats.scores(stats.best(result, metric, allow_diverged=True)[[name]], name),
+            )
+        )
     unit = "episode" if "episode" in lines[0][2].dims else "step"
     ax = _draw(lines, unit, ax, legend, is_curve=True)
     ax.set_xlabel(unit.capitalize())

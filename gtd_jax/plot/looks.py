@@ -93,7 +93,7 @@ def metric_label(values: xr.DataArray) -> str:
 
 def is_error(values: xr.DataArray) -> bool:
     """Errors span orders of magnitude, and get a log scale."""
-    return values.attrs.get("metric") in _ERRORS
+    return values.attrs.get("built_in") in _ERRORS
 
 
 def plain_numbers(axis: Any) -> None:

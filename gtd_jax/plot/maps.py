@@ -48,6 +48,7 @@ def heat_map(
         )
         if isinstance(norm, LogNorm):
             looks.plain_numbers(bar.long_axis)
+    if finite.size and "better" in values.attrs:
         row, column = np.argwhere(cells.values == (finite.max() if higher else finite.min()))[0]
         ax.plot(
             column, row, "*", color="white", markeredgecolor="black", markersize=10, label="best"

@@ -16,7 +16,8 @@ from gtd_jax.problems.finite.predictions import many_predictions
 from gtd_jax.problems.grid import Family
 from gtd_jax.problems.logged.reading import from_log
 from gtd_jax.problems.problem import Problem
-from gtd_jax.problems.simulated.environment import from_environment, from_gymnax
+from gtd_jax.problems.simulated.environment import from_environment
+from gtd_jax.problems.simulated.gymnax import from_gymnax
 from gtd_jax.problems.simulated.simulator import Environment
 
 __all__ = [

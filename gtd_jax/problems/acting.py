@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
-from gtd_jax.problems.problem import Problem, Step, pytree
+from gtd_jax.problems.problem import Problem, Step, finite_at_the_end, pytree
 from gtd_jax.problems.sampling import draw_from, pick
+from gtd_jax.tracing.types import Array, Flag, Tree, Words
 
 UNDECIDED = -1
 # Which of a step's random words decides what.
@@ -19,41 +21,50 @@ class Position(NamedTuple):
     """The state of a problem: where it is, what it will do there, and the episode's length."""
 
     place: Any
-    action: Any
-    clock: Any
+    action: Array
+    clock: Array
 
 
 class Outcome(NamedTuple):
     """What an action led to, before any restart."""
 
     place: Any
-    reward: Any
-    discount: Any
-    terminated: Any
-    truncated: Any
+    reward: Array
+    discount: Array
+    terminated: Array
+    truncated: Flag
 
 
 @pytree
 class Interactive(Problem):
     """A problem that an agent can act in, which a log is not."""
 
-    def first_place(self, words: Any) -> Any:
+    @property
+    def actions(self) -> int:
+        """How many there are."""
+        raise NotImplementedError
+
+    def first_place(self, words: Words) -> Tree:
         """Where an episode starts."""
         raise NotImplementedError
 
-    def act(self, words: Any, place: Any, action: Any) -> Outcome:
+    def act(self, words: Words, place: Any, action: Array) -> Outcome:
         """Take an action, with no regard to `time_limit`."""
         raise NotImplementedError
 
-    def features_at(self, place: Any) -> Any:
+    def features_at(self, place: Any) -> Features:
         """[n] for state values, [A, n] for action values."""
         raise NotImplementedError
 
-    def enter(self, words: Any) -> Position:
+    def available_at(self, place: Any) -> Array | None:
+        """A mask of the actions that can be taken, [A]; None if all can."""
+        return None
+
+    def enter(self, words: Words) -> Position:
         """The start of an episode, with the action left open."""
         return Position(self.first_place(words), jnp.int32(UNDECIDED), jnp.int32(0))
 
-    def ending(self, outcome: Outcome, clock: Any) -> tuple[Any, Any, Any]:
+    def ending(self, outcome: Outcome, clock: Array) -> tuple[Array, Array, Array]:
         """Whether the step after `clock` truncates, whether it ends at all, and the new clock."""
         truncated = outcome.truncated
         if self.time_limit is not None:
@@ -63,8 +74,8 @@ class Interactive(Problem):
 
     def follow(
         self,
-        policies: Callable[[Any, Any], tuple[Any, Any]],
-        words: Any,
+        policies: Callable[[Any, Features], tuple[Array, Array]],
+        words: Words,
         position: Position,
         *,
         commit: bool = True,
@@ -89,6 +100,9 @@ class Interactive(Problem):
         # The policy may have moved away from an action that it committed to a step ago.
         ratio = jnp.where(mu > 0, pi / jnp.where(mu > 0, mu, 1), 1)
         next_phi, next_action = self.features_at(outcome.place), jnp.int32(UNDECIDED)
+        if not self.vetted:
+            next_phi = finite_at_the_end(next_phi, outcome.terminated)
+        fields: dict[str, Any]
         if self.values == "state":
             fields = {"phi": phi, "next_phi": next_phi, "rho": ratio}
         else:

@@ -1,15 +1,17 @@
 """Grids of problems, and families with a problem per seed."""
 
 import dataclasses
-import functools
 import inspect
 import itertools
-import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from gtd_jax.checks.axes import split_axes
 from gtd_jax.problems.problem import Problem
+from gtd_jax.problems.recipe import Recipe
+from gtd_jax.results.record import ProblemRecord
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -17,22 +19,25 @@ class Family:
     """A problem per seed: a sweep runs seed s on `member(s)`. All members have one shape."""
 
     member: Callable[[int], Problem]
-    recipe: dict[str, Any] = dataclasses.field(default_factory=dict)
+    recipe: Recipe = dataclasses.field(default_factory=Recipe)
 
-    @functools.cached_property
-    def record(self) -> str:
-        """The recipe as JSON text."""
-        return json.dumps(self.recipe | {"per_seed": True, "digest": self.member(0).identity})
+    @property
+    def record(self) -> ProblemRecord:
+        """What a result says of it."""
+        first = self.member(0).current().record
+        return dataclasses.replace(
+            first, factory=self.recipe.factory, arguments=self.recipe.arguments, per_seed=True
+        )
 
     def __repr__(self) -> str:
-        return f"<{self.recipe.get('factory', 'Family')}: a problem per seed>"
+        return f"<{self.recipe.factory or 'Family'}: a problem per seed>"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ProblemGrid:
     """Problems along labelled axes, in row-major order."""
 
-    axes: dict[str, Any]
+    axes: dict[str, np.ndarray]
     problems: tuple[Problem | Family, ...]
 
     @property
@@ -47,7 +52,10 @@ class ProblemGrid:
         return f"<ProblemGrid ({sizes}), starting with {self.problems[0]!r}>"
 
 
-def problem_grid(factory: Callable[..., Any], /, **arguments: Any) -> ProblemGrid:
+Problems: TypeAlias = Problem | Family | ProblemGrid | Mapping[Any, Problem | Family]
+
+
+def problem_grid(factory: Callable[..., Problem | Family], /, **arguments: object) -> ProblemGrid:
     """Call `factory` for every combination of the arguments that are axes.
 
     A sequence is an axis, a dict is an axis of labelled values, and anything else is fixed. Pass
@@ -73,16 +81,16 @@ def problem_grid(factory: Callable[..., Any], /, **arguments: Any) -> ProblemGri
     return ProblemGrid({name: axis.labels for name, axis in axes.items()}, problems)
 
 
-def as_grid(problems: Any) -> ProblemGrid:
-    """A grid from a grid, one problem, or a dict of them, which makes the axis `problem`."""
-    if isinstance(problems, ProblemGrid):
-        return problems
-    if isinstance(problems, dict):
-        return problem_grid(lambda problem: problem, problem=problems)
-    return ProblemGrid({}, (_checked(problems),))
+def as_grid(problems: Problems) -> ProblemGrid:
+    """Current problems from a grid, one problem, or a dict, which makes the axis `problem`."""
+    if isinstance(problems, Mapping):
+        problems = problem_grid(lambda problem: problem, problem=problems)
+    grid = problems if isinstance(problems, ProblemGrid) else ProblemGrid({}, (_checked(problems),))
+    cells = (cell if isinstance(cell, Family) else cell.current() for cell in grid.problems)
+    return ProblemGrid(grid.axes, tuple(cells))
 
 
-def _checked(problem: Any) -> Problem | Family:
+def _checked(problem: object) -> Problem | Family:
     if not isinstance(problem, Problem | Family):
         raise ValueError(
             f"expected a problem, a dict of named problems or a gtd.problem_grid, got {problem!r}"

@@ -1,23 +1,25 @@
 """What a problem is."""
 
 import dataclasses
-import functools
-import hashlib
-import inspect
-import json
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar, dataclass_transform
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.errors.quadratic import Quadratic
+from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
-from gtd_jax.problems.sampling import noise
+from gtd_jax.problems.recipe import Recipe, amended
+from gtd_jax.problems.sampling import key_words, noise
+from gtd_jax.results.record import ProblemRecord
+from gtd_jax.tracing import flags
+from gtd_jax.tracing.dtypes import is_float
+from gtd_jax.tracing.fingerprints import digest
+from gtd_jax.tracing.types import Array, Flag, Key, Tree, Weights, Words
 
 T = TypeVar("T")
-Arguments = ParamSpec("Arguments")
-_RECORDED_ENTRIES = 2000  # larger arrays are recorded by their shape alone
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -41,9 +43,16 @@ def pytree(cls: type[T]) -> type[T]:
 class Step(NamedTuple):
     """What `Problem.step` returns. After an episode's end, `state` is the next one's first."""
 
-    state: Any
+    state: Tree
     transition: Transition
-    episode_end: Any
+    episode_end: Flag
+
+
+def finite_at_the_end(features: Features, terminated: Array) -> Features:
+    """The observation that ends an episode need not have features, but 0 · NaN would be NaN."""
+    return jax.tree.map(
+        lambda x: jnp.where(terminated & ~jnp.isfinite(x), 0, x) if is_float(x) else x, features
+    )
 
 
 @pytree
@@ -55,7 +64,8 @@ class Problem:
     Attributes:
         initial_weights: [n], or [G, n] with G predictions.
         errors: The squared errors that it has, by the name of their metric.
-        reward_scale: The size of its rewards, for telling when a run has diverged.
+        value_scale: The size of its initial values and of the rewards that reach the values, for
+            telling when a run has diverged.
         off_policy: Whether target and behaviour differ.
         varied_interest: Whether the interest is anything but 1.
         values: "state" or "action".
@@ -63,48 +73,65 @@ class Problem:
         time_limit: Episodes are truncated after this many steps.
         estimated: The errors are estimates from samples.
         lacking: Why it has none of some errors, as (metric, reason) pairs.
+        endless: Why it has no values for a learner to find; empty if it has.
+        code: A fingerprint of the caller's functions that it is made of.
         recipe: How it was made, for the record.
     """
 
-    initial_weights: Any
+    resampled: ClassVar[bool] = False  # its seeds draw from one set of data
+    vetted: ClassVar[bool] = True  # all of its experience was seen to be finite when it was made
+
+    initial_weights: Weights
     errors: dict[str, Quadratic]
-    reward_scale: Any
-    off_policy: Any
-    varied_interest: Any = np.False_
-    values: str = static()
+    value_scale: Array
+    off_policy: Flag
+    varied_interest: Flag = np.False_
+    values: Literal["state", "action"] = static()
     episodic: bool = static()
     time_limit: int | None = static(None)
     estimated: bool = static(False)
     lacking: tuple[tuple[str, str], ...] = static(())
-    recipe: dict[str, Any] | None = None
+    endless: str = static("")
+    code: str = static("")
+    recipe: Recipe | None = None
 
-    def reset(self, key: jax.Array) -> Any:
+    @flags.with_plain_arithmetic
+    def reset(self, key: Key) -> Tree:
         """The environment's state at the start of a first episode."""
-        return self.begin(noise(key, 0, 1, self.noise_width)[:, 0])
+        return self.begin(noise(key_words(key), 0, 1, self.noise_width)[:, 0])
 
-    def step(self, key: jax.Array, state: Any) -> Step:
+    @flags.with_plain_arithmetic
+    def step(self, key: Key, state: Tree) -> Step:
         """Follow the behaviour policy for one step, restarting if the episode ends."""
-        return self.advance(noise(key, 1, 1, self.noise_width)[:, 0], state)
+        return self.advance(noise(key_words(key), 1, 1, self.noise_width)[:, 0], state)
+
+    def current(self) -> "Problem":
+        """This problem, or a new one if the caller's functions compute something else by now."""
+        if not (self.recipe and self.recipe.latest):
+            return self
+        if (latest := self.recipe.latest()).code == self.code:
+            return self
+        return amended(latest, factory=self.recipe.factory, arguments=self.recipe.arguments)
 
     @property
     def noise_width(self) -> int:
         """How many random words a step takes."""
         return 4
 
-    def begin(self, words: Any) -> Any:
+    def begin(self, words: Words) -> Tree:
         """`reset`, from random words that were drawn ahead."""
         raise NotImplementedError
 
-    def advance(self, words: Any, state: Any) -> Step:
+    def advance(self, words: Words, state: Any) -> Step:
         """`step`, from random words that were drawn ahead."""
         raise NotImplementedError
 
-    def start_features(self, state: Any) -> Any:
+    def start_features(self, state: Any) -> Array:
         """The mean features at an episode's start under the target policy, [n]."""
         raise NotImplementedError
 
     @classmethod
-    def aligned(cls, problems: Sequence[Any]) -> Sequence[Any]:
+    def aligned(cls, problems: Sequence[Self]) -> Sequence[Self]:
         """The problems, padded to one shape wherever padding can do that."""
         return problems
 
@@ -116,7 +143,7 @@ class Problem:
 
     @property
     def name(self) -> str:
-        return self.recipe["factory"] if self.recipe else "the problem"
+        return self.recipe.factory if self.recipe else "the problem"
 
     @property
     def default_metrics(self) -> tuple[str, ...]:
@@ -125,77 +152,27 @@ class Problem:
     def error(self, metric: str) -> Quadratic:
         """The square that a metric is based on, or a ValueError that says why there is none."""
         if metric not in self.errors:
-            raise ValueError(f"{self.name} has no {metric}: {dict(self.lacking)[metric]}")
+            raise ValueError(
+                f"{self.name} has no {metric}: {self.endless or dict(self.lacking)[metric]}"
+            )
         return self.errors[metric]
 
     @property
     def identity(self) -> str:
         """A hash of its definition."""
-        return self.recipe["digest"] if self.recipe else digest(self)
+        return self.recipe.digest if self.recipe else digest(self)
 
-    @functools.cached_property
-    def record(self) -> str:
-        """The recipe as JSON text."""
-        return json.dumps(self.recipe or {"digest": self.identity}, default=plain)
+    @property
+    def record(self) -> ProblemRecord:
+        """What a result says of it."""
+        recipe = self.recipe or Recipe()
+        return ProblemRecord(
+            self.identity, recipe.factory, recipe.arguments, self.code, resampled=self.resampled
+        )
 
     def __repr__(self) -> str:
-        arguments = (self.recipe or {}).get("arguments", {})
+        arguments = self.recipe.arguments if self.recipe else {}
         shown = [f"{k}={v!r}" for k, v in arguments.items() if isinstance(v, str | int | float)]
         many = f"{self.predictions} predictions of " if self.predictions else ""
         size = np.shape(self.initial_weights)[-1]
         return f"<{self.name}({', '.join(shown)}): {many}{self.values} values, {size} features>"
-
-
-def plain(value: Any) -> Any:
-    """What stands for a value in JSON."""
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
-        small = value.size <= _RECORDED_ENTRIES
-        return value.tolist() if small else f"array of shape {value.shape}"
-    if spec := getattr(value, "spec", None):  # a Gymnasium environment
-        return {"id": spec.id, **spec.kwargs}
-    return getattr(value, "__name__", type(value).__name__)
-
-
-def _brief(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Arguments as JSON values, which hold on to none of the caller's data."""
-
-    def brief(value: Any) -> Any:
-        if isinstance(value, list | tuple) or hasattr(value, "__array__"):
-            value = np.asarray(value)
-        return plain(value)
-
-    return {name: brief(value) for name, value in arguments.items()}
-
-
-def digest(arrays: Any) -> str:
-    """A short hash of the arrays in a pytree."""
-    state = hashlib.sha256()
-    for leaf in map(np.asarray, jax.tree.leaves(arrays)):
-        state.update(f"{leaf.dtype}{leaf.shape}".encode())
-        state.update(leaf.tobytes())
-    return state.hexdigest()[:16]
-
-
-def make_recipe(factory: str, arguments: dict[str, Any], definition: Any) -> dict[str, Any]:
-    """The record of a problem. The arrays in `definition` tell it from every other."""
-    return {"factory": factory, "arguments": arguments, "digest": digest(definition)}
-
-
-def recorded(factory: Callable[Arguments, T]) -> Callable[Arguments, T]:
-    """Note a factory's name and arguments in the problem that it returns."""
-    signature = inspect.signature(factory)
-
-    @functools.wraps(factory)
-    def make(*args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
-        problem: Any = factory(*args, **kwargs)
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        recipe = problem.recipe | {
-            "factory": factory.__name__,
-            "arguments": _brief(bound.arguments),
-        }
-        return dataclasses.replace(problem, recipe=recipe)
-
-    return make

@@ -4,24 +4,40 @@ Experience is made from 32-bit words by integer comparisons, so it is the same f
 of time, on any device, and with x64 on or off.
 """
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gtd_jax.tracing.types import Array, Key, Words
 
-def noise(key: Any, first: Any, steps: int, width: int) -> jax.Array:
+T = TypeVar("T")
+Index = Array | int
+
+
+def key_words(key: Key) -> Words:
+    """The two words of a key that seed a run. Every kind of key has the seed in its last two."""
+    try:
+        data = jax.random.key_data(key)
+    except TypeError:
+        raise ValueError(f"key must come from jax.random.key(seed), got {key!r}") from None
+    if data.ndim != 1:
+        raise ValueError(f"key must be a single key, got {len(data)}; map over them with jax.vmap")
+    return data[-2:]
+
+
+def noise(key: Words, first: Index, steps: int, width: int) -> Array:
     """Random words, [width, steps], for the steps from number `first` on. `width` is even."""
     shape = (width // 2, 1, steps)
     step = jnp.asarray(first).astype(jnp.uint32) + lax.broadcasted_iota(jnp.uint32, shape, 2)
     pair = 1 + lax.broadcasted_iota(jnp.uint32, shape, 0)  # pair 0 is what `fold_in` would give
-    words = threefry(jax.random.key_data(key)[-2:], pair, step)
+    words = threefry(key, pair, step)
     return jnp.concatenate(words, axis=1).reshape(width, steps)
 
 
-def threefry(key: Any, a: Any, b: Any) -> tuple[Any, Any]:
+def threefry(key: Words, a: Words, b: Words) -> tuple[Words, Words]:
     """JAX's own generator, Threefry-2x32 with 20 rounds (Salmon et al. 2011), on a counter (a, b).
 
     JAX compiles it as a loop on a CPU. Written out, it runs and compiles several times faster.
@@ -36,20 +52,20 @@ def threefry(key: Any, a: Any, b: Any) -> tuple[Any, Any]:
     return a, b
 
 
-def seed_keys(seeds: Any) -> np.ndarray:
+def seed_keys(seeds: np.ndarray) -> np.ndarray:
     """The data of `jax.random.key(seed)` for every seed, [seeds, 2], with nothing to compile."""
     return np.stack([np.zeros_like(seeds), seeds], axis=-1).astype(np.uint32)
 
 
-def as_key(words: Any) -> jax.Array:
+def as_key(words: Words) -> Key:
     """Two words as a key, for environments that draw their own numbers."""
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-def pick(table: Any, *index: Any) -> Any:
+def pick(table: T, *index: Index) -> T:
     """`table[index]` on every array of a pytree, as a slice, which compiles to a plain load."""
 
-    def one(array: Any) -> jax.Array:
+    def one(array: Array) -> Array:
         rest = array.shape[len(index) :]
         corner = [jnp.asarray(i, jnp.int32) for i in (*index, *[0] * len(rest))]
         sizes = (1,) * len(index) + rest
@@ -67,7 +83,7 @@ def tails(probabilities: np.ndarray) -> np.ndarray:
     return table
 
 
-def draw(table: Any, word: Any, *row: Any) -> jax.Array:
+def draw(table: Array, word: Words, *row: Index) -> Array:
     """An outcome from one row of a table of `tails`, by bisection."""
     index, stride = jnp.int32(0), table.shape[-1] // 2
     while stride:
@@ -76,7 +92,7 @@ def draw(table: Any, word: Any, *row: Any) -> jax.Array:
     return index
 
 
-def draw_from(probabilities: Any, word: Any) -> jax.Array:
+def draw_from(probabilities: Array, word: Words) -> Array:
     """An outcome from probabilities, [A], that are only known while running."""
     remaining, index = jnp.float32(0), jnp.int32(0)
     probabilities = jnp.asarray(probabilities, jnp.float32)

@@ -4,16 +4,24 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from gtd_jax.checks import inputs
+from gtd_jax.checks.machine import fits_memory
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem
-from gtd_jax.problems.sampling import noise
-from gtd_jax.running import loop, preparing
-from gtd_jax.running.tallies import Summary
-from gtd_jax.tracing.differentiation import call_with_forward_jacobian
+from gtd_jax.problems.sampling import key_words, noise
+from gtd_jax.running import fitting, loop
+from gtd_jax.running.divergence import refuse_unsound
+from gtd_jax.running.job import Job, Numeric, Schedule
+from gtd_jax.running.measures import Metrics
+from gtd_jax.running.options import CurvePoints, ErrorsAt, GivenParams, Options, read_setting
+from gtd_jax.tracing import flags
+from gtd_jax.tracing.differentiation import call_isolated
+from gtd_jax.tracing.dtypes import bytes_of
+from gtd_jax.tracing.types import Array, Key, Tree, Words
 
 
 class Run(NamedTuple):
@@ -28,23 +36,24 @@ class Run(NamedTuple):
     """
 
     state: Any
-    metrics: dict[str, Any]
-    diverged: Any
-    mean: dict[str, Any]
-    final: dict[str, Any]
+    metrics: dict[str, Array]
+    diverged: Array
+    mean: dict[str, Array]
+    final: dict[str, Array]
 
 
+@flags.with_plain_arithmetic
 def run(
     algorithm: Algorithm,
-    params: Any,
+    params: GivenParams,
     problem: Problem,
-    key: jax.Array,
+    key: Key,
     *,
     steps: int | None = None,
     episodes: int | None = None,
-    metrics: Any = None,
-    curve_points: int | str = "all",
-    errors_at: str = "auto",
+    metrics: Metrics | None = None,
+    curve_points: CurvePoints = "all",
+    errors_at: ErrorsAt = "auto",
 ) -> Run:
     """Run an algorithm on a problem. Pure: it works under `jit`, `vmap` and `grad`.
 
@@ -57,55 +66,51 @@ def run(
         >>> gtd.run(gtd.tdc, params, problem, jax.random.key(0), steps=300).metrics["rmspbe"].shape
         (300,)
     """
-    options = preparing.Options(steps, episodes, metrics, curve_points, errors_at)
+    options = Options(steps, episodes, metrics, curve_points, errors_at)
     options.check_fits(runs=1)
-    hyper, constants = preparing.split_params(preparing.check_algorithm(algorithm), params)
-    findings = preparing.fit(algorithm, preparing.check_single(problem), hyper, constants)
-    preparing.check_meaning(findings, problem)
-    job = preparing.make_job(findings, problem, options)
-    length, marks = options.schedule(job)
-    summary = summarised_run(job, length, marks, problem, hyper, _key_data(key))
+    setting, problem = read_setting(algorithm, params), fitting.read_problem(problem)
+    findings = fitting.fit(algorithm, setting, problem)
+    fitting.check_meaning(findings, problem)
+    job = fitting.make_job(findings, problem, options)
+    schedule = options.schedule(job)
+    summary = summarised_run(
+        job, options.length, schedule, problem, setting.numeric, key_words(key)
+    )
+    refuse_unsound(summary.unsound)
     curves = {name: curve[1:] for name, curve in summary.curve.items()}
     return Run(summary.state, curves, summary.diverged, summary.mean, summary.final)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def summarised_run(
-    job: loop.Job, length: int, marks: Any, problem: Any, hyper: Any, key: Any
-) -> Summary:
+    job: Job, length: int, schedule: Schedule, problem: Problem, hyper: Numeric, key: Words
+) -> loop.Summary:
     """A checked job from start to finish."""
 
-    def whole(marks: Any, problem: Any, hyper: Any, key: Any) -> Summary:
-        schedule = loop.Schedule(length, marks)
-        return loop.finish(job, schedule, loop.whole_run(job, problem, hyper, schedule, key))
+    def whole() -> loop.Summary:
+        return loop.whole_run(job, problem, hyper, schedule._replace(length=length), key)
 
-    if job.by_episode:
-        return call_with_forward_jacobian(whole, marks, problem, hyper, key)
-    return whole(marks, problem, hyper, key)
+    if flags.eager():
+        with flags.quiet_overflow():
+            return whole()
+    return call_isolated(whole, lambda summary: summary.diverged, by_columns=job.by_episode)
 
 
-def experience(problem: Problem, key: jax.Array, *, steps: int) -> tuple[Transition, jax.Array]:
+@flags.with_plain_arithmetic
+def experience(problem: Problem, key: Key, *, steps: int) -> tuple[Transition, Array]:
     """What `run` learns from with this key: stacked transitions, and [steps] episode-end flags."""
-    return _experience(
-        preparing.check_single(problem), _key_data(key), inputs.count("steps", steps)
-    )
+    problem, words = fitting.read_problem(problem), key_words(key)
+    steps = inputs.count("steps", steps)
+    size = bytes_of(_experience.eval_shape(problem, words, steps)) + 4 * problem.noise_width * steps
+    fits_memory(size, f"{steps:,} transitions", "Lower steps")
+    return _experience(problem, words, steps)
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _experience(problem: Problem, key: Any, steps: int) -> Any:
-    def step(position: Any, words: Any) -> Any:
+def _experience(problem: Problem, key: Words, steps: int) -> tuple[Transition, Array]:
+    def step(position: Tree, words: Words) -> tuple[Tree, tuple[Transition, Array]]:
         position, transition, ended = problem.advance(words, position)
-        return position, (transition, ended)
+        return position, (transition, jnp.asarray(ended))
 
     words = noise(key, 0, steps + 1, problem.noise_width).T
     return lax.scan(step, problem.begin(words[0]), words[1:])[1]
-
-
-def _key_data(key: Any) -> jax.Array:
-    try:
-        data = jax.random.key_data(key)
-    except TypeError:
-        raise ValueError(f"key must come from jax.random.key(seed), got {key!r}") from None
-    if data.ndim != 1:
-        raise ValueError(f"key must be a single key, got {len(data)}; map over them with jax.vmap")
-    return data

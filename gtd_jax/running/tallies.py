@@ -1,133 +1,85 @@
-"""The running totals and curves of a run, and the rule for divergence."""
+"""The running totals and curves of a run's measures."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gtd_jax.learner.transition import Transition
 from gtd_jax.running.measures import Measure, Moment
+from gtd_jax.running.sums import Sum
+from gtd_jax.tracing.types import Array, Flag
 
-DIVERGENCE_FACTOR = 1e6
 
+class Reading(NamedTuple):
+    """Of one measure."""
 
-class Sums(NamedTuple):
-    """The lists have an entry per measure."""
-
-    latest: list[Any]
-    total: list[Any]
-    excess: list[Any]  # what rounding has added to `total` (Kahan), so long means stay accurate
-    alarm: Any  # the highest share of a limit so far; above 1, or NaN, the run has diverged
+    latest: Array
+    sum: Sum
 
 
 class Tally(NamedTuple):
-    sums: Sums
-    inverse_limits: list[Any]  # per watched error, or one for φ·θ
-    curves: list[Any]  # per measure: the start, a row per mark, and a spare row
+    """The lists have an entry per measure."""
 
+    readings: list[Reading]
+    curves: list[Array]  # the start, a row per mark, and a spare row; empty without curves
 
-class Summary(NamedTuple):
-    """A finished run. The dicts are by metric, and a curve begins with the initial value."""
+    @classmethod
+    def start(cls, measures: Sequence[Measure], now: Moment, marks: int | None) -> "Tally":
+        """Before any step, with room for curves of so many further points."""
+        first = [_without_nan(measure, measure.take(now)) for measure in measures]
+        curves = [] if marks is None else [jnp.full(marks + 2, value) for value in first]
+        return cls([Reading(value, Sum.zero()) for value in first], curves)
 
-    mean: dict[str, Any]
-    final: dict[str, Any]
-    curve: dict[str, Any]
-    diverged: Any
-    state: Any
+    def add(
+        self,
+        measures: Sequence[Measure],
+        chosen: Sequence[int],
+        now: Moment,
+        due: Array | None,
+        counts: Flag = True,
+    ) -> "Tally":
+        """Take the `chosen` measures if `due`, or always. It enters their means if it `counts`."""
 
+        def take(old: list[Reading]) -> list[Reading]:
+            return [
+                _read(measures[i], own, now, counts) for i, own in zip(chosen, old, strict=True)
+            ]
 
-def start(
-    measures: Sequence[Measure], watched: Sequence[Measure], now: Moment, points: int | None
-) -> Tally:
-    """The tally before any step, with room for curves of `points` further points."""
+        if not chosen:
+            return self
+        old = [self.readings[i] for i in chosen]
+        new = take(old) if due is None else lax.cond(due, take, lambda same: same, old)
+        readings = dict(enumerate(self.readings)) | dict(zip(chosen, new, strict=True))
+        return self._replace(readings=list(readings.values()))
 
-    def inverse_limit(size: Any, power: int) -> Any:
-        scale = jnp.maximum(size, now.problem.reward_scale)
-        return (DIVERGENCE_FACTOR * jnp.where(scale > 0, scale, 1.0)) ** -power
-
-    powers = [(error.take(now), error.error_power or 1) for error in watched]
-    limits = [inverse_limit(value ** (1 / power), power) for value, power in powers]
-    limits = lax.stop_gradient(limits or [inverse_limit(jnp.abs(now.theta).max(), 1)])
-    first = [measure.take(now) for measure in measures]
-    first = [jnp.where(jnp.isnan(v), m.worst, v) for m, v in zip(measures, first, strict=True)]
-    zeros = [jnp.zeros(()) for _ in measures]
-    curves = [] if points is None else [jnp.full(points + 2, value) for value in first]
-    return Tally(Sums(first, zeros, zeros, jnp.zeros(())), limits, curves)
-
-
-def add(
-    measures: Sequence[Measure], watched: Sequence[Measure], tally: Tally, now: Moment, due: Any
-) -> Tally:
-    """Take every measure, if that is `due`. None means always."""
-
-    def take(sums: Sums) -> Sums:
-        values = {measure: measure.take(now) for measure in dict.fromkeys([*measures, *watched])}
-        alarm = sums.alarm
-        for error, inverse_limit in zip(watched, tally.inverse_limits, strict=False):
-            alarm = jnp.maximum(alarm, values[error] * inverse_limit)
-        for measure in measures:
-            if measure not in watched:
-                alarm = jnp.where(jnp.isfinite(values[measure]), alarm, jnp.inf)
-        latest = [values[measure] for measure in measures]
-        gains = list(map(jnp.subtract, latest, sums.excess))
-        total = list(map(jnp.add, sums.total, gains))
-        excess = [
-            (new - old) - gain for new, old, gain in zip(total, sums.total, gains, strict=True)
+    def write_curves(self, measures: Sequence[Measure], slot: Array, diverged: Array) -> "Tally":
+        """Put the latest values in the coming mark's row. The last to do so is the mark's own."""
+        curves = [
+            lax.dynamic_update_index_in_dim(
+                curve,
+                jnp.where(diverged, measure.worst, reading.latest),
+                slot + 1,
+                axis=0,
+                allow_negative_indices=False,
+            )
+            for curve, reading, measure in zip(self.curves, self.readings, measures, strict=False)
         ]
-        return Sums(latest, total, excess, alarm)
-
-    sums = take(tally.sums) if due is None else lax.cond(due, take, lambda same: same, tally.sums)
-    return tally._replace(sums=sums)
+        return self._replace(curves=curves)
 
 
-def watch_prediction(tally: Tally, t: Transition, theta: Any, live: Any) -> Tally:
-    """Where no error is at hand, hold φ·θ against the largest reward so far."""
-    prediction = jax.vmap(lambda row: t.phi @ row)(theta) if theta.ndim > 1 else t.phi @ theta
-    reward = lax.stop_gradient(jnp.max(jnp.abs(t.reward)))
-    inverse_limit = jnp.minimum(tally.inverse_limits[0], 1 / (DIVERGENCE_FACTOR * reward))
-    share = jnp.where(live, jnp.max(jnp.abs(prediction)) * inverse_limit, 0)
-    sums = tally.sums._replace(alarm=jnp.maximum(tally.sums.alarm, share))
-    return Tally(sums, [inverse_limit], tally.curves)
+def _read(measure: Measure, old: Reading, now: Moment, counts: Flag) -> Reading:
+    value = measure.take(now)
+    total = old.sum.plus(value if counts is True else jnp.where(counts, value, 0))
+    if not measure.built_in:  # an infinite score is no divergence, and must not turn into NaN
+        total = total._replace(excess=jnp.where(jnp.isfinite(total.excess), total.excess, 0))
+    return Reading(value, total)
 
 
-def write_curves(measures: Sequence[Measure], tally: Tally, slot: Any) -> Tally:
-    """Put the latest values in the row of the coming mark. The last to do so is the mark's own."""
-    curves = [
-        lax.dynamic_update_index_in_dim(
-            curve,
-            jnp.where(tally.sums.alarm <= 1, value, measure.worst),
-            slot + 1,
-            axis=0,
-            allow_negative_indices=False,
-        )
-        for curve, value, measure in zip(tally.curves, tally.sums.latest, measures, strict=False)
-    ]
-    return tally._replace(curves=curves)
+def _without_nan(measure: Measure, values: Array) -> Array:
+    return jnp.where(jnp.isnan(values), measure.worst, values)
 
 
-def summarise(measures: Sequence[Measure], tally: Tally, state: Any, taken: Any) -> Summary:
-    """Results without NaN: whatever diverged has the worst score."""
-    sums = tally.sums
-    diverged = ~(sums.alarm <= 1)
-    for leaf in jax.tree.leaves((state, sums.total)):
-        diverged |= _is_float(leaf) and ~jnp.isfinite(leaf).all()
-
-    def by_name(values: Sequence[Any]) -> dict[str, Any]:
-        pairs = zip(measures, values, strict=True)
-        return {m.name: jnp.where(diverged, m.worst, value) for m, value in pairs}
-
-    final = by_name(sums.latest)
-    curves = {
-        name: jnp.append(curve[:-2], value)
-        for (name, value), curve in zip(final.items(), tally.curves, strict=False)
-    }
-    state = jax.tree.map(
-        lambda x: jnp.where(jnp.isnan(x), jnp.inf, x) if _is_float(x) else x, state
-    )
-    return Summary(by_name([total / taken for total in sums.total]), final, curves, diverged, state)
-
-
-def _is_float(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.floating)
+def scored(measure: Measure, values: Array, diverged: Flag) -> Array:
+    """Values without NaN. A run that diverged has the worst score."""
+    return jnp.where(diverged, measure.worst, _without_nan(measure, values))

@@ -9,8 +9,8 @@ import dataclasses
 import hashlib
 import io
 import json
-import reprlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,15 @@ import filelock
 import numpy as np
 
 from gtd_jax.results.files import replacing
-from gtd_jax.running.tallies import Summary
+from gtd_jax.results.record import Json, Record, Topic, named_differences
+from gtd_jax.running.loop import Summary
 from gtd_jax.sweeping.legs import Progress
 from gtd_jax.sweeping.planning import Plan
 
-FORMAT = 1
+FORMAT = 2
 _BY_METRIC = ("mean", "final", "curve")
+_PER_RUN = ("diverged", "state", "unsound")
+Manifest = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +44,14 @@ class Checkpoint:
         return hashlib.sha256(b"%b %d %b" % (self.tag, tile, content)).digest()
 
     def save(self, tile: int, progress: Progress) -> None:
-        arrays: dict[str, Any] = {"steps": progress.steps, "share": progress.share}
+        arrays: dict[str, np.ndarray] = {"steps": progress.steps, "share": progress.share}
         arrays |= {f"carry {i}": leaf for i, leaf in enumerate(progress.carry or [])}
         if summary := progress.summary:
-            arrays |= {f"{p} {k}": v for p in _BY_METRIC for k, v in getattr(summary, p).items()}
-            arrays["diverged"] = summary.diverged
-            arrays |= {} if summary.state is None else {"theta": summary.state}
+            for kind in _BY_METRIC:  # a metric's name may hold what an archive's cannot
+                arrays |= {
+                    f"{kind} {k.encode().hex()}": v for k, v in getattr(summary, kind).items()
+                }
+            arrays |= {k: v for k in _PER_RUN if (v := getattr(summary, k)) is not None}
         archive = io.BytesIO()
         np.savez(archive, **arrays)
         with replacing(self._path(tile)) as scratch:
@@ -60,20 +65,27 @@ class Checkpoint:
             return Progress()
         arrays = dict(np.load(io.BytesIO(content)))
 
-        def part(kind: str) -> dict[str, Any]:
+        def part(kind: str) -> dict[str, np.ndarray]:
             return {k.partition(" ")[2]: v for k, v in arrays.items() if k.startswith(f"{kind} ")}
 
         progress = Progress(int(arrays["steps"]), float(arrays["share"]))
         if "diverged" not in arrays:
             return progress._replace(carry=list(part("carry").values()))
-        by_metric = {kind: part(kind) for kind in _BY_METRIC}
-        summary = Summary(**by_metric, diverged=arrays["diverged"], state=arrays.get("theta"))
+        by_metric = [
+            {bytes.fromhex(k).decode(): v for k, v in part(kind).items()} for kind in _BY_METRIC
+        ]
+        summary = Summary._make([*by_metric, *map(arrays.get, _PER_RUN)])
         return progress._replace(summary=summary)
 
 
 @contextlib.contextmanager
-def open_checkpoint(path: Any, identity: dict[str, Any], plans: list[Plan]) -> Iterator[Checkpoint]:
-    """Lock the folder, and begin a checkpoint or make sure that it is of the same sweep."""
+def open_checkpoint(
+    path: str | os.PathLike[str], record: Record, more: Mapping[str, Json], plans: list[Plan]
+) -> Iterator[Checkpoint]:
+    """Lock the folder, and begin a checkpoint or make sure that it is of the same sweep.
+
+    `more` is what decides the numbers besides the record, by what a difference is called.
+    """
     folder = Path(path).expanduser()
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"checkpoint={str(path)!r} is a file, but must be a folder")
@@ -84,13 +96,20 @@ def open_checkpoint(path: Any, identity: dict[str, Any], plans: list[Plan]) -> I
     except filelock.Timeout:
         raise ValueError(f"checkpoint={str(path)!r} is in use by another running sweep") from None
     try:
-        identity = json.loads(json.dumps({"checkpoint format": FORMAT} | identity))
+        wanted: Manifest = {
+            "sweep": {"checkpoint format": FORMAT, "versions": list(record.versions), **more},
+            "record": record.attributes(),
+            "plans": [dataclasses.asdict(plan) for plan in plans],
+        }
         manifest = _read_manifest(folder / "sweep.json")
         if manifest is None:
-            manifest = {"sweep": identity, "plans": [dataclasses.asdict(plan) for plan in plans]}
             with replacing(folder / "sweep.json") as scratch:
-                scratch.write_text(json.dumps(manifest))
-        _refuse_differences(path, manifest["sweep"], identity)
+                scratch.write_text(json.dumps(manifest := wanted))
+        elif differences := _differences(manifest, wanted):
+            raise ValueError(
+                f"checkpoint={str(path)!r} belongs to a different sweep. They differ in: "
+                f"{'; '.join(differences)}. Use another folder, or delete this one to start anew"
+            )
         for leftover in folder.glob(".tile-*.partial"):
             leftover.unlink()
         tag = hashlib.sha256(json.dumps(manifest).encode()).digest()
@@ -99,23 +118,22 @@ def open_checkpoint(path: Any, identity: dict[str, Any], plans: list[Plan]) -> I
         lock.release()
 
 
-def _read_manifest(path: Path) -> Any:
+def _read_manifest(path: Path) -> Manifest | None:
     """None if it is missing or damaged; the checksums then decide which pieces still count."""
     try:
         manifest = json.loads(path.read_bytes())
-        return {"sweep": dict(manifest["sweep"]), "plans": manifest["plans"]}
+        if manifest["sweep"]["checkpoint format"] == FORMAT:
+            Record.read(manifest["record"])
+            [Plan(**plan) for plan in manifest["plans"]]
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
+    return manifest
 
 
-def _refuse_differences(path: Any, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-    differences = [
-        f"{key} (was {reprlib.repr(stored.get(key))}, is {reprlib.repr(wanted.get(key))})"
-        for key in stored | wanted
-        if stored.get(key) != wanted.get(key)
-    ]
-    if differences:
-        raise ValueError(
-            f"checkpoint={str(path)!r} belongs to a different sweep. They differ in: "
-            f"{'; '.join(differences)}. Use another folder, or delete this one to start anew"
-        )
+def _differences(stored: Manifest, wanted: Manifest) -> list[str]:
+    """A function may be renamed, so the algorithm's name is no difference."""
+    if (old := stored["sweep"]["checkpoint format"]) != FORMAT:
+        return [f"checkpoint format (was {old}, is {FORMAT})"]
+    topics: list[Topic] = ["code", "problems", "fixed", "swept", "length", "measurement"]
+    found = Record.read(stored["record"]).differences(Record.read(wanted["record"]), *topics)
+    return found + named_differences(stored["sweep"], wanted["sweep"])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -10,8 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import seed_keys
-from gtd_jax.running.tallies import Summary
+from gtd_jax.running.divergence import refuse_unsound
+from gtd_jax.running.loop import Summary
 from gtd_jax.sweeping.checkpoints import Checkpoint
 from gtd_jax.sweeping.kernels import Tile
 from gtd_jax.sweeping.legs import Leg, Progress
@@ -26,7 +29,7 @@ _SAVE_SECONDS = 2.0
 @dataclasses.dataclass
 class _Task:
     number: int
-    cells: list[int]
+    group: Group
     block: Block
     leg: Leg
     progress: Progress = dataclasses.field(default_factory=Progress)
@@ -34,12 +37,7 @@ class _Task:
 
     @property
     def runs(self) -> int:
-        return len(self.cells) * len(self.block.seeds) * len(self.block.settings)
-
-
-def sizes_of(study: Study, group: Group) -> tuple[int, int, int]:
-    """A group's numbers of problems, seeds and settings."""
-    return len(group.cells), len(study.seeds), study.settings.count
+        return math.prod(map(len, self.block))
 
 
 def _padded(part: range, length: int) -> np.ndarray:
@@ -47,29 +45,29 @@ def _padded(part: range, length: int) -> np.ndarray:
     return np.minimum(np.arange(part.start, part.start + length), part.stop - 1)
 
 
-def _legs(study: Study, group: Group, plan: Plan, weights: bool) -> Iterator[tuple[Block, Leg]]:
-    layout, keys = plan.layout(group, weights), seed_keys(study.seeds)
+def _legs(study: Study, group: Group, plan: Plan) -> Iterator[tuple[Block, Leg]]:
+    layout, keys = plan.layout(group, study.weights), seed_keys(study.seeds)
     schedule = group.schedule._replace(length=np.int32(group.schedule.length))
 
     @functools.lru_cache(maxsize=1)
-    def problems(part: range) -> Any:
+    def problems(part: range) -> Problem:
         return stack([group.problems[i] for i in _padded(part, plan.shape[group.per_seed])])
 
-    for block in plan.blocks(sizes_of(study, group)):
-        hyper = study.settings.take(_padded(block.settings, plan.shape[2]))
+    for block in plan.blocks(group.sizes):
+        hyper = {
+            k: v[_padded(block.settings, plan.shape[2])] for k, v in group.settings.numeric.items()
+        }
         tile = Tile(problems(block.seeds if group.per_seed else block.problems), hyper, schedule)
         own_keys = keys[_padded(block.seeds, plan.shape[1])]
-        yield block, Leg(layout, plan, flags.x64(), tile, own_keys)
+        yield block, Leg(layout, plan, flags.current(), tile, own_keys)
 
 
 def drive(
     study: Study,
-    groups: list[Group],
     plans: list[Plan],
-    weights: bool,
     workers: Workers,
     checkpoint: Checkpoint | None,
-    report: Callable[[float], Any],
+    report: Callable[[float], object],
 ) -> Summary:
     """Run everything. The result's arrays are [problems, settings, seeds, ...].
 
@@ -85,12 +83,12 @@ def drive(
         if progress.summary is None:
             running[workers.submit(task.leg, progress)] = task
             return
+        refuse_unsound(progress.summary.unsound)
+        summary = progress.summary._replace(unsound=None)
         if result is None:
             shape = len(study.grid), study.settings.count, len(study.seeds)
-            result = jax.tree.map(
-                lambda x: np.empty(shape + x.shape[3:], x.dtype), progress.summary
-            )
-        jax.tree.map(functools.partial(_place, task), result, progress.summary)
+            result = jax.tree.map(lambda x: np.empty(shape + x.shape[3:], x.dtype), summary)
+        jax.tree.map(functools.partial(_place, task), result, summary)
 
     def collect() -> None:
         for future in wait(running, return_when=FIRST_COMPLETED).done:
@@ -104,12 +102,12 @@ def drive(
 
     tiles = (
         (group, block, leg)
-        for group, plan in zip(groups, plans, strict=True)
-        for block, leg in _legs(study, group, plan, weights)
+        for group, plan in zip(study.groups, plans, strict=True)
+        for block, leg in _legs(study, group, plan)
     )
     try:
         for number, (group, block, leg) in enumerate(tiles):
-            task = _Task(number, [group.cells[i] for i in block.problems], block, leg)
+            task = _Task(number, group, block, leg)
             go_on(task, checkpoint.load(number) if checkpoint else Progress())
             while len(running) >= workers.backlog:
                 collect()
@@ -122,6 +120,7 @@ def drive(
 
 
 def _place(task: _Task, whole: np.ndarray, part: np.ndarray) -> None:
-    _, seeds, settings = task.block
-    part = part[: len(task.cells), : len(seeds), : len(settings)].swapaxes(1, 2)
-    whole[task.cells, settings.start : settings.stop, seeds.start : seeds.stop] = part
+    problems, seeds, settings = task.block
+    part = part[: len(problems), : len(seeds), : len(settings)].swapaxes(1, 2)
+    cells = np.take(task.group.cells, problems)[:, None]
+    whole[cells, task.group.settings.numbers[settings], seeds.start : seeds.stop] = part

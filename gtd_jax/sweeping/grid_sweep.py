@@ -1,38 +1,45 @@
 """`gtd.sweep`."""
 
 import contextlib
-import math
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from typing import Any
 
 import jax
+import numpy as np
 import xarray as xr
 
 from gtd_jax.learner.algorithm import Algorithm
-from gtd_jax.sweeping import labels
+from gtd_jax.problems.grid import Problems, as_grid
+from gtd_jax.results.record import Json
+from gtd_jax.running.measures import Metrics
+from gtd_jax.running.options import CurvePoints, ErrorsAt, GivenParams, Options
+from gtd_jax.sweeping import labels, planning
 from gtd_jax.sweeping.checkpoints import open_checkpoint
-from gtd_jax.sweeping.driver import drive, sizes_of
-from gtd_jax.sweeping.planning import plan
-from gtd_jax.sweeping.study import Study, read_study
+from gtd_jax.sweeping.driver import drive
+from gtd_jax.sweeping.settings import Seeds, read_seeds, read_settings
+from gtd_jax.sweeping.study import Study
 from gtd_jax.sweeping.workers import open_workers
+from gtd_jax.tracing import flags
+from gtd_jax.tracing.fingerprints import digest
 
 
+@flags.with_plain_arithmetic
 def sweep(
     algorithm: Algorithm,
-    problem_or_grid: Any,
-    hyper: Any,
+    problem_or_grid: Problems,
+    hyper: GivenParams,
     *,
-    seeds: Any,
+    seeds: Seeds,
     steps: int | None = None,
     episodes: int | None = None,
-    metrics: Any = None,
-    curve_points: int | str = 100,
-    errors_at: str = "auto",
+    metrics: Metrics | None = None,
+    curve_points: CurvePoints = 100,
+    errors_at: ErrorsAt = "auto",
     weights: bool = False,
     progress: bool = True,
-    checkpoint: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     executor: Executor | None = None,
 ) -> xr.Dataset:
     """Run an algorithm on every problem, setting and seed.
@@ -44,12 +51,12 @@ def sweep(
         seeds: A count, or a sequence of integers. Seed s is `run` with `jax.random.key(s)`.
         steps: The length of a run. Pass this or `episodes`.
         episodes: The length of a run, with metrics taken at each episode's end.
-        metrics: Names or `(problem, theta) -> scalar` functions, or a dict that names those.
+        metrics: Names, `(problem, theta) -> scalar` functions or `Metric`s, or a dict of them.
             Default `("rmspbe",)`; a log adds "value"; agents have "episode_return" and
             "episode_length".
         curve_points: How many points a curve keeps, from 0 to the end; "all", or 0 for no curve.
-        errors_at: Take metrics after all "updates", or at the "curve_points" only. "auto" picks
-            the latter where an error costs far more than an update; the result says which.
+        errors_at: Take a metric's mean over all "updates", or over the "curve_points" of a default
+            curve. "auto" picks the latter for an error that costs far more than an update.
         weights: Also return the final weights, as `theta`.
         progress: Show a progress bar.
         checkpoint: A folder. The same call goes on from there after any interruption.
@@ -67,35 +74,54 @@ def sweep(
         >>> dict(result.rmspbe.sizes)
         {'alpha': 2, 'seed': 5, 'step': 100}
     """
-    options = {"metrics": metrics, "curve_points": curve_points, "errors_at": errors_at}
-    study = read_study(
-        algorithm, problem_or_grid, hyper, seeds, steps=steps, episodes=episodes, **options
-    )
-    if any(isinstance(value, jax.core.Tracer) for value in study.settings.values.values()):
+    options = Options(steps, episodes, metrics, curve_points, errors_at)
+    settings, grid = read_settings(algorithm, hyper), as_grid(problem_or_grid)
+    if any(isinstance(value, jax.core.Tracer) for value in settings.values.values()):
         raise ValueError("sweep cannot run inside jit, vmap or grad; gtd.run_grid can")
-    study.check_fits(weights)
-    groups = study.groups()
-    labels.check_names(study, groups, weights)
+    study = Study(algorithm, grid, settings, read_seeds(seeds), options, bool(weights))
+    return carry_out(study, progress, checkpoint, executor)
 
+
+@flags.quiet_overflow()
+def carry_out(
+    study: Study,
+    progress: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
+    executor: Executor | None = None,
+) -> xr.Dataset:
+    """Run a checked sweep."""
+    labels.check_names(study)
+    record = labels.record(study)
     with contextlib.ExitStack() as opened:
         workers = opened.enter_context(open_workers(executor))
-        plans = [plan(g, sizes_of(study, g), workers.parallel, workers.platform) for g in groups]
+        plans = [planning.plan(group, workers.parallel, workers.platform) for group in study.groups]
         folder = None
         if checkpoint is not None:
-            identity = labels.identity(study, groups, bool(weights), workers.platform)
-            folder = opened.enter_context(open_checkpoint(checkpoint, identity, plans))
+            more = _beyond_the_record(study, workers.platform)
+            folder = opened.enter_context(open_checkpoint(checkpoint, record, more, plans))
             plans = folder.plans
         report = opened.enter_context(_progress_bar(study)) if progress else lambda runs: None
-        summary = drive(study, groups, plans, bool(weights), workers, folder, report)
-    return labels.label(study, groups, summary)
+        summary = drive(study, plans, workers, folder, report)
+    return labels.label(study, record, summary)
+
+
+def _beyond_the_record(study: Study, platform: str) -> dict[str, Json]:
+    members = [own for group in study.groups if group.per_seed for own in group.problems]
+    return {
+        "seeds": study.seeds.tolist(),
+        "a family's problems": digest([np.bytes_(own.identity) for own in members]),
+        "weights": study.weights,
+        "platform": platform,
+        "GTD_JAX_CPU_TRICKS": planning.cpu_tricks(),
+    }
 
 
 @contextlib.contextmanager
-def _progress_bar(study: Study) -> Iterator[Callable[[float], Any]]:
+def _progress_bar(study: Study) -> Iterator[Callable[[float], object]]:
     with warnings.catch_warnings(action="ignore"):  # it falls back to text without ipywidgets
         from tqdm.auto import tqdm
 
-    total = math.prod(study.shape)
+    total = study.runs
     layout = "{l_bar}{bar}| {total:,} runs [{elapsed}<{remaining}]"
     with tqdm(desc=study.algorithm.label, total=total, bar_format=layout, leave=False) as bar:
         yield lambda runs: bar.update(min(runs, total - bar.n))

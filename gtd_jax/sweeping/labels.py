@@ -1,129 +1,118 @@
-"""Labels a sweep's arrays, and records what is needed to run it again."""
-
-import functools
-import json
-from typing import Any
+"""Labels a sweep's arrays, and makes the record of what was run."""
 
 import jax
 import numpy as np
 import xarray as xr
 
+from gtd_jax import agents
+from gtd_jax.algorithms import catalogue
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import ProblemGrid
-from gtd_jax.problems.problem import digest, plain
+from gtd_jax.results.datasets import with_record
+from gtd_jax.results.record import Axis, Json, MetricRecord, Record, Runs
 from gtd_jax.results.version import __version__
-from gtd_jax.running import fingerprints
-from gtd_jax.running.probing import Findings
-from gtd_jax.running.tallies import Summary
-from gtd_jax.sweeping.study import Group, Settings, Study
+from gtd_jax.running.loop import Summary
+from gtd_jax.sweeping.settings import Settings
+from gtd_jax.sweeping.study import Study
 from gtd_jax.tracing import flags
+from gtd_jax.tracing.fingerprints import digest
 
 
-def check_names(study: Study, groups: list[Group], weights: bool) -> None:
+def check_names(study: Study) -> None:
     """Refuse a sweep whose axes and variables could not stand in one Dataset."""
     names = [*study.grid.axes, *study.settings.axes, "seed", study.options.unit, "diverged"]
-    names += [m.name + suffix for m in groups[0].job.measures for suffix in ("", "_mean", "_final")]
-    names += ["theta", "feature", "prediction"] if weights else []
+    measures = study.groups[0].job.measures
+    names += [measure.name + suffix for measure in measures for suffix in ("", "_mean", "_final")]
+    names += ["theta", "feature", "prediction"] if study.weights else []
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"{repeated[0]!r} would name two things in the result; rename one of them")
-    shapes = {group.findings.state.theta.shape for group in groups}
-    if weights and len(shapes) > 1:
+    shapes = {group.findings.state.theta.shape for group in study.groups}
+    if study.weights and len(shapes) > 1:
         raise ValueError(
             f"weights=True needs weights of one shape, but these have {sorted(shapes)}"
         )
 
 
-def grid_attributes(algorithm: Algorithm, grid: ProblemGrid, settings: Settings) -> dict[str, Any]:
-    """The attributes that every result over a grid has. Structured ones are JSON text."""
-    swept = {
-        name: {"labels": labels.tolist(), "values": settings.values[name].tolist()}
-        for name, labels in settings.axes.items()
-    }
-    return {
-        "algorithm": algorithm.name,
-        "label": algorithm.label,
-        "family": algorithm.family,
-        "variant": algorithm.variant,
-        "problem_axes": json.dumps({name: own.tolist() for name, own in grid.axes.items()}),
-        "problems": f"[{', '.join(problem.record for problem in grid.problems)}]",
-        "swept": json.dumps(swept),
-        "fixed": json.dumps(settings.fixed, default=plain, sort_keys=True),
-        "gtd_jax_version": __version__,
-        "jax_version": jax.__version__,
-    }
+def _as_json(value: object) -> Json:
+    if callable(value):
+        return {"function": getattr(value, "__name__", type(value).__name__)}
+    return np.asarray(value).tolist()
 
 
-@functools.lru_cache(maxsize=256)
-def _of_experience(findings: Findings) -> dict[str, str]:
-    return fingerprints.of_experience(
-        findings.job, findings.problem, findings.hyper, findings.state.theta
+def grid_record(
+    algorithm: Algorithm, grid: ProblemGrid, settings: Settings, runs: Runs | None = None
+) -> Record:
+    """What every result over a grid records."""
+    return Record(
+        algorithm=algorithm.name,
+        label=algorithm.label,
+        family=algorithm.family,
+        variant=algorithm.variant,
+        built_in=catalogue.is_built_in(algorithm, vars(agents).values()),
+        problem_axes={name: labels.tolist() for name, labels in grid.axes.items()},
+        problems=[problem.record for problem in grid.problems],
+        swept={k: Axis(v.tolist(), settings.values[k].tolist()) for k, v in settings.axes.items()},
+        fixed={name: _as_json(value) for name, value in settings.fixed.items()},
+        versions=(__version__, jax.__version__),
+        runs=runs,
     )
 
 
-def _fingerprints(groups: list[Group]) -> dict[str, str]:
-    each = [dict(group.job.fingerprints) | _of_experience(group.findings) for group in groups]
-    return {key: digest([np.bytes_(prints[key]) for prints in each]) for key in each[0]}
+def record(study: Study) -> Record:
+    """The record of a sweep."""
+    options, code = study.options, dict[str, list[np.bytes_]]()
+    for group in study.groups:
+        for name, own in group.job.code:
+            code.setdefault(name + group.settings.where, []).append(np.bytes_(own))
+    by_cell = {cell: group for group in study.groups for cell in group.cells}
+    each = [by_cell[cell] for cell in sorted(by_cell)]
+
+    def metric(number: int) -> MetricRecord:
+        own = [(group.job.measures[number], group.schedule.counted) for group in each]
+        points = [int(np.sum(counted)) if measure.sparing else 0 for measure, counted in own]
+        return MetricRecord(own[0][0].built_in, own[0][0].better, [m.code for m, _ in own], points)
+
+    runs = Runs(
+        unit=options.unit,
+        length=options.length,
+        curve_points="all" if options.curve_points == "all" else int(options.curve_points),
+        errors_at=options.errors_at,
+        precision="float64" if flags.x64() else "float32",
+        metrics={own.name: metric(number) for number, own in enumerate(each[0].job.measures)},
+        code={name: digest(own) for name, own in code.items()},
+    )
+    return grid_record(study.algorithm, study.grid, study.settings, runs)
 
 
-def attributes(study: Study, groups: list[Group]) -> dict[str, Any]:
-    """The attributes of a sweep's result."""
-    job, options = groups[0].job, study.options
-    return grid_attributes(study.algorithm, study.grid, study.settings) | {
-        f"{options.unit}s": options.length,
-        "curve_points": options.curve_points if options.every_point else int(options.curve_points),
-        "metrics": json.dumps([measure.name for measure in job.measures]),
-        "errors_at": "curve_points" if job.at_marks_only else "updates",
-        "precision": "float64" if flags.x64() else "float32",
-        "fingerprints": json.dumps(_fingerprints(groups)),
-    }
-
-
-def identity(study: Study, groups: list[Group], weights: bool, platform: str) -> dict[str, Any]:
-    """All that decides a sweep's numbers, under the names by which a difference is reported."""
-    record, settings = attributes(study, groups), study.settings
-    kept = ("steps", "episodes", "curve_points", "metrics", "errors_at", "precision", "jax_version")
-    problems = [(group.cells, [p.identity for p in group.problems]) for group in groups]
-    hyper = settings.values | settings.constants
-    return {
-        **{key: record[key] for key in kept if key in record},
-        **_fingerprints(groups),
-        **{
-            f"hyper-parameter {k}": v.tolist() if k in settings.values else plain(v)
-            for k, v in hyper.items()
-        },
-        "swept hyper-parameters": list(settings.axes),
-        "problems": digest(np.bytes_(json.dumps(problems))),
-        "seeds": study.seeds.tolist(),
-        "weights": weights,
-        "platform": platform,
-    }
-
-
-def label(study: Study, groups: list[Group], summary: Summary) -> xr.Dataset:
+def label(study: Study, described: Record, summary: Summary) -> xr.Dataset:
     """A Dataset from arrays of [problems, settings, seeds, ...]."""
-    job, unit = groups[0].job, study.options.unit
+    job, options = study.groups[0].job, study.options
     coords = study.grid.axes | study.settings.axes | {"seed": study.seeds}
     dims = tuple(coords)
 
-    def variable(array: np.ndarray, *more: str, **attrs: Any) -> tuple[Any, ...]:
-        return (*dims, *more), array.reshape(*study.shape, *array.shape[3:]), attrs
+    def variable(array: np.ndarray, *more: str, **attrs: str | None) -> xr.Variable:
+        given = {name: value for name, value in attrs.items() if value}
+        return xr.Variable((*dims, *more), array.reshape(*study.shape, *array.shape[3:]), given)
 
-    estimated = any(group.problems[0].estimated for group in groups)
-    over = "curve points" if job.at_marks_only else "episodes" if job.by_episode else "updates"
+    estimated = any(group.problems[0].estimated for group in study.groups)
     variables = {}
-    for measure in job.measures:
+    for number, measure in enumerate(job.measures):
         name = measure.name
-        attrs = {"metric": name, "better": "higher" if measure.worst < 0 else "lower"}
-        if estimated and not measure.of_episodes:
-            attrs["estimated"] = "from samples"
-        variables[f"{name}_mean"] = variable(summary.mean[name], **attrs, mean_over=over)
+        attrs = {"metric": name, "built_in": measure.built_in, "better": measure.better}
+        attrs["estimated"] = "from samples" if estimated and not measure.of_episodes else None
+        steady = "episodes" if job.by_episode else "updates"
+        over = {"curve points" if g.job.measures[number].sparing else steady for g in study.groups}
+        variables[f"{name}_mean"] = variable(
+            summary.mean[name], **attrs, mean_over=" or ".join(sorted(over))
+        )
         variables[f"{name}_final"] = variable(summary.final[name], **attrs)
         if job.curves:
-            variables[name] = variable(summary.curve[name][..., job.first_point :], unit, **attrs)
-            coords[unit] = np.pad(groups[0].schedule.marks.astype(int), (1, 0))[job.first_point :]
+            variables[name] = variable(
+                summary.curve[name][..., job.first_point :], options.unit, **attrs
+            )
+            coords[options.unit] = options.times(options.points).astype(int)[job.first_point :]
     variables["diverged"] = variable(summary.diverged)
     if summary.state is not None:
-        variables["theta"] = variable(
-            summary.state, *("prediction", "feature")[5 - summary.state.ndim :]
-        )
-    return xr.Dataset(variables, coords, attributes(study, groups))
+        more = ("prediction", "feature")[5 - summary.state.ndim :]
+        variables["theta"] = variable(summary.state, *more)
+    return with_record(xr.Dataset(variables, coords), described)

@@ -5,15 +5,18 @@ import dataclasses
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import numpy as np
 
-from gtd_jax.running.probing import signature
-from gtd_jax.running.tallies import Summary
+from gtd_jax.running.loop import Summary
 from gtd_jax.sweeping.kernels import Tile, Wide, draw_block, programs
 from gtd_jax.sweeping.planning import Plan
+from gtd_jax.tracing import flags
+from gtd_jax.tracing.dtypes import signature
+from gtd_jax.tracing.types import Tree, Words
 
 _CALL_SECONDS = 0.25  # a compiled call cannot be interrupted
 _COMPILED: dict[int, object] = {}  # the first leg with new shapes puts its mark here
@@ -32,7 +35,7 @@ class Progress(NamedTuple):
 
     steps: int = 0
     share: float = 0.0
-    carry: list[Any] | None = None
+    carry: list[np.ndarray] | None = None
     summary: Summary | None = None
     pace: int | None = None
 
@@ -43,39 +46,47 @@ class Leg:
 
     layout: Wide
     plan: Plan
-    x64: bool
+    caller_flags: flags.Flags
     tile: Tile
-    keys: Any
+    keys: Words
 
-    def run(self, progress: Progress, seconds: float, device: Any = None) -> Progress:
+    def run(
+        self, progress: Progress, seconds: float, device: chex.Device | None = None
+    ) -> Progress:
         """Go on from `progress` to the end, or for about this long."""
         with self._settings(device):
-            key = self.layout, self.plan.block_steps, self.x64, device, signature(self.tile)
+            key = (
+                self.layout,
+                self.plan.block_steps,
+                self.caller_flags,
+                device,
+                signature(self.tile),
+            )
             first = _COMPILED.setdefault(hash(key), mine := object()) is mine
             if first and not self.plan.whole_blocks:
                 self._compile(device)
             return self._run(progress, time.monotonic() + seconds)
 
     @contextlib.contextmanager
-    def _settings(self, device: Any) -> Iterator[None]:
-        with jax.enable_x64(self.x64), jax.default_device(device):  # both are per thread
+    def _settings(self, device: chex.Device | None) -> Iterator[None]:
+        with flags.applied(self.caller_flags), jax.default_device(device):  # both are per thread
             yield
 
-    def _words(self, steps: int) -> Any:
+    def _words(self, steps: int) -> Words:
         width = self.tile.problems.noise_width
         return draw_block(self.keys, np.uint32(steps), self.plan.block_steps + 1, width)
 
-    def _count(self, steps: int) -> Any:
+    def _count(self, steps: int) -> np.int32 | None:
         whole = self.plan.whole_blocks and steps == self.plan.block_steps
         return None if whole else np.int32(steps)
 
-    def _compile(self, device: Any) -> None:
+    def _compile(self, device: chex.Device | None) -> None:
         """Compile the programs side by side, by calling them on zeros from two threads."""
         begin, advance, finish = programs(self.layout)
         block = jax.eval_shape(lambda: self._words(0))
         carry = jax.eval_shape(begin, self.tile, block)
 
-        def zeros(shapes: Any) -> Any:
+        def zeros(shapes: Tree) -> Tree:
             return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 
         def smaller_ones() -> None:

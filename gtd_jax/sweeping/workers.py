@@ -1,20 +1,28 @@
 """Where legs run: on this machine's cores and devices, or on the caller's executor."""
 
 import contextlib
-import dataclasses
 import functools
+import io
 import os
+import pkgutil
 import queue
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
+import chex
 import cloudpickle
 import jax
 
+from gtd_jax.checks.machine import cores
+from gtd_jax.sweeping.kernels import Wide
 from gtd_jax.sweeping.legs import Leg, Progress
+from gtd_jax.sweeping.planning import Plan
+from gtd_jax.tracing.flags import Flags
 
 _IMPORTED_BY = os.getpid()
+_VERSIONS = ("gtd_jax:__version__", "jax:__version__", "jaxlib:__version__")
 _REMOTE_WORKERS = 32  # an executor does not say how many it has; tiles are cut for this many
 
 
@@ -34,17 +42,12 @@ class Workers(NamedTuple):
     platform: str
 
 
-def cores() -> int:
-    """How many this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def platform() -> str:
     """The kind of device that JAX computes on here."""
     return _devices()[0].platform
 
 
-def _devices() -> list[Any]:
+def _devices() -> list[chex.Device]:
     chosen = jax.default_device.value
     if chosen is None or isinstance(chosen, str):
         return jax.local_devices(backend=chosen)
@@ -57,6 +60,8 @@ def open_workers(executor: Executor | None) -> Iterator[Workers]:
     if executor is None:
         yield from _local()
     elif isinstance(executor, Executor):
+        # A function of the standard library, since a worker's gtd_jax may lack any of ours.
+        _check_versions(_versions(), list(executor.map(pkgutil.resolve_name, _VERSIONS)))
         where = executor.submit(_remote_platform).result()
         submit = functools.partial(_submit_remotely, executor)
         yield Workers(submit, _REMOTE_WORKERS, 8 * _REMOTE_WORKERS, where)
@@ -71,7 +76,7 @@ def _local() -> Iterator[Workers]:
     devices = _devices()
     # XLA does not spread such small loops over cores itself.
     count = max(len(devices), cores() if devices[0].platform == "cpu" else 1)
-    idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    idle: queue.SimpleQueue[chex.Device] = queue.SimpleQueue()
     for worker in range(count):
         idle.put(devices[worker % len(devices)])
 
@@ -89,6 +94,19 @@ def _local() -> Iterator[Workers]:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def _versions() -> list[str]:
+    return [pkgutil.resolve_name(name) for name in _VERSIONS]
+
+
+def _check_versions(callers: Sequence[str], workers: Sequence[str]) -> None:
+    for name, ours, theirs in zip(_VERSIONS, callers, workers, strict=True):
+        if ours != theirs:
+            raise ValueError(
+                f"a worker of the executor has version {theirs} of {name.partition(':')[0]}, and "
+                f"this process has {ours}. Install the same on both, or their numbers may differ"
+            )
+
+
 def _remote_platform() -> str:
     if os.getpid() != _IMPORTED_BY:
         raise ValueError(
@@ -98,19 +116,44 @@ def _remote_platform() -> str:
     return platform()
 
 
+class _Pickler(cloudpickle.Pickler):
+    """Restores a wrapper without asking it for `__setstate__`, which it would forward forever."""
+
+    def reducer_override(self, obj: object) -> object:
+        kind = type(obj)
+        plain = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+        forwards = hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__")
+        if (
+            plain
+            and forwards
+            and not isinstance(obj, type | ModuleType)
+            and hasattr(obj, "__dict__")
+        ):
+            return object.__new__, (kind,), vars(obj), None, None, _set_state
+        return super().reducer_override(obj)
+
+
+def _set_state(obj: object, state: dict[str, object]) -> None:
+    vars(obj).update(state)
+
+
 def _submit_remotely(executor: Executor, leg: Leg, progress: Progress) -> Future[Progress]:
     arrays, structure = jax.tree.flatten((leg.tile, leg.keys))
-    code = cloudpickle.dumps((dataclasses.replace(leg, tile=None, keys=None), structure))  # type: ignore[arg-type]
-    return executor.submit(_run_remotely, code, cloudpickle.dumps((arrays, progress)))
+    _Pickler(code := io.BytesIO()).dump((leg.layout, leg.plan, leg.caller_flags, structure))
+    data = cloudpickle.dumps((arrays, progress))
+    return executor.submit(_run_remotely, _versions(), code.getvalue(), data)
 
 
-def _run_remotely(code: bytes, data: bytes) -> Progress:
-    (leg, structure), (arrays, progress) = _load_code(code), cloudpickle.loads(data)
-    tile, keys = structure.unflatten(arrays)
-    return dataclasses.replace(leg, tile=tile, keys=keys).run(progress, 4.0)
+def _run_remotely(versions: Sequence[str], code: bytes, data: bytes) -> Progress:
+    _check_versions(versions, _versions())  # each worker of a cluster may have its own
+    (layout, plan, caller_flags, structure), (arrays, progress) = (
+        _load_code(code),
+        cloudpickle.loads(data),
+    )
+    return Leg(layout, plan, caller_flags, *structure.unflatten(arrays)).run(progress, 4.0)
 
 
 @functools.lru_cache(maxsize=16)
-def _load_code(code: bytes) -> Any:
+def _load_code(code: bytes) -> tuple[Wide, Plan, Flags, chex.PyTreeDef]:
     """Unpickled once, since each copy of a function would be compiled anew."""
     return cloudpickle.loads(code)

@@ -1,43 +1,88 @@
-"""Lets `jax.grad` through a loop of unknown length, which JAX can only differentiate forwards."""
+"""Derivatives where JAX's own would fail, or be NaN for no good reason."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
+from gtd_jax.tracing.types import Array
 
-def call_with_forward_jacobian(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`. Its derivative costs a forward pass per number that is varied."""
-    leaves, structure = jax.tree.flatten(args)
+T = TypeVar("T")
 
-    def flat(*leaves: Any) -> Any:
-        return function(*jax.tree.unflatten(structure, leaves))
 
-    def jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+def _open_closure(function: Callable[..., T], *args: Array) -> tuple[Callable[..., T], list[Array]]:
+    """A function that takes what `function` closes over before its arguments, and those arrays."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+
+    def flat(*inputs: Array) -> T:
+        count = len(closed.consts)
+        outputs = jax.core.eval_jaxpr(closed.jaxpr, inputs[:count], *inputs[count:])
+        return jax.tree.structure(shapes).unflatten(outputs)
+
+    return flat, list(closed.consts)
+
+
+def call_isolated(function: Callable[[], T], failed: Callable[[T], Array], by_columns: bool) -> T:
+    """`function()`, with a derivative of exactly 0 in all that it closes over if it `failed`.
+
+    Otherwise 0 · ∞ from one run of a batch would spoil the gradient of an input that all share.
+
+    Args:
+        function: Returns a pytree of arrays.
+        failed: From that result, whether the run overflowed.
+        by_columns: Take a forward pass per number that is varied. That lets `jax.grad` through a
+            loop of unknown length, which JAX can only differentiate forwards.
+    """
+    flat, closed_over = _open_closure(function)
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[T, T]:
+        result = flat(*primals)
         varied = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
         point, unravel = ravel_pytree({i: primals[i] for i in varied})
 
-        def at(point: Any) -> Any:
-            return flat(*(dict(enumerate(primals)) | unravel(point)).values())
+        def along(direction: Array) -> T:
+            def at(point: Array) -> T:
+                return flat(*(dict(enumerate(primals)) | unravel(point)).values())
 
-        def along(direction: Any) -> Any:
-            return jax.jvp(at, (point,), (direction,))
+            return jax.jvp(at, (point,), (direction,))[1]
 
-        result, columns = jax.vmap(along, out_axes=(None, 0))(
-            jnp.eye(len(point), dtype=point.dtype)
-        )
-        direction, _ = ravel_pytree(varied)
+        def masked(tangent: Array) -> Array:
+            if tangent.dtype == jax.dtypes.float0:
+                return tangent
+            return jnp.where(failed(result), jnp.zeros_like(tangent), tangent)
 
-        def combine(column: Any) -> Any:
+        def combine(column: Array) -> Array:
             if column.dtype == jax.dtypes.float0:
                 return column[0]
-            return jnp.tensordot(direction, column, 1, precision="highest")
+            return jnp.tensordot(direction.astype(column.dtype), column, 1, precision="highest")
 
-        return result, jax.tree.map(combine, columns)
+        direction = masked(ravel_pytree(varied)[0])
+        if by_columns:
+            change = jax.tree.map(combine, jax.vmap(along)(jnp.eye(len(point), dtype=point.dtype)))
+        else:
+            change = along(direction)
+        return result, jax.tree.map(masked, change)
 
     wrapped = jax.custom_jvp(flat)
     wrapped.defjvp(jvp, symbolic_zeros=True)
-    return wrapped(*leaves)
+    return wrapped(*closed_over)
+
+
+def differentiated_off_zero(function: Callable[[Array], T], vector: Array) -> T:
+    """`function(vector)`, differentiated as if no entry of `vector` were exactly 0.
+
+    Adam takes the root of a squared gradient, which has an infinite slope at an untouched weight.
+    """
+    flat, closed_over = _open_closure(function, vector)
+    tiny = 1e3 * float(jnp.finfo(jnp.promote_types(vector.dtype, jnp.float32)).tiny) ** 0.5
+
+    def jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[T, T]:
+        nudged = jnp.where(jnp.abs(primals[-1]) < tiny, tiny, primals[-1])
+        return flat(*primals), jax.jvp(flat, (*primals[:-1], nudged), tangents)[1]
+
+    wrapped = jax.custom_jvp(flat)
+    wrapped.defjvp(jvp)
+    return wrapped(*closed_over, vector)

@@ -6,7 +6,7 @@ from gtd_jax.checks import inputs
 from gtd_jax.problems.benchmarks.chains import one_block_per_action
 from gtd_jax.problems.finite.arrays import from_arrays
 from gtd_jax.problems.finite.mdp import FiniteProblem
-from gtd_jax.problems.problem import recorded
+from gtd_jax.problems.recipe import recorded
 
 
 @recorded

@@ -8,8 +8,9 @@ import numpy as np
 from gtd_jax.checks import inputs
 from gtd_jax.problems.finite.arrays import from_arrays
 from gtd_jax.problems.finite.mdp import FiniteProblem
+from gtd_jax.problems.finite.model import check_size
 from gtd_jax.problems.grid import Family
-from gtd_jax.problems.problem import recorded
+from gtd_jax.problems.recipe import recorded
 
 _OVERLAPPING = np.array([[1, 0, 0], [1, 1, 0], [1, 1, 1], [0, 1, 1], [0, 0, 1]])
 _WALK_FEATURES = {
@@ -77,6 +78,7 @@ def random_walk(
 def boyan_chain(states: int = 14, discount: float = 1.0) -> FiniteProblem:
     """Boyan's on-policy chain with four interpolating features. The last state is terminal."""
     states = inputs.count("states", states, least=4)
+    check_size(states, 1)
     position = np.arange(states)
     transitions = (np.eye(states, k=1) + np.eye(states, k=2)) / 2
     transitions[-2, -1] = 1

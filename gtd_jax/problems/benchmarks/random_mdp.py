@@ -5,7 +5,8 @@ import numpy as np
 from gtd_jax.checks import inputs
 from gtd_jax.problems.finite.arrays import from_arrays
 from gtd_jax.problems.finite.mdp import FiniteProblem
-from gtd_jax.problems.problem import recorded
+from gtd_jax.problems.finite.model import check_size
+from gtd_jax.problems.recipe import recorded
 
 
 @recorded
@@ -39,6 +40,7 @@ def random_mdp(
     states, actions = inputs.count("states", states), inputs.count("actions", actions)
     branching = inputs.count("branching", branching, most=states)
     features = inputs.count("features", features)
+    check_size(states, actions, features * (actions if action_values else 1))
     distance = inputs.fraction("policy_distance", policy_distance)
 
     priority = generator.uniform(size=(states, actions, states))

@@ -1,78 +1,111 @@
 """Finite problems from arrays."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from gtd_jax.checks import inputs
+from gtd_jax.problems.arguments import FeatureTable, SparseMatrix, start_table
 from gtd_jax.problems.finite.mdp import FiniteProblem
-from gtd_jax.problems.finite.model import build, compact_outcomes
-from gtd_jax.problems.problem import recorded
+from gtd_jax.problems.finite.model import build, check_size
+from gtd_jax.problems.finite.outcomes import compact_outcomes, ended_at_absorbing_states
+from gtd_jax.problems.recipe import recorded
+from gtd_jax.tracing.types import Numbers
+
+PerTransition: TypeAlias = Numbers | SparseMatrix | Sequence[SparseMatrix]
 
 
 @recorded
 def from_arrays(
-    transitions: Any,
-    rewards: Any,
-    discount: Any,
-    behaviour: Any,
-    target: Any,
-    features: Any,
-    start: Any,
-    terminal: Any = None,
-    initial_weights: Any = None,
+    transitions: PerTransition,
+    rewards: PerTransition,
+    discount: PerTransition,
+    behaviour: Numbers,
+    target: Numbers,
+    features: FeatureTable,
+    start: Numbers,
+    terminal: Numbers | None = None,
+    initial_weights: Numbers | None = None,
     *,
-    interest: Any = None,
-    active: Any = None,
+    interest: Numbers | None = None,
+    active: Numbers | None = None,
     time_limit: int | None = None,
 ) -> FiniteProblem:
     """A finite MDP with S states and A actions, with exact errors.
 
+    An action with an empty row or a reward of −inf is not available. A state that is never left
+    and pays nothing ends the episode.
+
     Args:
-        transitions: [S, A, S] probabilities. The rows of terminal states are not read.
-        rewards: [S, A, S].
-        discount: A number, or [S, A, S]. A discount of 0 does not end an episode.
-        behaviour: [S, A] probabilities of the policy that acts.
-        target: [S, A] probabilities of the policy whose values are learned.
-        features: [S, n] for state values or [S, A, n] for action values; may be `Sparse`.
-        start: [S] probabilities.
+        transitions: [S, A, S] probabilities, or a list of one sparse [S, S] matrix per action.
+            The rows of terminal states are not read.
+        rewards: Likewise, or [S, A], or one number.
+        discount: In the forms of `rewards`. A discount of 0 does not end an episode.
+        behaviour: [S, A] probabilities of the policy that acts, or [S] actions.
+        target: The same, of the policy whose values are learned.
+        features: [S, n] for state values or [S, A, n] for action values; may be sparse.
+        start: [S] probabilities, or the number of a state.
         terminal: A mask of the states, [S], or the transitions, [S, A, S], that end an episode.
         initial_weights: [n]. Default 0.
         interest: [S], for emphatic learners. It does not weight the errors.
         active: [S] mask. Elsewhere the weights hold still, and the errors are not counted.
         time_limit: Truncate episodes after this many steps.
     """
-    transitions = inputs.numbers("transitions", transitions)
-    shape = transitions.shape
-    if len(shape) != 3 or shape[0] != shape[2] or not transitions.size:
+    chances = _dense("transitions", transitions)
+    shape = chances.shape
+    if len(shape) != 3 or shape[0] != shape[2] or not chances.size:
         raise ValueError(f"transitions has shape {shape}, but must have shape (S, A, S)")
-    states = shape[0]
-    rewards = inputs.shaped("rewards", inputs.numbers("rewards", rewards), shape)
-    discount = inputs.shaped("discount", inputs.unit_interval("discount", discount), (), shape)
-    terminal = np.zeros(states, bool) if terminal is None else inputs.flags("terminal", terminal)
-    unused = inputs.shaped("terminal", terminal, (states,), shape)
-    if terminal.ndim == 3:  # a state that only ever ends an episode may leave its rows empty
-        entered = ((transitions > 0) & ~terminal).any(axis=(0, 1))
-        unused = ~entered & ~transitions.any(axis=(1, 2))
+    states, first = shape[0], start_table(start, shape[0])
+    ends = np.zeros(states, bool) if terminal is None else inputs.flags("terminal", terminal)
+    if inputs.shaped("terminal", ends, (states,), shape).ndim == 1:
+        chances[ends] = 0
+    chances = inputs.numbers("transitions", chances)
+    paid = _per_transition("rewards", rewards, chances)
+    available = chances.any(axis=2) & ~np.isneginf(paid).any(axis=2)
+    unused, idle = ~available.any(axis=1), ~available[..., None]
 
-    idle = unused[:, None, None]
-    transitions = inputs.distributions("transitions", transitions, unused[:, None])
+    # An action that is not available stays in place, so that every row has an outcome.
+    chances = inputs.distributions("transitions", chances, ~available)
     outcomes = compact_outcomes(
-        np.where(idle, np.eye(states)[:, None], transitions),
+        np.where(idle, np.eye(states)[:, None], chances),
         successor=np.arange(states),
-        terminal=terminal | idle,
-        reward=np.where(idle, 0.0, rewards),
-        discount=discount,
+        terminal=ends | unused,
+        reward=inputs.numbers("rewards", np.where(idle, 0.0, paid)),
+        discount=inputs.unit_interval("discount", _per_transition("discount", discount, chances)),
     )
+    outcomes, absorbing = ended_at_absorbing_states(outcomes, first, time_limit is not None)
+    unused |= absorbing & (first == 0)
+    available |= unused[:, None]
     return build(
         outcomes,
         behaviour=behaviour,
         target=target,
         features=features,
-        start=start,
+        start=first,
         unused=unused,
+        available=None if available.all() else available,
         initial_weights=initial_weights,
         interest=interest,
         active=active,
         time_limit=time_limit,
     )
+
+
+def _dense(name: str, table: PerTransition) -> np.ndarray:
+    """The table as an array, with the actions of a list of sparse matrices as its second axis."""
+    if isinstance(table, SparseMatrix):
+        check_size(table.shape[0], 1)
+        return inputs.floats(name, table.tocsr().toarray())
+    if isinstance(table, list | tuple) and any(isinstance(own, SparseMatrix) for own in table):
+        check_size(np.shape(table[0])[0], len(table))
+        return inputs.floats(name, [_dense(name, own) for own in table]).swapaxes(0, 1)
+    if len(shape := getattr(table, "shape", ())) == 3:
+        check_size(*shape[:2])
+    return inputs.floats(name, table)
+
+
+def _per_transition(name: str, table: PerTransition, chances: np.ndarray) -> np.ndarray:
+    """[S, A, S], with 0 for what cannot happen, whatever the caller put there."""
+    array = inputs.shaped(name, _dense(name, table), chances.shape, chances.shape[:2], ())
+    return np.where(chances > 0, array[..., None] if array.ndim == 2 else array, 0.0)

@@ -1,88 +1,80 @@
 """Gymnasium environments that have a transition table."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.checks.extras import require
 from gtd_jax.features import one_hot
+from gtd_jax.problems.arguments import FeatureTable, start_table
 from gtd_jax.problems.finite.mdp import FiniteProblem
-from gtd_jax.problems.finite.model import build, compact_outcomes
-from gtd_jax.problems.problem import recorded
+from gtd_jax.problems.finite.model import build
+from gtd_jax.problems.finite.outcomes import compact_outcomes, ended_at_absorbing_states
+from gtd_jax.problems.recipe import recorded
+from gtd_jax.tracing.types import Numbers
+
+if TYPE_CHECKING:
+    from gymnasium import Env
 
 
 @recorded
 def from_gymnasium(
-    env: Any,
+    env: "Env | str",
     *,
     discount: float,
-    behaviour: Any = None,
-    target: Any = None,
-    features: Any = None,
-    initial_weights: Any = None,
-    time_limit: Any = "env",
+    behaviour: Numbers | None = None,
+    target: Numbers | None = None,
+    features: FeatureTable | None = None,
+    initial_weights: Numbers | None = None,
+    time_limit: int | Literal["env"] | None = "env",
 ) -> FiniteProblem:
     """A problem with exact errors from `env.unwrapped.P`, as FrozenLake and Taxi have.
 
-    States keep Gymnasium's numbers. Wrappers other than the time limit play no part.
+    States and actions keep Gymnasium's order, counted from 0. What wrappers and subclasses do to
+    rewards, actions and episode ends is part of the problem. One that no table can describe is
+    refused.
 
     Args:
         env: A Gymnasium environment, or its id.
         discount: γ.
-        behaviour: [S, A] probabilities. Default: uniform.
-        target: [S, A] probabilities. Default: the behaviour.
+        behaviour: [S, A] probabilities, or [S] actions. Default: uniform.
+        target: Likewise. Default: the behaviour.
         features: [S, n] for state values or [S, A, n] for action values. Default: tabular states.
         initial_weights: [n]. Default 0.
         time_limit: Steps after which an episode is truncated; by default the environment's own.
     """
     gymnasium = require("gymnasium")
-    env = gymnasium.make(env) if isinstance(env, str) else env
-    if not isinstance(env, gymnasium.Env):
-        raise ValueError(f"env must be a Gymnasium environment or its id, got {env!r}")
-    name, core = env.spec.id if env.spec else type(env.unwrapped).__name__, env.unwrapped
-    if not isinstance(core.action_space, gymnasium.spaces.Discrete):
-        raise ValueError(
-            f"{name} has continuous actions, {core.action_space}; they must be discrete"
-        )
-    if not (hasattr(core, "P") and hasattr(core, "initial_state_distrib")):
-        raise ValueError(
-            f"{name} has no transition table (P and initial_state_distrib); use from_gymnax or "
-            "from_environment, or record its transitions for from_log"
-        )
-    if getattr(core, "fickle_passenger", False):
-        raise ValueError(f"the transition table of {name} leaves out fickle_passenger=True")
+    from gtd_jax.problems.finite import gymnasium_tables  # it needs the extra
 
-    states, actions = len(core.P), int(core.action_space.n)
-    most = max(len(core.P[s][a]) for s, a in np.ndindex(states, actions))
-    rows = np.zeros((states, actions, most, 4))
-    for s, a in np.ndindex(states, actions):  # outcomes stay apart, even where they share a state
-        rows[s, a, : len(core.P[s][a])] = core.P[s][a]
-    probability, successor, reward, terminal = np.moveaxis(inputs.numbers("P", rows), -1, 0)
-    absorbing = (terminal == 1) & (successor == np.arange(states)[:, None, None]) & (reward == 0)
+    made = gymnasium.make(env) if isinstance(env, str) else env
+    if not isinstance(made, gymnasium.Env):
+        raise ValueError(f"env must be a Gymnasium environment or its id, got {env!r}")
+    table = gymnasium_tables.read(made)
+    limit = gymnasium_tables.time_limit(made) if time_limit == "env" else time_limit
+    states, actions = table.shape[:2]
+    probability, successor, reward, terminal = np.moveaxis(inputs.numbers("P", table), -1, 0)
+    outcomes = compact_outcomes(
+        inputs.distributions("P", probability),
+        successor=successor,
+        terminal=terminal == 1,
+        reward=reward,
+        discount=inputs.fraction("discount", discount),
+    )
+    start = start_table(made.unwrapped.initial_state_distrib, states)
+    over = (terminal == 1) & (successor == np.arange(states)[:, None, None]) & (reward == 0)
+    unused = (over | (probability == 0)).all(axis=(1, 2))
+    if limit is None:
+        outcomes, absorbing = ended_at_absorbing_states(outcomes, start, limited=False)
+        unused |= absorbing
     behaviour = np.full((states, actions), 1 / actions) if behaviour is None else behaviour
     return build(
-        compact_outcomes(
-            inputs.distributions("P", probability),
-            successor=successor,
-            terminal=terminal == 1,
-            reward=reward,
-            discount=inputs.fraction("discount", discount),
-        ),
+        outcomes,
         behaviour=behaviour,
         target=behaviour if target is None else target,
         features=one_hot(states) if features is None else features,
-        start=core.initial_state_distrib,
-        unused=(absorbing | (probability == 0)).all(axis=(1, 2)),
+        start=start,
+        unused=unused & (start == 0),
         initial_weights=initial_weights,
-        time_limit=_own_limit(env, gymnasium) if time_limit == "env" else time_limit,
+        time_limit=limit,
     )
-
-
-def _own_limit(env: Any, gymnasium: Any) -> int | None:
-    limits = []
-    while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, gymnasium.wrappers.TimeLimit):
-            limits.append(env._max_episode_steps)
-        env = env.env
-    return min(limits, default=None)

@@ -1,13 +1,16 @@
 """Finite MDPs, sampled from the very tables that their exact errors come from."""
 
 import dataclasses
+import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gtd_jax.errors.quadratic import shortest_root
+from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.acting import (
     ACTION,
@@ -21,23 +24,24 @@ from gtd_jax.problems.acting import (
 )
 from gtd_jax.problems.problem import Step, pytree
 from gtd_jax.problems.sampling import draw, pick
+from gtd_jax.tracing.types import Array, Flag, Words
 
 
 class Outcomes(NamedTuple):
     """The K things that each action can lead to, all [S, A, K]."""
 
-    probability: Any
-    tails: Any
-    successor: Any
-    terminal: Any
-    reward: Any
-    discount: Any
+    probability: Array
+    tails: Array
+    successor: Array
+    terminal: Array
+    reward: Array
+    discount: Array
 
 
 class Policy(NamedTuple):
-    probability: Any  # [S, A]
-    tails: Any
-    features: Any  # [S, n]: for action values, the mean over actions
+    probability: Array  # [S, A]
+    tails: Array
+    features: Features  # [S, n]: for action values, the mean over actions
 
 
 @pytree
@@ -50,30 +54,35 @@ class FiniteProblem(Interactive):
     Attributes:
         features: [S, n] or [S, A, n].
         start: [S].
+        available: [S, A], or None if every action is.
         visitation: D, [S] or [S, A]: the behaviour's long-run visit frequencies.
     """
 
     outcomes: Outcomes
     behaviour: Policy
     target: Policy
-    ratio: Any
-    features: Any
-    start: Any
-    start_tails: Any
-    interest: Any
-    active: Any
-    visitation: Any
-    exact_values: Any
-    mean_start_features: Any
+    ratio: Array
+    features: Features
+    start: Array
+    start_tails: Array
+    interest: Array | None
+    active: Array | None
+    available: Array | None
+    visitation: Array
+    exact_values: Array
+    mean_start_features: Array
 
     @property
     def true_values(self) -> np.ndarray:
-        """The target policy's values, [S] or [S, A]; inf for an unvisited state that has none."""
+        """The target policy's values, [S] or [S, A].
+
+        An unvisited state that has none gets inf, and an action that is not available −inf.
+        """
         self.error("rmsve")
         return self.exact_values
 
     @property
-    def start_value(self) -> Any:
+    def start_value(self) -> np.ndarray:
         """The target policy's expected discounted return from the start of an episode."""
         values = np.where(np.isfinite(self.true_values), self.true_values, 0)
         if self.values == "action":
@@ -85,39 +94,48 @@ class FiniteProblem(Interactive):
     def td_fixed_point(self) -> np.ndarray:
         """The shortest θ with Aθ = b, in the shape of `initial_weights`."""
         error = self.error("rmspbe")
-        factor, offset = np.asarray(error.factor), np.asarray(error.offset)[..., None]
-        theta = np.linalg.pinv(factor, rtol=1e-12) @ offset
-        if np.linalg.norm(factor @ theta - offset) > 1e-6 * np.linalg.norm(offset):
+        members = [
+            jax.tree.map(operator.itemgetter(i), error) for i in range(self.predictions or 0)
+        ]
+        roots = [shortest_root(member) for member in members or [error]]
+        if any(root is None for root in roots):
             raise ValueError(f"{self.name} has no TD fixed point: Aθ = b has no solution")
-        return theta[..., 0]
+        return np.reshape(roots, np.shape(self.initial_weights))
 
-    def start_features(self, state: Any) -> Any:
+    def start_features(self, state: Position) -> Array:
         return self.mean_start_features
 
     @property
     def noise_width(self) -> int:
         return 6 if self.values == "state" and self.outcomes.tails.shape[-1] > 1 else 4
 
-    def first_place(self, words: Any) -> Any:
+    @property
+    def actions(self) -> int:
+        return self.outcomes.tails.shape[1]
+
+    def first_place(self, words: Words) -> Array:
         return draw(self.start_tails, words[RESTART])
 
-    def features_at(self, place: Any) -> Any:
+    def features_at(self, place: Array) -> Features:
         return pick(self.features, place)
 
-    def act(self, words: Any, place: Any, action: Any) -> Outcome:
+    def available_at(self, place: Array) -> Array | None:
+        return pick(self.available, place)
+
+    def act(self, words: Words, place: Array, action: Array) -> Outcome:
         which = draw(self.outcomes.tails, words[OUTCOME], place, action)
         return self.outcome(place, action, which)
 
-    def outcome(self, place: Any, action: Any, which: Any) -> Outcome:
+    def outcome(self, place: Array, action: Array, which: Array) -> Outcome:
         """One of the K outcomes of an action."""
         row = pick(self.outcomes, place, action, which)
         return Outcome(row.successor, row.reward, row.discount, row.terminal, False)
 
-    def begin(self, words: Any) -> Position:
+    def begin(self, words: Words) -> Position:
         place = self.first_place(words)
         return Position(place, draw(self.behaviour.tails, words[ACTION], place), jnp.int32(0))
 
-    def advance(self, words: Any, state: Position) -> Step:
+    def advance(self, words: Words, state: Position) -> Step:
         outcome = self.act(words, state.place, state.action)
         truncated, ended, clock = False, outcome.terminated, state.clock
         if self.time_limit is not None:
@@ -133,9 +151,7 @@ class FiniteProblem(Interactive):
                 sample = jnp.where(truncated, unused, action)
         elif self.predictions is None:
             other = draw(self.target.tails, words[NEXT_ACTION], state.place)
-            word = words[
-                min(SECOND_OUTCOME, self.noise_width - 1)
-            ]  # unused if there is one outcome
+            word = words[min(SECOND_OUTCOME, self.noise_width - 1)]  # unused with one outcome
             sample = self.outcome(
                 state.place, other, draw(self.outcomes.tails, word, state.place, other)
             )
@@ -143,13 +159,13 @@ class FiniteProblem(Interactive):
         return Step(Position(place, action, clock), transition, ended)
 
     def transition(
-        self, place: Any, action: Any, outcome: Outcome, sample: Any, truncated: Any
+        self, place: Array, action: Array, outcome: Outcome, sample: Any, truncated: Flag
     ) -> Transition:
         """What a learner sees of a step.
 
         `sample` is the next action for action values, and a second `Outcome` for state values.
         """
-        fields = {}
+        fields: dict[str, Any] = {}
         if self.values == "action":
             fields["phi"] = pick(self.features, place, action)
             fields["next_phi"] = pick(self.target.features, outcome.place)
@@ -175,7 +191,7 @@ class FiniteProblem(Interactive):
         )
 
     @classmethod
-    def aligned(cls, problems: Sequence["FiniteProblem"]) -> Sequence["FiniteProblem"]:
+    def aligned(cls, problems: Sequence[Self]) -> Sequence[Self]:
         most = max(problem.outcomes.tails.shape[-1] for problem in problems)
 
         def widen(table: np.ndarray) -> np.ndarray:

@@ -5,71 +5,49 @@ from typing import Any
 import numpy as np
 
 from gtd_jax.checks import inputs
-from gtd_jax.errors.quadratic import exact_errors
-from gtd_jax.learner.sparse import Sparse
+from gtd_jax.checks.machine import fits_memory
+from gtd_jax.errors.exact import exact_errors
+from gtd_jax.errors.quadratic import as_matrix, on_columns
+from gtd_jax.learner.sparse import Features, Sparse
+from gtd_jax.problems.arguments import FeatureTable, feature_table, policy_table, starting_weights
 from gtd_jax.problems.finite import markov
 from gtd_jax.problems.finite.mdp import FiniteProblem, Outcomes, Policy
-from gtd_jax.problems.problem import make_recipe
+from gtd_jax.problems.recipe import Recipe
 from gtd_jax.problems.sampling import tails
+from gtd_jax.tracing.fingerprints import digest
+from gtd_jax.tracing.types import Numbers
 
 _NO_VALUES = (
     "its true values do not exist, because with discount 1 the target policy can collect "
-    "rewards forever"
+    "rewards forever. Lower the discount, or mark where episodes end"
 )
+_SMALL_TABLE = 2**20  # entries; a larger sparse table leaves out the features that it never uses
 
 
-def compact_outcomes(probability: np.ndarray, **tables: Any) -> Outcomes:
-    """Keep the possible outcomes of [S, A, any] tables, padded to a power of two."""
-    most = int((probability > 0).sum(axis=-1).max())
-    order = np.argsort(probability == 0, axis=-1, kind="stable")[..., :most]
-    padding = ((0, 0), (0, 0), (0, (1 << (most - 1).bit_length()) - most))
-
-    def keep(table: Any) -> np.ndarray:
-        table = np.broadcast_to(table, probability.shape)
-        possible = np.where(probability > 0, table, np.zeros((), table.dtype))
-        return np.pad(np.take_along_axis(possible, order, axis=-1), padding)
-
-    kept = {name: keep(table) for name, table in tables.items()}
-    kept["discount"] = np.where(kept["terminal"], 0.0, kept["discount"])
-    kept["successor"] = kept["successor"].astype(np.int32)
-    return Outcomes(keep(probability), tails(keep(probability)), **kept)
+def check_size(states: int, actions: int, features_per_state: int = 0) -> None:
+    """Refuse an MDP whose model, a handful of dense tables, could not be worked out."""
+    fits_memory(
+        32 * states * (states * actions + 2 * features_per_state),
+        f"the exact model of {states:,} states and {actions:,} actions",
+        "Lower the states or the features, or sample it with from_environment",
+    )
 
 
-def feature_table(features: Any, *leading: tuple[int, ...]) -> Any:
-    """Features as a checked float64 array or `Sparse`, with one of the `leading` shapes."""
+def _columns(features: Features) -> np.ndarray:
+    if isinstance(features, Sparse) and np.prod(features.shape) > _SMALL_TABLE:
+        return np.unique(features.indices)
+    return np.arange(features.shape[-1])
+
+
+def _rows(features: Features, columns: np.ndarray) -> np.ndarray:
+    """Those columns of a table, with a row per state or pair."""
     if isinstance(features, Sparse):
-        indices = np.asarray(features.indices, np.int32)
-        outside = (indices < 0) | (indices >= features.size)
-        inputs.refuse("features.indices", indices, outside, f"must lie in [0, {features.size})")
-        values = inputs.shaped(
-            "features", inputs.numbers("features", features.values), indices.shape
-        )
-        features = Sparse(indices, values, features.size)
-    else:
-        features = inputs.numbers("features", features)
-    if features.shape[:-1] not in leading or not features.shape[-1]:
-        expected = " or ".join(f"({', '.join(map(str, shape))}, n)" for shape in leading)
-        raise ValueError(f"features has shape {features.shape}, but must have shape {expected}")
-    return features
+        return as_matrix(features)[:, columns].toarray()
+    return features.reshape(-1, len(columns))
 
 
-def starting_weights(initial_weights: Any, size: int) -> np.ndarray:
-    """Checked initial weights; zeros if none are given."""
-    if initial_weights is None:
-        return np.zeros(size)
-    weights = inputs.numbers("initial_weights", initial_weights)
-    return inputs.shaped("initial_weights", weights, (size,))
-
-
-def _dense(features: Any) -> np.ndarray:
-    if not isinstance(features, Sparse):
-        return features
-    table = np.zeros(features.shape)
-    np.add.at(table, (*np.indices(features.indices.shape)[:-1], features.indices), features.values)
-    return table
-
-
-def _policy(probability: np.ndarray, features: Any) -> Policy:
+def _policy(probability: np.ndarray, features: Features) -> Policy:
+    mean: Any
     if features.ndim == 2:
         mean = None
     elif isinstance(features, Sparse):
@@ -112,27 +90,23 @@ def _values(
 def build(
     outcomes: Outcomes,
     *,
-    behaviour: Any,
-    target: Any,
-    features: Any,
-    start: Any,
-    unused: Any = False,
-    initial_weights: Any = None,
-    interest: Any = None,
-    active: Any = None,
+    behaviour: Numbers,
+    target: Numbers,
+    features: FeatureTable,
+    start: np.ndarray,
+    unused: np.ndarray,
+    available: np.ndarray | None = None,
+    initial_weights: Numbers | None = None,
+    interest: Numbers | None = None,
+    active: Numbers | None = None,
     time_limit: int | None = None,
 ) -> FiniteProblem:
     """Check the policies and features, and work out the model. `unused` rows are never acted in."""
     states, actions = outcomes.probability.shape[:2]
-
-    def distribution(name: str, value: Any, shape: tuple[int, ...], unused: Any) -> np.ndarray:
-        return inputs.distributions(
-            name, inputs.shaped(name, inputs.numbers(name, value), shape), unused
-        )
-
-    behaviour = distribution("behaviour", behaviour, (states, actions), unused)
-    target = distribution("target", target, (states, actions), unused)
-    start = distribution("start", start, (states,), False)
+    behaviour, target = (
+        policy_table(name, own, (states, actions), unused, available)
+        for name, own in {"behaviour": behaviour, "target": target}.items()
+    )
     inputs.refuse("start", start, (start > 0) & unused, "must be 0 in terminal states")
     features = feature_table(features, (states,), (states, actions))
     initial_weights = starting_weights(initial_weights, features.shape[-1])
@@ -142,6 +116,8 @@ def build(
         active = inputs.shaped("active", inputs.flags("active", active), (states,))
     if time_limit is not None:
         time_limit = inputs.count("time_limit", time_limit)
+    columns, by_action = _columns(features), features.ndim == 3
+    check_size(states, actions, len(columns) * (actions if by_action else 1))
 
     going_on = _by_successor(outcomes, outcomes.probability * ~outcomes.terminal)
     moves = np.einsum("sa,sat->st", behaviour, going_on)
@@ -154,24 +130,24 @@ def build(
         raise ValueError("active must include a state that the behaviour policy keeps visiting")
     visitation /= visitation.sum()
 
-    by_action = features.ndim == 3
     reward = (outcomes.probability * outcomes.reward).sum(axis=-1)
     discounted = _by_successor(outcomes, outcomes.probability * outcomes.discount)
     values = _values(discounted, reward, target, by_action)
-    target_policy, phi = _policy(target, features), _dense(features)
+    target_policy, phi = _policy(target, features), _rows(features, columns)
+    learned = (visitation > 0)[:, None] & ((behaviour if by_action else target) > 0)
     if by_action:
-        visitation, state_phi = visitation[:, None] * behaviour, _dense(target_policy.features)
+        visitation = visitation[:, None] * behaviour
+        state_phi = _rows(target_policy.features, columns)
+        values = values if available is None else np.where(available, values, -np.inf)
     else:
         discounted, reward = np.einsum("sa,sat->st", target, discounted), (target * reward).sum(1)
         state_phi = phi
-    have_values = np.isfinite(values[visitation > 0]).all()
-    errors = exact_errors(
-        visitation.ravel(),
-        phi.reshape(visitation.size, -1),
-        discounted.reshape(-1, states) @ state_phi,
-        reward.ravel(),
-        values.ravel() if have_values else None,
-    )
+    visits, size = visitation.ravel(), features.shape[-1]
+    errors = {}
+    if np.isfinite(values[visitation > 0]).all():
+        next_phi = discounted.reshape(-1, states) @ state_phi
+        errors = exact_errors(visits, phi, next_phi, reward.ravel(), values.ravel())
+    scales = outcomes.reward[learned], phi[visits > 0] @ initial_weights[columns]
 
     definition = [outcomes, behaviour, target, features, start, initial_weights, interest, active]
     return FiniteProblem(
@@ -184,17 +160,18 @@ def build(
         start_tails=tails(start),
         interest=interest,
         active=active,
+        available=available,
         visitation=visitation,
         exact_values=values,
-        mean_start_features=start @ state_phi,
+        mean_start_features=np.bincount(columns, start @ state_phi, size),
         initial_weights=initial_weights,
-        errors=errors,
-        reward_scale=np.abs(outcomes.reward).max(),
+        errors={name: on_columns(own, columns, size) for name, own in errors.items()},
+        value_scale=max(np.abs(own).max() for own in scales),
         off_policy=(np.abs(target - behaviour)[learning] > 1e-7).any(),
         varied_interest=np.bool_(interest is not None and (interest[learning] != 1).any()),
         values="action" if by_action else "state",
         episodic=time_limit is not None or markov.always_ends(moves, ends, start),
         time_limit=time_limit,
-        lacking=() if have_values else (("rmsve", _NO_VALUES),),
-        recipe=make_recipe("", {}, [definition, time_limit]),
+        endless="" if errors else _NO_VALUES,
+        recipe=Recipe(digest([definition, time_limit, available])),
     )

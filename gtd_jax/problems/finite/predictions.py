@@ -2,20 +2,24 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 
 from gtd_jax.errors.quadratic import stacked
 from gtd_jax.problems.finite.mdp import FiniteProblem
-from gtd_jax.problems.problem import make_recipe
+from gtd_jax.problems.recipe import Recipe
+from gtd_jax.tracing.fingerprints import digest
+from gtd_jax.tracing.types import Array, Tree
 
-_SHARED: dict[str, Callable[[FiniteProblem], Any]] = {
+T = TypeVar("T")
+_SHARED: dict[str, Callable[[FiniteProblem], Tree]] = {
     "transitions": lambda p: (p.outcomes.probability, p.outcomes.successor),
     "terminal": lambda p: p.outcomes.terminal,
     "behaviour": lambda p: p.behaviour.probability,
     "features": lambda p: p.features,
+    "available actions": lambda p: True if p.available is None else p.available,
     "start": lambda p: p.start,
     "time_limit": lambda p: p.time_limit or 0,
 }
@@ -37,17 +41,17 @@ def many_predictions(members: Sequence[FiniteProblem]) -> FiniteProblem:
             if not all(map(np.array_equal, *leaves)):
                 raise ValueError(f"members must share their {name}, but member {index} differs")
 
-    def join(part: Callable[[FiniteProblem], Any], axis: int) -> Any:
+    def join(part: Callable[[FiniteProblem], T], axis: int) -> T:
         return jax.tree.map(lambda *leaves: np.stack(leaves, axis), *map(part, members))
 
-    def per_state(name: str, default: Any) -> Any:
+    def per_state(name: str, default: float) -> Array | None:
         if all(getattr(member, name) is None for member in members):
             return None
         fill = np.full(len(first.start), default)
         return join(lambda m: fill if getattr(m, name) is None else getattr(m, name), 1)
 
-    lacking = dict(pair for member in members for pair in member.lacking)
-    metrics = [name for name in first.errors if name not in lacking]
+    endless = max(member.endless for member in members)
+    metrics = [] if endless else first.errors
     return dataclasses.replace(
         first,
         outcomes=first.outcomes._replace(
@@ -67,13 +71,13 @@ def many_predictions(members: Sequence[FiniteProblem]) -> FiniteProblem:
         mean_start_features=join(lambda m: m.mean_start_features, 0),
         initial_weights=join(lambda m: m.initial_weights, 0),
         errors={name: stacked([m.errors[name] for m in members]) for name in metrics},
-        lacking=tuple(lacking.items()),
-        reward_scale=join(lambda m: m.reward_scale, 0).max(),
-        off_policy=join(lambda m: m.off_policy, 0).any(),
-        varied_interest=join(lambda m: m.varied_interest, 0).any(),
-        recipe=make_recipe(
+        endless=endless,
+        value_scale=join(lambda m: m.value_scale, 0),
+        off_policy=np.any([m.off_policy for m in members]),
+        varied_interest=np.any([m.varied_interest for m in members]),
+        recipe=Recipe(
+            digest([np.bytes_(member.identity) for member in members]),
             "many_predictions",
-            {"members": [member.recipe for member in members]},
-            [np.bytes_(member.identity) for member in members],
+            {"members": [dataclasses.asdict(member.record) for member in members]},
         ),
     )

@@ -1,164 +1,105 @@
-"""Checks the columns of a log, and splits it into episodes to learn from and to score on."""
+"""`from_log`: splits a log into episodes to learn from and episodes to score on."""
 
 import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.errors import estimates
-from gtd_jax.problems.finite.model import feature_table, starting_weights
+from gtd_jax.errors.quadratic import Quadratic
+from gtd_jax.learner.sparse import NOT_FINITE, Sparse
+from gtd_jax.problems.arguments import (
+    FeatureFunction,
+    FeatureTable,
+    PolicyFunction,
+    starting_weights,
+)
+from gtd_jax.problems.logged import cells
+from gtd_jax.problems.logged.episodes import Log, read_log, whole_as_integers
+from gtd_jax.problems.logged.lookups import Lookups, read_lookups
 from gtd_jax.problems.logged.replay import LoggedProblem, Rows
-from gtd_jax.problems.problem import make_recipe, recorded
+from gtd_jax.problems.recipe import amended, following_edits, recorded
+from gtd_jax.tracing.fingerprints import digest
+from gtd_jax.tracing.types import Array, Numbers, Tree
 
 _NO_RMSVE = "logged returns belong to the behaviour policy, and not to the target; use rmspbe"
+_NO_VALUES = (
+    "no row of it terminates, so with discount 1 its values do not exist. Lower the discount"
+)
 _ENTRIES_AT_ONCE = 2**24
+_LARGEST_SIDE = 4096  # of the dense matrices behind the estimates
 
 
 @recorded
 def from_log(
+    table: Tree = None,
     *,
-    observations: Any,
-    actions: Any,
-    rewards: Any,
-    next_observations: Any,
-    terminated: Any,
-    truncated: Any = None,
-    behaviour_prob: Any = None,
-    target: Any,
-    features: Any,
+    observations: Tree = None,
+    actions: Numbers | None = None,
+    rewards: Numbers | None = None,
+    next_observations: Tree = None,
+    terminated: Numbers | None = None,
+    truncated: Numbers | None = None,
+    behaviour_prob: Numbers | None = None,
+    target: Numbers | PolicyFunction | None = None,
+    features: FeatureTable | FeatureFunction,
     discount: float,
     held_out: float = 0.2,
-    starts: Any = None,
-    initial_weights: Any = None,
+    starts: Tree = None,
+    reset_rows: bool | None = None,
+    initial_weights: Numbers | None = None,
 ) -> LoggedProblem:
-    """Off-policy evaluation from N recorded transitions, in the order in which they happened.
+    """Policy evaluation from N recorded transitions, in the order in which they happened.
 
     A sweep reports the target policy's estimated `value`; `gtd.stats.value_interval` gives its
     interval. `problem.episodes` episodes make one pass over a seed's resample.
 
     Args:
-        observations: [N, ...]. State numbers if `target` or `features` is a table.
+        table: A DataFrame, a dict of columns or a list of rows, with the next seven arguments as
+            its headers, in any case and spacing. Other columns and empty rows are ignored.
+        observations: [N, ...], or a dict of such. State numbers, if any table is to be read.
         actions: [N] whole numbers.
         rewards: [N].
-        next_observations: [N, ...]. At an episode's end, the real last observation.
+        next_observations: Like `observations`. Where an episode was truncated, the real last one;
+            where it terminated, anything.
         terminated: [N] flags.
         truncated: [N] flags for episodes that were cut off. The last row always ends one.
-        behaviour_prob: [N]. The probability with which each action was taken. Required.
-        target: An [S, A] table, or `observation -> [A]`.
+        behaviour_prob: [N]. The probability with which each action was taken. A `target` needs it.
+        target: An [S, A] table, or `observation -> [A]`. Default: the policy that made the log.
         features: An [S, n] or [S, A, n] table, or `observation -> [n]` or `-> [A, n]`.
         discount: γ.
         held_out: The share of episodes that is never learned from, and gives the errors.
         starts: [M, ...] observations to average the value over. Default: the episodes' first.
+        reset_rows: Whether the row after each episode's end only stands for the reset, as from
+            Gymnasium's vector environments. A log that looks like that must say so.
         initial_weights: [n]. Default 0.
     """
-    if behaviour_prob is None:
-        raise ValueError("behaviour_prob is required: the probability of each logged action")
-    rows = _checked_rows(
-        observations=observations,
-        actions=actions,
-        rewards=rewards,
-        next_observations=next_observations,
-        terminated=terminated,
-        truncated=np.zeros(np.shape(terminated)) if truncated is None else truncated,
-        behaviour_prob=behaviour_prob,
-    )
-    ends = rows.terminated | rows.truncated
-    first_rows = np.flatnonzero(np.append(True, ends[:-1])).astype(np.int32)
-    scoring = _held_out_episodes(len(first_rows), held_out)
-    if starts is not None:
-        starts = _observations("starts", starts)
-        inputs.shaped("starts", starts, (max(1, len(starts)), *rows.observation.shape[1:]))
-
-    problem = LoggedProblem(
-        rows=rows,
-        first_rows=first_rows[~scoring],
-        starts=starts,
-        discount=np.float64(inputs.fraction("discount", discount)),
-        **_lookups(target, features, rows, starts),
-        initial_weights=None,
-        errors={},
-        reward_scale=np.abs(rows.reward).max(),
-        off_policy=np.True_,
-        values="state",
-        episodic=True,
-        estimated=True,
-    )
-    ratio, shape = _checked_ratios(problem)
-    problem = dataclasses.replace(
-        problem,
-        values="action" if len(shape) == 2 else "state",
-        initial_weights=starting_weights(initial_weights, shape[-1]),
-        off_policy=(np.abs(ratio - 1) > 1e-6).any(),
-    )
-    entries = _check_features(problem)
-    lacking = {"rmsve": _NO_RMSVE, "rmsbe": estimates.NO_RMSBE}
-    errors = {}
-    if scoring.any():
-        scored = np.flatnonzero(scoring[np.cumsum(ends) - ends])
-        scored = np.random.RandomState(0).permutation(scored)[
-            : max(2000, _ENTRIES_AT_ONCE // entries)
-        ]
-        sample = jax.tree.map(lambda column: column[scored], rows)
-        with jax.default_matmul_precision("highest"):
-            errors = estimates.projected_estimates(jax.jit(jax.vmap(problem.transition))(sample))
-    else:
-        lacking |= dict.fromkeys(("rmspbe", "neu"), "held_out=0 leaves no episodes to score on")
-    recipe = make_recipe("", {}, [problem, ratio.astype(np.float32)])
-    return dataclasses.replace(
-        problem, errors=errors, lacking=tuple(lacking.items()), recipe=recipe
-    )
-
-
-def _observations(name: str, values: Any) -> np.ndarray:
-    """Whole numbers stay integers, so that a feature function can index with them."""
-    values = np.asarray(values)
-    if values.dtype == object and values.size and np.ndim(values.flat[0]):  # a column of vectors
-        values = values.tolist()
-    array = np.atleast_1d(inputs.numbers(name, values))
-    whole = not (array % 1).any() and np.abs(array).max(initial=0) < 2**31
-    return array.astype(np.int32) if whole else array
-
-
-def _checked_rows(**given: Any) -> Rows:
-    readers: dict[str, Any] = dict.fromkeys(("observations", "next_observations"), _observations)
-    readers |= dict.fromkeys(("terminated", "truncated"), inputs.flags)
-    columns = {k: np.atleast_1d(readers.get(k, inputs.numbers)(k, v)) for k, v in given.items()}
-    lengths = {name: len(column) for name, column in columns.items()}
-    if len(set(lengths.values())) > 1:
-        raise ValueError(f"the columns of the log must have one length, but they have {lengths}")
-    observations, following = columns.pop("observations"), columns.pop("next_observations")
-    if not len(observations):
-        raise ValueError("the log is empty")
-    inputs.shaped("next_observations", following, observations.shape)
-    actions, rewards, terminated, truncated, chance = (
-        inputs.shaped(name, column, (len(column),), (len(column), 1)).ravel()
-        for name, column in columns.items()
-    )
-    discrete = "must be discrete, numbered from 0, and not continuous"
-    inputs.refuse("actions", actions, (actions % 1 != 0) | (actions < 0), discrete)
-    inputs.refuse("behaviour_prob", chance, (chance <= 0) | (chance > 1), "must lie in (0, 1]")
-
-    truncated[-1] = True
-    continues = np.isclose(following[:-1], observations[1:], rtol=1e-5, atol=1e-8)
-    broken = ~continues.all(axis=tuple(range(1, continues.ndim))) & ~(terminated | truncated)[:-1]
-    if broken.any():
-        row = broken.argmax()
+    columns = {k: v for k, v in locals().items() if k in cells.COLUMNS and v is not None}
+    if table is not None:
+        columns |= cells.known_columns(table, columns)
+    log = read_log(columns, starts, reset_rows)
+    if target is not None and log.rows.behaviour_prob is None:
         raise ValueError(
-            f"row {row + 1} of the log does not go on from next_observations[{row}], yet row {row} "
-            "is neither terminated nor truncated. Mark where episodes end; if the rows are "
-            "shuffled, mark every one as truncated and pass starts="
+            "behaviour_prob is required with a target: each logged action's probability"
         )
-    dtype = np.result_type(observations, following)
-    observations, following = observations.astype(dtype), following.astype(dtype)
-    actions = actions.astype(np.int32)
-    return Rows(
-        observations, actions, rewards, following, terminated, truncated & ~terminated, chance
+    lookups, discount = read_lookups(log, features, target), inputs.fraction("discount", discount)
+    scoring = _held_out_episodes(int(log.ends.sum()), held_out)
+    weights = (
+        None if initial_weights is None else inputs.numbers("initial_weights", initial_weights)
     )
 
+    def make() -> LoggedProblem:
+        return _problem(lookups.traceable(), discount, scoring, weights)
 
-def _held_out_episodes(episodes: int, share: Any) -> np.ndarray:
+    if lookups.functions:
+        return following_edits(make, lookups.fingerprint)
+    return make()
+
+
+def _held_out_episodes(episodes: int, share: float) -> np.ndarray:
     count = int(np.ceil(inputs.fraction("held_out", share) * episodes))
     if episodes - count < 2:
         raise ValueError(
@@ -168,69 +109,114 @@ def _held_out_episodes(episodes: int, share: Any) -> np.ndarray:
     return np.random.RandomState(0).permutation(episodes) < count
 
 
-def _lookups(target: Any, features: Any, rows: Rows, starts: Any) -> dict[str, Any]:
-    """The problem's fields for a target and features that are tables or functions."""
-    tables: dict[str, Any] = {"target": None, "features": None}
-    if not callable(target):
-        target = inputs.numbers("target", target)
-        if target.ndim != 2:
-            raise ValueError(f"target has shape {target.shape}, but must have shape (S, A)")
-        never_acted_in = ~np.isin(range(len(target)), rows.observation) & ~target.any(axis=1)
-        tables["target"] = inputs.distributions("target", target, never_acted_in)
-    if not callable(features):
-        shape = np.shape(features)
-        tables["features"] = feature_table(features, shape[:1], shape[:2])
-    columns = {"observations": rows.observation, "next_observations": rows.next_observation}
-    for what, table in tables.items():
-        for name, column in (columns | {"starts": starts}).items():
-            if table is not None and column is not None:
-                inputs.shaped(name, column, (len(column),))
-                outside = (column % 1 != 0) | (column < 0) | (column >= table.shape[0])
-                inputs.refuse(
-                    name, column, outside, f"must number the {table.shape[0]} rows of {what}"
-                )
-    return {
-        "target_table": tables["target"],
-        "feature_table": tables["features"],
-        "target_function": target if callable(target) else None,
-        "feature_function": features if callable(features) else None,
-    }
+def _problem(
+    lookups: Lookups, discount: float, scoring: np.ndarray, weights: np.ndarray | None
+) -> LoggedProblem:
+    log, rows = lookups.log, lookups.log.rows
+    features: Any = lookups.by_name["features"]
+    target: Any = lookups.by_name.get("target")
+    problem = LoggedProblem(
+        rows=rows,
+        first_rows=np.int32(np.flatnonzero(np.append(True, log.ends[:-1]))[~scoring]),
+        starts=log.starts,
+        discount=np.float64(discount),
+        feature_table=None if callable(features) else features,
+        feature_function=features if callable(features) else None,
+        target_table=None if callable(target) else target,
+        target_function=target if callable(target) else None,
+        initial_weights=np.zeros(0),
+        errors={},
+        value_scale=np.float64(0),
+        off_policy=np.False_,
+        values="state",
+        episodic=True,
+        estimated=True,
+    )
+    ratio, shape = _checked_ratios(problem, log)
+    problem = dataclasses.replace(
+        problem,
+        values="action" if len(shape) == 2 else "state",
+        initial_weights=starting_weights(weights, shape[-1]),
+        off_policy=(np.abs(ratio - 1) > 1e-6).any(),
+    )
+    problem = dataclasses.replace(problem, value_scale=_checked_scale(problem, log))
+    lacking = {"rmsve": _NO_RMSVE, "rmsbe": estimates.NO_RMSBE}
+    if discount == 1 and rows.reward.any() and not rows.terminated.any():
+        problem = dataclasses.replace(problem, endless=_NO_VALUES)
+    elif scoring.any():
+        scored = np.flatnonzero(scoring[np.cumsum(log.ends) - log.ends])
+        problem = dataclasses.replace(problem, errors=_estimates(problem, scored))
+    else:
+        lacking |= dict.fromkeys(("rmspbe", "neu"), "held_out=0 leaves no episodes to score on")
+
+    same = log.observed_as(whole_as_integers)
+    summary = problem.initial_weights, np.abs(rows.reward).max(), problem.off_policy, np.False_
+    question = problem.discount, problem.feature_table, problem.target_table, np.float32(ratio)
+    identity = digest([summary, same.rows, problem.first_rows, same.starts, question])
+    return amended(dataclasses.replace(problem, lacking=tuple(lacking.items())), digest=identity)
 
 
-def _checked_ratios(problem: LoggedProblem) -> tuple[np.ndarray, tuple[int, ...]]:
+def _checked_ratios(problem: LoggedProblem, log: Log) -> tuple[np.ndarray, tuple[int, ...]]:
     """Every row's importance ratio, and the shape of one observation's features."""
-    rows = problem.rows
-    target = inputs.numbers("target", jax.jit(jax.vmap(problem.target_of))(rows.observation))
-    if target.ndim != 2:
-        raise ValueError(f"target must return shape (A,), got {target.shape[1:]}")
-    target, actions = inputs.distributions("target", target), target.shape[1]
-    inputs.refuse("actions", rows.action, rows.action >= actions, f"must be below {actions}")
+    rows = log.rows
+    shape = jax.eval_shape(
+        problem.features_of, jax.tree.map(lambda x: x[0], rows.observation)
+    ).shape
+    found = jax.jit(jax.vmap(problem.target_of))(rows.observation)
+    if found is None:
+        if len(shape) != 1:
+            raise ValueError(
+                f"without a target, features must have shape (n,) per state, got {shape}"
+            )
+        return np.ones(len(rows.reward)), shape
+    if found.ndim != 2:
+        raise ValueError(f"target must return shape (A,), got {found.shape[1:]}")
+    log.refuse("target", found, ~np.isfinite(found), "must be finite in each row")
+    target, actions = inputs.distributions("target", np.float64(found)), found.shape[1]
+    log.refuse("actions", rows.action, rows.action >= actions, f"must be below {actions}")
     if untried := set(np.flatnonzero(target.any(axis=0)).tolist()) - set(np.unique(rows.action)):
         raise ValueError(f"the target policy takes action {min(untried)}, which the log never does")
     taken = target[np.arange(len(target)), rows.action]
     if (uncovered := (rows.behaviour_prob == 1) & (taken < 1 - 1e-6)).any():
         raise ValueError(
-            f"in row {uncovered.argmax()} the behaviour is certain of its action, so it never "
-            "takes the others that the target policy takes there"
+            f"in row {log.numbers[uncovered.argmax()]} the behaviour is certain of its action, so "
+            "it never takes the others that the target policy takes there"
         )
-    shape = jax.eval_shape(problem.features_of, rows.observation[0]).shape
     if not shape or shape[:-1] not in ((), (actions,)):
         raise ValueError(f"features must have shape (n,) or ({actions}, n) per state, got {shape}")
     return taken / rows.behaviour_prob, shape
 
 
-def _check_features(problem: LoggedProblem) -> int:
-    """Refuse a row whose features are not finite. Returns the numbers that one row's take."""
+def _entries_per_row(problem: LoggedProblem) -> int:
+    one = jax.eval_shape(problem.transition, jax.tree.map(lambda column: column[0], problem.rows))
+    return sum(leaf.size for leaf in jax.tree.leaves(one))
 
-    def sound(row: Rows) -> Any:
-        leaves = jax.tree.leaves(problem.transition(row))
-        return jax.numpy.array([jax.numpy.isfinite(leaf).all() for leaf in leaves]).all()
 
-    first = jax.tree.map(lambda column: column[0], problem.rows)
-    entries = sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(problem.transition, first)))
-    finite = np.asarray(
-        jax.lax.map(sound, problem.rows, batch_size=min(len(problem.rows.reward), 1024))
-    )
-    if not finite.all():
-        raise ValueError(f"features or target give NaN or infinity in row {finite.argmin()}")
-    return entries
+def _checked_scale(problem: LoggedProblem, log: Log) -> np.ndarray:
+    """The problem's `value_scale`. Refuses a row or a start whose features are not finite."""
+
+    def scale(row: Rows) -> Array:
+        t = problem.transition(row)
+        finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(t)]).all()
+        size = jnp.maximum(abs(t.reward) * (t.rho > 0), abs(t.phi @ problem.initial_weights))
+        return jnp.where(finite, size, jnp.nan)
+
+    batch = int(np.clip(_ENTRIES_AT_ONCE // _entries_per_row(problem), 1, min(len(log.ends), 1024)))
+    scales = np.float64(jax.lax.map(scale, problem.rows, batch_size=batch))
+    if (unsound := np.isnan(scales)).any():
+        row = log.numbers[unsound.argmax()]
+        raise ValueError(f"features or target give NaN or infinity in row {row} ({NOT_FINITE})")
+    if log.starts is not None:
+        first = jax.jit(problem.begin)(np.zeros(2, np.uint32))
+        if not np.isfinite(first.start_features).all():
+            raise ValueError(f"features or target give NaN or infinity in starts ({NOT_FINITE})")
+    return scales.max()
+
+
+def _estimates(problem: LoggedProblem, scored: np.ndarray) -> dict[str, Quadratic]:
+    most = max(2000, _ENTRIES_AT_ONCE // _entries_per_row(problem))
+    chosen = np.random.RandomState(0).permutation(scored)[:most]
+    t = jax.jit(jax.vmap(problem.transition))(jax.tree.map(lambda x: x[chosen], problem.rows))
+    if isinstance(t.phi, Sparse) and len(np.unique(t.phi.indices)) > _LARGEST_SIDE:
+        t = jax.tree.map(lambda column: column[:_LARGEST_SIDE], t)
+    return estimates.projected_estimates(t)

@@ -1,16 +1,18 @@
 """Off-policy evaluation from recorded transitions."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gtd_jax.learner.sparse import as_features
+from gtd_jax.learner.sparse import Features, as_features
 from gtd_jax.learner.transition import Transition
-from gtd_jax.problems.problem import Problem, Step, pytree, static
+from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction
+from gtd_jax.problems.problem import Problem, Step, finite_at_the_end, pytree, static
 from gtd_jax.problems.sampling import pick
+from gtd_jax.tracing.closures import detached
+from gtd_jax.tracing.types import Array, Tree, Words
 
 _CHUNK = 256
 
@@ -18,39 +20,42 @@ _CHUNK = 256
 class Rows(NamedTuple):
     """Transitions, in the order in which they happened."""
 
-    observation: Any
-    action: Any
-    reward: Any
-    next_observation: Any
-    terminated: Any
-    truncated: Any
-    behaviour_prob: Any
+    observation: Tree
+    action: Array
+    reward: Array
+    next_observation: Tree
+    terminated: Array
+    truncated: Array
+    behaviour_prob: Array | None
 
 
 class Cursor(NamedTuple):
     """A seed's place in its own resample of the episodes."""
 
-    row: Any
-    episode: Any
-    salt: Any
-    start_features: Any
+    row: Array
+    episode: Array
+    salt: tuple[Words, Words]
+    start_features: Array
 
 
 @pytree
 class LoggedProblem(Problem):
     """A log. Each seed draws as many episodes as there are, with replacement, and replays them.
 
-    `features` and `target` are each either a table, which is a leaf, or a function.
+    `features` and `target` are each either a table, which is a leaf, or a function. Without a
+    target, the question is about the policy that made the log.
     """
 
+    resampled: ClassVar[bool] = True
+
     rows: Rows
-    first_rows: Any  # [episodes], of those that are not held out
-    starts: Any  # observations that stand in for the episodes' first ones, or None
-    discount: Any
-    feature_table: Any
-    target_table: Any
-    feature_function: Callable[[Any], Any] | None = static()
-    target_function: Callable[[Any], Any] | None = static()
+    first_rows: Array  # [episodes], of those that are not held out
+    starts: Tree  # observations that stand in for the episodes' first ones, or None
+    discount: Array
+    feature_table: Features | None
+    target_table: Array | None
+    feature_function: FeatureFunction | None = static()
+    target_function: PolicyFunction | None = static()
 
     @property
     def episodes(self) -> int:
@@ -65,42 +70,47 @@ class LoggedProblem(Problem):
     def noise_width(self) -> int:
         return 2
 
-    def start_features(self, state: Cursor) -> Any:
+    def start_features(self, state: Cursor) -> Array:
         return state.start_features
 
-    def features_of(self, observation: Any) -> Any:
-        if self.feature_function is None:
-            return pick(self.feature_table, observation)
-        return as_features(self.feature_function(observation))
+    def features_of(self, observation: Any) -> Features:
+        if (function := self.feature_function) is None:
+            return pick(cast(Features, self.feature_table), observation)
+        return detached(lambda: as_features(function(observation)))
 
-    def target_of(self, observation: Any) -> Any:
-        if self.target_function is None:
+    def target_of(self, observation: Any) -> Array | None:
+        if (function := self.target_function) is None:
             return pick(self.target_table, observation)
-        return jnp.asarray(self.target_function(observation), float)
+        return detached(lambda: jnp.asarray(function(observation), float))
 
-    def _expected_features(self, observation: Any) -> Any:
-        phi = self.features_of(observation)
-        return self.target_of(observation) @ phi if self.values == "action" else phi
+    def _expected_features(self, observation: Tree) -> Features:
+        phi, target = self.features_of(observation), self.target_of(observation)
+        return target @ phi if target is not None and self.values == "action" else phi
 
     def transition(self, row: Rows) -> Transition:
         """What a learner sees of one row."""
-        phi, pi = (
-            self.features_of(row.observation),
-            pick(self.target_of(row.observation), row.action),
-        )
-        by_action = self.values == "action"
+        phi, by_action = self.features_of(row.observation), self.values == "action"
+        pi, ratio = row.behaviour_prob, None
+        if (
+            target := self.target_of(row.observation)
+        ) is not None and row.behaviour_prob is not None:
+            pi = pick(target, row.action)
+            ratio = pi / row.behaviour_prob
         return Transition(
             phi=pick(phi, row.action) if by_action else phi,
             reward=row.reward,
             discount=jnp.where(row.terminated, 0.0, self.discount),
-            next_phi=self._expected_features(row.next_observation),
+            next_phi=finite_at_the_end(
+                self._expected_features(row.next_observation), row.terminated
+            ),
+            rho=None if by_action else ratio,
+            trace_rho=ratio if by_action else None,
             target_prob=pi,
             behaviour_prob=row.behaviour_prob,
             truncated=row.truncated,
-            **{"trace_rho" if by_action else "rho": pi / row.behaviour_prob},
         )
 
-    def _first_row(self, salt: Any, episode: Any) -> Any:
+    def _first_row(self, salt: tuple[Words, Words], episode: Array | int) -> Array:
         """Of the seed's episode with this number. A hash stands in for a table of its draws."""
         word = jnp.asarray(episode).astype(jnp.uint32)
         for addition in salt:
@@ -110,28 +120,28 @@ class LoggedProblem(Problem):
             word ^= word >> 16
         return pick(self.first_rows, word % jnp.uint32(self.episodes))
 
-    def _mean_start(self, salt: Any) -> Any:
-        count = self.episodes if self.starts is None else len(self.starts)
+    def _mean_start(self, salt: tuple[Words, Words]) -> Array:
+        count = self.episodes if self.starts is None else len(jax.tree.leaves(self.starts)[0])
 
-        def start(number: Any) -> Any:
+        def start(number: Array) -> Features:
             if self.starts is not None:
                 return self._expected_features(pick(self.starts, number))
             return self._expected_features(
                 pick(self.rows.observation, self._first_row(salt, number))
             )
 
-        def add(chunk: Any, total: Any) -> Any:
+        def add(chunk: Array, total: Array) -> Features:
             numbers = chunk * _CHUNK + jnp.arange(_CHUNK)
             return total + (numbers < count).astype(float) @ jax.vmap(start)(numbers)
 
         zeros = jnp.zeros(self.initial_weights.shape)
         return lax.fori_loop(0, -(-count // _CHUNK), add, zeros) / count
 
-    def begin(self, words: Any) -> Cursor:
+    def begin(self, words: Words) -> Cursor:
         salt = words[0], words[1]
         return Cursor(self._first_row(salt, 0), jnp.int32(0), salt, self._mean_start(salt))
 
-    def advance(self, words: Any, state: Cursor) -> Step:
+    def advance(self, words: Words, state: Cursor) -> Step:
         row = pick(self.rows, state.row)
         ended = row.terminated | row.truncated
         episode = state.episode + ended.astype(jnp.int32)

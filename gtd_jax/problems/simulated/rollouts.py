@@ -1,16 +1,18 @@
 """Held-out samples and Monte Carlo returns from a simulated problem."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
-from gtd_jax.problems.acting import ACTION
+from gtd_jax.problems.acting import ACTION, Position
 from gtd_jax.problems.sampling import draw_from, noise
 from gtd_jax.problems.simulated.simulator import Place, SimulatedProblem
+from gtd_jax.tracing.types import Array, Tree, Words
 
 STREAMS = 100
 NEGLIGIBLE = 1e-4  # a rollout stops once the product of its discounts is below this
@@ -22,13 +24,13 @@ class Samples(NamedTuple):
     """Steps under the behaviour policy, along a leading axis."""
 
     place: Place
-    action: Any
+    action: Array
     transition: Transition
-    behaviour: Any
-    target: Any
+    behaviour: Array
+    target: Array
 
 
-def _words(problem: SimulatedProblem, family: int, number: Any, step: Any) -> jax.Array:
+def _words(problem: SimulatedProblem, family: int, number: Array, step: Array | int) -> Words:
     key = jnp.stack([jnp.uint32(family), number.astype(jnp.uint32)])
     return noise(key, step, 1, problem.noise_width)[:, 0]
 
@@ -37,13 +39,13 @@ def _words(problem: SimulatedProblem, family: int, number: Any, step: Any) -> ja
 def held_out(problem: SimulatedProblem, per_stream: int, gap: int) -> Samples:
     """From each of `STREAMS` long runs, one step out of every `gap`, at a varying phase."""
 
-    def stream(number: Any) -> Samples:
+    def stream(number: Array) -> Samples:
         words_of = functools.partial(_words, problem, _SAMPLE_KEYS, number)
 
-        def skip(step: Any, position: Any) -> Any:
+        def skip(step: Array, position: Position) -> Tree:
             return problem.advance(words_of(step), position).state
 
-        def sample(position: Any, first: Any) -> tuple[Any, Samples]:
+        def sample(position: Position, first: Array) -> tuple[Tree, Samples]:
             chosen = first + (number + first // gap) % gap
             position = lax.fori_loop(first, chosen, skip, position)
             words, (behaviour, target) = words_of(chosen), problem.policies(position.place)
@@ -61,15 +63,15 @@ def held_out(problem: SimulatedProblem, per_stream: int, gap: int) -> Samples:
 
 @functools.partial(jax.jit, static_argnums=3)
 def returns(
-    problem: SimulatedProblem, places: Place, actions: Any, repeats: int, horizon: int
-) -> Any:
+    problem: SimulatedProblem, places: Place, actions: Array, repeats: int, horizon: int
+) -> tuple[Array, Array]:
     """Mean returns of the target policy from m places, and the discount left at the horizon.
 
     Where `actions` are not negative, they are taken first. Time limits do not stop a rollout.
     """
 
-    def rollout(number: Any, place: Place, first_action: Any) -> tuple[Any, Any]:
-        def step(state: Any) -> Any:
+    def rollout(number: Array, place: Place, first_action: Array) -> tuple[Array, Array]:
+        def step(state: tuple[Array, Place, Array, Array]) -> tuple[Array, Place, Array, Array]:
             count, place, total, weight = state
             words = _words(problem, _ROLLOUT_KEYS, number, count)
             action = draw_from(problem.policies(place)[1], words[ACTION])
@@ -82,7 +84,7 @@ def returns(
                 weight * outcome.discount,
             )
 
-        start = 0, place, jnp.zeros(()), jnp.ones(())
+        start = jnp.int32(0), place, jnp.zeros(()), jnp.ones(())
         return lax.while_loop(lambda s: (s[0] < horizon) & (s[3] > NEGLIGIBLE), step, start)[2:]
 
     numbers = jnp.arange(len(actions) * repeats).reshape(-1, repeats)
@@ -91,10 +93,10 @@ def returns(
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def mean_start_features(problem: SimulatedProblem, starts: int, size: int) -> jax.Array:
+def mean_start_features(problem: SimulatedProblem, starts: int, size: int) -> Array:
     """The target policy's features at an episode's start, averaged over sampled starts."""
 
-    def add(number: Any, total: Any) -> Any:
+    def add(number: Array, total: Array) -> Features:
         place = problem.first_place(_words(problem, _START_KEYS, jnp.asarray(number), 0))
         phi = problem.features_at(place)
         return total + (problem.policies(place)[1] @ phi if problem.values == "action" else phi)

@@ -2,16 +2,24 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+import inspect
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from gtd_jax.learner.sparse import as_features
+from gtd_jax.learner.sparse import Features, as_features
 from gtd_jax.problems.acting import Interactive, Outcome, Position
+from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction
 from gtd_jax.problems.problem import Step, pytree, static
 from gtd_jax.problems.sampling import as_key
+from gtd_jax.tracing.closures import detached
+from gtd_jax.tracing.dtypes import cast, dtypes_of, settled
+from gtd_jax.tracing.fingerprints import fingerprint
+from gtd_jax.tracing.types import Array, Flag, Key, Scalar, Tree, Words
+
+T = TypeVar("T")
 
 
 class Environment(Protocol):
@@ -21,88 +29,135 @@ class Environment(Protocol):
     def num_actions(self) -> int:
         """Actions are numbered from 0."""
 
-    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+    def reset(self, key: Key, /) -> tuple[Tree, Tree]:
         """Returns (state, observation)."""
 
-    def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any, Any, Any, Any]:
+    def step(self, key: Key, state: Any, action: Array, /) -> tuple[Tree, Tree, Scalar, Flag, Flag]:
         """Returns (state, observation, reward, terminated, truncated), without resetting."""
 
 
+def in_32_bits(value: T) -> T:
+    """A pytree, or a copy of an environment and of those that it wraps, without 64-bit JAX arrays.
+
+    A copy is also new to JAX, which would answer for a jitted method with its old trace.
+    """
+    if isinstance(value, jax.Array) and value.dtype.name in ("float64", "int64"):
+        return value.astype(value.dtype.name.replace("64", "32"))
+    is_environment = all(callable(getattr(type(value), name, None)) for name in ("reset", "step"))
+    if not (is_environment and hasattr(value, "__dict__")) or inspect.isclass(value):
+        return value
+    fresh = object.__new__(type(value))  # copy.copy would recurse in a wrapper's __getattr__
+    vars(fresh).update({name: in_32_bits(own) for name, own in vars(value).items()})
+    return fresh
+
+
 class Place(NamedTuple):
-    state: Any
-    observation: Any
+    state: Tree
+    observation: Tree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Simulator:
-    """An environment with the functions of its observations."""
-
-    env: Environment
-    features: Callable[[Any], Any]
-    behaviour: Callable[[Any], Any]
-    target: Callable[[Any], Any]
-
-    @functools.cached_property
-    def dtypes(self) -> Any:
-        """Of a place after a step; `reset` may be looser, as with a velocity of 0."""
-
-        def one_step(key: Any) -> Place:
-            return Place(*self.env.step(key, self.env.reset(key)[0], jnp.int32(0))[:2])
-
-        with jax.enable_x64(False):
-            place = jax.eval_shape(lambda: one_step(jax.random.key(0)))
-        return [leaf.dtype for leaf in jax.tree.leaves(place)]
-
-    def place(self, state: Any, observation: Any) -> Place:
-        leaves, structure = jax.tree.flatten(Place(state, observation))
-        return jax.tree.unflatten(structure, map(jnp.asarray, leaves, self.dtypes))
-
-
-@pytree
-class SimulatedProblem(Interactive):
-    """An environment with policies and features that are functions of the observation.
+    """An environment with the functions of its observations.
 
     The environment always computes in 32 bits, so that a seed means the same with x64 on or off.
     """
 
+    env: Environment
+    features: FeatureFunction
+    behaviour: PolicyFunction
+    target: PolicyFunction
+
+    @functools.cached_property
+    def _dtypes(self) -> tuple[DTypeLike, ...]:
+        """Of a place after some steps; `reset` may be looser, as with a velocity of 0."""
+
+        def step(place: Place) -> Place:
+            return Place(*self.env.step(key(), place.state, jnp.int32(0))[:2])
+
+        def key() -> Key:
+            return as_key(jnp.zeros(2, jnp.uint32))
+
+        with jax.enable_x64(False):
+            first = jax.eval_shape(lambda: Place(*self.env.reset(key())))
+            return dtypes_of(settled(functools.partial(jax.eval_shape, step), first))
+
+    def reset(self, key: Key) -> Place:
+        with jax.enable_x64(False):
+            return cast(Place(*detached(self.env.reset, key)), self._dtypes)
+
+    def step(self, key: Key, place: Place, action: Array) -> tuple[Place, Array, Array, Array]:
+        """The next place, the reward, and whether the episode terminated or was truncated."""
+        with jax.enable_x64(False):
+            state, observation, reward, *ends = detached(self.env.step, key, place.state, action)
+            place = cast(Place(state, observation), self._dtypes)
+        terminated, truncated = (jnp.asarray(flag, bool).reshape(()) for flag in ends)
+        return place, jnp.asarray(reward, float).reshape(()), terminated, truncated
+
+    def features_at(self, place: Place) -> Features:
+        return detached(lambda: as_features(self.features(place.observation)))
+
+    def policies(self, place: Place) -> tuple[Array, Array]:
+        def probabilities(policy: PolicyFunction) -> Array:
+            return detached(lambda: jnp.asarray(policy(place.observation), float))
+
+        return probabilities(self.behaviour), probabilities(self.target)
+
+    def fingerprint(self) -> str:
+        """Of all four, as they compute now."""
+
+        def once(words: Words, action: Array) -> Tree:
+            place = self.reset(as_key(words))
+            return (
+                self.step(as_key(words), place, action),
+                self.features_at(place),
+                self.policies(place),
+            )
+
+        shapes = jax.ShapeDtypeStruct((2,), jnp.uint32), jax.ShapeDtypeStruct((), jnp.int32)
+        return fingerprint(once, *shapes)
+
+
+@pytree
+class SimulatedProblem(Interactive):
+    """An environment with policies and features that are functions of the observation."""
+
+    vetted: ClassVar[bool] = False
+
     simulator: Simulator = static()
-    discount: Any
-    mean_start_features: Any
+    discount: Array
+    mean_start_features: Array
 
     @property
     def noise_width(self) -> int:
         return 8
 
-    def start_features(self, state: Any) -> Any:
+    @property
+    def actions(self) -> int:
+        return int(self.simulator.env.num_actions)
+
+    def start_features(self, state: Position) -> Array:
         return self.mean_start_features
 
-    def first_place(self, words: Any) -> Place:
-        key = as_key(words[4:6])
-        with jax.enable_x64(False):
-            return self.simulator.place(*self.simulator.env.reset(key))
+    def first_place(self, words: Words) -> Place:
+        return self.simulator.reset(as_key(words[4:6]))
 
-    def act(self, words: Any, place: Place, action: Any) -> Outcome:
-        key = as_key(words[6:8])
-        with jax.enable_x64(False):
-            state, observation, reward, *ends = self.simulator.env.step(key, place.state, action)
-            place = self.simulator.place(state, observation)
-        terminated, truncated = (jnp.asarray(flag, bool).reshape(()) for flag in ends)
-        discount = jnp.where(terminated, 0.0, self.discount)
-        return Outcome(
-            place, jnp.asarray(reward, float).reshape(()), discount, terminated, truncated
+    def act(self, words: Words, place: Place, action: Array) -> Outcome:
+        place, reward, terminated, truncated = self.simulator.step(
+            as_key(words[6:8]), place, action
         )
+        discount = jnp.where(terminated, 0.0, self.discount)
+        return Outcome(place, reward, discount, terminated, truncated)
 
-    def features_at(self, place: Place) -> Any:
-        return as_features(self.simulator.features(place.observation))
+    def features_at(self, place: Place) -> Features:
+        return self.simulator.features_at(place)
 
-    def policies(self, place: Place, features: Any = None) -> tuple[Any, Any]:
+    def policies(self, place: Place, features: Features | None = None) -> tuple[Array, Array]:
         """The behaviour's and the target's probabilities, each [A]."""
-        chosen = self.simulator.behaviour, self.simulator.target
-        behaviour, target = (jnp.asarray(policy(place.observation), float) for policy in chosen)
-        return behaviour, target
+        return self.simulator.policies(place)
 
-    def begin(self, words: Any) -> Position:
+    def begin(self, words: Words) -> Position:
         return self.enter(words)
 
-    def advance(self, words: Any, state: Position) -> Step:
+    def advance(self, words: Words, state: Position) -> Step:
         return self.follow(self.policies, words, state)

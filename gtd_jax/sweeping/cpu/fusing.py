@@ -6,15 +6,18 @@ so only functions that are known to be safe get the mark.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from gtd_jax.sweeping.cpu.lane_rules import RULES, picks_entries
-from gtd_jax.tracing.jaxprs import equations
+from gtd_jax.tracing.dtypes import is_key
+from gtd_jax.tracing.jaxprs import equations, inner_constants, shape_of
+from gtd_jax.tracing.types import Array, Tree
 
 _OTHERS = """
     argmax argmin bitcast_convert_type cond erf_inv iota le_to lt_to pad random_bits random_fold_in
@@ -23,58 +26,64 @@ _OTHERS = """
 _FUSABLE = {*RULES, *_OTHERS.split()} - {"dot_general", "scatter-add"}
 _DTYPES = {"bool", "int32", "int64", "uint32", "uint64", "float32", "float64", "key<fry>"}
 _LONGEST_REDUCTION = 1024  # XLA hands longer ones to a library, which a kernel cannot call
+# A constant of over 10,000 bytes cannot be part of a kernel either. Closed-over arrays become the
+# kernel's arguments, which stay arguments as long as XLA folds no constants.
+_LARGEST_CONSTANT = 1024
+COMPILER_OPTIONS: dict[str, int | str] = {"xla_disable_hlo_passes": "constant_folding"}
+
+T = TypeVar("T")
 
 
-def fusable_primitive(equation: Any) -> bool:
+def fusable_primitive(equation: JaxprEqn) -> bool:
     """Whether an equation, once it has lanes, can be part of one kernel."""
     name = equation.primitive.name
     return picks_entries(equation) if name == "scatter-add" else name in _FUSABLE | {"dot_general"}
 
 
-def can_fuse(jaxpr: Any) -> bool:
+def can_fuse(jaxpr: Jaxpr) -> bool:
     """Whether XLA can emit all of a jaxpr inside one kernel."""
-    return all(
+    return all(np.size(own) <= _LARGEST_CONSTANT for own in inner_constants(jaxpr)) and all(
         equation.primitive.name in _FUSABLE
-        and all(str(var.aval.dtype) in _DTYPES for var in equation.outvars)
+        and all(str(shape_of(var).dtype) in _DTYPES for var in equation.outvars)
         and not (
             equation.primitive.name.startswith("reduce_")
-            and equation.invars[0].aval.size > _LONGEST_REDUCTION
+            and shape_of(equation.invars[0]).size > _LONGEST_REDUCTION
         )
         for equation in equations(jaxpr)
     )
 
 
-def call_as_one_kernel(function: Callable[..., Any], *args: Any) -> tuple[Any, jax.Array]:
+def call_as_one_kernel(function: Callable[..., T], *args: Tree) -> tuple[T, Array]:
     """`function(*args)`, and an anchor that the caller's compiled program must return.
 
     XLA also aborts if it optimises away every use of one of the kernel's arguments. The anchor is
     a meaningless number that is computed from each of them.
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    jaxpr: Any = closed.jaxpr
+    jaxpr = closed.jaxpr
     used = [*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars)]
     needed = {var for var in used if not isinstance(var, Literal)}
     variables = [*jaxpr.constvars, *jaxpr.invars]
     values = zip(variables, [*closed.consts, *jax.tree.leaves(args)], strict=True)
-    operands = {i: v for i, (var, v) in enumerate(values) if var in needed and var.aval.size}
+    operands = {i: v for i, (var, v) in enumerate(values) if var in needed and shape_of(var).size}
 
     @jax.jit
-    def kernel(operands: dict[int, Any]) -> tuple[list[Any], Any]:
+    def kernel(operands: dict[int, Array]) -> tuple[list[Array], Array | int]:
         filled = [
-            operands[i] if i in operands else jnp.zeros(var.aval.shape, var.aval.dtype)
+            operands[i] if i in operands else jnp.zeros(shape_of(var).shape, shape_of(var).dtype)
             for i, var in enumerate(variables)
         ]
         constants, arguments = filled[: len(closed.consts)], filled[len(closed.consts) :]
         anchor = sum(_first_number(operand) for operand in operands.values())
         return jax.core.eval_jaxpr(jaxpr, constants, *arguments), anchor
 
-    results = kernel(operands)
+    results = kernel(jax.lax.optimization_barrier(operands))
     if can_fuse(jaxpr):  # the mark only holds on the result of a nested jit
         results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
     return jax.tree.unflatten(jax.tree.structure(shapes), results[0]), results[1]
 
 
-def _first_number(array: Any) -> jax.Array:
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+def _first_number(array: Array) -> Array:
+    if is_key(array):
         array = jax.random.key_data(array)
     return array.ravel()[0].astype(jnp.float32)

@@ -6,13 +6,16 @@ A rule returns the batched result, or None to leave the equation to `jax.vmap`.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
 
 from gtd_jax.problems.sampling import pick
+from gtd_jax.tracing.jaxprs import shape_of
+from gtd_jax.tracing.types import Array
 
 _CHUNK = 8
 SHORT = 32  # sums of up to this many terms are written out, so that they fuse
@@ -21,7 +24,7 @@ SHORT = 32  # sums of up to this many terms are written out, so that they fuse
 class Value(NamedTuple):
     """An array, and whether its last axis is the lanes."""
 
-    array: Any
+    array: Array
     batched: bool
     is_sum: bool = False  # it ends in a written-out sum, and is not yet stored
 
@@ -36,12 +39,15 @@ class Value(NamedTuple):
         return not self.batched or self.array.shape[-1] == 1
 
     @property
-    def shared(self) -> Any:
+    def shared(self) -> Array:
         """What every lane sees."""
         return self.array.reshape(self.shape) if self.batched else self.array
 
 
-def spread(value: Value, lanes: int, shape: tuple[int, ...] | None = None) -> Any:
+Rule: TypeAlias = Callable[[JaxprEqn, list[Value], int], Array | None]
+
+
+def spread(value: Value, lanes: int, shape: tuple[int, ...] | None = None) -> Array:
     """Broadcast to `shape` (by default its own) plus the lanes."""
     full = (*(value.shape if shape is None else shape), lanes)
     if value.batched and value.array.shape == full:
@@ -50,58 +56,58 @@ def spread(value: Value, lanes: int, shape: tuple[int, ...] | None = None) -> An
     return lax.broadcast_in_dim(value.array, full, axes)
 
 
-def _shape(equation: Any) -> tuple[int, ...]:
-    return equation.outvars[0].aval.shape
+def _shape(equation: JaxprEqn) -> tuple[int, ...]:
+    return shape_of(equation.outvars[0]).shape
 
 
-def _elementwise(equation: Any, inputs: list[Value], lanes: int) -> Any:
+def _elementwise(equation: JaxprEqn, inputs: list[Value], lanes: int) -> Array | None:
     arrays = [spread(value, lanes, _shape(equation)) for value in inputs]
     return equation.primitive.bind(*arrays, **equation.params)
 
 
-def _leading_axes(equation: Any, inputs: list[Value], lanes: int) -> Any:
+def _leading_axes(equation: JaxprEqn, inputs: list[Value], lanes: int) -> Array | None:
     """For primitives whose parameters name axes from the front, and so need no change."""
     return equation.primitive.bind(*(spread(value, lanes) for value in inputs), **equation.params)
 
 
-def _broadcast(equation: Any, inputs: list[Value], lanes: int) -> Any:
+def _broadcast(equation: JaxprEqn, inputs: list[Value], lanes: int) -> Array | None:
     shape = _shape(equation)
     axes = (*equation.params["broadcast_dimensions"], len(shape))
     return lax.broadcast_in_dim(inputs[0].array, (*shape, lanes), axes)
 
 
-def _reshape(equation: Any, inputs: list[Value], lanes: int) -> Any:
+def _reshape(equation: JaxprEqn, inputs: list[Value], lanes: int) -> Array | None:
     if equation.params["dimensions"] is not None:
         return None
     return lax.reshape(inputs[0].array, (*_shape(equation), lanes))
 
 
-def _transpose(equation: Any, inputs: list[Value], lanes: int) -> Any:
+def _transpose(equation: JaxprEqn, inputs: list[Value], lanes: int) -> Array | None:
     order = equation.params["permutation"]
     return lax.transpose(inputs[0].array, (*order, len(order)))
 
 
-def _slice(equation: Any, inputs: list[Value], lanes: int) -> Any:
+def _slice(equation: JaxprEqn, inputs: list[Value], lanes: int) -> Array | None:
     params = equation.params
     strides = params["strides"] and (*params["strides"], 1)
     start, limit = (*params["start_indices"], 0), (*params["limit_indices"], lanes)
     return lax.slice(inputs[0].array, start, limit, strides)
 
 
-def _shared_corner(indices: list[Value]) -> list[Any] | None:
+def _shared_corner(indices: list[Value]) -> list[Array] | None:
     if not indices or not all(index.is_shared for index in indices):
         return None
     return [*(index.shared for index in indices), np.zeros((), jnp.result_type(indices[0].array))]
 
 
-def _dynamic_slice(equation: Any, inputs: list[Value], lanes: int) -> Any:
+def _dynamic_slice(equation: JaxprEqn, inputs: list[Value], lanes: int) -> Array | None:
     if (corner := _shared_corner(inputs[1:])) is None:
         return None
     sizes = (*_shape(equation), lanes)
     return lax.dynamic_slice(spread(inputs[0], lanes), corner, sizes, allow_negative_indices=False)
 
 
-def _dynamic_update_slice(equation: Any, inputs: list[Value], lanes: int) -> Any:
+def _dynamic_update_slice(equation: JaxprEqn, inputs: list[Value], lanes: int) -> Array | None:
     if (corner := _shared_corner(inputs[2:])) is None:
         return None
     whole, part = (spread(value, lanes) for value in inputs[:2])
@@ -128,18 +134,22 @@ def _is_short(value: Value, axes: tuple[int, ...]) -> bool:
     return 0 < math.prod(value.shape[axis] for axis in axes) <= SHORT
 
 
-def _reduce(combine: Callable[..., Any], equation: Any, inputs: list[Value], lanes: int) -> Any:
+def _reduce(
+    combine: Callable[[Array, Array], Array], equation: JaxprEqn, inputs: list[Value], lanes: int
+) -> Array | None:
     axes = tuple(equation.params["axes"])
     if not _is_short(inputs[0], axes):
         return _leading_axes(equation, inputs, lanes)
     return functools.reduce(combine, [term.array for term in _terms(inputs[0], axes)])
 
 
-def _dot(equation: Any, inputs: list[Value], lanes: int, as_loop: bool = False) -> Any:
+def _dot(
+    equation: JaxprEqn, inputs: list[Value], lanes: int, as_loop: bool = False
+) -> Array | None:
     (left_sum, right_sum), (left_batch, right_batch) = equation.params["dimension_numbers"]
     left, right = inputs
-    out = equation.outvars[0].aval
-    if any(var.aval.dtype != out.dtype for var in equation.invars) or out.dtype == bool:
+    out = shape_of(equation.outvars[0])
+    if any(shape_of(var).dtype != out.dtype for var in equation.invars) or out.dtype == bool:
         return None
 
     # Number the output's axes, then the lanes, then the summed axes.
@@ -155,17 +165,17 @@ def _dot(equation: Any, inputs: list[Value], lanes: int, as_loop: bool = False) 
     left_labels = labels(left, left_batch, left_sum)
     right_labels = labels(right, right_batch, right_sum)
 
-    def aligned(term: Value, names: list[int]) -> Any:
+    def aligned(term: Value, names: list[int]) -> Array:
         names = [name for name in names if name <= rank]
         ordered = lax.transpose(term.array, np.argsort(names).tolist())
         return lax.broadcast_in_dim(ordered, (*out.shape, lanes), sorted(names))
 
-    def chain(left: Value, right: Value) -> Any:
+    def chain(left: Value, right: Value) -> Array:
         pairs = zip(_terms(left, left_sum), _terms(right, right_sum), strict=True)
         products = [lax.mul(aligned(a, left_labels), aligned(b, right_labels)) for a, b in pairs]
         return functools.reduce(lax.add, products)
 
-    def part(start: Any, length: int) -> Any:
+    def part(start: Array | int, length: int) -> Array:
         cut = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
         sides = (left, left_sum[0]), (right, right_sum[0])
         return chain(*(Value(cut(v.array, start, length, axis), v.batched) for v, axis in sides))
@@ -180,17 +190,17 @@ def _dot(equation: Any, inputs: list[Value], lanes: int, as_loop: bool = False) 
     return jnp.einsum(*operands, precision=equation.params["precision"])
 
 
-def is_long_product(equation: Any) -> bool:
+def is_long_product(equation: JaxprEqn) -> bool:
     """Whether an equation is a product that is too long to write out."""
     if equation.primitive.name != "dot_general":
         return False
     summed = equation.params["dimension_numbers"][0][0]
-    return math.prod(equation.invars[0].aval.shape[axis] for axis in summed) > SHORT
+    return math.prod(shape_of(equation.invars[0]).shape[axis] for axis in summed) > SHORT
 
 
-def picks_entries(equation: Any) -> bool:
+def picks_entries(equation: JaxprEqn) -> bool:
     """Whether a gather or scatter is `vector[indices]`, with indices that are in bounds."""
-    vector, indices = (var.aval for var in equation.invars[:2])
+    vector, indices = (shape_of(var) for var in equation.invars[:2])
     return (
         (vector.ndim, indices.ndim, indices.shape[-1:]) == (1, 2, (1,))
         and equation.params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS
@@ -198,20 +208,20 @@ def picks_entries(equation: Any) -> bool:
     )
 
 
-def _gather(equation: Any, inputs: list[Value], lanes: int) -> Any:
+def _gather(equation: JaxprEqn, inputs: list[Value], lanes: int) -> Array | None:
     if not inputs[1].is_shared or not picks_entries(equation):
         return None
     rows = spread(inputs[0], lanes).at[inputs[1].shared[:, 0]]
     return rows.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _scatter_add(equation: Any, inputs: list[Value], lanes: int) -> Any:
+def _scatter_add(equation: JaxprEqn, inputs: list[Value], lanes: int) -> Array | None:
     """Row by row and in place, since a scatter could not be part of a kernel."""
     if not inputs[1].is_shared or not picks_entries(equation):
         return None
     indices, additions = inputs[1].shared, spread(inputs[2], lanes)
 
-    def add(i: Any, rows: Any) -> Any:
+    def add(i: Array, rows: Array) -> Array:
         index = pick(indices, i, 0)
         row = pick(rows, index) + pick(additions, i)
         return lax.dynamic_update_index_in_dim(rows, row, index, 0, allow_negative_indices=False)
@@ -222,11 +232,11 @@ def _scatter_add(equation: Any, inputs: list[Value], lanes: int) -> Any:
 _ELEMENTWISE_NAMES = """
     abs add add_any and atan2 ceil clamp convert_element_type copy cos div eq erf exp exp2 expm1
     floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow rem
-    round rsqrt select_n shift_left shift_right_logical sign sin sqrt square stop_gradient sub
-    tanh xor
+    reduce_precision round rsqrt select_n shift_left shift_right_logical sign sin sqrt square
+    stop_gradient sub tanh xor
 """
 ELEMENTWISE = frozenset(_ELEMENTWISE_NAMES.split())
-RULES: dict[str, Callable[[Any, list[Value], int], Any]] = {
+RULES: dict[str, Rule] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(["concatenate", "rev", "squeeze", "stack"], _leading_axes),
     "broadcast_in_dim": _broadcast,

@@ -6,34 +6,38 @@ for single primitives; this file follows calls and control flow.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from gtd_jax.sweeping.cpu.lane_rules import (
     ELEMENTWISE,
     RULES,
     RULES_IN_BRANCHES,
     SUMS,
+    Rule,
     Value,
     spread,
 )
-from gtd_jax.tracing.jaxprs import callee
+from gtd_jax.tracing.jaxprs import callee, opened, shape_of
+from gtd_jax.tracing.types import Array, Flag, Tree
+
+T = TypeVar("T")
 
 
 class _Lanes(NamedTuple):
     width: int
-    true: Any
-    rules: Any = RULES
+    true: Flag
+    rules: Mapping[str, Rule] = RULES
 
 
 def map_lanes(
-    function: Callable[..., Any], args: tuple[Any, ...], batched: Any, out_batched: Any, true: Any
-) -> Any:
+    function: Callable[..., T], args: tuple[Tree, ...], batched: Tree, out_batched: Tree, true: Flag
+) -> T:
     """Call an unbatched `function` on arguments whose last axis is the batch.
 
     Args:
@@ -55,30 +59,30 @@ def map_lanes(
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
-def _evaluate(closed: Any, inputs: Sequence[Value], lanes: _Lanes) -> list[Value]:
-    jaxpr = getattr(closed, "jaxpr", closed)
+def _evaluate(closed: Jaxpr | ClosedJaxpr, inputs: Sequence[Value], lanes: _Lanes) -> list[Value]:
+    jaxpr, constants = opened(closed)
     known = dict(zip(jaxpr.invars, inputs, strict=True))
-    for var, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+    for var, constant in zip(jaxpr.constvars, constants, strict=True):
         known[var] = Value(constant, False)
 
-    def read(var: Any) -> Value:
+    def read(var: Var | Literal) -> Value:
         return Value(var.val, False) if isinstance(var, Literal) else known[var]
 
     for equation in jaxpr.eqns:
         inputs = [read(var) for var in equation.invars]
         for i, var in enumerate(equation.invars):
-            if inputs[i].is_sum and _rereads(equation, inputs[i]):
+            if isinstance(var, Var) and inputs[i].is_sum and _rereads(equation, inputs[i]):
                 inputs[i] = known[var] = _stored(inputs[i], lanes)
         outputs = _apply(equation, inputs, lanes)
         known.update(zip(equation.outvars, outputs, strict=True))
     return [read(var) for var in jaxpr.outvars]
 
 
-def _rereads(equation: Any, value: Value) -> bool:
+def _rereads(equation: JaxprEqn, value: Value) -> bool:
     """Whether the loop that an equation becomes would read `value` more than once."""
     name, size = equation.primitive.name, math.prod(value.shape)
     if name in SUMS or name in ELEMENTWISE:
-        return size > 1 if name in SUMS else size < equation.outvars[0].aval.size
+        return size > 1 if name in SUMS else size < shape_of(equation.outvars[0]).size
     return name == "broadcast_in_dim"
 
 
@@ -92,12 +96,12 @@ def _stored(value: Value, lanes: _Lanes) -> Value:
     return Value(lax.cond(lanes.true, lambda x: x, lambda x: jnp.flip(x, -1), value.array), True)
 
 
-def _apply(equation: Any, inputs: list[Value], lanes: _Lanes) -> list[Value]:
+def _apply(equation: JaxprEqn, inputs: list[Value], lanes: _Lanes) -> list[Value]:
     name = equation.primitive.name
     if (inner := callee(equation)) is not None:
         return _evaluate(inner, inputs, lanes)
 
-    def bind(*arrays: Any) -> list[Any]:
+    def bind(*arrays: Array) -> list[Array]:
         out = equation.primitive.bind(*arrays, **equation.params)
         return out if equation.primitive.multiple_results else [out]
 
@@ -112,16 +116,16 @@ def _apply(equation: Any, inputs: list[Value], lanes: _Lanes) -> list[Value]:
     return [Value(jnp.moveaxis(out, 0, -1), True) for out in jax.vmap(bind, axes)(*arrays)]
 
 
-def _arrays(values: Sequence[Value], batched: Sequence[bool], lanes: _Lanes) -> list[Any]:
+def _arrays(values: Sequence[Value], batched: Sequence[bool], lanes: _Lanes) -> list[Array]:
     return [spread(v, lanes.width) if b else v.array for v, b in zip(values, batched, strict=True)]
 
 
-def _depends(closed: Any, batched: Sequence[bool]) -> list[bool]:
+def _depends(closed: Jaxpr | ClosedJaxpr, batched: Sequence[bool]) -> list[bool]:
     """Which outputs of a jaxpr `_evaluate` will batch, given which inputs are."""
-    jaxpr = getattr(closed, "jaxpr", closed)
+    jaxpr, _ = opened(closed)
     marked = {var for var, flag in zip(jaxpr.invars, batched, strict=True) if flag}
 
-    def flags(variables: Sequence[Any]) -> list[bool]:
+    def flags(variables: Sequence[Var | Literal]) -> list[bool]:
         return [not isinstance(var, Literal) and var in marked for var in variables]
 
     for equation in jaxpr.eqns:
@@ -130,7 +134,7 @@ def _depends(closed: Any, batched: Sequence[bool]) -> list[bool]:
         outputs = None
         if (inner := callee(equation)) is not None:
             outputs = _depends(inner, inputs)
-        elif equation.primitive.name == "while":
+        elif equation.primitive.name == "while" and _has_one_test(equation):
             outputs = _while_batching(equation, inputs)
         elif equation.primitive.name == "cond":
             outputs = _cond_batching(equation, inputs)
@@ -138,20 +142,30 @@ def _depends(closed: Any, batched: Sequence[bool]) -> list[bool]:
     return flags(jaxpr.outvars)
 
 
-def _batching(analyse: Any, equation: Any, inputs: list[Value], lanes: _Lanes) -> list[bool] | None:
+def _batching(
+    analyse: Callable[[JaxprEqn, list[bool]], list[bool] | None],
+    equation: JaxprEqn,
+    inputs: list[Value],
+    lanes: _Lanes,
+) -> list[bool] | None:
     """Which outputs of a loop or branch get lanes. A single lane cannot disagree with itself."""
     if lanes.width == 1:
         return [True] * len(equation.outvars)
     return analyse(equation, [value.batched for value in inputs])
 
 
-def _while_operands(equation: Any, items: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+def _has_one_test(equation: JaxprEqn) -> bool:
+    """A loop that was itself vmapped has a test per member."""
+    return not equation.params["cond_jaxpr"].out_avals[0].shape
+
+
+def _while_operands(equation: JaxprEqn, items: list[T]) -> tuple[list[T], list[T], list[T]]:
     first = equation.params["cond_nconsts"]
     second = first + equation.params["body_nconsts"]
     return items[:first], items[first:second], items[second:]
 
 
-def _while_batching(equation: Any, batched: list[bool]) -> list[bool] | None:
+def _while_batching(equation: JaxprEqn, batched: list[bool]) -> list[bool] | None:
     """Which parts of the carry get lanes; None if the lanes would stop at different times."""
     test_constants, constants, carry = _while_operands(equation, batched)
     while True:
@@ -163,24 +177,24 @@ def _while_batching(equation: Any, batched: list[bool]) -> list[bool] | None:
         carry = grown
 
 
-def _while(equation: Any, inputs: list[Value], lanes: _Lanes) -> list[Value] | None:
+def _while(equation: JaxprEqn, inputs: list[Value], lanes: _Lanes) -> list[Value] | None:
     batched = _batching(_while_batching, equation, inputs, lanes)
-    if batched is None:
+    if batched is None or not _has_one_test(equation):
         return None
     test_constants, constants, start = _while_operands(equation, inputs)
 
-    def test(carry: list[Any]) -> Any:
+    def test(carry: list[Array]) -> Array:
         values = test_constants + list(map(Value, carry, batched))
         return _evaluate(equation.params["cond_jaxpr"], values, lanes)[0].shared
 
-    def body(carry: list[Any]) -> list[Any]:
+    def body(carry: list[Array]) -> list[Array]:
         values = constants + list(map(Value, carry, batched))
         return _arrays(_evaluate(equation.params["body_jaxpr"], values, lanes), batched, lanes)
 
     return list(map(Value, lax.while_loop(test, body, _arrays(start, batched, lanes)), batched))
 
 
-def _cond_batching(equation: Any, batched: list[bool]) -> list[bool] | None:
+def _cond_batching(equation: JaxprEqn, batched: list[bool]) -> list[bool] | None:
     """Which outputs get lanes; None if the lanes would take different branches."""
     if batched[0]:
         return None
@@ -188,7 +202,7 @@ def _cond_batching(equation: Any, batched: list[bool]) -> list[bool] | None:
     return [any(flags) for flags in zip(*branches, strict=True)]
 
 
-def _cond(equation: Any, inputs: list[Value], lanes: _Lanes) -> list[Value] | None:
+def _cond(equation: JaxprEqn, inputs: list[Value], lanes: _Lanes) -> list[Value] | None:
     batched = _batching(_cond_batching, equation, inputs, lanes)
     if batched is None:
         return None

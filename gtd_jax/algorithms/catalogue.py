@@ -1,0 +1,32 @@
+"""Which algorithms are the library's own. Their names mean the same in every release."""
+
+from collections.abc import Iterable
+
+from gtd_jax.algorithms import factored, gradient, hybrid, lstd, residual, td, true_online
+from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.combinators import recompute_td_error, regularize
+
+_FAMILIES = factored, gradient, hybrid, lstd, residual, td, true_online
+
+
+def is_built_in(algorithm: Algorithm, further: Iterable[object] = ()) -> bool:
+    """Whether it is one of them or of `further` ones, perhaps regularised or in the "+" form."""
+    candidates = [*further, *(value for family in _FAMILIES for value in vars(family).values())]
+    known = {own.name: own for own in candidates if isinstance(own, Algorithm)}
+
+    def named(name: str) -> Algorithm | None:
+        if name in known:
+            return known[name]
+        for combinator, inner in [
+            (regularize, name.removeprefix("regularized_")),
+            (recompute_td_error, name.removesuffix("+")),
+        ]:
+            if inner != name and (base := named(inner)):
+                return combinator(base)
+        return None
+
+    try:
+        own = named(algorithm.name)
+    except ValueError:  # no such combination exists
+        return False
+    return own is not None and (own.init, own.update) == (algorithm.init, algorithm.update)

@@ -1,0 +1,58 @@
+"""The memory and the cores that this process may use, a container's limits included."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def _limits(controller: str, *files: str) -> Iterator[list[int]]:
+    """The numbers in some files of each control group around this process that sets a limit.
+
+    Version 2 has one tree, whose controller is "". Version 1 has a tree per controller.
+    """
+    lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
+    for _, controllers, name in (line.split(":", 2) for line in lines):
+        if controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            for folder in (group, *group.parents):
+                paths = [_CGROUPS / controller / folder / file for file in files]
+                if all(os.access(path, os.R_OK) for path in paths):
+                    words = " ".join(path.read_text() for path in paths).split()
+                    if all(word.isdigit() for word in words):  # "max" and −1 mean no limit
+                        yield [int(word) for word in words]
+
+
+def memory() -> float:
+    """In bytes."""
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return min(
+        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        math.inf if address_space == resource.RLIM_INFINITY else address_space,
+        *(limit for (limit,) in limits),
+    )
+
+
+def cores() -> int:
+    """How many can be kept busy."""
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = [*_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min([visible or 1, *(math.ceil(quota / period) for quota, period in quotas)])
+
+
+def fits_memory(size: float, what: str, remedy: str) -> None:
+    """Refuse something of more bytes than half the memory: working with it takes the rest."""
+    if size > 2**24 and size > (available := memory()) / 2:
+        raise ValueError(
+            f"{what} would take {size / 1e9:,.1f} GB of memory, "
+            f"and this process may use {available / 1e9:.1f} GB. {remedy}"
+        )

@@ -1,0 +1,72 @@
+"""What a kind of trace is. The kinds themselves are in `gtd.traces`."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from gtd_jax.learner.params import Declaration, Params
+from gtd_jax.learner.sparse import Features
+from gtd_jax.learner.transition import Transition
+from gtd_jax.tracing.types import Scalar, Tree, Weights
+
+Values: TypeAlias = Literal["state", "action", "both"]
+
+
+class Eligibility(NamedTuple):
+    """What a trace hands to the directions.
+
+    Attributes:
+        vector: [n]. The trace e, with this step's importance ratio in it.
+        next_lam: The λ with which e will be carried to the next step.
+        extra: Further traces, for rules that keep several.
+    """
+
+    vector: Features
+    next_lam: Scalar = 0.0
+    extra: Any = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trace:
+    """A kind of trace.
+
+    Attributes:
+        name: Its name.
+        init: `(params, theta) -> memory`.
+        step: `(params, state, transition) -> (Eligibility, memory)`; `state.trace` is the memory.
+        hyper: Its hyper-parameters, each a `Hyper` or a plain default.
+        values: The values it is right for: "state", "action" or "both".
+        only_decays: It is the standard trace with some λ per step, so gradient corrections hold.
+        reads_interest: It uses `Transition.interest`.
+        holds_step_size: The step size is part of the trace, so the rule has no pure direction.
+    """
+
+    name: str
+    init: Callable[[Params, Weights], Tree]
+    step: Callable[..., tuple[Eligibility, Tree]]
+    hyper: Mapping[str, Declaration] = dataclasses.field(default_factory=dict)
+    values: Values = "both"
+    only_decays: bool = False
+    reads_interest: bool = False
+    holds_step_size: bool = False
+
+    def __repr__(self) -> str:
+        return f"<Trace {self.name}({', '.join(self.hyper)})>"
+
+    def advance(self, params: Params, state: Tree, t: Transition) -> tuple[Eligibility, Tree]:
+        """`step`, but refusing an interest that it would ignore."""
+        known = not isinstance(t.interest, jax.core.Tracer)
+        if known and not self.reads_interest and np.any(np.asarray(t.interest) != 1):
+            raise ValueError(f"interest={t.interest} would be ignored: only emphatic traces use it")
+        return self.step(params, state, t)
+
+
+def untraced(params: Params, state: Tree, t: Transition) -> tuple[Eligibility, None]:
+    """e = ρφ"""
+    return Eligibility(t.rho * t.phi), None
+
+
+one_step = Trace("one_step", lambda params, theta: None, untraced, only_decays=True)

@@ -1,0 +1,48 @@
+"""The inverse of a ridge plus a growing sum of outer products, accurate in float32.
+
+A small ridge makes the inverse huge in the directions that no data has reached, and their rounding
+would swamp all the others. Factored forms (QR, Bierman's UD) put that off only a little, as the
+matrix is not symmetric. So the inverse is kept in twice the digits.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from gtd_jax.learner.pairs import Pair, negative, over, plus, single, times, total, upright
+from gtd_jax.tracing.types import Array, Scalar, Weights
+
+
+class Inverse(NamedTuple):
+    """A⁻¹ = matrix + diag(waiting).
+
+    Attributes:
+        matrix: [n, n], with zeros for the features that have not been seen.
+        waiting: [n]. 1 / ridge for those, and 0 for the others.
+    """
+
+    matrix: Pair
+    waiting: Array
+
+    @classmethod
+    def of_ridge(cls, ridge: Scalar, theta: Weights) -> "Inverse":
+        """Of ridge·I, in the size and dtype of `theta`."""
+        return cls(
+            single(jnp.zeros_like(theta, shape=2 * theta.shape)), jnp.full_like(theta, 1 / ridge)
+        )
+
+    def plus(self, u: Array, v: Array) -> tuple["Inverse", Array]:
+        """(A + uvᵀ)⁻¹ and its product with u, by Sherman and Morrison's formula."""
+        dtype = self.waiting.dtype
+        left, right = single(jnp.asarray(u, dtype)), single(jnp.asarray(v, dtype))
+        # A ridge that would be lost in the rounding of its feature's square is raised to that.
+        size = jnp.maximum(left.rounded**2, right.rounded**2)
+        least = size * (jnp.finfo(dtype).eps / 8)
+        entering = jnp.where(size > 0, self.waiting / jnp.maximum(1, least * self.waiting), 0)
+        diagonal = jnp.eye(len(size), dtype=dtype) * entering
+        old = self.matrix._replace(rounded=self.matrix.rounded + diagonal)
+
+        column, row = total(times(old, left), axis=1), total(times(upright(right), old), axis=0)
+        gain = over(column, plus(single(jnp.ones((), dtype)), total(times(row, left), axis=0)))
+        new = plus(old, negative(times(upright(gain), row)))
+        return Inverse(new, jnp.where(size > 0, 0, self.waiting)), gain.rounded

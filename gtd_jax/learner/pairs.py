@@ -1,0 +1,67 @@
+"""Arithmetic in twice the digits of a dtype, on numbers that are the sum of two.
+
+Only products that are exact carry the leading digits, which leaves a compiler free to fuse them
+into sums.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from gtd_jax.tracing.types import Array
+
+
+class Pair(NamedTuple):
+    """The number `rounded + rest`."""
+
+    rounded: Array
+    rest: Array
+
+
+def single(x: Array) -> Pair:
+    return Pair(x, jnp.zeros_like(x))
+
+
+def upright(a: Pair) -> Pair:
+    return Pair(a.rounded[:, None], a.rest[:, None])
+
+
+def negative(a: Pair) -> Pair:
+    return Pair(-a.rounded, -a.rest)
+
+
+def _exact_sum(x: Array, y: Array) -> Pair:
+    rounded = x + y
+    share = rounded - x
+    return Pair(rounded, (x - (rounded - share)) + (y - share))
+
+
+def plus(a: Pair, b: Pair) -> Pair:
+    rounded, error = _exact_sum(a.rounded, b.rounded)
+    return _exact_sum(rounded, error + (a.rest + b.rest))
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    kind = jnp.finfo(x.dtype)
+    leading = lax.reduce_precision(lax.stop_gradient(x), kind.nexp, (kind.nmant - 1) // 2)
+    return leading, x - leading
+
+
+def times(a: Pair, b: Pair) -> Pair:
+    (a1, a2), (b1, b2) = _halves(a.rounded), _halves(b.rounded)
+    rounded, error = _exact_sum(a1 * b1, a1 * b2 + a2 * b1)
+    return Pair(rounded, error + (a2 * b2 + (a.rounded * b.rest + a.rest * b.rounded)))
+
+
+def over(a: Pair, b: Pair) -> Pair:
+    guess = a.rounded / b.rounded
+    remainder = plus(a, negative(times(single(guess), b)))
+    return _exact_sum(guess, remainder.rounded / b.rounded)
+
+
+def total(a: Pair, axis: int) -> Pair:
+    """Terms that are rounded to one coarse grid add up exactly."""
+    grid = 4 * lax.stop_gradient(jnp.abs(a.rounded).sum(axis, keepdims=True))
+    coarse = (grid + a.rounded) - grid
+    return _exact_sum(coarse.sum(axis), ((a.rounded - coarse) + a.rest).sum(axis))

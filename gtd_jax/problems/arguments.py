@@ -1,0 +1,83 @@
+"""Reads the arguments that several kinds of problem share."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+
+from gtd_jax.checks import inputs
+from gtd_jax.errors.quadratic import from_matrix
+from gtd_jax.learner.sparse import Features, Sparse
+from gtd_jax.tracing.types import Numbers
+
+
+@runtime_checkable
+class SparseMatrix(Protocol):
+    """One of SciPy's."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def tocsr(self) -> np.ndarray: ...
+
+
+FeatureTable: TypeAlias = Numbers | Sparse | SparseMatrix
+FeatureFunction: TypeAlias = Callable[[Any], Numbers | Sparse]
+PolicyFunction: TypeAlias = Callable[[Any], Numbers]
+
+
+def feature_table(features: FeatureTable, *leading: tuple[int, ...]) -> Features:
+    """Features as a checked float64 array or `Sparse`, with one of the `leading` shapes."""
+    if isinstance(features, SparseMatrix):
+        features = from_matrix(features.tocsr())
+    if isinstance(features, Sparse):
+        indices = np.array(features.indices, np.int32)
+        outside = (indices < 0) | (indices >= features.size)
+        inputs.refuse("features.indices", indices, outside, f"must lie in [0, {features.size})")
+        values = inputs.shaped(
+            "features", inputs.numbers("features", features.values), indices.shape
+        )
+        features = Sparse(indices, values, features.size)
+    else:
+        features = inputs.numbers("features", features)
+    if features.shape[:-1] not in leading or not features.shape[-1]:
+        expected = " or ".join(f"({', '.join(map(str, shape))}, n)" for shape in leading)
+        raise ValueError(f"features has shape {features.shape}, but must have shape {expected}")
+    return features
+
+
+def starting_weights(initial_weights: Numbers | None, size: int) -> np.ndarray:
+    """Checked initial weights; zeros if none are given."""
+    if initial_weights is None:
+        return np.zeros(size)
+    weights = inputs.numbers("initial_weights", initial_weights)
+    return inputs.shaped("initial_weights", weights, (size,))
+
+
+def start_table(start: Numbers, states: int) -> np.ndarray:
+    """[S] probabilities, from those or from the number of the one first state."""
+    chances = inputs.numbers("start", start)
+    if not chances.ndim:
+        chances = np.arange(states) == inputs.count("start", start, least=0, most=states - 1)
+    return inputs.distributions("start", inputs.shaped("start", chances, (states,)))
+
+
+def policy_table(
+    name: str,
+    policy: Numbers,
+    shape: tuple[int, int],
+    unused: np.ndarray,
+    available: np.ndarray | None,
+) -> np.ndarray:
+    """[S, A] probabilities, from those or from [S] actions. `unused` rows may hold anything."""
+    table, actions = inputs.floats(name, policy), np.arange(shape[1])
+    if table.shape == shape[:1] and np.issubdtype(np.asarray(policy).dtype, np.integer):
+        rule = f"must hold actions below {shape[1]}"
+        inputs.refuse(name, table, ~np.isin(table, actions) & ~unused, rule)
+        table = table[:, None] == actions
+    table = np.where(unused[:, None], 0, inputs.shaped(name, table, shape))
+    table = inputs.distributions(name, inputs.numbers(name, table), unused)
+    if available is not None:
+        rule = "must be 0 for an action with no transitions or a reward of -inf"
+        inputs.refuse(name, table, (table > 0) & ~available, rule)
+    return table

@@ -1,0 +1,124 @@
+"""The columns of a log, from a table's headers and from cells as people write them."""
+
+import difflib
+import re
+import reprlib
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gtd_jax.tracing.types import Tree
+
+REQUIRED = ("observations", "actions", "rewards", "next_observations", "terminated")
+COLUMNS = (*REQUIRED, "truncated", "behaviour_prob")
+_WORDS = {"true": 1, "false": 0, **dict.fromkeys(("", "nan", "none", "null"))}
+# How like a known header another may be, if the known one is missing and if it is there as well.
+_NEAR_MISS, _NEAR_DOUBLE = 0.7, 0.9
+
+
+class Column(NamedTuple):
+    """Arrays of [N, ...], in a dict if the cells were dicts, and the mask of the empty cells."""
+
+    values: Any
+    blank: np.ndarray
+
+
+def _plain(header: object) -> str:
+    return re.sub(r"[\W_]", "", str(header)).casefold()
+
+
+def known_columns(table: Any, given: Collection[str]) -> dict[str, Tree]:
+    """A table's columns by their proper names. Those `given` by keyword must not be in it."""
+    import pandas as pd  # xarray brings it, but it is slow to import
+
+    if isinstance(table, str | bytes) or hasattr(table, "__fspath__"):
+        raise ValueError(f"table must be a table, got {table!r}; read a file with pandas.read_csv")
+    pairs = list((table if isinstance(table, Mapping) else pd.DataFrame(table)).items())
+    proper = {_plain(name): name for name in COLUMNS}
+    found: dict[str, Tree] = {}
+    for header, cells in pairs:
+        if (name := proper.get(_plain(header))) in (*found, *given):
+            raise ValueError(f"the column {name} is given twice; the table has {header!r}")
+        if name:
+            found[name] = cells
+    unknown = {_plain(header): header for header, _ in pairs if _plain(header) not in proper}
+    for name in (name for name in COLUMNS if name not in given):
+        likeness = _NEAR_DOUBLE if name in found else _NEAR_MISS
+        if near := difflib.get_close_matches(_plain(name), unknown, 1, likeness):
+            raise ValueError(
+                f"the table's column {unknown[near[0]]!r} is nearly {name!r}. Rename it, to that "
+                "or to something unlike it"
+            )
+    return found
+
+
+def read(name: str, cells: Any) -> Column:
+    """A column as numbers. Integers stay integers, floats stay floats, and empty cells are 0."""
+    if isinstance(cells, Mapping):
+        parts = {key: read(f"{name}[{key!r}]", own) for key, own in cells.items()}
+        if len(lengths := {len(part.blank) for part in parts.values()}) != 1:
+            raise ValueError(f"the arrays in {name} must have one length, but have {lengths}")
+        blank = np.all([part.blank for part in parts.values()], axis=0)
+        for key, (values, own) in parts.items():
+            if (own != blank).any():  # only part of a cell is empty
+                parts[key] = Column(np.where(own & ~blank, np.nan, values.T).T, own)
+        return Column({key: part.values for key, part in parts.items()}, blank)
+    try:
+        array = np.atleast_1d(np.asarray(cells))
+    except ValueError:  # rows of several shapes, as with None among vectors
+        array = np.fromiter(cells, object)
+    if array.dtype.kind in "biuf":
+        blank = np.isnan(array).all(axis=tuple(range(1, array.ndim)))
+        array = array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
+        array[blank] = 0
+        return Column(array, blank)
+    if template := next((cell for cell in array if isinstance(cell, Mapping)), None):
+        rows = [cell if isinstance(cell, Mapping) else {} for cell in array]
+        return read(name, {key: [row.get(key) for row in rows] for key in template})
+    return _stacked(name, [_cell(name, row, cell) for row, cell in enumerate(array.tolist())])
+
+
+def _cell(name: str, row: int, cell: object) -> np.ndarray | None:
+    try:
+        number = np.asarray(_parsed(cell))
+        if number.dtype.kind == "O":  # some of it is empty
+            number = number.astype(float)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{name} must be numbers, but row {row} holds {reprlib.repr(cell)}"
+        ) from None
+    return None if np.isnan(number).all() else number
+
+
+def _parsed(cell: Any) -> Tree:
+    if isinstance(cell, str):
+        text = cell.strip().casefold()
+        if text[:1] in ("[", "(") and text.count(text[0]) == 1:  # a vector, as a CSV file has it
+            return [_parsed(word) for word in text[1:-1].replace(",", " ").split()]
+        if text in _WORDS:
+            return _WORDS[text]
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    if cell is None or repr(cell) == "<NA>":
+        return None
+    if isinstance(cell, list | tuple):
+        return [_parsed(entry) for entry in cell]
+    if np.asarray(cell).dtype.kind not in "biuf":
+        raise TypeError
+    return cell
+
+
+def _stacked(name: str, cells: list[np.ndarray | None]) -> Column:
+    zero = np.zeros_like(next((cell for cell in cells if cell is not None), 0))
+    for row, cell in enumerate(cells):
+        if cell is not None and cell.shape != zero.shape:
+            raise ValueError(f"{name} has shape {cell.shape} in row {row}, after {zero.shape}")
+    values = np.array([zero if cell is None else cell for cell in cells])
+    return Column(read(name, values).values, np.array([cell is None for cell in cells]))
+
+
+def flat(observations: Tree) -> np.ndarray:
+    """Every number of each observation, [N, d]."""
+    leaves: Iterable[np.ndarray] = jax.tree.leaves(observations)
+    return np.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves])

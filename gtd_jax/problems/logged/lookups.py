@@ -1,0 +1,140 @@
+"""A log's features and target, from tables, JAX functions, or functions in plain NumPy."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from gtd_jax.checks import inputs
+from gtd_jax.checks.machine import fits_memory
+from gtd_jax.learner.sparse import Features, Sparse, as_features
+from gtd_jax.problems.arguments import (
+    FeatureFunction,
+    FeatureTable,
+    PolicyFunction,
+    feature_table,
+)
+from gtd_jax.problems.logged.cells import flat
+from gtd_jax.problems.logged.episodes import Log, whole_as_integers
+from gtd_jax.tracing.dtypes import abstract, bytes_of
+from gtd_jax.tracing.fingerprints import digest, fingerprint
+from gtd_jax.tracing.types import Numbers, Tree
+
+Lookup: TypeAlias = Features | Callable[[Any], Any]
+_SPOT_CHECKS = 64  # the observations at which an edit to a NumPy function is noticed
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookups:
+    """A log, with its "features" and, if it has one, its "target".
+
+    Attributes:
+        log: Its observations have the dtype that the lookups take.
+        by_name: A checked table or a function each.
+        on_host: Some function cannot be traced, so all are called once per distinct observation.
+    """
+
+    log: Log
+    by_name: dict[str, Lookup]
+    on_host: bool = False
+
+    @property
+    def functions(self) -> list[Callable[[Any], Any]]:
+        return [own for own in self.by_name.values() if callable(own)]
+
+    def fingerprint(self) -> str:
+        """Of the functions, as they compute now."""
+        seen = self.log.rows.observation
+        if not self.on_host:
+            calls = lambda x: [as_features(function(x)) for function in self.functions]  # noqa: E731
+            return fingerprint(calls, abstract(_row(seen, 0)))
+        spots = np.unique(np.linspace(0, len(self.log.numbers) - 1, _SPOT_CHECKS).astype(int))
+        return digest([_evaluated(own, seen, spots) for own in self.functions])
+
+    def traceable(self) -> "Lookups":
+        """The same, or else tables, with each observation replaced by the number of its row."""
+        if not self.on_host:
+            return self
+        rows, starts = self.log.rows, self.log.starts
+        parts = [
+            own for own in (rows.observation, rows.next_observation, starts) if own is not None
+        ]
+        every = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+        _, distinct, numbers = np.unique(
+            flat(every), axis=0, return_index=True, return_inverse=True
+        )
+        tables = {
+            name: _evaluated(own, every, distinct) if callable(own) else _row(own, every[distinct])
+            for name, own in self.by_name.items()
+        }
+        seen, following, first = np.split(
+            np.int32(numbers.ravel()), len(rows.reward) * np.array([1, 2])
+        )
+        log = self.log.with_rows(observation=seen, next_observation=following)
+        return Lookups(dataclasses.replace(log, starts=None if starts is None else first), tables)
+
+
+def _row(tree: Any, index: int | np.ndarray) -> Any:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def _evaluated(function: Callable[[Any], Any], observations: Tree, rows: np.ndarray) -> Features:
+    def at(row: int) -> Features:
+        result = function(_row(observations, row))
+        if isinstance(result, Sparse):
+            return Sparse(np.int32(result.indices), np.float64(result.values), result.size)
+        return inputs.floats("the result of features or target", result)
+
+    size = 2 * len(rows) * bytes_of(at(rows[0]))
+    fits_memory(size, f"features at {len(rows):,} observations", "Write them with jax.numpy")
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *map(at, rows))
+
+
+def read_lookups(
+    log: Log, features: FeatureTable | FeatureFunction, target: Numbers | PolicyFunction | None
+) -> Lookups:
+    """Check the tables against the log, and find out how the functions can be called."""
+    by_name: dict[str, Any] = {"features": features} | (
+        {} if target is None else {"target": target}
+    )
+    if not callable(features):
+        shape = np.shape(features)
+        by_name["features"] = feature_table(features, shape[:1], shape[:2])
+    if not (target is None or callable(target)):
+        table = inputs.numbers("target", target)
+        if table.ndim != 2:
+            raise ValueError(f"target has shape {table.shape}, but must have shape (S, A)")
+        never_acted_in = ~np.isin(range(len(table)), log.rows.observation) & ~table.any(axis=1)
+        by_name["target"] = inputs.distributions("target", table, never_acted_in)
+    for name, own in by_name.items():
+        if not callable(own):
+            log = _numbered(log, own.shape[0], name)
+
+    # A file loses the dtype of whole numbers, so a function that cannot take floats gets integers.
+    logs = log, log.observed_as(whole_as_integers)
+    for candidate in (Lookups(own, by_name, on_host) for on_host in (False, True) for own in logs):
+        with contextlib.suppress(Exception):
+            candidate.fingerprint()
+            return candidate
+    return Lookups(log, by_name, on_host=True)  # the function's own error follows
+
+
+def _numbered(log: Log, states: int, table: str) -> Log:
+    """The log with observations that index a table."""
+    rows, rule = log.rows, f"must number the {states} rows of {table}"
+    if np.ndim(rows.observation) != 1:
+        raise ValueError(f"observations {rule}, or else {table} must be a function")
+
+    def outside(column: np.ndarray) -> np.ndarray:
+        return (column % 1 != 0) | (column < 0) | (column >= states)
+
+    log.refuse("observations", rows.observation, outside(rows.observation), rule)
+    lost = outside(rows.next_observation)
+    log.refuse("next_observations", rows.next_observation, lost & ~rows.terminated, rule)
+    if log.starts is not None:
+        inputs.refuse("starts", log.starts, outside(log.starts), rule)
+    following = np.where(lost, rows.observation, rows.next_observation)
+    return log.with_rows(next_observation=following).observed_as(whole_as_integers)

@@ -1,0 +1,114 @@
+"""How a problem was made, for the record of a result."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, ParamSpec, Protocol, TypeVar
+
+import jax
+import numpy as np
+
+from gtd_jax.results.record import Json
+from gtd_jax.tracing import flags
+
+if TYPE_CHECKING:
+    from gtd_jax.problems.problem import Problem
+
+_RECORDED_ENTRIES = 2000  # larger arrays are recorded by their shape alone
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """What stays on the host when a problem goes into a compiled call.
+
+    Attributes:
+        digest: A hash of the arrays that define it. Saved results hold it, so it cannot change.
+        factory: The function that made it.
+        arguments: That function's, as JSON values, which hold on to none of the caller's data.
+        latest: For a problem made of the caller's functions, the one that they define by now.
+    """
+
+    digest: str = ""
+    factory: str = ""
+    arguments: Mapping[str, Json] = dataclasses.field(default_factory=dict)
+    latest: "Callable[[], Problem] | None" = None
+
+
+class _HasRecipe(Protocol):
+    @property
+    def recipe(self) -> Recipe | None: ...
+
+
+Made = TypeVar("Made", bound=_HasRecipe)
+P = TypeVar("P", bound="Problem")
+Arguments = ParamSpec("Arguments")
+
+
+def amended(made: Made, **changes: object) -> Made:
+    """A problem or a family with some of its recipe changed."""
+    recipe = dataclasses.replace(made.recipe or Recipe(), **changes)  # type: ignore[arg-type]
+    return dataclasses.replace(made, recipe=recipe)  # type: ignore[type-var]
+
+
+def _entries(value: object) -> int:
+    if isinstance(value, list | tuple):
+        return len(value) and len(value) * _entries(value[0])
+    return getattr(value, "size", 1)
+
+
+def brief(value: object) -> Json:
+    """What stands for an argument in JSON."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        if _entries(value) > _RECORDED_ENTRIES:
+            return f"sequence of {len(value)}"
+        return [brief(entry) for entry in value]
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        small = array.size <= _RECORDED_ENTRIES and array.dtype.kind in "biufU"
+        return array.tolist() if small else f"array of shape {array.shape}"
+    if spec := getattr(value, "spec", None):  # a Gymnasium environment
+        return {"id": spec.id, **{name: brief(own) for name, own in spec.kwargs.items()}}
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def recorded(factory: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
+    """Note a factory's name and arguments in the problem that it returns."""
+    signature = inspect.signature(factory)
+
+    @functools.wraps(factory)
+    def make(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Made:
+        with flags.plain_arithmetic():
+            problem = factory(*args, **kwargs)
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        arguments = {name: brief(value) for name, value in bound.arguments.items()}
+        return amended(problem, factory=factory.__name__, arguments=arguments)
+
+    return make
+
+
+def following_edits(make: Callable[[], P], fingerprint: Callable[[], str]) -> P:
+    """`make()`, which is called anew whenever the caller's functions compute something else.
+
+    A notebook may change that through a global or a helper, and neither a compiled program nor an
+    estimate from before may answer for it.
+    """
+    x64 = flags.x64()
+
+    @functools.lru_cache(maxsize=1)
+    def made(code: str) -> P:
+        return amended(dataclasses.replace(make(), code=code), latest=latest)
+
+    def latest() -> P:
+        with (
+            jax.core.eval_context(),  # the caller may be inside a jit of their own
+            jax.enable_x64(x64),
+            flags.plain_arithmetic(),
+            flags.quiet_overflow(),
+        ):
+            return made(f"{64 if x64 else 32}-bit {fingerprint()}")
+
+    return latest()

@@ -1,0 +1,58 @@
+"""The record of a result, and of any variable that was taken from one."""
+
+import contextlib
+from typing import TypeAlias
+
+import numpy as np
+import xarray as xr
+
+from gtd_jax.results.record import Record
+
+Result: TypeAlias = xr.Dataset | xr.DataArray
+
+
+def with_record(result: xr.Dataset, record: Record) -> xr.Dataset:
+    """The result with the record's attributes."""
+    return with_marked_seeds(result.assign_attrs(record.attributes()))
+
+
+def with_marked_seeds(result: xr.Dataset) -> xr.Dataset:
+    """The seed coordinate carries the record too, since it stays with every variable."""
+    if "seed" not in result.coords:
+        return result
+    return result.assign_coords(seed=result.seed.assign_attrs(record_of(result).attributes()))
+
+
+def find_record(values: Result) -> Record | None:
+    """None for numbers that come from no sweep."""
+    for attrs in (values.attrs, values.coords["seed"].attrs if "seed" in values.coords else {}):
+        if "swept" in attrs:
+            return Record.read(attrs)
+    return None
+
+
+def record_of(result: xr.Dataset) -> Record:
+    """The record of a whole result."""
+    if not isinstance(result, xr.Dataset) or "swept" not in result.attrs:
+        raise ValueError(f"expected a result of gtd.sweep with its attributes, got {type(result)}")
+    return Record.read(result.attrs)
+
+
+def problem_numbers(record: Record, values: Result) -> xr.DataArray:
+    """Which of the record's problems are behind `values`, which may be a selection.
+
+    Where a problem axis was averaged away, all of its problems lie along the last axis, "_behind".
+    """
+    shape = [len(labels) for labels in record.problem_axes.values()]
+    numbers = xr.DataArray(
+        np.arange(len(record.problems)).reshape(shape), dict(record.problem_axes)
+    )
+    for name in record.problem_axes:
+        with contextlib.suppress(KeyError):  # it is gone, or has other labels by now
+            if name in values.coords:
+                numbers = numbers.sel({name: values[name].reset_coords(drop=True)})
+                continue
+        numbers = numbers.drop_vars(name).rename({name: f"_{name}"})
+    kept = [name for name in numbers.dims if name in values.dims]
+    table = numbers.transpose(*kept, ...).values
+    return xr.DataArray(table.reshape(*table.shape[: len(kept)], -1), dims=[*kept, "_behind"])

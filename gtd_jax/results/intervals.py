@@ -1,0 +1,87 @@
+"""Intervals from arrays of [seeds, cells]. Each gives the rows estimate, low and high."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy.special import stdtrit
+
+_ENTRIES_AT_ONCE = 2**21
+
+
+def _resample_weights(seeds: int, resamples: int) -> Iterator[np.ndarray]:
+    """The share of each seed in each resample, a few resamples at a time."""
+    generator, rows = np.random.default_rng(0), max(1, _ENTRIES_AT_ONCE // seeds)
+    for first in range(0, resamples, rows):
+        count = min(rows, resamples - first)
+        yield generator.multinomial(seeds, np.full(seeds, 1 / seeds), count) / seeds
+
+
+def _unbounded(estimate: np.ndarray) -> np.ndarray:
+    return np.stack([estimate, np.full_like(estimate, -np.inf), np.full_like(estimate, np.inf)])
+
+
+def of_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.ndarray:
+    """For independent runs: the mean of the sum of `terms`, by the studentised bootstrap.
+
+    The percentile bootstrap is far too narrow with few seeds, and Student's t with skewed scores.
+    An infinite score makes the mean infinite, and so that end of the interval.
+    """
+    width = max(1, _ENTRIES_AT_ONCE // max(resamples, len(terms[0])))
+    cuts = range(0, terms[0].shape[1], width)
+    return np.hstack(
+        [_of_mean([x[:, i : i + width] for x in terms], tail, resamples) for i in cuts]
+    )
+
+
+def _of_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.ndarray:
+    values = np.sum([np.where(np.isinf(term), 0, term) for term in terms], axis=0)
+    up, down = (np.any([term == end for term in terms], axis=0) for end in (np.inf, -np.inf))
+    seeds, mean = len(values), values.mean(axis=0)
+    rises, falls = up.any(axis=0), down.any(axis=0)
+    # Where infinities of both signs meet, nothing is known.
+    estimate = np.select([rises & falls, rises, falls], [0, np.inf, -np.inf], mean)
+    if seeds == 1:
+        return _unbounded(estimate)
+
+    size = np.abs(values - mean).max(axis=0)
+    centred = (values - mean) / np.where(size > 0, size, 1)
+    error = size * centred.std(axis=0, ddof=1) / np.sqrt(seeds)
+    pivots = []
+    for weights in _resample_weights(seeds, resamples):
+        shift = weights @ centred
+        variance = weights @ centred**2 - shift**2
+        # A resample of one value has no spread to go by.
+        pivots.append(shift / np.sqrt(np.where(variance > 1e-12, variance, np.inf) / (seeds - 1)))
+    student = stdtrit(seeds - 1, 1 - tail)
+    below, above = np.quantile(np.vstack(pivots), [tail, 1 - tail], axis=0)
+    low, high = (
+        mean - np.maximum(above, student) * error,
+        mean - np.minimum(below, -student) * error,
+    )
+
+    # An end stays finite while a resample could well miss all the infinite scores.
+    surely_up, surely_down = ((1 - own.mean(axis=0)) ** seeds < tail for own in (up, down))
+    low = np.select([falls, surely_up], [-np.inf, np.inf], low)
+    return np.stack([estimate, low, np.select([rises, surely_down], [np.inf, -np.inf], high)])
+
+
+def of_spread(terms: Sequence[np.ndarray], tail: float) -> np.ndarray:
+    """For resamples of one log: the median of the sum of `terms`, and where a further one falls.
+
+    More resamples tell the spread better, but do not shrink it. A diverged one is beyond both ends.
+    """
+    failed = np.any([np.isinf(term) for term in terms], axis=0)
+    values = np.sum([np.where(failed, 0, term) for term in terms], axis=0)
+    up, down = (np.any([term == end for term in terms], axis=0) for end in (np.inf, -np.inf))
+    scores = np.select([up & down, up, down], [0, np.inf, -np.inf], values)
+    seeds, median = len(values), np.quantile(scores, 0.5, axis=0, method="lower")
+    if seeds == 1:
+        return _unbounded(median)
+    if rank := int(
+        (seeds + 1) * tail + 1e-9
+    ):  # a further one is below this rank with chance `tail`
+        low = np.sort(np.where(failed, -np.inf, values), axis=0)[rank - 1]
+        return np.stack([median, low, np.sort(np.where(failed, np.inf, values), axis=0)[-rank]])
+    reach = stdtrit(seeds - 1, 1 - tail) * values.std(axis=0, ddof=1) * np.sqrt(1 + 1 / seeds)
+    reach, mean = np.where(failed.any(axis=0), np.inf, reach), values.mean(axis=0)
+    return np.stack([median, np.minimum(mean - reach, median), np.maximum(mean + reach, median)])

@@ -1,0 +1,285 @@
+"""What an experiment was. Checkpoints, `merge`, `rerun` and `compare` all ask this one record."""
+
+import dataclasses
+import json
+import reprlib
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
+Better: TypeAlias = Literal["lower", "higher"]
+Topic: TypeAlias = Literal["name", "code", "problems", "fixed", "swept", "length", "measurement"]
+
+MEAN_POINTS = 100  # those of a default curve, with the start, which a mean leaves out
+_FORMAT_1_METRICS = ("rmspbe", "rmsve", "rmsbe", "neu", "value", "episode_return", "episode_length")
+
+
+@dataclasses.dataclass(frozen=True)
+class ProblemRecord:
+    """One problem of a grid.
+
+    Attributes:
+        digest: A hash of the arrays that define it; for a family, its member 0.
+        factory: The function that made it.
+        arguments: That function's. Large arrays and functions are only named.
+        code: The precision and a fingerprint of the caller's functions, if it has any.
+        per_seed: It is a family.
+        resampled: Its seeds are resamples of one log, and no independent runs.
+    """
+
+    digest: str
+    factory: str = ""
+    arguments: Mapping[str, Json] = dataclasses.field(default_factory=dict)
+    code: str = ""
+    per_seed: bool = False
+    resampled: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.factory or 'problem'}{' per seed' * self.per_seed} {self.digest[:8]}"
+
+    def same_as(self, other: "ProblemRecord", by_code: bool) -> bool:
+        """`by_code` says whether the two were recorded with the same versions."""
+        by_code &= self.code.partition(" ")[0] == other.code.partition(" ")[0]
+        same_data = (self.digest, self.per_seed) == (other.digest, other.per_seed)
+        return same_data and (self.code == other.code or not by_code)
+
+
+@dataclasses.dataclass(frozen=True)
+class MetricRecord:
+    """One metric. The sequences have an entry per problem.
+
+    Attributes:
+        built_in: Which built-in metric it is, under whatever name; empty for the caller's own.
+        better: Its direction, if it has one.
+        code: Fingerprints of the caller's function.
+        mean_points: How many points its mean is over; 0 for every update or episode.
+    """
+
+    built_in: str
+    better: Better | None
+    code: Sequence[str]
+    mean_points: Sequence[int]
+
+
+class Axis(NamedTuple):
+    """A swept hyper-parameter: the labels on its coordinate, and the values that they stand for."""
+
+    labels: list[Any]
+    values: list[Json]
+
+
+@dataclasses.dataclass(frozen=True)
+class Runs:
+    """How the runs of a sweep went. An exact result has none.
+
+    Attributes:
+        unit: What `length` counts.
+        length: Of a run.
+        curve_points: As it was passed.
+        errors_at: As it was passed.
+        precision: "float32" or "float64".
+        metrics: By name.
+        code: Fingerprints of the algorithm's functions, by what a difference is called.
+    """
+
+    unit: Literal["step", "episode"]
+    length: int
+    curve_points: int | str
+    errors_at: str
+    precision: str
+    metrics: Mapping[str, MetricRecord]
+    code: Mapping[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """All that a result's attributes say. The seeds and the numbers are in the result itself.
+
+    Attributes:
+        algorithm: Its name.
+        label: Its name in plots.
+        family: For its colour.
+        variant: For its line style.
+        built_in: Whether it is the library's own algorithm of that name; None in format 1.
+        problem_axes: The labels of each.
+        problems: In row-major order.
+        swept: The hyper-parameters that are axes.
+        fixed: The others.
+        versions: Of gtd_jax and of JAX.
+        runs: None for an exact result.
+    """
+
+    algorithm: str
+    label: str
+    family: str
+    variant: int
+    built_in: bool | None
+    problem_axes: Mapping[str, list[Any]]
+    problems: Sequence[ProblemRecord]
+    swept: Mapping[str, Axis]
+    fixed: Mapping[str, Json]
+    versions: tuple[str, str]
+    runs: Runs | None = None
+
+    def attributes(self) -> dict[str, str | int]:
+        """For a Dataset. Structured ones are JSON text."""
+        plain: dict[str, str | int] = {
+            "algorithm": self.algorithm,
+            "label": self.label,
+            "family": self.family,
+            "variant": self.variant,
+            "gtd_jax_version": self.versions[0],
+            "jax_version": self.versions[1],
+        }
+        structured: dict[str, object] = {
+            "built_in": self.built_in,
+            "problem_axes": self.problem_axes,
+            "problems": [vars(problem) for problem in self.problems],
+            "swept": {name: axis._asdict() for name, axis in self.swept.items()},
+            "fixed": dict(sorted(self.fixed.items())),
+        }
+        if runs := self.runs:
+            sparing = any(any(metric.mean_points) for metric in runs.metrics.values())
+            plain |= {
+                f"{runs.unit}s": runs.length,
+                "curve_points": runs.curve_points,
+                "errors_at": "curve_points" if sparing else "updates",
+                "errors_at_argument": runs.errors_at,
+                "precision": runs.precision,
+            }
+            structured |= {
+                "metrics": list(runs.metrics),
+                "metric_definitions": [vars(metric) for metric in runs.metrics.values()],
+                "fingerprints": runs.code,
+            }
+        return plain | {name: json.dumps(value) for name, value in structured.items()}
+
+    @classmethod
+    def read(cls, attrs: Mapping[Hashable, Any]) -> "Record":
+        """From the attributes of any format."""
+        problems = [
+            ProblemRecord(**{"resampled": own.get("factory") == "from_log", **own})
+            for own in json.loads(attrs["problems"])
+        ]
+        return cls(
+            algorithm=attrs["algorithm"],
+            label=attrs["label"],
+            family=attrs["family"],
+            variant=int(attrs["variant"]),
+            built_in=json.loads(attrs.get("built_in", "null")),
+            problem_axes=json.loads(attrs["problem_axes"]),
+            problems=problems,
+            swept={name: Axis(**axis) for name, axis in json.loads(attrs["swept"]).items()},
+            fixed=json.loads(attrs["fixed"]),
+            versions=(attrs["gtd_jax_version"], attrs["jax_version"]),
+            runs=_read_runs(attrs, len(problems)) if "precision" in attrs else None,
+        )
+
+    def code_compares_with(self, other: "Record") -> bool:
+        """Whether equal functions are sure to have equal fingerprints in the two."""
+        precisions = (own.runs and own.runs.precision for own in (self, other))
+        return self.versions == other.versions and len(set(precisions)) == 1
+
+    def proves_same_algorithm(self, other: "Record") -> bool:
+        """Whether, with no difference found, the algorithm is also known to be the same."""
+        if not (self.runs and other.runs) or self.runs.code == other.runs.code:
+            return True
+        if self.code_compares_with(other):
+            return bool(self.runs.code.keys() & other.runs.code.keys())
+        return {self.built_in, other.built_in} in ({True}, {True, None})
+
+    def differences(self, other: "Record", *topics: Topic) -> list[str]:
+        """In words, each way in which `other` is not the same experiment, as far as `topics` go."""
+        old, new = (own._facts(topics) for own in (self, other))
+        if self.runs and other.runs and self.code_compares_with(other):
+            ours, theirs = (own._code(topics) for own in (self, other))
+            old |= {key: value for key, value in ours.items() if key in theirs}
+            new |= {key: value for key, value in theirs.items() if key in ours}
+        found = named_differences(old, new)
+        if "problems" in topics:
+            found += self.problem_differences(self.problems, other, other.problems)
+        return found
+
+    def problem_differences(
+        self, ours: Sequence[ProblemRecord], other: "Record", theirs: Sequence[ProblemRecord]
+    ) -> list[str]:
+        """The first difference between some of its problems and some of the other's, if any."""
+        if len(ours) != len(theirs):
+            return [f"problems (were {len(ours)}, are {len(theirs)})"]
+        for old, new in zip(ours, theirs, strict=True):
+            if not old.same_as(new, by_code=False):
+                changed = named_differences(old.arguments, new.arguments)
+                detail = (
+                    changed[0] if changed and old.factory == new.factory else f"was {old}, is {new}"
+                )
+                return [f"problems ({old.factory}: {detail})"]
+            if not old.same_as(new, by_code=self.versions == other.versions):
+                return [f"problems (the environment, features or policies of {old})"]
+        return []
+
+    def _facts(self, topics: Sequence[Topic]) -> dict[str, object]:
+        facts: dict[Topic, dict[str, object]] = {
+            "name": {"algorithm": self.algorithm},
+            "fixed": {f"fixed hyper-parameters: {k}": v for k, v in self.fixed.items()},
+            "swept": {f"hyper-parameter {k}": axis.values for k, axis in self.swept.items()},
+        }
+        facts["swept"]["swept hyper-parameters"] = list(self.swept)
+        if runs := self.runs:
+            metrics = runs.metrics.items()
+            facts["length"] = {f"{runs.unit}s": runs.length}
+            facts["measurement"] = {
+                "curve_points": runs.curve_points,
+                "precision": runs.precision,
+                "metrics": list(runs.metrics),
+                **{f"the metric {k}": own.built_in for k, own in metrics},
+                **{
+                    f"errors_at: the points in {k}_mean": list(own.mean_points)
+                    for k, own in metrics
+                },
+            }
+        return {key: value for topic in topics for key, value in facts.get(topic, {}).items()}
+
+    def _code(self, topics: Sequence[Topic]) -> dict[str, object]:
+        code: dict[str, object] = {}
+        if self.runs and "code" in topics:
+            code |= self.runs.code
+        if self.runs and "measurement" in topics:
+            code |= {f"the function of {k}": list(own.code) for k, own in self.runs.metrics.items()}
+        return code
+
+
+def named_differences(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
+    """Such as "steps (was 100, is 101)"."""
+    return [
+        f"{key} (was {reprlib.repr(old.get(key))}, is {reprlib.repr(new.get(key))})"
+        for key in {**old, **new}
+        if old.get(key) != new.get(key)
+    ]
+
+
+def _read_runs(attrs: Mapping[Hashable, Any], problems: int) -> Runs:
+    unit: Literal["step", "episode"] = "step" if "steps" in attrs else "episode"
+    length, names, points = (
+        int(attrs[f"{unit}s"]),
+        json.loads(attrs["metrics"]),
+        attrs["curve_points"],
+    )
+    points = points if isinstance(points, str) else int(points)
+    if "metric_definitions" in attrs:
+        metrics = [MetricRecord(**own) for own in json.loads(attrs["metric_definitions"])]
+    else:
+        marks = length if points == "all" else min(length, int(points or MEAN_POINTS) - 1)
+        counted = [marks * (attrs["errors_at"] == "curve_points")] * problems
+        metrics = [_format_1_metric(name, counted) for name in names]
+    errors_at = attrs.get("errors_at_argument", attrs["errors_at"])
+    by_name, code = dict(zip(names, metrics, strict=True)), json.loads(attrs["fingerprints"])
+    return Runs(unit, length, points, errors_at, attrs["precision"], by_name, code)
+
+
+def _format_1_metric(name: str, mean_points: list[int]) -> MetricRecord:
+    """Format 1 has only a metric's name, and took "lower" for every direction that it lacked."""
+    directions: dict[str, Better | None] = {"episode_return": "higher", "value": None}
+    built_in = name if name in _FORMAT_1_METRICS else ""
+    return MetricRecord(
+        built_in, directions.get(name, "lower"), [""] * len(mean_points), mean_points
+    )

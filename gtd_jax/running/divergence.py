@@ -1,0 +1,56 @@
+"""The rule for divergence. It looks at predictions and rewards, and never at what is measured."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gtd_jax.learner.sparse import NOT_FINITE
+from gtd_jax.learner.transition import Transition
+from gtd_jax.problems.problem import Problem
+from gtd_jax.tracing.types import Array, Flag, Tree, Weights
+
+FACTOR = 1e6
+
+
+class Watch(NamedTuple):
+    """Holds |θ·φ| against a million times the size that values should have."""
+
+    limit: Array  # one per prediction
+    excess: Array  # the most by which a prediction passed it; above 0, or NaN, is divergence
+    unsound: Array | None  # the problem gave NaN or infinity first; None where it cannot
+
+    @classmethod
+    def start(cls, problem: Problem, position: Tree, theta: Weights) -> "Watch":
+        first = jnp.einsum("...i,...i->...", problem.start_features(position), theta)
+        scale = lax.stop_gradient(jnp.fmax(problem.value_scale, jnp.abs(first)))
+        unsound = None if problem.vetted else jnp.bool_(False)
+        return cls(FACTOR * jnp.where(scale > 0, scale, 1.0), jnp.zeros(()), unsound)
+
+    @property
+    def diverged(self) -> Array:
+        return ~(self.excess <= 0)
+
+    def after(self, t: Transition, theta: Weights, live: Flag, weighted: bool) -> "Watch":
+        """`weighted` says that the learner sees no reward whose importance ratio is 0."""
+        t, theta = lax.stop_gradient((t, theta))
+        prediction = jax.vmap(lambda row: t.phi @ row)(theta) if theta.ndim > 1 else t.phi @ theta
+        reward = jnp.where(t.rho > 0, t.reward, 0) if weighted else t.reward
+        limit = jnp.maximum(self.limit, FACTOR * jnp.abs(reward))
+        excess = jnp.where(live, jnp.max(jnp.abs(prediction) - limit), 0)
+        unsound = self.unsound
+        if unsound is not None:
+            given = jax.tree.leaves((t.phi, t.next_phi, t.reward, t.rho))
+            finite = jnp.array([jnp.isfinite(leaf).all() for leaf in given]).all()
+            unsound |= ~finite & ~self.diverged & live
+        return Watch(limit, jnp.maximum(self.excess, excess), unsound)
+
+
+def refuse_unsound(unsound: Array | None) -> None:
+    """Raise where bad experience would otherwise be reported as the learner's divergence."""
+    if unsound is not None and not isinstance(unsound, jax.core.Tracer) and unsound.any():
+        raise ValueError(
+            "the environment, its features or a policy gave NaN or infinity during a run "
+            f"({NOT_FINITE})"
+        )

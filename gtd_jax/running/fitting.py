@@ -1,0 +1,101 @@
+"""Fits an algorithm to a problem and makes a job of it, or says why it does not apply."""
+
+import dataclasses
+
+import jax
+
+from gtd_jax.agents import Agent
+from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.horde import Horde, gated, horde
+from gtd_jax.problems.acting import Interactive
+from gtd_jax.problems.grid import Family
+from gtd_jax.problems.problem import Problem
+from gtd_jax.running import measures
+from gtd_jax.running.job import Job
+from gtd_jax.running.measures import Measure, Moment
+from gtd_jax.running.options import Options, Setting
+from gtd_jax.running.probing import Findings, probe
+from gtd_jax.tracing.fingerprints import fingerprint
+from gtd_jax.tracing.types import Flag
+
+
+def read_problem(problem: object) -> Problem:
+    """One problem, as the caller's functions define it by now."""
+    if isinstance(problem, Family):
+        raise ValueError(f"{problem!r} needs a sweep's seeds; choose one, as in .member(0)")
+    if not isinstance(problem, Problem):
+        raise ValueError(f"problem must be one problem from gtd.problems, got {problem!r}")
+    return problem.current()
+
+
+def fit(algorithm: Algorithm, setting: Setting, problem: Problem) -> Findings:
+    """Adapt an algorithm to a problem's structure."""
+    refusal = f"{algorithm.name} does not apply to {problem.name}"
+    if algorithm.values not in ("both", problem.values):
+        raise ValueError(
+            f"{refusal}: it learns {algorithm.values} values, "
+            f"and the problem's features are for {problem.values} values"
+        )
+    if isinstance(algorithm, Agent):
+        if problem.predictions or not isinstance(problem, Interactive):
+            raise ValueError(f"{refusal}: an agent needs an environment with one reward to act in")
+    elif isinstance(algorithm, Horde):
+        if not problem.predictions:
+            raise ValueError(f"{refusal}: a horde needs a problem with many predictions")
+    elif problem.predictions:
+        algorithm = horde(algorithm)
+    elif getattr(problem, "active", None) is not None:
+        algorithm = gated(algorithm)
+    return probe(Job(algorithm, tuple(sorted(setting.constants.items()))), problem, setting.numeric)
+
+
+def check_meaning(findings: Findings, problem: Problem) -> None:
+    """Refuse a pairing that would run, but silently learn something else."""
+    algorithm = findings.job.algorithm
+    refusal = f"{algorithm.name} does not apply to {problem.name}"
+    if problem.endless and not findings.job.closed_loop:
+        raise ValueError(f"{refusal}: {problem.endless}")
+    if _holds(problem.off_policy) and not (findings.reads_policy or algorithm.ignores_policy):
+        raise ValueError(
+            f"{refusal}, which is off-policy: its update reads none of rho, target_prob and "
+            "behaviour_prob, so it would learn the behaviour's values. If that is intended, "
+            "build it with ignores_policy=True"
+        )
+    if _holds(problem.varied_interest) and not findings.reads_interest:
+        raise ValueError(f"{refusal}: it would ignore the problem's interest, which gtd.etd uses")
+
+
+def _holds(fact: Flag) -> bool:
+    return not isinstance(fact, jax.core.Tracer) and bool(fact)
+
+
+def make_job(findings: Findings, problem: Problem, options: Options) -> Job:
+    """Add to a fitted job what is measured, and when."""
+    job = findings.job
+    ends = problem.time_limit is not None if job.closed_loop else problem.episodic
+    if options.episodes is not None and not ends:
+        raise ValueError(
+            f"episodes={options.episodes!r} could take forever, since an episode of "
+            f"{problem.name} may never end. Pass steps, or give the problem a time_limit"
+        )
+
+    def completed(measure: Measure) -> Measure:
+        if measure.of_episodes and not job.closed_loop:
+            raise ValueError(
+                f"the metric {measure.name!r} is for agents: the episodes that "
+                f"{job.algorithm.name} learns from belong to the behaviour policy"
+            )
+        costly = measure.is_costly(problem)
+        sparing = costly if options.errors_at == "auto" else options.errors_at == "curve_points"
+        now = Moment(findings.problem, findings.state.theta, None, None)
+        code = "" if measure.built_in else fingerprint(measure.take, now)
+        return dataclasses.replace(measure, sparing=sparing, code=code)
+
+    default = ("episode_return", "episode_length") if job.closed_loop else problem.default_metrics
+    chosen = measures.resolve(default if options.metrics is None else options.metrics)
+    return dataclasses.replace(
+        job,
+        measures=tuple(map(completed, chosen)),
+        by_episode=options.episodes is not None,
+        curves=options.points > 0,
+    )

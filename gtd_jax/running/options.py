@@ -1,0 +1,112 @@
+"""What a caller asks of each run, checked before any work."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from gtd_jax.checks import inputs
+from gtd_jax.checks.machine import fits_memory
+from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.params import check_names
+from gtd_jax.results.record import MEAN_POINTS
+from gtd_jax.running import measures
+from gtd_jax.running.job import Job, Schedule
+from gtd_jax.tracing import flags
+from gtd_jax.tracing.types import Array
+
+CurvePoints: TypeAlias = int | Literal["all"]
+ErrorsAt: TypeAlias = Literal["auto", "updates", "curve_points"]
+GivenParams: TypeAlias = Mapping[str, object] | tuple[object, ...]  # a dict, or the NamedTuple
+
+
+class Setting(NamedTuple):
+    """Checked hyper-parameters: those that are traced, and those that are compiled in."""
+
+    numeric: dict[str, Array]
+    constants: dict[str, object]
+
+
+def read_setting(algorithm: Algorithm, given: GivenParams) -> Setting:
+    """Check params, or a dict of them, and fill in defaults."""
+    if not isinstance(algorithm, Algorithm):
+        raise ValueError(f"algorithm must be a gtd.Algorithm, got {algorithm!r}")
+    given = given._asdict() if hasattr(given, "_asdict") else given
+    if not isinstance(given, Mapping):
+        raise ValueError(f"expected the params of {algorithm.name} or a dict, got {given!r}")
+    check_names(algorithm.params, given, algorithm.name)
+    setting = Setting({}, {})
+    for name, declared in algorithm.hyper.items():
+        declared.check(name, value := given.get(name, declared.default))
+        if value is None and declared.default is not None:
+            raise ValueError(f"the hyper-parameter {name} needs a value, got None")
+        if value is None or isinstance(value, str | bool) or callable(value):
+            setting.constants[name] = value
+            continue
+        array = value if isinstance(value, jax.core.Tracer) else np.asarray(value)
+        if declared.integer and isinstance(array, np.ndarray) and not array.ndim:
+            setting.constants[name] = int(array)
+        else:
+            dtype = int if declared.integer else bool if array.dtype == bool else float
+            setting.numeric[name] = array.astype(dtype)
+    return setting
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments that `run`, `run_grid` and `sweep` share."""
+
+    steps: int | None
+    episodes: int | None
+    metrics: measures.Metrics | None
+    curve_points: CurvePoints
+    errors_at: ErrorsAt
+
+    def __post_init__(self) -> None:
+        if (self.steps is None) == (self.episodes is None):
+            raise ValueError(
+                "pass either steps or episodes, "
+                f"got steps={self.steps!r} and episodes={self.episodes!r}"
+            )
+        inputs.one_of("errors_at", self.errors_at, dict.fromkeys(ErrorsAt.__args__))  # type: ignore
+        if self.points == 1:
+            inputs.count("curve_points", self.curve_points, least=2)
+
+    @property
+    def unit(self) -> Literal["step", "episode"]:
+        return "episode" if self.steps is None else "step"
+
+    @property
+    def length(self) -> int:
+        return inputs.count(f"{self.unit}s", self.episodes if self.steps is None else self.steps)
+
+    @property
+    def points(self) -> int:
+        """How many points a curve has, the start included."""
+        if isinstance(self.curve_points, str) and self.curve_points == "all":
+            return self.length + 1
+        return min(self.length + 1, inputs.count("curve_points", self.curve_points, least=0))
+
+    def check_fits(self, runs: int, state_bytes: int = 0) -> None:
+        """Refuse a result of so many runs, each keeping so much state, that could not be held."""
+        metrics = 2 if self.metrics is None else len(measures.resolve(self.metrics))
+        fits_memory(
+            runs * ((8 if flags.x64() else 4) * metrics * (self.points + 2) + state_bytes),
+            f"the result, of {runs:,} runs with curve_points={self.curve_points!r},",
+            "Lower curve_points or seeds, or thin the grid",
+        )
+
+    def times(self, points: int) -> np.ndarray:
+        """So many, evenly spread from the start to the end."""
+        return np.rint(np.linspace(0, self.length, min(points, self.length + 1))).astype(np.int32)
+
+    def schedule(self, job: Job) -> Schedule:
+        """A sparing measure's mean is over the same points whatever the curve's are."""
+        curve = self.times(self.points or 2)
+        if not any(measure.sparing for measure in job.measures):
+            return Schedule(self.length, curve[1:])
+        times = np.union1d(curve, counted := self.times(MEAN_POINTS))
+        shown = np.int32(np.searchsorted(times, curve))
+        return Schedule(self.length, times[1:], np.isin(times[1:], counted), shown)

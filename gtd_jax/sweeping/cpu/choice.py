@@ -1,0 +1,38 @@
+"""Whether a group's runs go in vector lanes, and how many of them."""
+
+import math
+
+from jax.extend.core import Jaxpr
+
+from gtd_jax.sweeping.cpu.fusing import fusable_primitive
+from gtd_jax.sweeping.cpu.lane_rules import is_long_product
+from gtd_jax.sweeping.planning import even
+from gtd_jax.sweeping.study import Group
+from gtd_jax.tracing.dtypes import bytes_of
+from gtd_jax.tracing.jaxprs import equations
+
+_REGISTER = 16  # float32 lanes in an AVX-512 register
+_MOST_LANES = 128
+_FEW_SETTINGS = 3  # up to here, the lanes are better filled with seeds
+_SETTINGS_FOR_LONG_PRODUCTS = 48  # with fewer, the features make the better vectors
+_LARGEST_BATCH_BYTES = 2**26
+
+
+def choose_lanes(group: Group, step: Jaxpr) -> tuple[int, bool]:
+    """How many lanes, or 0 for a wide batch, and whether they hold seeds."""
+    job, (_, seeds, settings) = group.job, group.sizes
+    every_step = list(equations(step, branches=False))
+    fusable = all(map(fusable_primitive, equations(step)))
+    long_products = any(map(is_long_product, every_step))
+    sparse = any(equation.primitive.name.startswith("scatter") for equation in every_step)
+    if job.closed_loop:  # every run of an agent takes its own path
+        return int(fusable and not long_products), False
+    if not fusable or (long_products and settings < _SETTINGS_FOR_LONG_PRODUCTS):
+        return 0, False
+    room = _LARGEST_BATCH_BYTES // bytes_of(group.findings.state) // _REGISTER * _REGISTER
+    few = settings <= _FEW_SETTINGS
+    of_seeds = few and seeds >= 2 * _REGISTER and not (group.per_seed or job.by_episode or sparse)
+    if not room or (few and not of_seeds):
+        return 1, False
+    runs = seeds if of_seeds else settings
+    return even(runs, math.ceil(runs / min(room, _MOST_LANES)), _REGISTER), of_seeds

@@ -3,7 +3,7 @@ VENV ?= .venv
 EXTRAS ?= dev,gymnax
 BIN = $(VENV)/bin
 
-.PHONY: test test-newest reproduce studies benchmark notebooks
+.PHONY: test test-newest test-oldest reproduce studies benchmark notebooks
 
 test: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -14,6 +14,12 @@ test: $(VENV)/installed
 # gymnax holds jax back, so the newest jax is tested without it.
 test-newest:
 	$(MAKE) test PYTHON=python3.12 VENV=.venv-newest EXTRAS=dev
+
+# Every dependency at the lower bound that pyproject.toml declares.
+test-oldest:
+	mkdir -p .venv-oldest
+	sed -n 's/.*"\([a-z0-9]*\)[][a-z0-9]*>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml > .venv-oldest/pins.txt
+	$(MAKE) test PYTHON=python3.11 VENV=.venv-oldest PINS=.venv-oldest/pins.txt
 
 reproduce: $(VENV)/installed
 	$(BIN)/python -m experiments.thesis
@@ -32,5 +38,6 @@ notebooks: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]"
+	$(BIN)/pip install --quiet --disable-pip-version-check uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS:%=--constraint %) --editable ".[$(EXTRAS)]"
 	touch $@

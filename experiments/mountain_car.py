@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             grid_for(agent, **GRID),
             seeds=2 * runs,
             episodes=episodes,
-            metrics="episode_length",
+            metrics=gtd.Metric("episode_length", better="lower"),
             curve_points="all",
         )
         for agent in AGENTS[:: 4 if report.quick else 1]

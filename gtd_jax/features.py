@@ -31,10 +31,10 @@ _LARGEST_DENSE_TABLE = 128
 _UNBOUNDED = 1e30  # Gymnasium and gymnax write "no bound" as float32's largest number, 3.4e38
 
 
-def _unit_box(low: Numbers, high: Numbers) -> tuple[int, Callable[[Numbers], Array]]:
+def _unit_box(lowest: Numbers, highest: Numbers) -> tuple[int, Callable[[Numbers], Array]]:
     """The box's dimension, and a map from it onto [0, 1]ᵈ that clips what lies outside."""
-    low = np.ravel(inputs.numbers("low", low))
-    high = inputs.shaped("high", np.ravel(inputs.numbers("high", high)), low.shape)
+    low = np.ravel(inputs.numbers("low", lowest))
+    high = inputs.shaped("high", np.ravel(inputs.numbers("high", highest)), low.shape)
     inputs.refuse("high", high, high <= low, "must be above low")
     for name, bound in {"low": low, "high": high}.items():
         rule = "must be the range that observations really have, and no stand-in for no bound"

@@ -3,6 +3,8 @@ import matplotlib
 import matplotlib.pyplot as plt
 import pytest
 
+from gtd_jax.sweeping import planning
+
 matplotlib.use("Agg")
 
 
@@ -23,3 +25,11 @@ def _free_compiled_code():
     """Thousands of live kernels would exhaust the memory maps that a process may have."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The plans of the sweeps that the test runs."""
+    made, plan = [], planning.plan
+    monkeypatch.setattr(planning, "plan", lambda *args: made.append(plan(*args)) or made[-1])
+    return made

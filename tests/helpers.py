@@ -1,5 +1,9 @@
 import functools
+import importlib.util
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -114,3 +118,25 @@ def mdp_arrays(seed=0, states=4, actions=2, n=3, action_values=False, **changes)
 def near(expected, **tolerance):
     """`pytest.approx`, which cannot take a JAX array itself."""
     return pytest.approx(float(expected), **tolerance)
+
+
+def one_state(reward=1.0, discount=0.9, **options):
+    """One state and one action, for ever."""
+    return gtd.problems.from_arrays(
+        np.ones((1, 1, 1)), reward, discount, [0], [0], [[1.0]], 0, **options
+    )
+
+
+def run(algorithm, hyper, problem, seed=0, **options):
+    return gtd.run(algorithm, hyper, problem, jax.random.key(seed), **options)
+
+
+def python(*arguments, **environment):
+    """The output of another process, which must succeed."""
+    command, variables = [sys.executable, *arguments], os.environ | environment
+    done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    return done.stdout
+
+
+needs_gymnax = pytest.mark.skipif(not importlib.util.find_spec("gymnax"), reason="needs gymnax")

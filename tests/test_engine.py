@@ -10,7 +10,7 @@ from jax import lax
 
 import gtd_jax as gtd
 from gtd_jax import problems
-from gtd_jax.sweeping import planning, workers
+from gtd_jax.sweeping import workers
 from gtd_jax.sweeping.cpu.lanes import map_lanes
 from tests.helpers import (
     ALGORITHMS,
@@ -79,14 +79,6 @@ def test_lanes_agree_with_vmap(function, batched, lanes, x64):
     ours = jax.jit(lambda true: map_lanes(function, args, batched, True, true))(True)
     theirs = jax.jit(jax.vmap(function, [-1 if flag else None for flag in batched], -1))(*args)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-12), ours, theirs)
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    """The plans of the sweeps that the test runs."""
-    made, plan = [], planning.plan
-    monkeypatch.setattr(planning, "plan", lambda *args: made.append(plan(*args)) or made[-1])
-    return made
 
 
 def assert_sweep_equals_vmap(algorithm, problem, hyper, **options):

@@ -200,3 +200,21 @@ def test_a_faint_growing_mode_is_found_at_any_step_size():
     ]
     assert rates[0] > 0
     np.testing.assert_allclose(rates, rates[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "verdicts"),
+    [([1, 1], (False, False)), ([1, -1], (True, False)), ([0, 0], (True, True))],
+)
+def test_weights_that_drift_or_wander_for_ever_are_not_stable(rewards, verdicts):
+    half = [[0.5, 0.5]]
+    problem = problems.from_arrays(np.ones((1, 2, 1)), [rewards], 0.9, half, half, [[1]], 0)
+    adder = gtd.from_parts("adder", theta=lambda params, state, t, e: t.reward * e.vector)
+    found = exact.stability(adder, ALPHA, problem)
+    assert (found.mean_stable, found.mean_square_stable) == verdicts
+
+
+def test_a_mode_is_found_whatever_the_units_of_its_feature():
+    arrays = mdp_arrays()
+    problem = problems.from_arrays(**arrays | {"features": arrays["features"] * [1, 1e-4, 1e3]})
+    assert np.count_nonzero(exact.stability(gtd.td, ALPHA, problem).eigenvalues) == 3

@@ -75,6 +75,30 @@ def test_foreign_damaged_and_newer_files_are_refused(tmp_path):
         gtd.load(path)
 
 
+def test_no_damage_is_read_as_other_numbers(tmp_path):
+    gtd.save(run(), path := tmp_path / "gq.nc")
+    whole = path.read_bytes()
+    zeroed = [whole[:at] + bytes(512) + whole[at + 512 :] for at in range(0, len(whole), 512)]
+    flipped = [
+        whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in range(0, len(whole), 97)
+    ]
+    for content in {*zeroed, *flipped, whole[:-1], whole[:-79], whole + b"0"} - {whole}:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="damaged"):
+            gtd.load(path)
+
+
+def test_any_names_are_saved_and_checkpointed(tmp_path):
+    problems = gtd.problem_grid(lambda **own: walk(target=own["π / μ"]), **{"π / μ": [0.1, 0.2]})
+    metrics = dict.fromkeys(["error/step", " padded ", "a\nb", ".", "θ"], "rmspbe")
+    arguments = {"seeds": 1, "steps": 5, "metrics": metrics, "checkpoint": tmp_path / "work"}
+    result = sweep(gtd.td, problems, {"alpha": 0.1}, **arguments)
+    xr.testing.assert_identical(sweep(gtd.td, problems, {"alpha": 0.1}, **arguments), result)
+    gtd.save({"all": result, "one": result.isel({"π / μ": 0})}, tmp_path / "names.nc")
+    xr.testing.assert_identical(gtd.load(tmp_path / "names.nc")["all"], result)
+    xr.testing.assert_identical(gtd.load(tmp_path / "names.nc")["one"], result.isel({"π / μ": 0}))
+
+
 def test_format_1_opens_whole():
     """These files are never written again: every later release must pass this test."""
     single, named = gtd.load(DATA / "format_1.nc"), gtd.load(DATA / "format_1_named.nc")

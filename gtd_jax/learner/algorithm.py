@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, Self, cast
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.eligibility import Values
-from gtd_jax.learner.params import Hyper, ParamsType, declarations
+from gtd_jax.learner.params import Hyper, declarations
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.types import Array, Weights
 
@@ -42,7 +42,7 @@ class Algorithm:
     """
 
     name: str
-    params: ParamsType
+    params: type[Any]
     init: Callable[[Any, Any], Any]
     update: Callable[[Any, Any, Transition], Any]
     values: Values = "both"
@@ -71,7 +71,7 @@ class Algorithm:
     @property
     def hyper(self) -> dict[str, Hyper]:
         """What each hyper-parameter is declared to be."""
-        return declarations(cast(type, self.params))
+        return declarations(self.params)
 
     def alias(self, name: str, label: str = "") -> Self:
         """The same functions under another name and label."""

@@ -25,18 +25,6 @@ class Params(Protocol):
     def __getattr__(self, name: str) -> Array: ...
 
 
-class ParamsType(Protocol):
-    """A NamedTuple class with a field per hyper-parameter."""
-
-    @property
-    def _fields(self) -> tuple[str, ...]: ...
-
-    @property
-    def _field_defaults(self) -> Mapping[str, object]: ...
-
-    def __call__(self, *args: Any, **keywords: Any) -> Any: ...
-
-
 class _Default(enum.Enum):
     REQUIRED = "required"
 
@@ -113,21 +101,17 @@ def fraction(default: object) -> Hyper:
     return Hyper(default, at_least=0, at_most=1)
 
 
-def hyperparameters(*required: str, **declared: Declaration) -> ParamsType:
+def hyperparameters(*required: str, **declared: Declaration) -> type[Any]:
     """A NamedTuple type that checks its keywords: `hyperparameters("alpha", eta=1.0)`."""
     return extended(_params_type(tuple((name, _Undeclared()) for name in required)), declared)
 
 
 def extended(
-    params: ParamsType, more: Mapping[str, Declaration], without: Iterable[str] = ()
-) -> ParamsType:
+    params: type[Any], more: Mapping[str, Declaration], without: Iterable[str] = ()
+) -> type[Any]:
     """The type `params` with further hyper-parameters, or with new defaults for its own."""
     dropped = set(without)
-    known = {
-        name: own
-        for name, own in declarations(typing.cast(type, params)).items()
-        if name not in dropped
-    }
+    known = {name: own for name, own in declarations(params).items() if name not in dropped}
     for name, own in more.items():
         if not isinstance(own, Hyper):
             own = dataclasses.replace(known.get(name, _Undeclared()), default=own)
@@ -138,7 +122,7 @@ def extended(
 
 
 @functools.cache
-def _params_type(declared: tuple[tuple[str, Hyper], ...]) -> ParamsType:
+def _params_type(declared: tuple[tuple[str, Hyper], ...]) -> type[Any]:
     defaults = [own.default for _, own in declared if not own.required]
     base = collections.namedtuple("Params", dict(declared), defaults=defaults)  # type: ignore[misc]
 
@@ -151,11 +135,11 @@ def _params_type(declared: tuple[tuple[str, Hyper], ...]) -> ParamsType:
         return base.__new__(cls, *args, **keywords)
 
     hints = {name: Annotated[float, own] for name, own in declared}
-    return type("Params", (base,), {"__new__": new, "__slots__": (), "__annotations__": hints})  # type: ignore[return-value]
+    return type("Params", (base,), {"__new__": new, "__slots__": (), "__annotations__": hints})
 
 
 @functools.lru_cache(maxsize=512)
-def declarations(params: type) -> dict[str, Hyper]:
+def declarations(params: type[Any]) -> dict[str, Hyper]:
     """What the annotations of a NamedTuple class declare, with its defaults."""
     hints: dict[str, object] = {}
     for owner in reversed(params.__mro__):
@@ -164,13 +148,12 @@ def declarations(params: type) -> dict[str, Hyper]:
             with contextlib.suppress(NameError):  # a name that only a type checker imports
                 holder = types.SimpleNamespace(__annotations__={name: hint})
                 hints |= typing.get_type_hints(holder, scope, include_extras=True)
-    fields = typing.cast(ParamsType, params)
     return {
         name: dataclasses.replace(
             _declared_by(hints.get(name)),
-            default=fields._field_defaults.get(name, _Default.REQUIRED),
+            default=params._field_defaults.get(name, _Default.REQUIRED),
         )
-        for name in fields._fields
+        for name in params._fields
     }
 
 
@@ -182,7 +165,7 @@ def _declared_by(hint: object) -> Hyper:
     return own or _Undeclared()
 
 
-def check_names(params: ParamsType, names: Iterable[str], owner: str) -> None:
+def check_names(params: type[Any], names: Iterable[str], owner: str) -> None:
     """Refuse hyper-parameters that the type `params` lacks, and the absence of required ones."""
     names = list(names)
     takes = f"{owner} takes {', '.join(params._fields)}"
@@ -194,6 +177,6 @@ def check_names(params: ParamsType, names: Iterable[str], owner: str) -> None:
             raise ValueError(f"missing hyper-parameter {name!r}: {takes}")
 
 
-def build(params: ParamsType, values: Mapping[str, object]) -> Params:
+def build(params: type[Any], values: Mapping[str, object]) -> Params:
     """One setting from values that were checked before, and may by now be traced."""
-    return params._make(values[name] for name in params._fields)  # type: ignore[attr-defined]
+    return params._make(values[name] for name in params._fields)

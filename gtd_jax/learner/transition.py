@@ -121,7 +121,7 @@ class Transition:
 
     def replace(self, **changes: Unpack[_Changes]) -> "Transition":
         """A copy with some fields changed."""
-        return Transition(**(self.given | changes))
+        return Transition(**self.given | dict[str, Any](changes))
 
     def check_single(self, theta: Weights) -> None:
         """Refuse a stack of transitions, or features that do not match the weights `theta`."""

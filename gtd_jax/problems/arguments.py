@@ -37,13 +37,13 @@ def feature_table(features: FeatureTable, *leading: tuple[int, ...]) -> Features
         values = inputs.shaped(
             "features", inputs.numbers("features", features.values), indices.shape
         )
-        features = Sparse(indices, values, features.size)
+        table: Features = Sparse(indices, values, features.size)
     else:
-        features = inputs.numbers("features", features)
-    if features.shape[:-1] not in leading or not features.shape[-1]:
+        table = inputs.numbers("features", features)
+    if table.shape[:-1] not in leading or not table.shape[-1]:
         expected = " or ".join(f"({', '.join(map(str, shape))}, n)" for shape in leading)
-        raise ValueError(f"features has shape {features.shape}, but must have shape {expected}")
-    return features
+        raise ValueError(f"features has shape {table.shape}, but must have shape {expected}")
+    return table
 
 
 def starting_weights(initial_weights: Numbers | None, size: int) -> np.ndarray:

@@ -43,7 +43,7 @@ def pytree(cls: type[T]) -> type[T]:
 class Step(NamedTuple):
     """What `Problem.step` returns. After an episode's end, `state` is the next one's first."""
 
-    state: Tree
+    state: Any
     transition: Transition
     episode_end: Flag
 

@@ -7,8 +7,9 @@ import numpy as np
 import xarray as xr
 
 from gtd_jax.results.datasets import record_of, with_record
-from gtd_jax.results.record import Axis, Json, Record, named_differences
+from gtd_jax.results.record import Axis, Json, Record, Topic, named_differences
 
+_MUST_AGREE: list[Topic] = ["name", "code", "problems", "fixed", "length", "measurement"]
 _ROUNDING = 1e-3
 
 
@@ -18,7 +19,9 @@ def merge(*results: xr.Dataset | Sequence[xr.Dataset]) -> xr.Dataset:
     Together they must fill a whole grid, since a missing cell has no honest value. Where they
     overlap, they must agree. Axes keep the order in which their values first appear.
     """
-    parts = [part for own in results for part in (own if isinstance(own, list | tuple) else [own])]
+    parts: list[xr.Dataset] = []
+    for own in results:
+        parts += own if isinstance(own, Sequence) else [own]
     if not parts:
         raise ValueError("there are no results to merge")
     first, records = parts[0], [record_of(part) for part in parts]
@@ -26,8 +29,7 @@ def merge(*results: xr.Dataset | Sequence[xr.Dataset]) -> xr.Dataset:
     for number, (part, record) in enumerate(zip(parts, records, strict=True)):
         found = named_differences(_layout(first, axes), _layout(part, axes))
         for earlier in records[:number]:
-            topics = "name", "code", "problems", "fixed", "length", "measurement"
-            found = earlier.differences(record, *topics) + found
+            found = earlier.differences(record, *_MUST_AGREE) + found
         if found:
             raise ValueError(
                 f"cannot merge results that differ in {'; '.join(dict.fromkeys(found))}"

@@ -34,9 +34,9 @@ def save(result: xr.Dataset | Mapping[str, xr.Dataset], path: str | os.PathLike[
         and result
         and all(isinstance(k, str) and isinstance(v, xr.Dataset) for k, v in result.items())
     ):
-        names = {name: name if name.isidentifier() else f"{i}" for i, name in enumerate(result)}
+        names = {k: k if k.isidentifier() else f"{i}" for i, k in enumerate(map(str, result))}
         groups = {"/": xr.Dataset(attrs={_VERSION: FORMAT, _RESULTS: json.dumps(names)})}
-        groups |= {group: result[name] for name, group in names.items()}
+        groups |= zip(names.values(), result.values(), strict=True)
     else:
         raise ValueError(f"result must be a Dataset or a dict of them by name, got {type(result)}")
     # HDF5 handles a full disk badly, so it writes to memory, and the file is written plainly.

@@ -17,6 +17,7 @@ from gtd_jax.running.job import Job, Schedule
 from gtd_jax.running.options import Options
 from gtd_jax.running.probing import Findings
 from gtd_jax.sweeping.settings import Batch, Settings
+from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import signature
 from gtd_jax.tracing.types import Array
 
@@ -60,7 +61,7 @@ class Study:
     def __post_init__(self) -> None:
         shown = (p.member(0) if isinstance(p, Family) else p for p in self.grid.problems)
         kept = max(np.size(problem.initial_weights) for problem in shown) if self.weights else 0
-        self.options.check_fits(self.runs, kept * jnp.result_type(float).itemsize)
+        self.options.check_fits(self.runs, kept * (8 if flags.x64() else 4))
 
     @property
     def shape(self) -> tuple[int, ...]:

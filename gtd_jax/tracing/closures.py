@@ -24,4 +24,4 @@ def detached(
         return function(*args, **kwargs)
     closed, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
     copies = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
-    return jax.tree.structure(shapes).unflatten(jax.core.eval_jaxpr(closed.jaxpr, copies))
+    return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(closed.jaxpr, copies))

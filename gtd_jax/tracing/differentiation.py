@@ -1,11 +1,13 @@
 """Derivatives where JAX's own would fail, or be NaN for no good reason."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import jaxpr_as_fun
 from jax.flatten_util import ravel_pytree
 
 from gtd_jax.tracing.types import Array
@@ -17,12 +19,22 @@ def _open_closure(function: Callable[..., T], *args: Array) -> tuple[Callable[..
     """A function that takes what `function` closes over before its arguments, and those arrays."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
 
-    def flat(*inputs: Array) -> T:
-        count = len(closed.consts)
-        outputs = jax.core.eval_jaxpr(closed.jaxpr, inputs[:count], *inputs[count:])
-        return jax.tree.structure(shapes).unflatten(outputs)
+    consts, structure = list(closed.consts), jax.tree.structure(shapes)
+    # Traced once more with those as arguments, so that what outlives this trace holds no tracer.
+    opened = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(consts, *args)
+    return lambda *inputs: jax.tree.unflatten(structure, jaxpr_as_fun(opened)(*inputs)), consts
 
-    return flat, list(closed.consts)
+
+def _batched_alike(function: Callable[..., T]) -> Callable[..., T]:
+    """Under `vmap`, a custom derivative fails if it has a batch axis that its result lacks."""
+
+    def tied(*inputs: Array) -> T:
+        never = jnp.array(
+            [(x.ravel()[:0] != x.ravel()[:0]).any() for x in map(jnp.asarray, inputs)]
+        )
+        return jax.tree.map(lambda x: jnp.where(never.any(), x, x), function(*inputs))
+
+    return tied
 
 
 def call_isolated(function: Callable[[], T], failed: Callable[[T], Array], by_columns: bool) -> T:
@@ -37,9 +49,10 @@ def call_isolated(function: Callable[[], T], failed: Callable[[T], Array], by_co
             loop of unknown length, which JAX can only differentiate forwards.
     """
     flat, closed_over = _open_closure(function)
+    tied = _batched_alike(flat)
 
     def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[T, T]:
-        result = flat(*primals)
+        result = tied(*primals)
         varied = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
         point, unravel = ravel_pytree({i: primals[i] for i in varied})
 
@@ -66,7 +79,7 @@ def call_isolated(function: Callable[[], T], failed: Callable[[T], Array], by_co
             change = along(direction)
         return result, jax.tree.map(masked, change)
 
-    wrapped = jax.custom_jvp(flat)
+    wrapped = jax.custom_jvp(tied)
     wrapped.defjvp(jvp, symbolic_zeros=True)
     return wrapped(*closed_over)
 

@@ -48,7 +48,9 @@ def cast(tree: T, dtypes: Sequence[DTypeLike]) -> T:
     """The tree with one of `dtypes` for each leaf."""
     leaves, structure = jax.tree.flatten(tree)
     pairs = zip(leaves, dtypes, strict=True)
-    return structure.unflatten(x if is_key(x) else jnp.asarray(x, dtype) for x, dtype in pairs)
+    return jax.tree.unflatten(
+        structure, [x if is_key(x) else jnp.asarray(x, dtype) for x, dtype in pairs]
+    )
 
 
 def settled(step: Callable[[T], T], start: T) -> T:

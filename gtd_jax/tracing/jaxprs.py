@@ -13,7 +13,7 @@ _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoin
 
 def opened(closed: Jaxpr | ClosedJaxpr) -> tuple[Jaxpr, Sequence[Array]]:
     """A jaxpr and its constants."""
-    return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())  # type: ignore[return-value]
+    return (closed.jaxpr, closed.consts) if isinstance(closed, ClosedJaxpr) else (closed, ())
 
 
 def shape_of(var: Var | Literal) -> jax.ShapeDtypeStruct:

@@ -103,28 +103,27 @@ def build(
 ) -> FiniteProblem:
     """Check the policies and features, and work out the model. `unused` rows are never acted in."""
     states, actions = outcomes.probability.shape[:2]
-    behaviour, target = (
-        policy_table(name, own, (states, actions), unused, available)
-        for name, own in {"behaviour": behaviour, "target": target}.items()
-    )
+    mu = policy_table("behaviour", behaviour, (states, actions), unused, available)
+    pi = policy_table("target", target, (states, actions), unused, available)
     inputs.refuse("start", start, (start > 0) & unused, "must be 0 in terminal states")
     features = feature_table(features, (states,), (states, actions))
-    initial_weights = starting_weights(initial_weights, features.shape[-1])
+    theta = starting_weights(initial_weights, features.shape[-1])
+    emphasis = mask = None
     if interest is not None:
-        interest = inputs.shaped("interest", inputs.non_negative("interest", interest), (states,))
+        emphasis = inputs.shaped("interest", inputs.non_negative("interest", interest), (states,))
     if active is not None:
-        active = inputs.shaped("active", inputs.flags("active", active), (states,))
+        mask = inputs.shaped("active", inputs.flags("active", active), (states,))
     if time_limit is not None:
         time_limit = inputs.count("time_limit", time_limit)
     columns, by_action = _columns(features), features.ndim == 3
     check_size(states, actions, len(columns) * (actions if by_action else 1))
 
     going_on = _by_successor(outcomes, outcomes.probability * ~outcomes.terminal)
-    moves = np.einsum("sa,sat->st", behaviour, going_on)
-    ends = np.einsum("sa,sak->s", behaviour, outcomes.probability * outcomes.terminal)
-    learns = np.ones(states, bool) if active is None else active
+    moves = np.einsum("sa,sat->st", mu, going_on)
+    ends = np.einsum("sa,sak->s", mu, outcomes.probability * outcomes.terminal)
+    learns = np.ones(states, bool) if mask is None else mask
     learning = markov.reachable(moves > 0, start > 0) & learns
-    _check_coverage(behaviour, target, learning)
+    _check_coverage(mu, pi, learning)
     visitation = markov.visit_frequencies(moves, ends, start, time_limit) * learns
     if not visitation.any():
         raise ValueError("active must include a state that the behaviour policy keeps visiting")
@@ -132,43 +131,43 @@ def build(
 
     reward = (outcomes.probability * outcomes.reward).sum(axis=-1)
     discounted = _by_successor(outcomes, outcomes.probability * outcomes.discount)
-    values = _values(discounted, reward, target, by_action)
-    target_policy, phi = _policy(target, features), _rows(features, columns)
-    learned = (visitation > 0)[:, None] & ((behaviour if by_action else target) > 0)
+    values = _values(discounted, reward, pi, by_action)
+    target_policy, phi = _policy(pi, features), _rows(features, columns)
+    learned = (visitation > 0)[:, None] & ((mu if by_action else pi) > 0)
     if by_action:
-        visitation = visitation[:, None] * behaviour
+        visitation = visitation[:, None] * mu
         state_phi = _rows(target_policy.features, columns)
         values = values if available is None else np.where(available, values, -np.inf)
     else:
-        discounted, reward = np.einsum("sa,sat->st", target, discounted), (target * reward).sum(1)
+        discounted, reward = np.einsum("sa,sat->st", pi, discounted), (pi * reward).sum(1)
         state_phi = phi
     visits, size = visitation.ravel(), features.shape[-1]
     errors = {}
     if np.isfinite(values[visitation > 0]).all():
         next_phi = discounted.reshape(-1, states) @ state_phi
         errors = exact_errors(visits, phi, next_phi, reward.ravel(), values.ravel())
-    scales = outcomes.reward[learned], phi[visits > 0] @ initial_weights[columns]
+    scales = outcomes.reward[learned], phi[visits > 0] @ theta[columns]
 
-    definition = [outcomes, behaviour, target, features, start, initial_weights, interest, active]
+    definition = [outcomes, mu, pi, features, start, theta, emphasis, mask]
     return FiniteProblem(
         outcomes=outcomes,
-        behaviour=_policy(behaviour, features),
+        behaviour=_policy(mu, features),
         target=target_policy,
-        ratio=learns[:, None] * target / np.where(behaviour > 0, behaviour, np.inf),
+        ratio=learns[:, None] * pi / np.where(mu > 0, mu, np.inf),
         features=features,
         start=start,
         start_tails=tails(start),
-        interest=interest,
-        active=active,
+        interest=emphasis,
+        active=mask,
         available=available,
         visitation=visitation,
         exact_values=values,
         mean_start_features=np.bincount(columns, start @ state_phi, size),
-        initial_weights=initial_weights,
+        initial_weights=theta,
         errors={name: on_columns(own, columns, size) for name, own in errors.items()},
         value_scale=max(np.abs(own).max() for own in scales),
-        off_policy=(np.abs(target - behaviour)[learning] > 1e-7).any(),
-        varied_interest=np.bool_(interest is not None and (interest[learning] != 1).any()),
+        off_policy=(np.abs(pi - mu)[learning] > 1e-7).any(),
+        varied_interest=np.bool_(emphasis is not None and (emphasis[learning] != 1).any()),
         values="action" if by_action else "state",
         episodic=time_limit is not None or markov.always_ends(moves, ends, start),
         time_limit=time_limit,

@@ -30,7 +30,7 @@ class Log:
         inputs.refuse(name, column, bad, rule, rows=self.numbers)
 
     def with_rows(self, **changes: Tree) -> "Log":
-        return dataclasses.replace(self, rows=self.rows._replace(**changes))  # type: ignore[arg-type]
+        return dataclasses.replace(self, rows=self.rows._replace(**changes))
 
     def only(self, kept: np.ndarray) -> "Log":
         return Log(jax.tree.map(lambda x: x[kept], self.rows), self.numbers[kept], self.starts)
@@ -127,7 +127,7 @@ def _observations(
             raise ValueError("starts must hold one or more observations, and no empty ones")
         others["starts"] = first.values
     for name, own in others.items():
-        if jax.tree.structure(own) != jax.tree.structure(seen):
+        if len({jax.tree.structure(own), jax.tree.structure(seen)}) > 1:
             raise ValueError(f"{name} must have the same keys as observations")
 
     def alike(seen: np.ndarray, *rest: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -145,7 +145,7 @@ def _observations(
 
     leaves = zip(*map(jax.tree.leaves, (seen, *others.values())), strict=True)
     trees = zip(*(alike(*own) for own in leaves), strict=True)
-    seen, after, *rest = (jax.tree.structure(seen).unflatten(own) for own in trees)
+    seen, after, *rest = (jax.tree.unflatten(jax.tree.structure(seen), own) for own in trees)
     return seen, after, rest[0] if rest else None
 
 

@@ -89,13 +89,15 @@ class Question:
     def __post_init__(self) -> None:
         self.discount = inputs.fraction("discount", self.discount)
         inputs.function("features", self.features)
-        readers = dict.fromkeys(
-            ("time_limit", "samples", "rollouts_per_state", "horizon"), inputs.count
-        )
-        readers |= {"behaviour": inputs.function, "target": inputs.function}
-        for name, read in (readers | {"initial_weights": inputs.numbers}).items():
+        for name in ("time_limit", "samples", "rollouts_per_state", "horizon"):
             if (value := getattr(self, name)) is not None:
-                setattr(self, name, read(name, value))
+                setattr(self, name, inputs.count(name, value))
+        self.behaviour = (
+            None if self.behaviour is None else inputs.function("behaviour", self.behaviour)
+        )
+        self.target = None if self.target is None else inputs.function("target", self.target)
+        if self.initial_weights is not None:
+            self.initial_weights = inputs.numbers("initial_weights", self.initial_weights)
 
     def simulator(self, env: Environment) -> Simulator:
         actions = inputs.count("env.num_actions", env.num_actions)

@@ -12,7 +12,7 @@ from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.acting import ACTION, Position
 from gtd_jax.problems.sampling import draw_from, noise
 from gtd_jax.problems.simulated.simulator import Place, SimulatedProblem
-from gtd_jax.tracing.types import Array, Tree, Words
+from gtd_jax.tracing.types import Array, Words
 
 STREAMS = 100
 NEGLIGIBLE = 1e-4  # a rollout stops once the product of its discounts is below this
@@ -42,10 +42,10 @@ def held_out(problem: SimulatedProblem, per_stream: int, gap: int) -> Samples:
     def stream(number: Array) -> Samples:
         words_of = functools.partial(_words, problem, _SAMPLE_KEYS, number)
 
-        def skip(step: Array, position: Position) -> Tree:
+        def skip(step: Array, position: Position) -> Position:
             return problem.advance(words_of(step), position).state
 
-        def sample(position: Position, first: Array) -> tuple[Tree, Samples]:
+        def sample(position: Position, first: Array) -> tuple[Position, Samples]:
             chosen = first + (number + first // gap) % gap
             position = lax.fori_loop(first, chosen, skip, position)
             words, (behaviour, target) = words_of(chosen), problem.policies(position.place)

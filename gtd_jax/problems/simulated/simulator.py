@@ -42,7 +42,7 @@ def in_32_bits(value: T) -> T:
     A copy is also new to JAX, which would answer for a jitted method with its old trace.
     """
     if isinstance(value, jax.Array) and value.dtype.name in ("float64", "int64"):
-        return value.astype(value.dtype.name.replace("64", "32"))
+        return cast(value, [value.dtype.name.replace("64", "32")])
     is_environment = all(callable(getattr(type(value), name, None)) for name in ("reset", "step"))
     if not (is_environment and hasattr(value, "__dict__")) or inspect.isclass(value):
         return value

@@ -62,8 +62,8 @@ def map_lanes(
 def _evaluate(closed: Jaxpr | ClosedJaxpr, inputs: Sequence[Value], lanes: _Lanes) -> list[Value]:
     jaxpr, constants = opened(closed)
     known = dict(zip(jaxpr.invars, inputs, strict=True))
-    for var, constant in zip(jaxpr.constvars, constants, strict=True):
-        known[var] = Value(constant, False)
+    for name, constant in zip(jaxpr.constvars, constants, strict=True):
+        known[name] = Value(constant, False)
 
     def read(var: Var | Literal) -> Value:
         return Value(var.val, False) if isinstance(var, Literal) else known[var]

@@ -1,0 +1,100 @@
+"""Errors depend neither on the features' units nor on whether they are sparse."""
+
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gtd_jax as gtd
+from gtd_jax.errors import estimates
+from tests.helpers import mdp_arrays, near, random_stream, replay
+
+UNITS = np.array([1e-8, 1, 1e8])
+
+
+def test_exact_errors_and_the_fixed_point_keep_their_rank(x64):
+    arrays = mdp_arrays()
+    plain = gtd.problems.from_arrays(**arrays)
+    scaled = gtd.problems.from_arrays(**arrays | {"features": arrays["features"] * UNITS})
+    for problem in (scaled, gtd.problems.many_predictions([scaled])):
+        theta = np.broadcast_to(1 / UNITS, problem.initial_weights.shape)
+        assert gtd.metrics.rmspbe(problem, theta) == near(gtd.metrics.rmspbe(plain, np.ones(3)))
+        np.testing.assert_allclose((problem.td_fixed_point * UNITS).ravel(), plain.td_fixed_point)
+
+
+def test_dependent_features_give_the_shortest_fixed_point():
+    arrays = mdp_arrays()
+    arrays["features"][:, 2] = 1000 * arrays["features"][:, 0]
+    theta = gtd.problems.from_arrays(**arrays).td_fixed_point
+    assert theta[2] == near(1000 * theta[0])
+
+
+@pytest.mark.parametrize("features", [3, 60], ids=["more samples", "more features"])
+def test_estimates_match_their_definition_in_any_units_and_when_sparse(features, x64):
+    rng, t = np.random.default_rng(0), random_stream()
+    units, theta = rng.choice([1e-6, 1, 1e6], features), rng.normal(size=features)
+    phi, following = (
+        gtd.Sparse(rng.integers(features, size=(40, 4)), rng.normal(size=(40, 4)), features)
+        for _ in "ab"
+    )
+    x = np.asarray(phi.dense())
+    update = x.T @ (t.rho * (t.reward + t.discount * (following @ theta) - phi @ theta)) / 40
+    expected = update @ np.linalg.pinv(x.T @ x / 40, rtol=1e-10) @ update
+    scaled = [
+        gtd.Sparse(own.indices, own.values * units[own.indices], features)
+        for own in (phi, following)
+    ]
+    for own in (scaled, [own.dense() for own in scaled]):
+        errors = estimates.projected_estimates(t.replace(phi=own[0], next_phi=own[1]))
+        assert errors["rmspbe"](theta / units) == near(expected)
+        assert errors["neu"](theta / units) == near(np.sum((update * units) ** 2))
+
+
+def test_sparse_features_never_become_dense():
+    rng, size = np.random.default_rng(0), 2**20
+    phi = gtd.Sparse(rng.integers(size, size=(400, 8)), np.ones((400, 8)), size)
+    t = gtd.Transition(phi=phi, next_phi=phi, reward=np.ones(400), discount=0.5)
+    table = jax.tree.map(lambda leaf: leaf[:40], phi)
+    tracemalloc.start()
+    errors = estimates.projected_estimates(t) | {
+        "rmsve": estimates.value_estimate(phi, np.full(400, 2))
+    }
+    problem = gtd.problems.from_arrays(
+        **mdp_arrays(states=40, features=table, rewards=1, discount=0.5)
+    )
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 * 8 * size  # a dense row for each of the 40 states would be twice this
+    for name, at_zero in {"rmspbe": 1, "rmsve": 4}.items():
+        for error in (errors[name], problem.error(name)):
+            assert [error(jnp.zeros(size)), error(jnp.full(size, 0.25))] == pytest.approx(
+                [at_zero, 0], abs=1e-5
+            )
+    np.testing.assert_allclose(table @ problem.td_fixed_point, 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("ridge", "largest"), [(1e-6, 1), (1e-12, 1), (0.01, 1e9)])
+def test_lstd_in_float32_predicts_what_a_float64_solve_does(ridge, largest):
+    rng = np.random.default_rng(0)
+    tiles = gtd.features.dense(gtd.features.tile_coding([-3, -3], [3, 3], tiles=3, tilings=6))
+    phi = np.float64(
+        gtd.features.table(tiles, np.sin(rng.normal(size=(2001, 2)).cumsum(0) / 3) * 3)
+    )
+    phi *= np.float32(np.geomspace(1, largest, 54))
+    t = gtd.Transition(
+        phi=phi[:-1], next_phi=phi[1:], reward=np.ones(2000), discount=np.full(2000, 0.875)
+    )
+    theta = replay(gtd.lstd, gtd.lstd.params(ridge=ridge), np.zeros(54, np.float32), t).theta
+    np.testing.assert_allclose(phi @ np.float64(theta), 8, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    "make", [gtd.features.tile_coding, gtd.features.fourier, gtd.features.radial_basis]
+)
+def test_bounds_that_tell_no_observations_apart_are_refused(make):
+    with pytest.raises(ValueError, match=r"no bound.*low\[1\]"):
+        make([-1, np.finfo(np.float32).min], [1, 1])
+    with pytest.raises(ValueError, match="too close"):
+        make([1e9], [1e9 + 1])

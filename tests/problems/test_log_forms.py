@@ -1,0 +1,135 @@
+"""Tables and columns as people have them give the log that clean ones do."""
+
+import io
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import gtd_jax as gtd
+from gtd_jax.learner.sparse import densify
+from gtd_jax.problems import from_log
+from tests.helpers import near, run
+
+STAGE = np.tile([0, 1], 10)  # two steps an episode; the second pays 1
+CLEAN = {
+    "observations": STAGE,
+    "actions": 0 * STAGE,
+    "rewards": STAGE,
+    "next_observations": np.ones(20, int),
+    "terminated": STAGE == 1,
+    "behaviour_prob": np.ones(20),
+}
+QUESTION = {"target": [[1.0]] * 2, "features": np.eye(2), "discount": 0.5}
+HEADER = "Episode, OBSERVATIONS,Actions , Rewards,Next  Observations,terminated,Behaviour-Prob,"
+
+
+def csv(header=HEADER, damage=None, **options):
+    lines = [
+        f"e{i // 2}, {s}, 0, {s}.0,{' ' if s else 1}, {bool(s)}, 1," for i, s in enumerate(STAGE)
+    ]
+    lines[5:5] = [",,,,,,,", " , , , , , , , "]
+    if damage:
+        lines[13] = lines[13].replace("1.0", damage)
+    return pd.read_csv(io.StringIO("\n".join([header, *lines, ",,,,,,,"])), **options)
+
+
+def stream(log):
+    return densify(gtd.experience(log, jax.random.key(0), steps=4)[0])
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        csv,
+        lambda: csv(dtype=str),
+        lambda: csv().convert_dtypes(),
+        lambda: csv().to_dict("records"),
+        lambda: pd.DataFrame(CLEAN).to_records(),
+        lambda: CLEAN | {"next_observations": [1, None] * 10, "next_actions": STAGE},
+        lambda: CLEAN | {"next_observations": [1, -1] * 10, "behaviour_prob": 1},
+    ],
+)
+def test_tables(table):
+    assert from_log(table(), **QUESTION).identity == from_log(**CLEAN, **QUESTION).identity
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda: from_log(csv(HEADER.replace("Rewards", "Reward")), **QUESTION),
+            "' Reward' is nearly 'rewards'",
+        ),
+        (lambda: from_log(csv(HEADER + "Truncation"), **QUESTION), "'Truncation' is nearly"),
+        (lambda: from_log(csv(HEADER + "rewards"), **QUESTION), "rewards is given twice"),
+        (lambda: from_log(csv(), rewards=STAGE, **QUESTION), "rewards is given twice"),
+        (
+            lambda: from_log(csv(HEADER.replace("terminated", "done")), **QUESTION),
+            "lacks the column terminated",
+        ),
+        (lambda: from_log(csv(damage="n.a."), **QUESTION), "rewards.*row 13 holds ' n.a.'"),
+        (lambda: from_log(csv(damage=" "), **QUESTION), r"rewards\[13\]"),
+        (lambda: from_log(csv(damage="inf"), **QUESTION), r"rewards\[13\] is inf"),
+        (lambda: from_log("log.csv", **QUESTION), "read_csv"),
+        (lambda: from_log(CLEAN, truncated=True, **QUESTION), "starts="),
+        (
+            lambda: from_log(CLEAN, **QUESTION | {"features": gtd.features.state_aggregation([0])}),
+            "row 0.*groups",
+        ),
+        (lambda: from_log(CLEAN, features=np.eye(2)[:, None], discount=1), "without a target"),
+    ],
+)
+def test_refusals(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def in_numpy(position):
+    return np.eye(2)[np.digitize(position, [1.0])]
+
+
+@pytest.mark.parametrize(
+    ("seen", "following", "features"),
+    [
+        (STAGE + 0.5, STAGE + 1.5, in_numpy),
+        (STAGE * 1e5, np.full(20, 1e5), lambda x: jnp.array([1 - x * x / 1e10, x / 1e5])),
+        (STAGE * 1.0, STAGE + 1.0, lambda state: jnp.eye(2)[state]),
+        (STAGE * 1.0, STAGE + 1.0, gtd.features.state_aggregation([0, 1])),
+        ([f"[{1 - s}. {s}.]" for s in STAGE], ["[0, 1]", ""] * 10, lambda x: x),
+        (list(np.eye(2)[STAGE]), [np.eye(2)[1], None] * 10, lambda x: x),
+        (
+            {"a": 1 - STAGE, "b": STAGE},
+            {"a": [0, np.nan] * 10, "b": np.ones(20)},
+            lambda x: [x["a"], x["b"]],
+        ),
+        ([{"s": s} for s in STAGE], [{"s": 1}, None] * 10, lambda x: in_numpy(x["s"])),
+    ],
+    ids=["numpy", "whole floats", "index", "groups", "text", "vectors", "dict", "dicts"],
+)
+def test_observations(seen, following, features):
+    columns = CLEAN | {"observations": seen, "next_observations": following}
+    t = stream(from_log(**columns, **QUESTION | {"features": features, "target": lambda x: [1.0]}))
+    np.testing.assert_allclose(t.phi, np.eye(2)[STAGE[:4]], atol=1e-6)
+    np.testing.assert_allclose(t.discount[:, None] * t.next_phi, [[0, 0.5], [0, 0]] * 2, atol=1e-6)
+
+
+def test_without_a_target_the_value_is_that_of_the_logging_policy():
+    log = from_log(**CLEAN | {"behaviour_prob": None}, features=np.eye(2), discount=0.5)
+    assert run(gtd.lstd, {"ridge": 1e-4}, log, steps=20).final["value"] == near(0.5, rel=1e-3)
+
+
+def test_the_rows_of_an_auto_reset_are_no_experience():
+    phase = np.tile([0, 1, 2], 10)[:-1]
+    columns = {"observations": phase, "next_observations": (phase + 1) % 3, "actions": 0 * phase}
+    columns |= {"rewards": phase == 1, "terminated": phase == 1}
+    question = {"features": np.eye(3), "discount": 0.5}
+    with pytest.raises(ValueError, match=r"row 2.*reset_rows=True"):
+        from_log(columns, **question)
+    real = from_log(pd.DataFrame(columns)[phase < 2], **question)
+    assert from_log(columns, reset_rows=True, **question).identity == real.identity
+    assert from_log(columns, reset_rows=False, **question).identity != real.identity
+    same_step = CLEAN | {"next_observations": 1 - STAGE}  # its terminal rows show the next start
+    assert from_log(same_step, **QUESTION).episodes == 8

@@ -1,0 +1,165 @@
+"""Whatever `run` takes, `sweep` takes, with the same numbers."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray as xr
+
+import gtd_jax as gtd
+from tests.helpers import near, needs_gymnax, python, run, sweep, user_algorithm
+
+WALK = gtd.problems.random_walk()
+ALPHAS = {"alpha": [0.05, 0.1, 0.15, 0.2]}
+
+
+def assert_same(algorithm, problem, steps=30, **options):
+    swept = sweep(algorithm, problem, ALPHAS, seeds=2, steps=steps, weights=True, **options)
+    alone = run(algorithm, {"alpha": 0.2}, problem, 1, steps=steps, **options)
+    np.testing.assert_allclose(swept.theta[-1, 1], alone.state.theta, atol=1e-5)
+    assert np.any(alone.state.theta != problem.initial_weights)
+    return swept
+
+
+class Gamble:
+    """Draws numbers, and keeps a key in its state."""
+
+    num_actions = 2
+
+    def reset(self, key):
+        return key, jnp.zeros(2)
+
+    def step(self, key, own, action):
+        own, fresh = jax.random.split(own)
+        return own, jax.random.uniform(fresh, (2,)), jax.random.normal(key, (3,))[2], False, False
+
+
+@pytest.mark.slow
+def test_generated_updates_and_constants():
+    assert "all agree" in python("-m", "tests.sweeping.random_sweeps", "4", "43")
+
+
+def test_a_few_generated_updates_and_constants():
+    assert "all agree" in python("-m", "tests.sweeping.random_sweeps", "0", "2")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"numpy_dtype_promotion": "strict", "numpy_rank_promotion": "raise", "debug_nans": True},
+        {"default_prng_impl": "rbg", "legacy_prng_key": "error", "threefry_partitionable": False},
+        {"enable_checks": True, "check_tracer_leaks": True, "enable_x64": True},
+    ],
+    ids=lambda settings: "-".join(settings),
+)
+def test_jax_flags(settings):
+    with contextlib.ExitStack() as stack:
+        for name, value in settings.items():
+            stack.enter_context(getattr(jax, name)(value))
+        features = gtd.features.tile_coding([0, 0], [1, 1], tiles=2, tilings=2)
+        problem = gtd.problems.from_environment(
+            Gamble(), discount=0.5, features=features, time_limit=5
+        )
+        assert_same(gtd.tdc, problem, metrics="value")
+
+
+def test_without_jit_an_update_sees_values():
+    seen = []
+    algorithm = user_algorithm(lambda delta: seen.append(delta) or delta)
+    with jax.disable_jit():
+        assert_same(algorithm, gtd.problems.boyan_chain(), steps=2)
+    assert any(not isinstance(delta, jax.core.Tracer) for delta in seen)
+
+
+def test_divergence_is_a_result_under_debug_nans():
+    with jax.debug_nans(True):
+        result = sweep(gtd.td, WALK, {"alpha": [0.1, 50, 60, 70]}, seeds=2, steps=300)
+    assert result.diverged.sum() == 6
+
+
+@pytest.mark.parametrize("make", [gtd.features.fourier, gtd.features.radial_basis])
+def test_features_need_no_rank_promotion(make):
+    features = gtd.features.per_action(make([0, 0], [1, 1]), 3)
+    with jax.numpy_rank_promotion("raise"):
+        strict = features(jnp.array([0.3, 0.6]))
+    np.testing.assert_array_equal(strict, features(jnp.array([0.3, 0.6])))
+
+
+class Keyed(NamedTuple):
+    theta: jax.Array
+    key: jax.Array
+
+
+def skip_at_random(params, state, t):
+    key, coin = jax.random.split(state.key)
+    step = params.alpha * jax.random.bernoulli(coin) * t.rho * gtd.td_error(state.theta, t)
+    return Keyed(state.theta + step * t.phi, key)
+
+
+def spend_the_ratio(params, state, t):
+    def spend(own):
+        left, theta = own
+        return left - 1, theta + params.alpha * jnp.minimum(left, 1) * gtd.td_error(
+            theta, t
+        ) * t.phi
+
+    return state._replace(
+        theta=jax.lax.while_loop(lambda own: own[0] > 0, spend, (t.rho, state.theta))[1]
+    )
+
+
+@pytest.mark.parametrize("update", [skip_at_random, spend_the_ratio])
+def test_keys_and_loops_in_a_horde(update):
+    def init(params, theta):
+        return Keyed(theta, jax.random.key(7))
+
+    members = [gtd.problems.random_walk(target=target) for target in (0.3, 0.9)]
+    algorithm = gtd.Algorithm("own", gtd.hyperparameters("alpha"), init, update)
+    assert_same(algorithm, gtd.problems.many_predictions(members))
+
+
+def test_one_switch_turns_the_cpu_tricks_off(plans, monkeypatch):
+    fast = sweep(gtd.td, WALK, ALPHAS, seeds=2, steps=300)
+    monkeypatch.setenv("GTD_JAX_CPU_TRICKS", "0")
+    xr.testing.assert_allclose(sweep(gtd.td, WALK, ALPHAS, seeds=2, steps=300), fast, rtol=1e-4)
+    assert [bool(plan.lanes) for plan in plans] == [True, False]
+    monkeypatch.setenv("GTD_JAX_CPU_TRICKS", "off")
+    with pytest.raises(ValueError, match="0 or 1"):
+        sweep(gtd.td, WALK, ALPHAS, seeds=2, steps=300)
+
+
+@needs_gymnax
+def test_a_wrapped_environment_reaches_an_executor():
+    import gymnax.wrappers
+
+    features = gtd.features.per_action(gtd.features.state_aggregation(range(16)), 4)
+    env = gymnax.wrappers.LogWrapper(gymnax.make("FrozenLake-misc")[0])
+    lake = gtd.problems.from_gymnax(env, discount=0.9, features=features)
+    with ThreadPoolExecutor(1) as pool:
+        remote = sweep(
+            gtd.agents.q_learning, lake, {"alpha": 0.1}, seeds=1, steps=99, executor=pool
+        )
+    alone = run(gtd.agents.q_learning, {"alpha": 0.1}, lake, steps=99)
+    assert remote.episode_length_mean == near(alone.mean["episode_length"])
+
+
+@pytest.mark.parametrize("module", [gtd, jax], ids=["gtd_jax", "jax"])
+@pytest.mark.parametrize("first", [0, 4], ids=["every worker", "a later worker"])
+def test_workers_of_another_version_are_refused(module, first, monkeypatch):
+    class Elsewhere(ThreadPoolExecutor):
+        calls = 0
+
+        def submit(self, *arguments):
+            self.calls += 1
+            with monkeypatch.context() as patch:
+                if self.calls > first:
+                    patch.setattr(module, "__version__", "0.0.1")
+                (future := super().submit(*arguments)).exception()
+            return future
+
+    with Elsewhere(1) as pool, pytest.raises(ValueError, match=f"0.0.1 of {module.__name__},"):
+        sweep(gtd.td, WALK, ALPHAS, seeds=1, steps=5, executor=pool)

@@ -82,4 +82,6 @@ greedy_gq = _with_slow_correction(agent(tdc, target=policies.greedy)).alias(
     "greedy_gq", "Greedy-GQ"
 )
 qrc = agent(tdrc, target=policies.greedy).alias("qrc", "QRC")
-hybrid_greedy_gq = agent(hybrid_gq, target=policies.greedy).alias("hybrid_greedy_gq", "Hybrid-GQ")
+hybrid_greedy_gq = _with_slow_correction(agent(hybrid_gq, target=policies.greedy)).alias(
+    "hybrid_greedy_gq", "Hybrid-GQ"
+)

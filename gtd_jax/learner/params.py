@@ -10,7 +10,7 @@ import math
 import sys
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Annotated, Any, Protocol, TypeAlias
 
 import jax
@@ -138,9 +138,13 @@ def _params_type(declared: tuple[tuple[str, Hyper], ...]) -> type[Any]:
     return type("Params", (base,), {"__new__": new, "__slots__": (), "__annotations__": hints})
 
 
-@functools.lru_cache(maxsize=512)
 def declarations(params: type[Any]) -> dict[str, Hyper]:
     """What the annotations of a NamedTuple class declare, with its defaults."""
+    return _declarations(typing.cast(Hashable, params))
+
+
+@functools.lru_cache(maxsize=512)
+def _declarations(params: type[Any]) -> dict[str, Hyper]:
     hints: dict[str, object] = {}
     for owner in reversed(params.__mro__):
         scope = vars(sys.modules.get(owner.__module__, typing))

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import xarray as xr
 
@@ -36,7 +36,7 @@ def save(result: xr.Dataset | Mapping[str, xr.Dataset], path: str | os.PathLike[
     ):
         names = {k: k if k.isidentifier() else f"{i}" for i, k in enumerate(map(str, result))}
         groups = {"/": xr.Dataset(attrs={_VERSION: FORMAT, _RESULTS: json.dumps(names)})}
-        groups |= zip(names.values(), result.values(), strict=True)
+        groups |= {group: cast(xr.Dataset, result[name]) for name, group in names.items()}
     else:
         raise ValueError(f"result must be a Dataset or a dict of them by name, got {type(result)}")
     # HDF5 handles a full disk badly, so it writes to memory, and the file is written plainly.

@@ -19,7 +19,7 @@ test-newest:
 test-oldest:
 	mkdir -p .venv-oldest
 	sed -n 's/.*"\([a-z0-9]*\)[][a-z0-9]*>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml > .venv-oldest/pins.txt
-	$(MAKE) test PYTHON=python3.11 VENV=.venv-oldest PINS=.venv-oldest/pins.txt
+	$(MAKE) test VENV=.venv-oldest PINS=.venv-oldest/pins.txt
 
 reproduce: $(VENV)/installed
 	$(BIN)/python -m experiments.thesis

@@ -5,6 +5,7 @@ import sys
 import time
 
 import jax.numpy as jnp
+import optax
 import pytest
 import xarray as xr
 
@@ -115,6 +116,24 @@ def test_a_resume_keeps_its_tiles_on_another_number_of_cores(tmp_path, monkeypat
     next(tmp_path.glob("*.piece")).unlink()
     monkeypatch.setattr("gtd_jax.sweeping.workers.cores", lambda: 5)
     xr.testing.assert_identical(small(tmp_path, steps=None, episodes=20), first)
+
+
+def test_an_interrupted_state_of_any_dtype_goes_on(tmp_path, monkeypatch):
+    algorithm, run = gtd.with_optimizer(gtd.td, optax.adam, mu_dtype=jnp.bfloat16), legs.Leg.run
+
+    def one_block_only(leg, at, *rest):
+        return run(leg, at, 0.0) if not at.steps else signal.default_int_handler(0, None)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(legs.Leg, "run", one_block_only)
+        patch.setattr(driver, "_SAVE_SECONDS", 0)
+        with pytest.raises(KeyboardInterrupt):
+            small(tmp_path, algorithm, [0.01], seeds=1, steps=70_000)
+    assert list(tmp_path.glob("*.piece"))
+    resumed, whole = (
+        small(own, algorithm, [0.01], seeds=1, steps=70_000) for own in (tmp_path, None)
+    )
+    xr.testing.assert_identical(resumed, whole)
 
 
 def clipped(limit, name="mine"):

@@ -13,14 +13,20 @@ Result: TypeAlias = xr.Dataset | xr.DataArray
 
 def with_record(result: xr.Dataset, record: Record) -> xr.Dataset:
     """The result with the record's attributes."""
-    return with_marked_seeds(result.assign_attrs(record.attributes()))
+    attributes = record.attributes()
+    return _with_seed_attributes(result.assign_attrs(attributes), attributes)
 
 
 def with_marked_seeds(result: xr.Dataset) -> xr.Dataset:
-    """The seed coordinate carries the record too, since it stays with every variable."""
+    """A result of format 1, with its record on the seeds as well."""
+    return _with_seed_attributes(result, record_of(result).attributes())
+
+
+def _with_seed_attributes(result: xr.Dataset, attributes: dict[str, str | int]) -> xr.Dataset:
+    """The seed coordinate stays with every variable, which the result's attributes do not."""
     if "seed" not in result.coords:
         return result
-    return result.assign_coords(seed=result.seed.assign_attrs(record_of(result).attributes()))
+    return result.assign_coords(seed=result.seed.assign_attrs(attributes))
 
 
 def find_record(values: Result) -> Record | None:

@@ -9,6 +9,7 @@ from jax import lax
 from gtd_jax.learner.sparse import NOT_FINITE
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem
+from gtd_jax.tracing.dtypes import is_float
 from gtd_jax.tracing.types import Array, Flag, Tree, Weights
 
 FACTOR = 1e6
@@ -32,19 +33,25 @@ class Watch(NamedTuple):
     def diverged(self) -> Array:
         return ~(self.excess <= 0)
 
-    def after(self, t: Transition, theta: Weights, live: Flag, weighted: bool) -> "Watch":
-        """`weighted` says that the learner sees no reward whose importance ratio is 0."""
+    def raised_by(self, t: Transition, weighted: bool) -> "Watch":
+        """With room for this reward. `weighted` says that one whose ratio is 0 is never learned."""
+        reward = lax.stop_gradient(jnp.where(t.rho > 0, t.reward, 0) if weighted else t.reward)
+        return self._replace(limit=jnp.maximum(self.limit, FACTOR * jnp.abs(reward)))
+
+    def after(self, t: Transition, theta: Weights, live: Flag) -> "Watch":
+        """Having seen the weights after a step."""
         t, theta = lax.stop_gradient((t, theta))
         prediction = jax.vmap(lambda row: t.phi @ row)(theta) if theta.ndim > 1 else t.phi @ theta
-        reward = jnp.where(t.rho > 0, t.reward, 0) if weighted else t.reward
-        limit = jnp.maximum(self.limit, FACTOR * jnp.abs(reward))
-        excess = jnp.where(live, jnp.max(jnp.abs(prediction) - limit), 0)
+        excess = jnp.max(jnp.abs(prediction) - self.limit)
+        excess = excess if live is True else jnp.where(live, excess, 0)
         unsound = self.unsound
         if unsound is not None:
             given = jax.tree.leaves((t.phi, t.next_phi, t.reward, t.rho))
-            finite = jnp.array([jnp.isfinite(leaf).all() for leaf in given]).all()
+            finite = jnp.isfinite(
+                sum(jnp.sum(0 * leaf) for leaf in given if is_float(jnp.asarray(leaf)))
+            )
             unsound |= ~finite & ~self.diverged & live
-        return Watch(limit, jnp.maximum(self.excess, excess), unsound)
+        return Watch(self.limit, jnp.maximum(self.excess, excess), unsound)
 
 
 def refuse_unsound(unsound: Array | None) -> None:

@@ -104,7 +104,10 @@ def advance(
             episodes = episodes.after(t.reward, ended)
         at_mark = (elapsed == pick(schedule.marks, slot)) & (slot < len(schedule.marks))
 
-        watch = watch.after(t, learner.theta, live, not job.algorithm.ignores_policy)
+        # Otherwise the problem's scale already allows for every reward that can be learned.
+        if job.closed_loop or job.algorithm.ignores_policy or not problem.vetted:
+            watch = watch.raised_by(t, weighted=not job.algorithm.ignores_policy)
+        watch = watch.after(t, learner.theta, live)
         now = Moment(problem, learner.theta, position, episodes)
         tally = tally.add(job.measures, steady, now, due)
         if schedule.counted is not None:

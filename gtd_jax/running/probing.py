@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -42,8 +42,8 @@ class Findings:
         """The fingerprints of the algorithm's functions, as they compute now."""
         job, hyper = self.job, self.hyper
         code = {
-            "init function": fingerprint(job.init, hyper, self.problem.initial_weights),
-            "update function": fingerprint(job.update, hyper, self.state, self.transition),
+            "init function": _code(job, job.algorithm.init, hyper, self.problem.initial_weights),
+            "update function": _code(job, job.algorithm.update, hyper, self.state, self.transition),
         }
         if job.closed_loop:
             code["policy"] = fingerprint(functools.partial(_policies, job), self.problem, hyper)
@@ -64,7 +64,7 @@ def probe(job: Job, problem: Problem, hyper: Numeric) -> Findings:
     problem, hyper = abstract((problem, hyper))
     try:
         # An edit to `init` may change the state's shapes, so it is looked at before anything else.
-        init = fingerprint(job.init, hyper, problem.initial_weights)
+        init = _code(job, job.algorithm.init, hyper, problem.initial_weights)
         key = signature((problem, hyper)), flags.current(), init
         known = _probe(job, _Shapes(key, problem, hyper))
         if (code := known.code()) == known.job.code:
@@ -107,6 +107,10 @@ def _probe(job: Job, shapes: _Shapes) -> Findings:
         reads_policy=problem.values == "action" or found.reads(*_POLICY_FIELDS),
         reads_interest=found.reads("interest"),
     )
+
+
+def _code(job: Job, function: Callable[..., Tree], hyper: Numeric, *arguments: Tree) -> str:
+    return fingerprint(lambda hyper, *rest: function(job.params(hyper), *rest), hyper, *arguments)
 
 
 def _first_transition(job: Job, problem: Problem, hyper: Numeric, theta: Weights) -> Transition:

@@ -106,8 +106,9 @@ class Leg:
         if progress.carry is None:
             carry = begin(tile, block)
         else:
-            structure = jax.tree.structure(jax.eval_shape(begin, tile, block))
-            carry = jax.tree.unflatten(structure, progress.carry)
+            shapes, structure = jax.tree.flatten(jax.eval_shape(begin, tile, block))
+            pairs = zip(progress.carry, shapes, strict=True)  # NumPy's files forget bfloat16
+            carry = jax.tree.unflatten(structure, [leaf.view(own.dtype) for leaf, own in pairs])
         while True:
             count = pace if by_episode else min(pace, length - steps)
             started = time.monotonic()

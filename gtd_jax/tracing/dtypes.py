@@ -53,6 +53,12 @@ def cast(tree: T, dtypes: Sequence[DTypeLike]) -> T:
     )
 
 
+def _kind(leaf: Array) -> int:
+    """A higher kind can hold the values of a lower one."""
+    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
+    return next(number for number, kind in enumerate(kinds) if jnp.issubdtype(leaf.dtype, kind))
+
+
 def settled(step: Callable[[T], T], start: T) -> T:
     """The shapes and dtypes that a state has once a loop of `step` has run for a while.
 
@@ -60,11 +66,12 @@ def settled(step: Callable[[T], T], start: T) -> T:
     """
 
     def widened(old: Array, new: Array) -> jax.ShapeDtypeStruct:
-        weak = getattr(new, "weak_type", False) and is_float(old)
-        keep = is_key(old) or weak or (is_float(old) and not is_float(new))
-        dtype = old.dtype if keep else new.dtype
-        if not is_key(old) and not is_float(old) and not is_float(new):
-            dtype = jnp.promote_types(old.dtype, new.dtype)
+        if is_key(old) or _kind(new) < _kind(old):
+            dtype = old.dtype
+        elif _kind(new) > _kind(old) or (is_float(new) and not getattr(new, "weak_type", False)):
+            dtype = new.dtype
+        else:
+            dtype = old.dtype if is_float(old) else jnp.promote_types(old.dtype, new.dtype)
         return jax.ShapeDtypeStruct(old.shape, dtype)
 
     state = start

@@ -18,7 +18,7 @@ test-newest:
 # Every dependency at the lower bound that pyproject.toml declares.
 test-oldest:
 	mkdir -p .venv-oldest
-	sed -n 's/.*"\([a-z0-9]*\)[][a-z0-9]*>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml > .venv-oldest/pins.txt
+	sed -n 's/.*"\([a-z][a-z0-9]*\)[][a-z0-9]*>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml > .venv-oldest/pins.txt
 	$(MAKE) test VENV=.venv-oldest PINS=.venv-oldest/pins.txt
 
 reproduce: $(VENV)/installed

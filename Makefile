@@ -2,24 +2,31 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev,gymnax
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: test test-newest test-oldest reproduce studies benchmark notebooks
+.PHONY: test test-slow test-newest test-oldest pytest reproduce studies benchmark notebooks
 
 test: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/installed
+	$(PYTEST) -m slow
 
 # gymnax holds jax back, so the newest jax is tested without it.
 test-newest:
-	$(MAKE) test PYTHON=python3.12 VENV=.venv-newest EXTRAS=dev
+	$(MAKE) pytest PYTHON="env PYENV_VERSION=3.12 python3.12" VENV=.venv-newest EXTRAS=dev
 
-# Every dependency at the lower bound that pyproject.toml declares.
+# Every dependency at its declared lower bound. They warn of what their own dependencies dropped.
 test-oldest:
 	mkdir -p .venv-oldest
 	sed -n 's/.*"\([a-z][a-z0-9]*\)[][a-z0-9]*>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml > .venv-oldest/pins.txt
-	$(MAKE) test VENV=.venv-oldest PINS=.venv-oldest/pins.txt
+	$(MAKE) pytest VENV=.venv-oldest PINS=.venv-oldest/pins.txt OPTIONS="-W ignore::DeprecationWarning"
+
+pytest: $(VENV)/installed
+	$(PYTEST) -m "not slow" $(OPTIONS)
 
 reproduce: $(VENV)/installed
 	$(BIN)/python -m experiments.thesis

@@ -4,7 +4,7 @@ EXTRAS ?= dev,gymnax
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: test test-slow test-newest test-oldest pytest reproduce studies benchmark notebooks
+.PHONY: test test-slow test-newest test-oldest pytest docs reproduce studies benchmark notebooks
 
 test: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -27,6 +27,9 @@ test-oldest:
 
 pytest: $(VENV)/installed
 	$(PYTEST) -m "not slow" $(OPTIONS)
+
+docs: $(VENV)/installed
+	$(BIN)/mkdocs build --strict
 
 reproduce: $(VENV)/installed
 	$(BIN)/python -m experiments.thesis

@@ -1,7 +1,7 @@
 """Gradient temporal-difference learning in JAX."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gtd_jax import agents, features, metrics, policies, problems
 from gtd_jax.agents import Agent, agent
@@ -128,12 +128,14 @@ _LAZY_FUNCTIONS = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name in _LAZY_MODULES:
-        return importlib.import_module(f"gtd_jax.{name}")
-    if name in _LAZY_FUNCTIONS:
-        return getattr(importlib.import_module(f"gtd_jax.{_LAZY_FUNCTIONS[name]}"), name)
-    raise AttributeError(f"module 'gtd_jax' has no attribute {name!r}")
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of these
+
+    def __getattr__(name: str) -> object:
+        if name in _LAZY_MODULES:
+            return importlib.import_module(f"gtd_jax.{name}")
+        if name in _LAZY_FUNCTIONS:
+            return getattr(importlib.import_module(f"gtd_jax.{_LAZY_FUNCTIONS[name]}"), name)
+        raise AttributeError(f"module 'gtd_jax' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -1,16 +1,17 @@
 """Control: a learner and a policy make an agent, which is run and swept like any algorithm."""
 
 import dataclasses
-import functools
 
 from gtd_jax import policies
 from gtd_jax.algorithms.gradient import tdc, tdrc
 from gtd_jax.algorithms.hybrid import hybrid_gq
 from gtd_jax.algorithms.td import td
-from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.horde import Horde
 from gtd_jax.learner.params import Params, build, extended
 from gtd_jax.policies import Policy
+
+__all__ = ["Agent", "agent", "expected_sarsa", "greedy_gq", "hybrid_greedy_gq", "q_learning", "qrc"]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -21,7 +22,7 @@ class Agent(Algorithm):
     target: Policy = policies.epsilon_greedy
 
 
-@functools.cache
+@cached
 def agent(
     learner: Algorithm, behaviour: Policy = policies.epsilon_greedy, target: Policy | None = None
 ) -> Agent:
@@ -64,6 +65,7 @@ def agent(
         label=f"{learner.label} control",
         family=learner.family,
         variant=learner.variant,
+        doc=f"{learner.label} in control, acting by the {behaviour.name} policy.",
         behaviour=behaviour,
         target=target or behaviour,
     )
@@ -74,14 +76,18 @@ def _with_slow_correction(control: Agent) -> Agent:
     return dataclasses.replace(control, params=extended(control.params, {"eta": 0.01}))
 
 
-q_learning = dataclasses.replace(
-    agent(td, target=policies.greedy), name="q_learning", label="Q-learning", variant=4
+q_learning = dataclasses.replace(agent(td, target=policies.greedy), variant=4).alias(
+    "q_learning", "Q-learning", "TD toward a greedy target, acting ε-greedily."
 )
-expected_sarsa = agent(td).alias("expected_sarsa_control", "Expected Sarsa")
+expected_sarsa = agent(td).alias(
+    "expected_sarsa_control", "Expected Sarsa", "TD toward its own ε-greedy policy."
+)
 greedy_gq = _with_slow_correction(agent(tdc, target=policies.greedy)).alias(
-    "greedy_gq", "Greedy-GQ"
+    "greedy_gq", "Greedy-GQ", "GQ toward a greedy target, acting ε-greedily."
 )
-qrc = agent(tdrc, target=policies.greedy).alias("qrc", "QRC")
+qrc = agent(tdrc, target=policies.greedy).alias(
+    "qrc", "QRC", "TDRC toward a greedy target, acting ε-greedily."
+)
 hybrid_greedy_gq = _with_slow_correction(agent(hybrid_gq, target=policies.greedy)).alias(
-    "hybrid_greedy_gq", "Hybrid-GQ"
+    "hybrid_greedy_gq", "Hybrid-GQ", "Hybrid-GQ toward a greedy target, acting ε-greedily."
 )

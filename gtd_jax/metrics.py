@@ -69,10 +69,9 @@ def neu(problem: Problem, theta: Numbers) -> Array:
 def _squared(problem: Problem, metric: str, theta: Numbers) -> Array:
     if not isinstance(problem, Problem):
         raise ValueError(f"{metric} needs one problem, got {problem!r}")
-    theta, shape = jnp.asarray(theta, float), jnp.shape(problem.initial_weights)
-    if theta.shape[-len(shape) :] != shape:
-        raise ValueError(f"theta has shape {theta.shape}, but the problem's weights have {shape}")
-    return problem.current().error(metric)(theta)
+    weights, shape = jnp.asarray(theta, float), jnp.shape(problem.initial_weights)
+    inputs.shaped("theta", weights, (*weights.shape[: -len(shape)], *shape))
+    return problem.current().error(metric)(weights)
 
 
 def _mean(problem: Problem, errors: Array) -> Array:

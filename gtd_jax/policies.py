@@ -22,11 +22,16 @@ class Policy:
         probabilities: `(params, values[A]) -> probabilities[A]`. An action that is not available
             has the value −inf, and any probability that it gets goes to the others.
         hyper: Its hyper-parameters, each a `Hyper` or a plain default. They join the agent's.
+        doc: What `help` and the reference say of it.
     """
 
     name: str
     probabilities: Callable[[Any, Array], Array]
     hyper: Mapping[str, Declaration] = dataclasses.field(default_factory=dict)
+    doc: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "__doc__", self.doc or type(self).__doc__)
 
     def __repr__(self) -> str:
         return f"<Policy {self.name}({', '.join(self.hyper)})>"
@@ -37,7 +42,6 @@ def _evenly(chosen: Array, like: Array) -> Array:
 
 
 def _greedy(params: Params, values: Array) -> Array:
-    """Tied actions share the probability, so ties are broken at random."""
     return _evenly(values == values.max(), values)
 
 
@@ -50,6 +54,18 @@ def _softmax(params: Params, values: Array) -> Array:
     return jax.nn.softmax(values / params.temperature)
 
 
-greedy = Policy("greedy", _greedy)
-epsilon_greedy = Policy("epsilon_greedy", _epsilon_greedy, {"epsilon": fraction(0.1)})
-softmax = Policy("softmax", _softmax, {"temperature": Hyper(1.0, above=0)})
+greedy = Policy(
+    "greedy", _greedy, doc="Takes the action of highest value. Ties are broken at random."
+)
+epsilon_greedy = Policy(
+    "epsilon_greedy",
+    _epsilon_greedy,
+    {"epsilon": fraction(0.1)},
+    "Greedy, but uniform over the available actions with chance `epsilon`.",
+)
+softmax = Policy(
+    "softmax",
+    _softmax,
+    {"temperature": Hyper(1.0, above=0)},
+    "Takes an action with a chance in proportion to exp(value / `temperature`).",
+)

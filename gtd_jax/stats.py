@@ -8,6 +8,7 @@ import xarray as xr
 
 from gtd_jax.checks import inputs
 from gtd_jax.results import intervals
+from gtd_jax.results.comparing import differences
 from gtd_jax.results.datasets import (
     Result,
     find_record,
@@ -15,7 +16,7 @@ from gtd_jax.results.datasets import (
     record_of,
     with_marked_seeds,
 )
-from gtd_jax.results.record import Better, Record, named_differences
+from gtd_jax.results.record import Better
 
 __all__ = ["best", "compare", "interval", "scores", "swept", "value_interval"]
 
@@ -210,7 +211,7 @@ def compare(
     for topic in allowed:
         inputs.one_of("across", topic, dict.fromkeys(("problems", "steps")))
     ours, theirs = find_record(a), find_record(b)
-    if ours and theirs and (found := _incomparable(a, ours, b, theirs, allowed)):
+    if ours and theirs and (found := differences(a, ours, b, theirs, allowed)):
         raise ValueError(
             f"cannot compare results that differ in {'; '.join(found)}. If other problems or "
             "lengths are the point, pass across='problems' or across='steps'"
@@ -218,44 +219,6 @@ def compare(
     result = _interval([a, -b.astype(float)], confidence, resamples)
     result = result.drop_vars([name for name in result.coords if name not in result.dims])
     return result.assign(sign=(result.low > 0).astype(int) - (result.high < 0))
-
-
-def _incomparable(
-    a: xr.DataArray, ours: Record, b: xr.DataArray, theirs: Record, across: Sequence[str]
-) -> list[str]:
-    """How two variables with the same axes are not the same measurement."""
-    one_length = "steps" not in across and not {"step", "episode"} & set(a.coords) & set(b.coords)
-    found = ours.differences(theirs, "length") if one_length else []
-    numbers = problem_numbers(ours, a), problem_numbers(theirs, b)
-    shared = {name: a.sizes[name] for own in numbers for name in own.dims[:-1]}
-    rows = (
-        own.variable.set_dims(shared | {"_behind": own.shape[-1]}).values.reshape(-1, own.shape[-1])
-        for own in numbers
-    )
-    by_code = ours.code_compares_with(theirs) and "problems" not in across
-    for left, right in zip(*rows, strict=True):
-        if "problems" not in across:
-            old, new = [ours.problems[i] for i in left], [theirs.problems[i] for i in right]
-            found += ours.problem_differences(old, theirs, new)
-        if found:
-            break
-        facts = _measurement(a, ours, left, by_code), _measurement(b, theirs, right, by_code)
-        found += named_differences(*facts) if all(facts) and not across else []
-    return found
-
-
-def _measurement(
-    values: xr.DataArray, record: Record, problems: np.ndarray, by_code: bool
-) -> dict[str, object]:
-    metric = record.runs and record.runs.metrics.get(values.attrs.get("metric", ""))
-    if not metric:
-        return {}
-    facts: dict[str, object] = {"the metric": metric.built_in}
-    if by_code:
-        facts["the metric's function"] = {metric.code[i] for i in problems}
-    if "mean_over" in values.attrs:
-        facts["errors_at: the points in the mean"] = {metric.mean_points[i] for i in problems}
-    return facts
 
 
 def value_interval(result: xr.Dataset, *, confidence: float = 0.95) -> xr.Dataset:

@@ -3,7 +3,9 @@ import matplotlib
 import matplotlib.pyplot as plt
 import pytest
 
+import gtd_jax as gtd
 from gtd_jax.sweeping import planning
+from tests.helpers import GRID, HYPER, sweep
 
 matplotlib.use("Agg")
 
@@ -33,3 +35,13 @@ def plans(monkeypatch):
     made, plan = [], planning.plan
     monkeypatch.setattr(planning, "plan", lambda *args: made.append(plan(*args)) or made[-1])
     return made
+
+
+@pytest.fixture(scope="session")
+def gq():
+    return sweep(gtd.gq, GRID, HYPER, seeds=20, steps=300, curve_points=11)
+
+
+@pytest.fixture(scope="session")
+def td():
+    return sweep(gtd.td, GRID, {"alpha": HYPER["alpha"]}, seeds=20, steps=300, curve_points=11)

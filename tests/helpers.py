@@ -20,6 +20,8 @@ ALGORITHMS = {k: v for k in gtd.__all__ if isinstance(v := vars(gtd).get(k), gtd
 
 sweep = functools.partial(gtd.sweep, progress=False)
 walk = gtd.problems.random_walk_with_actions
+GRID = gtd.problem_grid(walk, features="dependent", target=[0.1, 0.5, 0.9])
+HYPER = {"alpha": [0.01, 0.1, 0.3, 8.0], "eta": [0.1, 1, 4]}
 
 
 def reference(name):

@@ -10,7 +10,7 @@ import pytest
 from nbclient import NotebookClient
 
 import gtd_jax as gtd
-from tests.helpers import ROOT
+from tests.helpers import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -26,6 +26,7 @@ def test_the_quick_start_makes_its_figure(tmp_path, monkeypatch):
     assert (tmp_path / "sensitivity.png").stat().st_size > 10_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES[1:] if blocks(p)], ids=lambda page: page.name)
 def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -48,11 +49,48 @@ def test_docstring_examples_hold():
     assert not any(outcome.failed for outcome in outcomes)
 
 
-def test_public_names_are_documented():
-    for module in (gtd, gtd.problems, gtd.exact, gtd.plot):
-        assert all(inspect.getdoc(getattr(module, name)) for name in module.__all__)
+NAMESPACES = [gtd, *(own for name in gtd.__all__ if inspect.ismodule(own := getattr(gtd, name)))]
 
 
+@pytest.mark.parametrize("namespace", NAMESPACES, ids=lambda module: module.__name__)
+def test_public_names_have_a_docstring_of_their_own(namespace):
+    for name in set(namespace.__all__) - {"__version__"}:
+        own = getattr(namespace, name)
+        text = vars(own).get("__doc__") if inspect.isclass(own) else own.__doc__
+        assert text, name
+        assert text != type(own).__doc__, f"{name} shows the docstring of its class"
+        assert not text.startswith(f"{name}("), f"{name} shows the signature that Python made up"
+
+
+def test_the_architecture_page_places_every_file():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    for path in (ROOT / "gtd_jax").rglob("[!_]*.py"):
+        if path.parent.name != "algorithms":
+            assert re.search(rf"`{path.stem}(\.py)?`", page), path
+
+
+@pytest.mark.slow
+def test_the_site_builds_strictly_with_its_reference_and_needs_no_network(tmp_path):
+    python("-m", "mkdocs", "build", "--strict", "--site-dir", str(tmp_path))
+    pages = {
+        path.relative_to(tmp_path).as_posix(): path.read_text("utf-8")
+        for path in tmp_path.rglob("*.html")
+    }
+    assert "<mfrac>" in pages["introduction.html"]
+    assert "arithmatex" not in pages["introduction.html"]
+    assert "smallest_stable_eta" in (tmp_path / "search" / "search_index.json").read_text("utf-8")
+    for namespace in NAMESPACES:
+        page = pages[f"reference/{namespace.__name__.split('.')[-1].removesuffix('_jax')}.html"]
+        for name in set(namespace.__all__) - {"__version__"}:
+            assert re.search(rf'id="([\w.]+\.)?{name}"', page) or inspect.ismodule(
+                getattr(namespace, name)
+            ), name
+    assert not any(
+        re.search(r'<(script|link|img)[^>]+(src|href)="(https?:)?//', own) for own in pages.values()
+    )
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
 def test_notebooks_run_and_are_stored_with_their_figures(path, tmp_path):
     def figures(notebook):

@@ -2,10 +2,14 @@ import importlib
 import re
 
 import numpy as np
+import optax
 import pytest
 import xarray as xr
 
-from experiments import thesis_claims
+import gtd_jax as gtd
+from experiments import collision, off_policy_study, tdrc, thesis_claims
+from experiments.report import chosen_then_scored
+from tests.helpers import ROOT, near, sweep
 
 FIGURES = {
     "thesis": 12,
@@ -21,6 +25,7 @@ FIGURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "figures"), FIGURES.items())
 def test_the_quick_version_writes_its_report(name, figures, tmp_path):
     if name == "mountain_car":
@@ -48,3 +53,58 @@ def test_verdicts_follow_the_numbers(shifts, verdict):
     b = xr.DataArray(np.full((2, 20), 5.0), {"alpha": [1, 2], "seed": range(20)})
     a = b + np.array(shifts)[:, None] + 0.1 * (-1) ** np.arange(20)
     assert thesis_claims.verdict(thesis_claims.lower("A vs B", a, b)) == verdict
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", tdrc.PUBLISHED)
+def test_the_bars_of_the_tdrc_paper(name):
+    """With its Adagrad. The bars were read to about ±0.03, and 200 runs add 0.02 of noise."""
+    problem, steps = tdrc.PROBLEMS[name]
+
+    def error(algorithm):
+        hyper = {"alpha": tdrc.ALPHAS} | tdrc.ETAS.get(algorithm.label, {})
+        adagrad = gtd.with_optimizer(algorithm, optax.adagrad, initial_accumulator_value=0.0)
+        result = sweep(adagrad, problem, hyper, seeds=400, steps=steps, curve_points=0)
+        return chosen_then_scored(result).rmspbe_mean.mean().item()
+
+    errors = {algorithm.label: error(algorithm) for algorithm in tdrc.ALGORITHMS}
+    ratios = {label: errors[label] / errors["TDRC"] for label in tdrc.PUBLISHED[name]}
+    assert ratios == pytest.approx(tdrc.PUBLISHED[name], abs=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("label", "lam", "published"), collision.PUBLISHED)
+def test_the_curves_of_the_collision_paper(label, lam, published):
+    """Theirs is a mean of 50 runs with the noise of ours, and was read to about ±0.005."""
+    contenders = off_policy_study.contenders(off_policy_study.FULL_GRID | {"lam": lam}, xi_max=2)
+    ((algorithm, hyper),) = [pair for pair in contenders.items() if pair[0].label == label]
+    result = sweep(
+        algorithm,
+        gtd.problems.collision(),
+        hyper,
+        seeds=100,
+        steps=20_000,
+        metrics="rmsve",
+        curve_points=0,
+    )
+    errors = chosen_then_scored(result).rmsve_mean
+    assert errors.mean() == near(published, abs=0.005 + 2 * errors.std().item() * np.sqrt(2 / 50))
+
+
+@pytest.mark.slow
+def test_the_authors_number_on_rooms():
+    """Their code gives 0.143 ± 0.003."""
+    hyper = {"alpha": 2**-7, "lam": 0.5}
+    result = sweep(gtd.tdrc, gtd.problems.rooms(), hyper, seeds=50, steps=50_000, metrics="rmsve")
+    assert result.rmsve_mean.mean() == near(0.143, abs=0.003)
+
+
+@pytest.mark.slow
+def test_the_thesis_gets_the_verdicts_of_the_stored_report(tmp_path):
+    def verdicts(folder):
+        text = (folder / "report.md").read_text(encoding="utf-8")
+        return re.findall(r"^\| (.+?) \| \*\*(.+?)\*\* \|", text, re.MULTILINE)
+
+    importlib.import_module("experiments.thesis").main(["--out", str(tmp_path)])
+    assert len(verdicts(tmp_path)) == 16
+    assert verdicts(tmp_path) == verdicts(ROOT / "docs" / "results" / "thesis")

@@ -1,16 +1,21 @@
 import ast
+import os
+import shutil
 import subprocess
 import sys
 import zipfile
 
+import pytest
+
+import gtd_jax as gtd
 from tests.helpers import ROOT
 
 # From the bottom up.
 LAYERS = [
-    {"checks", "tracing"},
+    {"checks", "tracing", "numerics"},
     {"results", "stats", "plot"},
-    {"learner", "algorithms"},
-    {"errors"},
+    {"learner"},
+    {"algorithms", "errors"},
     {"problems", "metrics", "features"},
     {"agents", "policies"},
     {"running"},
@@ -38,6 +43,42 @@ def test_imports_point_down_the_layers():
         assert own not in ON_RESULTS or "jax" not in {n.split(".")[0] for n in imports(path)}, path
 
 
+def test_only_public_namespaces_are_loose_and_tests_mirror_the_folders():
+    package = ROOT / "gtd_jax"
+    assert {path.stem for path in package.glob("[!_]*.py")} <= set(gtd.__all__)
+    for path in package.rglob("*/__init__.py"):
+        assert list((ROOT / "tests" / path.parent.relative_to(package)).glob("test_*.py")), path
+
+
+@pytest.mark.slow
+def test_without_the_cpu_folder_the_results_hold(tmp_path):
+    for name in ("gtd_jax", "tests"):
+        shutil.copytree(
+            ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("cpu", "__pycache__")
+        )
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    chosen = [
+        "running/test_rules_for_results.py",
+        "algorithms/test_reference_numbers.py",
+        "test_agents.py",
+    ]
+    code = (
+        "import gtd_jax, pytest, sys; print(gtd_jax.__file__); sys.exit(pytest.main(sys.argv[1:]))"
+    )
+    command = [
+        sys.executable,
+        "-c",
+        code,
+        "-q",
+        "-m",
+        "not slow",
+        *(f"tests/{own}" for own in chosen),
+    ]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert done.stdout.startswith(str(tmp_path))
+
+
 def test_experiments_use_the_public_api_only():
     for path in (ROOT / "experiments").glob("*.py"):
         assert all(name.count(".") < 2 for name in imports(path) if name.startswith("gtd_jax")), (
@@ -60,3 +101,15 @@ def test_the_wheel_holds_the_whole_package(tmp_path):
     source = {path.relative_to(ROOT).as_posix() for path in (ROOT / "gtd_jax").rglob("*.py")}
     assert {name for name in names if name.startswith("gtd_jax/")} == source | {"gtd_jax/py.typed"}
     assert any(name.endswith("LICENSE") for name in names)
+
+
+def test_importing_changes_no_setting_and_loads_nothing_heavy():
+    code = """
+import os, sys, jax
+before = dict(os.environ), dict(jax.config.values)
+import gtd_jax
+assert not {"xarray", "matplotlib", "optax", "gymnasium"} & set(sys.modules)
+gtd_jax.sweep, gtd_jax.exact, gtd_jax.plot
+assert before[0] == dict(os.environ) and before[1].items() <= jax.config.values.items()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ)

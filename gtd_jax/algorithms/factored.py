@@ -7,13 +7,12 @@ from gtd_jax.learner.algorithm import Algorithm, td_error
 from gtd_jax.learner.eligibility import Eligibility
 from gtd_jax.learner.params import Params, non_negative
 from gtd_jax.learner.parts import State, from_parts
-from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
-from gtd_jax.tracing.types import Weights
+from gtd_jax.tracing.types import Array, Weights
 
 
 def _factored(name: str, correction: Callable[[State], Weights], **options: Any) -> Algorithm:
-    def theta(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
+    def theta(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
         """δφ − γφ′(φ·h), where h stands for GQ's secondary weights"""
         # h is linear in the weights, so it can be formed from their predictions at φ alone.
         predictions = State(*(x if x is None else t.phi @ x for x in state[:3]))
@@ -24,23 +23,27 @@ def _factored(name: str, correction: Callable[[State], Weights], **options: Any)
     )
 
 
-def _regress_target(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
+def _regress_target(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
     """(r + γθ·φ′ − φ·w)φ"""
     return (t.reward + t.discount * (t.next_phi @ state.theta) - t.phi @ state.w) * t.phi
 
 
-def _regress_reward(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
+def _regress_reward(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
     """(r − φ·w)φ"""
     return (t.reward - t.phi @ state.w) * t.phi
 
 
-def _regress_next_value(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
+def _regress_next_value(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
     """(γθ·φ′ − φ·v)φ"""
     return (t.discount * (t.next_phi @ state.theta) - t.phi @ state.v) * t.phi
 
 
 factored_gq = _factored(
-    "factored_gq", lambda state: state.w - state.theta, w=_regress_target, label="Factored GQ"
+    "factored_gq",
+    lambda state: state.w - state.theta,
+    w=_regress_target,
+    label="Factored GQ",
+    doc="GQ whose secondary weights learn the TD target, and not the TD error.",
 )
 double_factored_gq = _factored(
     "double_factored_gq",
@@ -51,4 +54,5 @@ double_factored_gq = _factored(
     step_factors={"w": "reward_ratio"},
     label="Double-Factored GQ",
     variant=2,
+    doc="Factored GQ with the reward and the next value learned apart.",
 )

@@ -1,7 +1,7 @@
 """Hybrids: TD on-policy, with a gradient correction for the difference between the policies.
 
-From Hackman 2012, chapter 6, and for state values White and White 2016. Below, p = γφ′ is the
-discounted next feature vector under the target policy and m the same under the behaviour.
+From Hackman 2012, chapter 6, and for state values White and White 2016. Below, φ′ is the next
+feature vector under the target policy, and φ′_μ the same under the behaviour.
 """
 
 import functools
@@ -13,44 +13,45 @@ from gtd_jax.learner.algorithm import td_error
 from gtd_jax.learner.combinators import parts_of
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import Parts, State, from_parts
-from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
-from gtd_jax.tracing.types import Tree, Weights
+from gtd_jax.tracing.types import Array, Tree, Weights
 
 
-def _p(t: Transition) -> Features:
+def _next(t: Transition) -> Array:
+    """γφ′"""
     return t.discount * t.next_phi
 
 
-def _m(t: Transition) -> Features:
+def _next_mu(t: Transition) -> Array:
+    """γφ′_μ"""
     return t.discount * t.need("next_phi_behaviour")
 
 
-def _ab_theta(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
-    """δφ − p(φ·w) + φ(m·w)"""
-    return (td_error(state.theta, t) + _m(t) @ state.w) * t.phi - (t.phi @ state.w) * _p(t)
+def _ab_theta(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
+    """δφ − γφ′(φ·w) + φ(γφ′_μ·w)"""
+    return (td_error(state.theta, t) + _next_mu(t) @ state.w) * t.phi - (t.phi @ state.w) * _next(t)
 
 
-def _ab_w(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
-    """(δ + m·w − φ·w)φ"""
-    return (td_error(state.theta, t) + _m(t) @ state.w - t.phi @ state.w) * t.phi
+def _ab_w(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
+    """(δ + γφ′_μ·w − φ·w)φ"""
+    return (td_error(state.theta, t) + _next_mu(t) @ state.w - t.phi @ state.w) * t.phi
 
 
-def _hybrid_theta(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
-    """δφ − (p − m)(φ·w)"""
-    return td_error(state.theta, t) * t.phi - (t.phi @ state.w) * (_p(t) - _m(t))
+def _hybrid_theta(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
+    """δφ − γ(φ′ − φ′_μ)(φ·w)"""
+    return td_error(state.theta, t) * t.phi - (t.phi @ state.w) * (_next(t) - _next_mu(t))
 
 
-def _hybrid_w(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
-    """(δ − φ·w)φ + (φ·w)m"""
+def _hybrid_w(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
+    """(δ − φ·w)φ + (φ·w)γφ′_μ"""
     guess = t.phi @ state.w
-    return (td_error(state.theta, t) - guess) * t.phi + guess * _m(t)
+    return (td_error(state.theta, t) - guess) * t.phi + guess * _next_mu(t)
 
 
-def _tdgq_theta(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
-    """(r + θ_GQ·(p − m) + θ·m − θ·φ)φ, with the inner GQ's new weights"""
-    off_policy_part = state.inner.theta @ (_p(t) - _m(t))
-    return (t.reward + off_policy_part + state.theta @ (_m(t) - t.phi)) * t.phi
+def _tdgq_theta(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
+    """(r + γθ_GQ·(φ′ − φ′_μ) + γθ·φ′_μ − θ·φ)φ, with the inner GQ's new weights"""
+    off_policy_part = state.inner.theta @ (_next(t) - _next_mu(t))
+    return (t.reward + off_policy_part + state.theta @ (_next_mu(t) - t.phi)) * t.phi
 
 
 def _two_traces_init(params: Params, theta: Weights) -> tuple[Memory | None, Memory | None] | None:
@@ -68,26 +69,42 @@ def _two_traces(params: Params, state: State, t: Transition) -> tuple[Eligibilit
     return e._replace(extra=e_b.vector), memory and (memory, memory_b)
 
 
-def _htd_theta(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
-    """δe + (φ − p)((e − e_b)·w)"""
-    return td_error(state.theta, t) * e.vector + ((e.vector - e.extra) @ state.w) * (t.phi - _p(t))
+def _htd_theta(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
+    """δe + (φ − γφ′)((e − e_b)·w)"""
+    return td_error(state.theta, t) * e.vector + ((e.vector - e.extra) @ state.w) * (
+        t.phi - _next(t)
+    )
 
 
-def _htd_w(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
-    """δe − (φ − p)(e_b·w)"""
-    return td_error(state.theta, t) * e.vector - (e.extra @ state.w) * (t.phi - _p(t))
+def _htd_w(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
+    """δe − (φ − γφ′)(e_b·w)"""
+    return td_error(state.theta, t) * e.vector - (e.extra @ state.w) * (t.phi - _next(t))
 
 
 _hybrid = functools.partial(from_parts, values="action", family="hybrid")
 
-hybrid_gq = _hybrid("hybrid_gq", theta=_hybrid_theta, w=_hybrid_w, label="Hybrid-GQ")
-ab = _hybrid("ab", theta=_ab_theta, w=_ab_w, label="AB", variant=2)
+hybrid_gq = _hybrid(
+    "hybrid_gq",
+    theta=_hybrid_theta,
+    w=_hybrid_w,
+    label="Hybrid-GQ",
+    doc="TD on-policy, with a correction for the gap between the policies.",
+)
+ab = _hybrid(
+    "ab",
+    theta=_ab_theta,
+    w=_ab_w,
+    label="AB",
+    variant=2,
+    doc="Descends the TD update's norm under the behaviour's matrix A.",
+)
 tdgq = _hybrid(
     "tdgq",
     theta=_tdgq_theta,
     inner=Parts(parts_of(tdc, "tdgq").directions),
     label="TDGQ",
     variant=4,
+    doc="TD, with an inner GQ for the gap between the policies.",
 )
 htd = _hybrid(
     "htd",
@@ -97,4 +114,5 @@ htd = _hybrid(
     values="state",
     label="HTD",
     variant=6,
+    doc="The hybrid for state values: TD(λ) on-policy.",
 )

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from gtd_jax.algorithms import traces
 from gtd_jax.learner.algorithm import Algorithm, td_error
-from gtd_jax.learner.inverse import Inverse
 from gtd_jax.learner.params import Hyper, Params, hyperparameters
 from gtd_jax.learner.parts import as_weights
 from gtd_jax.learner.sparse import as_array, densify
 from gtd_jax.learner.transition import Transition
+from gtd_jax.numerics.inverse import Inverse
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import cast, dtypes_of
 from gtd_jax.tracing.types import Numbers, Tree, Weights
@@ -40,4 +40,12 @@ def _update(params: Params, state: LeastSquaresState, t: Transition) -> LeastSqu
 
 
 _PARAMS = hyperparameters(ridge=Hyper(1.0, above=0), **traces.LAM)
-lstd = Algorithm("lstd", _PARAMS, _init, _update, label="LSTD", family="lstd")
+lstd = Algorithm(
+    "lstd",
+    _PARAMS,
+    _init,
+    _update,
+    label="LSTD",
+    family="lstd",
+    doc="Solves for the TD fixed point of all the data so far, in O(n²) a step.",
+)

@@ -1,6 +1,6 @@
 """Kinds of eligibility trace.
 
-A subscript ₋ marks the previous step's value. g₋ is the previous discount, or 0 at the start and
+A subscript ₋ marks the previous step's value. γ₋ is the previous discount, or 0 at the start and
 after a truncation. Without `lam` a trace remembers nothing and costs nothing.
 """
 
@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from gtd_jax.learner.eligibility import Eligibility, Trace, one_step, untraced
 from gtd_jax.learner.params import Hyper, Params, fraction, non_negative
 from gtd_jax.learner.parts import State
-from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.types import Array, Scalar, Weights
 
@@ -33,7 +32,7 @@ _CLIP = Hyper(1.0, at_least=0, finite=False)
 class Memory(NamedTuple):
     """Last step's trace, and the factor that carries it into this one."""
 
-    vector: Features
+    vector: Array
     decay: Scalar
 
 
@@ -52,7 +51,7 @@ def _init(params: Params, theta: Weights) -> Memory | None:
 
 
 def _standard(params: Params, state: State, t: Transition) -> tuple[Eligibility, Memory | None]:
-    """e = ρ(φ + g₋ λ ρ̃ e)"""
+    """e = ρ(φ + γ₋ λ ρ̃ e)"""
     if params.lam is None:
         return untraced(params, state, t)
     e = t.rho * (t.phi + state.trace.decay * t.trace_rho * params.lam * state.trace.vector)
@@ -61,7 +60,7 @@ def _standard(params: Params, state: State, t: Transition) -> tuple[Eligibility,
 
 
 def _cut(memory: Memory, t: Transition, keep: Scalar, weight: Scalar) -> tuple[Eligibility, Memory]:
-    """z = g₋ keep₋ z + φ and e = weight · z: the standard trace with λ = keep / ρ."""
+    """z = γ₋ keep₋ z + φ and e = weight · z: the standard trace with λ = keep / ρ."""
     z = t.phi + memory.decay * memory.vector
     keep = unless_truncated(keep, t)
     next_lam = keep / jnp.where(t.rho > 0, t.rho, 1.0)
@@ -69,14 +68,14 @@ def _cut(memory: Memory, t: Transition, keep: Scalar, weight: Scalar) -> tuple[E
 
 
 def _tree_backup(params: Params, state: State, t: Transition) -> tuple[Eligibility, Memory | None]:
-    """z = g₋ λ π₋ z + φ and e = ρz"""
+    """z = γ₋ λ π₋ z + φ and e = ρz"""
     if params.lam is None:
         return untraced(params, state, t)
     return _cut(state.trace, t, params.lam * t.need("target_prob"), t.rho)
 
 
 def _vtrace(params: Params, state: State, t: Transition) -> tuple[Eligibility, Memory | None]:
-    """z = g₋ λ min(ρ₋, trace_clip) z + φ and e = min(ρ, rho_clip) z"""
+    """z = γ₋ λ min(ρ₋, trace_clip) z + φ and e = min(ρ, rho_clip) z"""
     weight = jnp.minimum(t.rho, params.rho_clip)
     if params.lam is None:
         return Eligibility(weight * t.phi), None
@@ -86,7 +85,7 @@ def _vtrace(params: Params, state: State, t: Transition) -> tuple[Eligibility, M
 def _action_dependent(
     params: Params, state: State, t: Transition
 ) -> tuple[Eligibility, Memory | None]:
-    """z = g₋ ν₋ π₋ z + φ and e = ρz, with ν = min(ξ, 1 / max(π, μ))"""
+    """z = γ₋ ν₋ π₋ z + φ and e = ρz, with ν = min(ξ, 1 / max(π, μ))"""
     if params.zeta is None:
         return untraced(params, state, t)
     beyond_half = jnp.maximum(0, 2 * params.zeta - 1)
@@ -105,7 +104,7 @@ def _emphatic_init(params: Params, theta: Weights) -> EmphaticMemory:
 
 
 def _emphatic(params: Params, state: State, t: Transition) -> tuple[Eligibility, EmphaticMemory]:
-    """F = i + c ρ₋ F, M = λi + (1 − λ)F and e = ρ(g₋ λ e + Mφ), with c = g₋ or followon_decay"""
+    """F = i + c ρ₋ F, M = λi + (1 − λ)F and e = ρ(γ₋ λ e + Mφ), with c = γ₋ or followon_decay"""
     followon, memory = t.interest + state.trace.followon, state.trace.memory
     discount = decay = unless_truncated(t.discount, t)
     if params.followon_decay is not None:
@@ -119,9 +118,26 @@ def _emphatic(params: Params, state: State, t: Transition) -> tuple[Eligibility,
     return Eligibility(e), EmphaticMemory(decay * t.rho * followon, memory)
 
 
-standard = Trace("standard", _init, _standard, LAM, only_decays=True)
-tree_backup = Trace("tree_backup", _init, _tree_backup, LAM, "state", only_decays=True)
-vtrace = Trace("vtrace", _init, _vtrace, LAM | {"rho_clip": _CLIP, "trace_clip": _CLIP}, "state")
+standard = Trace(
+    "standard", _init, _standard, LAM, only_decays=True, doc="Accumulates, with importance ratios."
+)
+tree_backup = Trace(
+    "tree_backup",
+    _init,
+    _tree_backup,
+    LAM,
+    "state",
+    only_decays=True,
+    doc="Decays by the target's probability, in place of the ratio.",
+)
+vtrace = Trace(
+    "vtrace",
+    _init,
+    _vtrace,
+    LAM | {"rho_clip": _CLIP, "trace_clip": _CLIP},
+    "state",
+    doc="Clips the ratio in the trace and in the update.",
+)
 action_dependent = Trace(
     "action_dependent",
     lambda params, theta: empty_memory(params.zeta, theta),
@@ -129,6 +145,7 @@ action_dependent = Trace(
     {"zeta": fraction(None), "xi_zero": non_negative(1.0), "xi_max": non_negative(2.0)},
     "state",
     only_decays=True,
+    doc="Has a λ per action, set by `zeta`.",
 )
 emphatic = Trace(
     "emphatic",
@@ -137,4 +154,5 @@ emphatic = Trace(
     LAM | {"followon_decay": fraction(None)},
     "state",
     reads_interest=True,
+    doc="Weights each state by how much is bootstrapped from it.",
 )

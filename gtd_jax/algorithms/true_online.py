@@ -13,23 +13,22 @@ from gtd_jax.algorithms.traces import Eligibility, Trace
 from gtd_jax.learner.algorithm import td_error
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import State, from_parts
-from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
-from gtd_jax.tracing.types import Scalar, Weights
+from gtd_jax.tracing.types import Array, Scalar, Weights
 
 
 class DutchMemory(NamedTuple):
-    e: Features
-    e_gradient: Features
-    e_w: Features
+    e: Array
+    e_gradient: Array
+    e_w: Array
     theta: Weights
     discount: Scalar
     rho: Scalar
 
 
 class DutchTraces(NamedTuple):
-    e: Features
-    e_w: Features
+    e: Array
+    e_w: Array
     value_change: Scalar  # (θ − θ₋)·φ
 
 
@@ -41,7 +40,7 @@ def _init(params: Params, theta: Weights) -> DutchMemory | None:
 
 
 def _step(params: Params, state: State, t: Transition) -> tuple[Eligibility, DutchMemory | None]:
-    """With k = g₋λ:
+    """With k = γ₋λ:
 
     e = ρ(ke + (1 − αρk e·φ)φ)
     e_g = ρ(k e_g + φ)
@@ -63,14 +62,14 @@ def _step(params: Params, state: State, t: Transition) -> tuple[Eligibility, Dut
     )
 
 
-def _theta(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
+def _theta(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
     """δe + (e − ρφ)((θ − θ₋)·φ) − (1 − λ)(e_g·w)γφ′"""
     dutch = e.extra
     online = dutch.value_change * (dutch.e - t.rho * t.phi)
     return td_error(state.theta, t) * dutch.e + online - gradient_correction(state, t, e)
 
 
-def _w(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
+def _w(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
     """ρδe_w − (φ·w)φ"""
     return t.rho * td_error(state.theta, t) * e.extra.e_w - (t.phi @ state.w) * t.phi
 
@@ -83,4 +82,5 @@ true_online_tdc = from_parts(
     label="True online TDC",
     family="tdc",
     variant=2,
+    doc="TDC(λ) with Dutch traces.",
 )

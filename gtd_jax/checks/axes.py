@@ -1,7 +1,7 @@
 """The axes of a grid: a sequence is an axis, a dict labels its values, a scalar is fixed."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +10,10 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Fixed:
-    value: Any
+    value: object
 
 
-def fixed(value: Any) -> Fixed:
+def fixed(value: object) -> Fixed:
     """Pass one array, list or dict through a grid as it is, where it would be taken for an axis."""
     return Fixed(value)
 
@@ -21,11 +21,11 @@ def fixed(value: Any) -> Fixed:
 class Axis(NamedTuple):
     """The labels of an axis, as its coordinate, and the values that they stand for."""
 
-    labels: Any
-    values: Any
+    labels: np.ndarray
+    values: Sequence[object]
 
 
-def split_axes(arguments: Mapping[str, Any]) -> tuple[dict[str, Axis], dict[str, Any]]:
+def split_axes(arguments: Mapping[str, object]) -> tuple[dict[str, Axis], dict[str, object]]:
     """The arguments that are axes, in the caller's order, and those that are fixed."""
     axes, constants = {}, {}
     for name, value in arguments.items():
@@ -56,7 +56,7 @@ def _axis(name: str, given: Any) -> Axis:
     return Axis(np.array(labels), list(given.values()) if isinstance(given, Mapping) else labels)
 
 
-def _label(name: str, entry: Any) -> Any:
+def _label(name: str, entry: object) -> object:
     if not isinstance(entry, str | int | float):
         array = np.asarray(entry, dtype=object if isinstance(entry, list | tuple) else None)
         if array.ndim or array.dtype.kind not in "biufU":

@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import TypeVar
 
+import chex
 import numpy as np
 
 T = TypeVar("T")
@@ -76,11 +77,16 @@ def flags(name: str, value: object) -> np.ndarray:
     return array.astype(bool)
 
 
-def shaped(name: str, array: np.ndarray, *shapes: tuple[int, ...]) -> np.ndarray:
+def shaped(name: str, array: T, *shapes: tuple[int, ...], advice: str = "") -> T:
     """`array`, which must have one of the shapes."""
-    if array.shape not in shapes:
-        expected = " or ".join(map(str, shapes))
-        raise ValueError(f"{name} has shape {array.shape}, but must have shape {expected}")
+    shape, expected = np.shape(array), " or ".join(map(str, shapes))
+    chex.assert_shape(
+        array,
+        shape if shape in shapes else shapes[0],
+        custom_message=f"{name} has shape {shape}, but must have shape {expected}{advice}",
+        include_default_message=False,
+        exception_type=ValueError,
+    )
     return array
 
 

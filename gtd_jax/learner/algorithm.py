@@ -1,8 +1,11 @@
 """What an algorithm is."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast
+
+import chex
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.eligibility import Values
@@ -14,6 +17,14 @@ if TYPE_CHECKING:
     from gtd_jax.learner.parts import Parts
 
 _VALUES = {"state": "state values", "action": "action values", "both": "state or action values"}
+
+
+Maker = TypeVar("Maker", bound=Callable[..., "Algorithm"])
+
+
+def cached(make: Maker) -> Maker:
+    """Asking twice gives the same algorithm, which compiles nothing anew. The signature stays."""
+    return cast(Maker, functools.cache(make))
 
 
 class LearnerState(Protocol):
@@ -38,6 +49,7 @@ class Algorithm:
         memory: The fields of the state that keep advancing while a prediction is inactive.
         family: Algorithms of one family share a colour in plots. Default `name`.
         variant: Tells the members of a family apart by line style.
+        doc: What `help` and the reference say of it.
         parts: Set by `from_parts`; what the combinators transform.
     """
 
@@ -52,6 +64,7 @@ class Algorithm:
     family: str = ""
     variant: int = 0
     parts: "Parts | None" = None
+    doc: str = dataclasses.field(default="", compare=False)
 
     def __post_init__(self) -> None:
         inputs.one_of("values", self.values, _VALUES)
@@ -61,6 +74,7 @@ class Algorithm:
             raise ValueError(f"params must be a NamedTuple class, got {self.params!r}")
         object.__setattr__(self, "label", self.label or self.name)
         object.__setattr__(self, "family", self.family or self.name)
+        object.__setattr__(self, "__doc__", self.doc or type(self).__doc__)
         object.__setattr__(self, "memory", tuple(self.memory))
 
     def __repr__(self) -> str:
@@ -73,12 +87,12 @@ class Algorithm:
         """What each hyper-parameter is declared to be."""
         return declarations(self.params)
 
-    def alias(self, name: str, label: str = "") -> Self:
+    def alias(self, name: str, label: str = "", doc: str = "") -> Self:
         """The same functions under another name and label."""
-        return dataclasses.replace(self, name=name, label=label)
+        return dataclasses.replace(self, name=name, label=label, doc=doc or self.doc)
 
 
-def td_error(theta: Weights, t: Transition) -> Array:
+def td_error(theta: chex.Array, t: Transition) -> Array:
     """δ = r + γ θ·φ′ − θ·φ, for weights `theta` of shape [n]."""
     if t.phi.ndim > 1:  # `@` would silently take as many transitions as there are weights
         t.check_single(theta)

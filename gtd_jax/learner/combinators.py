@@ -1,14 +1,10 @@
-"""Functions from algorithm to algorithm, which transform its parts.
-
-They are cached, so that asking twice gives the same algorithm and compiles nothing anew.
-"""
+"""Functions from algorithm to algorithm, which transform its parts."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
-from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.eligibility import Eligibility, Trace
 from gtd_jax.learner.params import Params, extended, non_negative
 from gtd_jax.learner.parts import Direction, Parts, State
@@ -34,7 +30,8 @@ def parts_of(algorithm: Algorithm, combinator: str) -> Parts:
 def rebuilt(algorithm: Algorithm, parts: Parts, variant: int, **changes: Any) -> Algorithm:
     """The algorithm with other parts, and a line style of its own."""
     changes |= {"init": parts.init, "update": parts.update, "variant": algorithm.variant + variant}
-    return dataclasses.replace(algorithm, parts=parts, **changes)
+    doc = f"{changes['label']}, made from {algorithm.label}."
+    return dataclasses.replace(algorithm, parts=parts, doc=doc, **changes)
 
 
 def _on_secondary(algorithm: Algorithm, combinator: str, change: Callable[[Parts], Parts]) -> Parts:
@@ -49,7 +46,7 @@ def _on_secondary(algorithm: Algorithm, combinator: str, change: Callable[[Parts
     )
 
 
-@functools.cache
+@cached
 def recompute_td_error(algorithm: Algorithm) -> Algorithm:
     """The "+" form: θ moves first, and the secondary weights then see the new θ (Hackman 2012).
 
@@ -72,7 +69,7 @@ def recompute_td_error(algorithm: Algorithm) -> Algorithm:
     return rebuilt(algorithm, parts, _RECOMPUTED, name=name, label=label)
 
 
-@functools.cache
+@cached
 def regularize(algorithm: Algorithm) -> Algorithm:
     """Add TDRC's penalty, −reg·w, to the secondary directions (Ghiassian et al. 2020).
 
@@ -103,7 +100,7 @@ def regularize(algorithm: Algorithm) -> Algorithm:
     )
 
 
-@functools.cache
+@cached
 def with_trace(algorithm: Algorithm, trace: Trace) -> Algorithm:
     """Give an algorithm another kind of trace from `gtd.traces`, where the mathematics allows.
 

@@ -8,9 +8,8 @@ import jax
 import numpy as np
 
 from gtd_jax.learner.params import Declaration, Params
-from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
-from gtd_jax.tracing.types import Scalar, Tree, Weights
+from gtd_jax.tracing.types import Array, Scalar, Tree, Weights
 
 Values: TypeAlias = Literal["state", "action", "both"]
 
@@ -24,7 +23,7 @@ class Eligibility(NamedTuple):
         extra: Further traces, for rules that keep several.
     """
 
-    vector: Features
+    vector: Array
     next_lam: Scalar = 0.0
     extra: Any = None
 
@@ -42,6 +41,7 @@ class Trace:
         only_decays: It is the standard trace with some λ per step, so gradient corrections hold.
         reads_interest: It uses `Transition.interest`.
         holds_step_size: The step size is part of the trace, so the rule has no pure direction.
+        doc: What `help` and the reference say of it.
     """
 
     name: str
@@ -52,6 +52,10 @@ class Trace:
     only_decays: bool = False
     reads_interest: bool = False
     holds_step_size: bool = False
+    doc: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "__doc__", self.doc or type(self).__doc__)
 
     def __repr__(self) -> str:
         return f"<Trace {self.name}({', '.join(self.hyper)})>"
@@ -69,4 +73,10 @@ def untraced(params: Params, state: Tree, t: Transition) -> tuple[Eligibility, N
     return Eligibility(t.rho * t.phi), None
 
 
-one_step = Trace("one_step", lambda params, theta: None, untraced, only_decays=True)
+one_step = Trace(
+    "one_step",
+    lambda params, theta: None,
+    untraced,
+    only_decays=True,
+    doc="No trace: the present step alone.",
+)

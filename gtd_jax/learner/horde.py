@@ -1,14 +1,15 @@
 """Many predictions learned from one stream (Sutton et al. 2011)."""
 
 import dataclasses
-import functools
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gtd_jax.learner.algorithm import Algorithm, LearnerState
+from gtd_jax.checks import inputs
+from gtd_jax.learner.algorithm import Algorithm, LearnerState, cached
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.tracing.types import Array, Numbers
@@ -18,7 +19,7 @@ class Horde(Algorithm):
     """An algorithm whose state has a leading axis of predictions."""
 
 
-@functools.cache
+@cached
 def gated(algorithm: Algorithm) -> Algorithm:
     """Hold everything but the traces still on steps where `Transition.active` is False."""
 
@@ -33,7 +34,7 @@ def gated(algorithm: Algorithm) -> Algorithm:
     return dataclasses.replace(algorithm, update=update)
 
 
-@functools.cache
+@cached
 def horde(algorithm: Algorithm) -> Algorithm:
     """Learn G general value functions at once, with shared hyper-parameters.
 
@@ -46,20 +47,25 @@ def horde(algorithm: Algorithm) -> Algorithm:
         raise ValueError(f"{algorithm.name} is a horde already")
 
     def init(params: Params, initial_weights: Numbers) -> LearnerState:
-        if np.ndim(initial_weights) != 2:
-            shape = np.shape(initial_weights)
-            raise ValueError(f"a horde needs initial_weights of shape [G, n], got {shape}")
-        return jax.vmap(algorithm.init, (None, 0))(params, jnp.asarray(initial_weights))
+        chex.assert_rank(
+            weights := jnp.asarray(initial_weights),
+            2,
+            custom_message="a horde needs initial_weights of shape [G, n]",
+            exception_type=ValueError,
+        )
+        return jax.vmap(algorithm.init, (None, 0))(params, weights)
 
     def update(params: Params, state: LearnerState, t: Transition) -> LearnerState:
         own = {k: v for k, v in t.given.items() if np.ndim(v) > (k in FEATURE_FIELDS)}
         for name, value in own.items():
-            if value.shape[0] != len(state.theta):
-                raise ValueError(f"{name} has shape {value.shape} in a horde of {len(state.theta)}")
+            inputs.shaped(
+                name, value, (len(state.theta), *value.shape[1:]), advice=" in this horde"
+            )
 
         def one(state: LearnerState, own: dict[str, Any]) -> LearnerState:
             return gated(algorithm).update(params, state, t.replace(**own))
 
         return jax.vmap(one)(state, own)
 
-    return Horde(**vars(dataclasses.replace(algorithm, init=init, update=update, parts=None)))
+    fields = {field.name: getattr(algorithm, field.name) for field in dataclasses.fields(algorithm)}
+    return dataclasses.replace(Horde(**fields), init=init, update=update, parts=None)

@@ -156,6 +156,7 @@ class Description(TypedDict, total=False):
     memory: tuple[str, ...]
     family: str
     variant: int
+    doc: str
 
 
 class Options(Description, total=False):

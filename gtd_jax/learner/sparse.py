@@ -3,6 +3,7 @@
 import dataclasses
 from typing import TypeAlias, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -22,8 +23,8 @@ class Sparse:
         size: The length of the vector.
     """
 
-    indices: Array
-    values: Array
+    indices: Array | chex.ArrayNumpy
+    values: Array | chex.ArrayNumpy
     size: int = dataclasses.field(metadata={"static": True})
 
     __array_ufunc__ = None  # makes NumPy leave `array @ sparse` to this class

@@ -4,12 +4,14 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, Literal, Required, TypedDict, Unpack, cast, overload
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gtd_jax.learner.sparse import Features, Sparse
-from gtd_jax.tracing.types import Flag, Numbers, Scalar, Weights
+from gtd_jax.checks import inputs
+from gtd_jax.learner.sparse import Sparse
+from gtd_jax.tracing.types import Array, Flag, Numbers, Scalar
 
 FEATURE_FIELDS = ("phi", "next_phi", "next_phi_behaviour", "next_phi_sampled")
 
@@ -55,7 +57,8 @@ class Transition:
     """One step of experience, built by keyword.
 
     A field that is left out is no pytree leaf, so a transition of stacked arrays can be scanned
-    or vmapped without spelling out the defaults.
+    or vmapped without spelling out the defaults. Features may be `Sparse`, which stands in for an
+    array; an update that needs more of one gets them dense.
 
     Attributes:
         phi: [n]. φ(s), or φ(s, a) for action values.
@@ -75,14 +78,14 @@ class Transition:
         active: Whether a member of a horde learns from this step.
     """
 
-    phi: Features
+    phi: Array
     reward: Scalar
     discount: Scalar
-    next_phi: Features
+    next_phi: Array
     rho: Scalar = 1.0
     trace_rho: Scalar = 1.0
-    next_phi_behaviour: Features | None = None
-    next_phi_sampled: Features | None = None
+    next_phi_behaviour: Array | None = None
+    next_phi_sampled: Array | None = None
     discount_sampled: Scalar = _DISCOUNT
     target_prob: Scalar | None = None
     behaviour_prob: Scalar | None = None
@@ -108,12 +111,12 @@ class Transition:
         return f"Transition({', '.join(f'{k}={v!r}' for k, v in self.given.items())})"
 
     @overload
-    def need(self, name: Literal["next_phi_behaviour", "next_phi_sampled"]) -> Features: ...
+    def need(self, name: Literal["next_phi_behaviour", "next_phi_sampled"]) -> Array: ...
 
     @overload
     def need(self, name: Literal["target_prob", "behaviour_prob"]) -> Scalar: ...
 
-    def need(self, name: str) -> Features | Scalar:
+    def need(self, name: str) -> Scalar:
         """An optional field, or a ValueError that says it is absent."""
         if (value := getattr(self, name)) is None:
             raise ValueError(f"this algorithm needs Transition.{name}, which is absent")
@@ -123,16 +126,12 @@ class Transition:
         """A copy with some fields changed."""
         return Transition(**self.given | dict[str, Any](changes))
 
-    def check_single(self, theta: Weights) -> None:
+    def check_single(self, theta: chex.Array) -> None:
         """Refuse a stack of transitions, or features that do not match the weights `theta`."""
         for name, value in vars(self).items():
-            shape, features = np.shape(value), name in FEATURE_FIELDS
-            if shape != np.shape(theta)[-1:] if features else np.size(value) != 1:
-                raise ValueError(
-                    f"Transition.{name} has shape {shape}, but an update takes one transition, "
-                    f"where it has shape {np.shape(theta)[-1:] if features else ()}. "
-                    "Go through a batch with lax.scan"
-                )
+            shapes = [np.shape(theta)[-1:]] if name in FEATURE_FIELDS else [(), (1,)]
+            advice = ". An update takes one transition; go through a batch with lax.scan"
+            inputs.shaped(f"Transition.{name}", value, *shapes, advice=advice)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], None]:
         return [(jax.tree_util.GetAttrKey(name), vars(self).get(name)) for name in _FIELDS], None

@@ -1,21 +1,23 @@
 """Line plots: a mean over seeds with its 95% interval, a line per algorithm."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
 from gtd_jax import stats
-from gtd_jax.plot import looks
+from gtd_jax.plot import frames, looks, wording
+from gtd_jax.plot.frames import Panel
 
+Results: TypeAlias = xr.Dataset | Sequence[xr.Dataset] | Mapping[str, xr.Dataset]
 _DIVERGED = "diverged"
 
 
 def learning_curves(
-    results: Any, ax: Axes | None = None, *, metric: str | None = None, legend: bool = True
-) -> Axes:
+    results: Results, ax: Axes | None = None, *, metric: str | None = None, legend: bool = True
+) -> Panel:
     """A metric along steps or episodes, with swept hyper-parameters at their best.
 
     Args:
@@ -45,13 +47,13 @@ def learning_curves(
 
 
 def sensitivity(
-    results: Any,
+    results: Results,
     ax: Axes | None = None,
     *,
     along: str = "alpha",
     metric: str | None = None,
     legend: bool = True,
-) -> Axes:
+) -> Panel:
     """The score against one hyper-parameter, with the others at their best for each value.
 
     An algorithm without that hyper-parameter is a level line. A cross on the edge marks a value at
@@ -71,18 +73,18 @@ def sensitivity(
     ax = _draw(lines, along, ax, legend, is_curve=False)
     if span.dtype.kind in "iuf" and span.min() > 0 and span.max() > 8 * span.min():
         ax.set_xscale("log")
-        looks.plain_numbers(ax.xaxis)
+        frames.plain_numbers(ax.xaxis)
     return ax
 
 
 def problem_axis(
-    results: Any,
+    results: Results,
     ax: Axes | None = None,
     *,
     along: str,
     metric: str | None = None,
     legend: bool = True,
-) -> Axes:
+) -> Panel:
     """The score along a problem axis, with the one setting that is best on average along it.
 
     The other arguments are those of `learning_curves`.
@@ -98,9 +100,12 @@ def problem_axis(
     return _draw(lines, along, ax, legend, is_curve=False)
 
 
-def _labelled(results: Any) -> list[tuple[str, xr.Dataset]]:
-    results = [results] if isinstance(results, xr.Dataset) else results
-    pairs = list(results.items()) if isinstance(results, Mapping) else [(None, r) for r in results]
+def _labelled(results: Results) -> list[tuple[str, xr.Dataset]]:
+    pairs: list[tuple[str | None, xr.Dataset]]
+    if isinstance(results, xr.Dataset):
+        pairs = [(None, results)]
+    else:
+        pairs = [*results.items()] if isinstance(results, Mapping) else [(None, r) for r in results]
     if not pairs:
         raise ValueError("there are no results to plot")
     for _, result in pairs:
@@ -108,18 +113,24 @@ def _labelled(results: Any) -> list[tuple[str, xr.Dataset]]:
     return [(result.attrs["label"] if name is None else name, result) for name, result in pairs]
 
 
-def _draw(lines: list[Any], along: str, ax: Axes | None, legend: bool, is_curve: bool) -> Axes:
-    lines = [(label, result, looks.check_axes(values, along)) for label, result, values in lines]
-    ax, example = looks.axes_or_new(ax), lines[0][2]
+def _draw(
+    lines: list[tuple[str, xr.Dataset, xr.DataArray]],
+    along: str,
+    ax: Axes | None,
+    legend: bool,
+    is_curve: bool,
+) -> Panel:
+    lines = [(label, result, frames.check_axes(values, along)) for label, result, values in lines]
+    ax, example = frames.axes_or_new(ax), lines[0][2]
     worst_is_low = example.attrs.get("better") == "higher"
     styles = looks.distinct_looks([result for _, result, _ in lines])
     for (label, _, values), style in zip(lines, styles, strict=True):
         values = values.sortby(along) if values[along].dtype.kind in "iuf" else values
         _line(ax, label, values, along, style, is_curve, worst_is_low)
 
-    ax.set_xlabel(looks.axis_label(along))
-    ax.set_ylabel(looks.metric_label(example))
-    if looks.is_error(example):
+    ax.set_xlabel(wording.axis_label(along))
+    ax.set_ylabel(wording.metric_label(example))
+    if wording.is_error(example):
         _fit_log_scale(ax, is_curve)
     ax.grid(alpha=0.25, linewidth=0.5)
     if legend:
@@ -128,17 +139,23 @@ def _draw(lines: list[Any], along: str, ax: Axes | None, legend: bool, is_curve:
 
 
 def _line(
-    ax: Axes, label: str, values: Any, along: str, style: Any, is_curve: bool, worst_is_low: bool
+    ax: Axes,
+    label: str,
+    values: xr.DataArray,
+    along: str,
+    style: dict[str, Any],
+    is_curve: bool,
+    worst_is_low: bool,
 ) -> None:
     x = values[along].values
-    x = x if x.dtype.kind in "iuf" else np.array([looks.literal(entry) for entry in x])
+    x = x if x.dtype.kind in "iuf" else np.array([wording.literal(entry) for entry in x])
     band = stats.interval(values) if values.sizes.get("seed", 1) > 1 else None
     y = values.values.ravel() if band is None else band.estimate.values
     failed = np.isinf(y)
     note = f" ({_DIVERGED})" if failed.all() or (is_curve and failed.any()) else ""
     style = style | ({"marker": None} if is_curve else {"markersize": 3.5})
     ax.plot(
-        x, np.where(failed, np.nan, y), label=looks.literal(label) + note, linewidth=1.5, **style
+        x, np.where(failed, np.nan, y), label=wording.literal(label) + note, linewidth=1.5, **style
     )
     if band is not None:
         low, high = (np.where(failed, np.nan, band[end].values) for end in ("low", "high"))
@@ -165,4 +182,4 @@ def _fit_log_scale(ax: Axes, is_curve: bool) -> None:
     margin = max(highest / lowest, 1.2) ** 0.08
     ax.set_yscale("log")
     ax.set_ylim(lowest / margin, highest * margin)
-    looks.plain_numbers(ax.yaxis)
+    frames.plain_numbers(ax.yaxis)

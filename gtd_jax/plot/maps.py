@@ -11,7 +11,8 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.patches import Rectangle
 
 from gtd_jax import stats
-from gtd_jax.plot import looks
+from gtd_jax.plot import frames, wording
+from gtd_jax.plot.frames import Panel
 
 _BOUNDARY_COLOUR = "#D55E00"
 
@@ -23,18 +24,18 @@ def heat_map(
     x: str = "alpha",
     y: str = "eta",
     metric: str | None = None,
-) -> Axes:
+) -> Panel:
     """The mean score of each setting. A grey cell with a cross diverged; a star marks the best.
 
     Further hyper-parameters are at their best in each cell.
     """
     values = stats.scores(stats.best(result, metric, keep=[x, y], allow_diverged=True), metric)
-    values = looks.check_axes(values, x, y)
+    values = frames.check_axes(values, x, y)
     cells = _cells(values.mean("seed", skipna=False) if "seed" in values.dims else values, x, y)
     ax, failed = _grid(ax, cells, x, y), np.isinf(cells.values)
     finite, higher = cells.values[~failed], values.attrs.get("better") == "higher"
     norm, clipped = Normalize(), False
-    if looks.is_error(values) and finite.size and finite.min() > 0:
+    if wording.is_error(values) and finite.size and finite.min() > 0:
         # Settings on the brink of divergence would take up the whole scale.
         norm = LogNorm(finite.min(), min(finite.max(), 10 * np.median(finite)))
         clipped = finite.max() > 10 * np.median(finite)
@@ -44,10 +45,10 @@ def heat_map(
     )
     if finite.size:
         bar = ax.figure.colorbar(
-            image, ax=ax, label=looks.metric_label(values), extend="max" if clipped else "neither"
+            image, ax=ax, label=wording.metric_label(values), extend="max" if clipped else "neither"
         )
         if isinstance(norm, LogNorm):
-            looks.plain_numbers(bar.long_axis)
+            frames.plain_numbers(bar.long_axis)
     if finite.size and "better" in values.attrs:
         row, column = np.argwhere(cells.values == (finite.max() if higher else finite.min()))[0]
         ax.plot(
@@ -65,7 +66,7 @@ def stability_map(
     x: str = "alpha",
     y: str = "eta",
     legend: bool = True,
-) -> Axes:
+) -> Panel:
     """From `gtd.exact.sweep`: a line around the settings that are stable in mean square.
 
     Settings that are unstable even in the mean are hatched. Pass the axes of a `heat_map` of the
@@ -73,7 +74,7 @@ def stability_map(
     """
     if "mean_stable" not in exact:
         raise ValueError("stability_map needs a result of gtd.exact.sweep")
-    mean_stable = _cells(looks.check_axes(exact.mean_stable, x, y), x, y)
+    mean_stable = _cells(frames.check_axes(exact.mean_stable, x, y), x, y)
     if ax is not None and ax.images:
         shown = [
             [text.get_text() for text in own]
@@ -92,7 +93,7 @@ def stability_map(
         }
         ax.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, label=label, **hatching))
     if "mean_square_stable" in exact:
-        stable = np.pad(_cells(looks.check_axes(exact.mean_square_stable, x, y), x, y).values, 1)
+        stable = np.pad(_cells(frames.check_axes(exact.mean_square_stable, x, y), x, y).values, 1)
         walls = [
             [(c - 0.5, r - 1.5), (c - 0.5, r - 0.5)]
             for r, c in np.argwhere(np.diff(stable, axis=1))
@@ -123,15 +124,15 @@ def _cells(values: xr.DataArray, x: str, y: str) -> xr.DataArray:
 
 def _ticks(labels: xr.DataArray) -> list[str]:
     return [
-        f"{v:.3g}" if isinstance(v, float) else looks.literal(v) for v in labels.values.tolist()
+        f"{v:.3g}" if isinstance(v, float) else wording.literal(v) for v in labels.values.tolist()
     ]
 
 
-def _grid(ax: Axes | None, cells: xr.DataArray, x: str, y: str) -> Axes:
-    ax = looks.axes_or_new(ax)
+def _grid(ax: Axes | None, cells: xr.DataArray, x: str, y: str) -> Panel:
+    ax = frames.axes_or_new(ax)
     rows, columns = cells.shape
     ax.set_xticks(range(columns), _ticks(cells[x]), rotation=90 if columns > 7 else 0)
     ax.set_yticks(range(rows), _ticks(cells[y]))
-    ax.set(xlabel=looks.axis_label(x), ylabel=looks.axis_label(y))
+    ax.set(xlabel=wording.axis_label(x), ylabel=wording.axis_label(y))
     ax.set(xlim=(-0.5, columns - 0.5), ylim=(-0.5, rows - 0.5))
     return ax

@@ -33,15 +33,16 @@ def find_record(values: Result) -> Record | None:
     """None for numbers that come from no sweep."""
     for attrs in (values.attrs, values.coords["seed"].attrs if "seed" in values.coords else {}):
         if "swept" in attrs:
-            return Record.read(attrs)
+            return Record.read({str(name): value for name, value in attrs.items()})
     return None
 
 
 def record_of(result: xr.Dataset) -> Record:
     """The record of a whole result."""
-    if not isinstance(result, xr.Dataset) or "swept" not in result.attrs:
+    record = isinstance(result, xr.Dataset) and "swept" in result.attrs and find_record(result)
+    if not record:
         raise ValueError(f"expected a result of gtd.sweep with its attributes, got {type(result)}")
-    return Record.read(result.attrs)
+    return record
 
 
 def problem_numbers(record: Record, values: Result) -> xr.DataArray:

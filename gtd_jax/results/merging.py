@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from gtd_jax.results.datasets import record_of, with_record
-from gtd_jax.results.record import Axis, Json, Record, Topic, named_differences
+from gtd_jax.results.record import Axis, Json, Label, Record, Topic, named_differences
 
 _MUST_AGREE: list[Topic] = ["name", "code", "problems", "fixed", "length", "measurement"]
 _ROUNDING = 1e-3
@@ -77,7 +77,7 @@ def _layout(result: xr.Dataset, axes: list[str]) -> dict[str, object]:
 
 
 def _joined(records: list[Record]) -> Record:
-    values: dict[str, dict[object, Json]] = {}
+    values: dict[str, dict[Label, Json]] = {}
     for record in records:
         for name, axis in record.swept.items():
             for label, value in zip(axis.labels, axis.values, strict=True):

@@ -3,10 +3,11 @@
 import dataclasses
 import json
 import reprlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
+Label: TypeAlias = str | int | float
 Better: TypeAlias = Literal["lower", "higher"]
 Topic: TypeAlias = Literal["name", "code", "problems", "fixed", "swept", "length", "measurement"]
 
@@ -64,7 +65,7 @@ class MetricRecord:
 class Axis(NamedTuple):
     """A swept hyper-parameter: the labels on its coordinate, and the values that they stand for."""
 
-    labels: list[Any]
+    labels: list[Label]
     values: list[Json]
 
 
@@ -114,7 +115,7 @@ class Record:
     family: str
     variant: int
     built_in: bool | None
-    problem_axes: Mapping[str, list[Any]]
+    problem_axes: Mapping[str, list[Label]]
     problems: Sequence[ProblemRecord]
     swept: Mapping[str, Axis]
     fixed: Mapping[str, Json]
@@ -155,7 +156,7 @@ class Record:
         return plain | {name: json.dumps(value) for name, value in structured.items()}
 
     @classmethod
-    def read(cls, attrs: Mapping[Hashable, Any]) -> "Record":
+    def read(cls, attrs: Mapping[str, Any]) -> "Record":
         """From the attributes of any format."""
         problems = [
             ProblemRecord(**{"resampled": own.get("factory") == "from_log", **own})
@@ -257,7 +258,7 @@ def named_differences(old: Mapping[str, object], new: Mapping[str, object]) -> l
     ]
 
 
-def _read_runs(attrs: Mapping[Hashable, Any], problems: int) -> Runs:
+def _read_runs(attrs: Mapping[str, Any], problems: int) -> Runs:
     unit: Literal["step", "episode"] = "step" if "steps" in attrs else "episode"
     length, names, points = (
         int(attrs[f"{unit}s"]),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gtd_jax.running.sums import Sum
+from gtd_jax.numerics.sums import Sum
 from gtd_jax.tracing.types import Array, Flag, Scalar
 
 

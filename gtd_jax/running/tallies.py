@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from gtd_jax.numerics.sums import Sum
 from gtd_jax.running.measures import Measure, Moment
-from gtd_jax.running.sums import Sum
 from gtd_jax.tracing.types import Array, Flag
 
 

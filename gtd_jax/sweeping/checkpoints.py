@@ -12,7 +12,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import filelock
 import numpy as np
@@ -26,7 +26,12 @@ from gtd_jax.sweeping.planning import Plan
 FORMAT = 2
 _BY_METRIC = ("mean", "final", "curve")
 _PER_RUN = ("diverged", "state", "unsound")
-Manifest = dict[str, Any]
+
+
+class Manifest(TypedDict):
+    sweep: dict[str, Json]
+    record: dict[str, str | int]
+    plans: list[dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,13 +5,13 @@ import numpy as np
 import xarray as xr
 
 from gtd_jax import agents
-from gtd_jax.algorithms import catalogue
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import ProblemGrid
 from gtd_jax.results.datasets import with_record
 from gtd_jax.results.record import Axis, Json, MetricRecord, Record, Runs
 from gtd_jax.results.version import __version__
 from gtd_jax.running.loop import Summary
+from gtd_jax.sweeping import catalogue
 from gtd_jax.sweeping.settings import Settings
 from gtd_jax.sweeping.study import Study
 from gtd_jax.tracing import flags

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.running.options import GivenParams, Setting, read_setting
 from gtd_jax.tracing.types import Array, SupportsArray
 
-Seeds = int | range | list[int] | tuple[int, ...] | SupportsArray
+Seeds = int | Sequence[int] | SupportsArray
 
 
 class Batch(NamedTuple):

@@ -9,7 +9,7 @@ import pytest
 
 import gtd_jax as gtd
 from gtd_jax.errors import estimates
-from tests.helpers import mdp_arrays, near, random_stream, replay
+from tests.helpers import mdp_arrays, near, random_stream
 
 UNITS = np.array([1e-8, 1, 1e8])
 
@@ -73,28 +73,3 @@ def test_sparse_features_never_become_dense():
                 [at_zero, 0], abs=1e-5
             )
     np.testing.assert_allclose(table @ problem.td_fixed_point, 2, rtol=1e-5)
-
-
-@pytest.mark.parametrize(("ridge", "largest"), [(1e-6, 1), (1e-12, 1), (0.01, 1e9)])
-def test_lstd_in_float32_predicts_what_a_float64_solve_does(ridge, largest):
-    rng = np.random.default_rng(0)
-    tiles = gtd.features.dense(gtd.features.tile_coding([-3, -3], [3, 3], tiles=3, tilings=6))
-    phi = np.float64(
-        gtd.features.table(tiles, np.sin(rng.normal(size=(2001, 2)).cumsum(0) / 3) * 3)
-    )
-    phi *= np.float32(np.geomspace(1, largest, 54))
-    t = gtd.Transition(
-        phi=phi[:-1], next_phi=phi[1:], reward=np.ones(2000), discount=np.full(2000, 0.875)
-    )
-    theta = replay(gtd.lstd, gtd.lstd.params(ridge=ridge), np.zeros(54, np.float32), t).theta
-    np.testing.assert_allclose(phi @ np.float64(theta), 8, rtol=0.01)
-
-
-@pytest.mark.parametrize(
-    "make", [gtd.features.tile_coding, gtd.features.fourier, gtd.features.radial_basis]
-)
-def test_bounds_that_tell_no_observations_apart_are_refused(make):
-    with pytest.raises(ValueError, match=r"no bound.*low\[1\]"):
-        make([-1, np.finfo(np.float32).min], [1, 1])
-    with pytest.raises(ValueError, match="too close"):
-        make([1e9], [1e9 + 1])

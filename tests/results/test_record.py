@@ -10,7 +10,6 @@ import gtd_jax as gtd
 from gtd_jax import stats
 from tests.helpers import DATA, sweep, walk
 from tests.results.format_1_sources import sweeps
-from tests.running.test_edits import OneStep
 
 GRID = gtd.problem_grid(walk, target=[0.2, 0.7])
 
@@ -63,21 +62,6 @@ def test_a_mean_depends_on_its_cell_alone():
         np.testing.assert_allclose([cell.rmspbe_mean, run.mean["rmspbe"]], expected, rtol=1e-5)
         np.testing.assert_allclose(cell.value_mean, run.metrics["value"].mean(), rtol=1e-4)
         np.testing.assert_allclose(cell.rmspbe[1:], errors[cell.step[1:] - 1], rtol=1e-4)
-
-
-def test_rerun_refuses_another_rule_or_environment_of_the_same_name():
-    plain, heavy = (gtd.with_optimizer(gtd.td, optax.sgd, momentum=m) for m in (0.1, 0.9))
-    result = sweep(plain, walk(), {"alpha": 0.1}, seeds=1, steps=5)
-    with pytest.raises(ValueError, match="update function"):
-        gtd.rerun(result, heavy, walk())
-
-    def paying(prize):
-        env = OneStep(np.full(2, prize))
-        return gtd.problems.from_environment(env, discount=0.9, features=lambda x: np.eye(2))
-
-    result = sweep(gtd.agents.q_learning, paying(1.0), {"alpha": 0.1}, seeds=1, steps=5)
-    with pytest.raises(ValueError, match="the environment"):
-        gtd.rerun(result, gtd.agents.q_learning, paying(-5.0))
 
 
 def test_rerun_repeats_renamed_metrics_and_asks_for_ones_own():

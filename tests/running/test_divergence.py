@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gtd_jax as gtd
-from tests.helpers import mdp_arrays, near, one_state, run, sweep, user_algorithm
+from tests.helpers import mdp_arrays, one_state, run, sweep, user_algorithm
 
 WALK = gtd.problems.random_walk()
 
@@ -100,31 +100,3 @@ def test_bad_experience_is_not_blamed_on_the_learner():
     last = 4
     with pytest.raises(ValueError, match="outside its groups"):
         sweep(gtd.td, problem, {"alpha": 0.1}, seeds=1, steps=9, metrics="value")
-
-
-def ladder(rewards, **options):
-    """Action 0 leaves for 1, ending the episode; action 1 stays."""
-    ends = np.array([[[True], [False]]])
-    return gtd.problems.from_arrays(
-        np.ones((1, 2, 1)), [rewards], 1, [0], [0], np.eye(2)[None], 0, ends, **options
-    )
-
-
-@pytest.mark.parametrize(("staying", "expected"), [(-1, -47), (0, 0), (1, 1)])
-def test_a_stuck_agent_loses_the_score_of_its_last_episode(staying, expected):
-    tire = gtd.from_parts("tire", theta=lambda p, s, t, e: np.array([-1.0, 0]))
-    agent, problem = (
-        gtd.agent(tire, gtd.policies.greedy),
-        ladder([1, staying], initial_weights=[2.5, 0]),
-    )
-    found = run(agent, {"alpha": 1}, problem, steps=50)
-    assert found.metrics["episode_return"][:4].tolist() == [1] * 4
-    assert (found.final["episode_return"], found.final["episode_length"]) == (expected, 47)
-
-
-def test_a_long_return_is_accurate_in_float32():
-    half = [[0.5, 0.5]]
-    task = gtd.problems.from_arrays(np.ones((1, 2, 1)), 0.1, 0.9, half, half, np.eye(2)[None], 0)
-    result = sweep(gtd.agents.q_learning, task, {"alpha": 0.1}, seeds=1, steps=2**24 + 10**6)
-    assert result.episode_length_final == 2**24 + 10**6
-    assert result.episode_return_final == near(0.1 * (2**24 + 10**6), rel=1e-6)

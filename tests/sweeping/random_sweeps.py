@@ -61,7 +61,7 @@ class State(NamedTuple):
 
 def rule(rng):
     twists = [(name, rng.choice(SIZES)) for name in rng.choice(list(TWISTS), rng.integers(1, 3))]
-    tables = [rng.choice([np.float32, np.float64])(rng.normal(size=n) / 10) for _, n in twists]
+    tables = [np.asarray(rng.normal(size=n) / 10, rng.choice(["f4", "f8"])) for _, n in twists]
     remembered = rng.choice(SIZES[:-1])
 
     def update(params, state, t):

@@ -8,10 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import xarray as xr
+from jax import lax
 
 import gtd_jax as gtd
-from tests.helpers import near, needs_gymnax, python, run, sweep, user_algorithm
+from tests.helpers import (
+    near,
+    needs_gymnax,
+    python,
+    run,
+    sweep,
+    user_algorithm,
+    walk,
+)
 
 WALK = gtd.problems.random_walk()
 ALPHAS = {"alpha": [0.05, 0.1, 0.15, 0.2]}
@@ -81,14 +89,6 @@ def test_divergence_is_a_result_under_debug_nans():
     assert result.diverged.sum() == 6
 
 
-@pytest.mark.parametrize("make", [gtd.features.fourier, gtd.features.radial_basis])
-def test_features_need_no_rank_promotion(make):
-    features = gtd.features.per_action(make([0, 0], [1, 1]), 3)
-    with jax.numpy_rank_promotion("raise"):
-        strict = features(jnp.array([0.3, 0.6]))
-    np.testing.assert_array_equal(strict, features(jnp.array([0.3, 0.6])))
-
-
 class Keyed(NamedTuple):
     theta: jax.Array
     key: jax.Array
@@ -122,16 +122,6 @@ def test_keys_and_loops_in_a_horde(update):
     assert_same(algorithm, gtd.problems.many_predictions(members))
 
 
-def test_one_switch_turns_the_cpu_tricks_off(plans, monkeypatch):
-    fast = sweep(gtd.td, WALK, ALPHAS, seeds=2, steps=300)
-    monkeypatch.setenv("GTD_JAX_CPU_TRICKS", "0")
-    xr.testing.assert_allclose(sweep(gtd.td, WALK, ALPHAS, seeds=2, steps=300), fast, rtol=1e-4)
-    assert [bool(plan.lanes) for plan in plans] == [True, False]
-    monkeypatch.setenv("GTD_JAX_CPU_TRICKS", "off")
-    with pytest.raises(ValueError, match="0 or 1"):
-        sweep(gtd.td, WALK, ALPHAS, seeds=2, steps=300)
-
-
 @needs_gymnax
 def test_a_wrapped_environment_reaches_an_executor():
     import gymnax.wrappers
@@ -163,3 +153,25 @@ def test_workers_of_another_version_are_refused(module, first, monkeypatch):
 
     with Elsewhere(1) as pool, pytest.raises(ValueError, match=f"0.0.1 of {module.__name__},"):
         sweep(gtd.td, WALK, ALPHAS, seeds=1, steps=5, executor=pool)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda delta: jnp.sort(jnp.stack([delta, -0.5, 0.5]))[1],
+        lambda delta: jnp.linalg.solve(jnp.eye(2) * (1 + delta**2), jnp.ones(2))[0] * delta,
+        lambda delta: lax.cond(delta > 0, jnp.tanh, lambda x: x, delta),
+        lambda delta: delta.astype(jnp.bfloat16).astype(delta.dtype),
+        lambda delta: jnp.mean(delta * jnp.linspace(0, 2, 50_000)),
+        lambda delta: delta + 0.01 * jax.random.normal(jax.random.key(0)),
+        lambda delta: jax.pure_callback(
+            np.sin, jax.ShapeDtypeStruct((), delta.dtype), delta, vmap_method="expand_dims"
+        ),
+    ],
+    ids=["sort", "solve", "cond", "bfloat16", "long sum", "random", "callback"],
+)
+def test_any_update_runs_correctly(change):
+    algorithm, hyper = user_algorithm(change), {"alpha": [0.05, 0.1, 0.2, 0.3]}
+    result = sweep(algorithm, walk(), hyper, seeds=2, steps=20)
+    plain = gtd.run_grid(algorithm, walk(), hyper, seeds=2, steps=20)
+    np.testing.assert_allclose(result.rmspbe, plain.metrics["rmspbe"], rtol=1e-4)

@@ -1,7 +1,7 @@
 """Chains: the random walks, the Boyan chain and Collision."""
 
 import functools
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -97,8 +97,16 @@ def boyan_chain(states: int = 14, discount: float = 1.0) -> FiniteProblem:
     )
 
 
+@overload
+def collision(feature_seed: None = None) -> Family: ...
+
+
+@overload
+def collision(feature_seed: int) -> FiniteProblem: ...
+
+
 @recorded
-def collision(feature_seed: int | None = None) -> Any:
+def collision(feature_seed: int | None = None) -> FiniteProblem | Family:
     """The Collision task (Ghiassian and Sutton 2021): eight states, three of six features on.
 
     With a `feature_seed` this is one problem. Without, it is a family: a sweep gives seed s the

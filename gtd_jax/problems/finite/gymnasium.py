@@ -45,7 +45,7 @@ def from_gymnasium(
         time_limit: Steps after which an episode is truncated; by default the environment's own.
     """
     gymnasium = require("gymnasium")
-    from gtd_jax.problems.finite import gymnasium_tables  # it needs the extra
+    from gtd_jax.problems.finite import gymnasium_tables
 
     made = gymnasium.make(env) if isinstance(env, str) else env
     if not isinstance(made, gymnasium.Env):

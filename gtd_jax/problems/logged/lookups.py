@@ -11,12 +11,7 @@ import numpy as np
 from gtd_jax.checks import inputs
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.learner.sparse import Features, Sparse, as_features
-from gtd_jax.problems.arguments import (
-    FeatureFunction,
-    FeatureTable,
-    PolicyFunction,
-    feature_table,
-)
+from gtd_jax.problems.arguments import FeatureFunction, FeatureTable, PolicyFunction, feature_table
 from gtd_jax.problems.logged.cells import flat
 from gtd_jax.problems.logged.episodes import Log, whole_as_integers
 from gtd_jax.tracing.dtypes import abstract, bytes_of
@@ -85,7 +80,7 @@ def _evaluated(function: Callable[[Any], Any], observations: Tree, rows: np.ndar
     def at(row: int) -> Features:
         result = function(_row(observations, row))
         if isinstance(result, Sparse):
-            return Sparse(np.int32(result.indices), np.float64(result.values), result.size)
+            return Sparse(np.int32(result.indices), np.asarray(result.values, float), result.size)
         return inputs.floats("the result of features or target", result)
 
     size = 2 * len(rows) * bytes_of(at(rows[0]))

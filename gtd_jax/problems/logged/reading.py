@@ -172,7 +172,7 @@ def _checked_ratios(problem: LoggedProblem, log: Log) -> tuple[np.ndarray, tuple
     if found.ndim != 2:
         raise ValueError(f"target must return shape (A,), got {found.shape[1:]}")
     log.refuse("target", found, ~np.isfinite(found), "must be finite in each row")
-    target, actions = inputs.distributions("target", np.float64(found)), found.shape[1]
+    target, actions = inputs.distributions("target", np.asarray(found, float)), found.shape[1]
     log.refuse("actions", rows.action, rows.action >= actions, f"must be below {actions}")
     if untried := set(np.flatnonzero(target.any(axis=0)).tolist()) - set(np.unique(rows.action)):
         raise ValueError(f"the target policy takes action {min(untried)}, which the log never does")
@@ -202,7 +202,7 @@ def _checked_scale(problem: LoggedProblem, log: Log) -> np.ndarray:
         return jnp.where(finite, size, jnp.nan)
 
     batch = int(np.clip(_ENTRIES_AT_ONCE // _entries_per_row(problem), 1, min(len(log.ends), 1024)))
-    scales = np.float64(jax.lax.map(scale, problem.rows, batch_size=batch))
+    scales = np.asarray(jax.lax.map(scale, problem.rows, batch_size=batch), float)
     if (unsound := np.isnan(scales)).any():
         row = log.numbers[unsound.argmax()]
         raise ValueError(f"features or target give NaN or infinity in row {row} ({NOT_FINITE})")

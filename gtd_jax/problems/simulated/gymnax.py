@@ -12,10 +12,7 @@ from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction
 from gtd_jax.problems.recipe import amended, brief, following_edits
 from gtd_jax.problems.sampling import as_key
 from gtd_jax.problems.simulated.environment import Question
-from gtd_jax.problems.simulated.simulator import (
-    SimulatedProblem,
-    in_32_bits,
-)
+from gtd_jax.problems.simulated.simulator import SimulatedProblem, in_32_bits
 from gtd_jax.tracing.fingerprints import digest
 from gtd_jax.tracing.types import Array, Key, Numbers, Tree
 

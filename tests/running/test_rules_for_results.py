@@ -1,9 +1,5 @@
 """The first five rules for results. The sixth has test_bad_input.py."""
 
-import os
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import pytest
@@ -193,15 +189,3 @@ def test_a_users_products_get_full_precision():
 def test_the_mean_of_ten_million_steps_is_accurate_in_float32():
     result = sweep(gtd.td, walk(), {"alpha": 0.0}, seeds=1, steps=10**7, curve_points=0)
     assert result.rmspbe_mean.item() == near(result.rmspbe_final.item(), rel=1e-6)
-
-
-def test_importing_changes_no_setting_and_loads_nothing_heavy():
-    code = """
-import os, sys, jax
-before = dict(os.environ), dict(jax.config.values)
-import gtd_jax
-assert not {"xarray", "matplotlib", "optax", "gymnasium"} & set(sys.modules)
-gtd_jax.sweep, gtd_jax.exact, gtd_jax.plot
-assert before[0] == dict(os.environ) and before[1].items() <= jax.config.values.items()
-"""
-    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ)

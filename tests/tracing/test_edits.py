@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 import gtd_jax as gtd
-from tests.helpers import near, needs_gymnax, one_state, run, sweep, walk
+from tests.helpers import (
+    near,
+    needs_gymnax,
+    one_state,
+    run,
+    sweep,
+    user_algorithm,
+    walk,
+)
 
 
 class OneStep:
@@ -108,3 +116,21 @@ def test_gymnax_own_jit_does_not_hide_an_edit():
         assert (
             gtd.experience(problem, jax.random.key(0), steps=1)[0].reward == 1 + notebook["bonus"]
         )
+
+
+def test_a_changed_global_is_not_answered_by_the_old_program():
+    notebook = {"gain": 1.0, "scale": 1.0}
+    algorithm = user_algorithm(lambda delta: notebook["gain"] * delta)
+
+    def size(problem, theta):
+        return notebook["scale"] * theta.sum()
+
+    def final():
+        arguments = algorithm, walk(), {"alpha": 0.1}
+        return sweep(*arguments, seeds=1, steps=30, metrics=size).size_final.item()
+
+    assert final() != 5
+    notebook["gain"] = 0.0
+    assert final() == 5
+    notebook["scale"] = 2.0
+    assert final() == 10

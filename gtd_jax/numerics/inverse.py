@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from gtd_jax.learner.pairs import Pair, negative, over, plus, single, times, total, upright
+from gtd_jax.numerics.pairs import Pair, negative, over, plus, single, times, total, upright
 from gtd_jax.tracing.types import Array, Scalar, Weights
 
 

@@ -177,17 +177,6 @@ def test_step_sizes_are_found_by_what_they_do():
     assert verdicts == [False, True]
 
 
-def test_tune_matches_the_best_cell_of_the_thesis_grid_and_survives_divergence():
-    problem, run = walk("inverted", 0.5, 0.2), {"seeds": 30, "steps": 500}
-    tuned = gtd.tune(gtd.gq, problem, {"alpha": [0.01, 50], "eta": 1}, iterations=60, **run)
-    assert np.isinf(tuned.history.score[0, 1])
-    assert np.isfinite(tuned.history.score[-10:, 1]).any()
-    assert tuned.result.seed.min() == 30
-    grid = {"alpha": [0.001, 0.01, 0.1, 0.25, 0.5, 0.9, 1, 1.5, 2], "eta": [0.25, 0.5, 1, 2, 4]}
-    cells = sweep(gtd.gq, problem, grid, seeds=tuned.result.seed.values, steps=500).rmspbe_mean
-    assert tuned.interval[0] < tuned.score <= cells.mean("seed").min()
-
-
 def test_a_faint_growing_mode_is_found_at_any_step_size():
     regularized, setting = gtd.regularize(gtd.tdgq), {"eta": 0.25, "reg": 2**-8}
     rates = [

@@ -1,8 +1,6 @@
 import multiprocessing
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -13,19 +11,7 @@ import xarray as xr
 from distributed import Client, LocalCluster
 
 import gtd_jax as gtd
-from tests.helpers import ROOT, sweep, walk
-
-
-def python(code, **environment):
-    done = subprocess.run(
-        [sys.executable, "-c", code],
-        cwd=ROOT,
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from tests.helpers import python, sweep, walk
 
 
 def test_the_grid_is_spread_over_all_devices():
@@ -41,7 +27,7 @@ plain = gtd.run_grid(*arguments, seeds=24, steps=300)
 np.testing.assert_allclose(result.rmspbe, plain.metrics["rmspbe"], rtol=1e-3)
 print("agree")
 """
-    assert "agree" in python(code, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")
+    assert "agree" in python("-c", code, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")
 
 
 def test_memory_does_not_grow_with_the_steps():
@@ -52,7 +38,7 @@ for steps in (100_000, 1_000_000):
     gtd.sweep(*arguments, seeds=20, steps=steps, progress=False)
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
-    short, long = map(int, python(code).split())
+    short, long = map(int, python("-c", code).split())
     assert long < 1.15 * short  # the longer run's random words alone would add 320 MB
 
 

@@ -87,6 +87,7 @@ def test_seeds_resample_whole_episodes_and_never_the_held_out_ones():
 
 def test_columns_mean_the_same_however_they_are_typed(tmp_path):
     columns = record(500)
+    columns["rewards"] = np.round(64 * columns["rewards"]) / 64  # which any parser reads exactly
     pd.DataFrame(columns).astype(float).to_csv(tmp_path / "log.csv", index=False)
     frame = pd.read_csv(tmp_path / "log.csv").set_axis(range(900, 400, -1))
     lists = {name: column.tolist() for name, column in columns.items()}

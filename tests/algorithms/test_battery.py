@@ -1,5 +1,6 @@
 """One battery over every algorithm, and the direction that each takes in expectation."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -55,7 +56,7 @@ def test_state_keeps_the_dtype_of_the_weights(algorithm, dtype, x64):
     state = jax.eval_shape(
         lambda: replay(algorithm, params, THETA.astype(dtype), stream_for(algorithm))
     )
-    assert {leaf.dtype for leaf in jax.tree.leaves(state)} == {np.dtype(dtype)}
+    chex.assert_type(jax.tree.leaves(state), dtype)
 
 
 @every_algorithm
@@ -81,13 +82,14 @@ def test_sparse_features_equal_dense(algorithm, x64):
         np.testing.assert_allclose(a.theta, b.theta, atol=1e-12)
 
 
-def test_one_step_by_hand():
-    params = gtd.gq.params(alpha=0.5, eta=2)
-    state = gtd.gq.init(params, [1, 2])._replace(w=jnp.array([0.5, 0.0]))
-    t = gtd.Transition(phi=[1, 0], reward=1, discount=0.5, next_phi=[0, 1])
-    new = gtd.gq.update(params, state, t)  # δ = 1 and φ·w = 0.5
-    np.testing.assert_allclose(new.theta, [1.5, 1.875])
-    np.testing.assert_allclose(new.w, [1.0, 0.0])
+class TestByHand(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True, with_device=True)
+    def test_one_step(self):
+        params = gtd.gq.params(alpha=0.5, eta=2)
+        state = gtd.gq.init(params, [1, 2])._replace(w=jnp.array([0.5, 0.0]))
+        t = gtd.Transition(phi=[1, 0], reward=1, discount=0.5, next_phi=[0, 1])
+        new = self.variant(gtd.gq.update)(params, state, t)  # δ = 1 and φ·w = 0.5
+        chex.assert_trees_all_close(new, gtd.State(np.array([1.5, 1.875]), np.array([1.0, 0.0])))
 
 
 def test_aliases_share_their_functions():

@@ -1,5 +1,3 @@
-import sys
-
 import gymnasium
 import jax
 import numpy as np
@@ -7,57 +5,8 @@ import pytest
 
 import gtd_jax as gtd
 from gtd_jax.problems import from_gymnasium
-from tests.helpers import near, sweep
-
-
-def action_values(env, discount, policy=None):
-    """By dynamic programming on Gymnasium's own table; the optimal ones without a policy."""
-    table = env.unwrapped.P
-    s, a, p, s2, r, end = np.array(
-        [(s, a, *o) for s in table for a in table[s] for o in table[s][a]]
-    ).T
-    q = np.zeros((len(table), len(table[0])))
-    for _ in range(400):
-        v = q.max(axis=1) if policy is None else (policy * q).sum(axis=1)
-        q = np.zeros_like(q)
-        np.add.at(
-            q, (s.astype(int), a.astype(int)), p * (r + discount * (1 - end) * v[s2.astype(int)])
-        )
-    return q
-
-
-@pytest.mark.parametrize(
-    "name", ["FrozenLake-v1", "CliffWalking-v1", "CliffWalkingSlippery-v1", "Taxi-v4"]
-)
-def test_values_match_dynamic_programming(name):
-    env = gymnasium.make(name)
-    target = np.random.default_rng(0).dirichlet(
-        np.ones(env.action_space.n), env.observation_space.n
-    )
-    problem = from_gymnasium(env, discount=0.9, target=target)
-    values = (target * action_values(env, 0.9, target)).sum(axis=1)
-    np.testing.assert_allclose(problem.true_values, values, atol=1e-9)
-    assert problem.time_limit == env.spec.max_episode_steps
-    assert gtd.metrics.rmsve(problem, values) < 1e-5 * np.abs(values).max()
-
-
-def test_td_learns_taxi_with_errors_at_curve_points_only():
-    problem = from_gymnasium("Taxi-v4", discount=0.5)
-    run = {"hyper": {"alpha": 0.05}, "seeds": 2, "steps": 200_000, "metrics": "rmsve"}
-    result = sweep(gtd.td, problem, **run)
-    assert result.attrs["errors_at"] == "curve_points"
-    assert result.rmsve_mean.attrs["mean_over"] == "curve points"
-    np.testing.assert_allclose(result.rmsve_mean, result.rmsve[:, 1:].mean("step"), rtol=1e-5)
-    assert (result.rmsve_final < 0.2 * result.rmsve[:, 0]).all()
-
-
-def test_a_time_limit_truncates_and_shapes_the_visits():
-    problem = from_gymnasium(gymnasium.make("FrozenLake-v1", max_episode_steps=3), discount=0.9)
-    t, ended = gtd.experience(problem, jax.random.key(0), steps=30_000)
-    np.testing.assert_allclose(t.phi.mean(axis=0), problem.visitation, atol=0.01)
-    np.testing.assert_allclose(t.discount[t.truncated], 0.9)
-    assert (t.next_phi[t.truncated].argmax(axis=1) != 0).any()
-    assert (t.phi[1:][ended[:-1]].argmax(axis=1) == 0).all()
+from tests.helpers import near, run, sweep
+from tests.problems.finite.test_gymnasium import action_values
 
 
 @pytest.mark.parametrize(
@@ -138,15 +87,29 @@ def test_a_diverged_agent_has_the_worst_return_and_a_cell_equals_a_run():
     assert result.episode_return_mean.sel(alpha=0.1, seed=1) == near(run.mean["episode_return"])
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"), [("Pendulum-v1", "continuous"), ("Blackjack-v1", "no transition table")]
-)
-def test_environments_without_a_table_are_refused(name, cause):
-    with pytest.raises(ValueError, match=cause):
-        from_gymnasium(name, discount=0.9)
+def ladder(rewards, **options):
+    """Action 0 leaves for 1, ending the episode; action 1 stays."""
+    ends = np.array([[[True], [False]]])
+    return gtd.problems.from_arrays(
+        np.ones((1, 2, 1)), [rewards], 1, [0], [0], np.eye(2)[None], 0, ends, **options
+    )
 
 
-def test_a_missing_extra_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "gymnax", None)
-    with pytest.raises(ImportError, match="pip install gymnax"):
-        gtd.problems.from_gymnax("MountainCar-v0", discount=1, features=None)
+@pytest.mark.parametrize(("staying", "expected"), [(-1, -47), (0, 0), (1, 1)])
+def test_a_stuck_agent_loses_the_score_of_its_last_episode(staying, expected):
+    tire = gtd.from_parts("tire", theta=lambda p, s, t, e: np.array([-1.0, 0]))
+    agent, problem = (
+        gtd.agent(tire, gtd.policies.greedy),
+        ladder([1, staying], initial_weights=[2.5, 0]),
+    )
+    found = run(agent, {"alpha": 1}, problem, steps=50)
+    assert found.metrics["episode_return"][:4].tolist() == [1] * 4
+    assert (found.final["episode_return"], found.final["episode_length"]) == (expected, 47)
+
+
+def test_a_long_return_is_accurate_in_float32():
+    half = [[0.5, 0.5]]
+    task = gtd.problems.from_arrays(np.ones((1, 2, 1)), 0.1, 0.9, half, half, np.eye(2)[None], 0)
+    result = sweep(gtd.agents.q_learning, task, {"alpha": 0.1}, seeds=1, steps=2**24 + 10**6)
+    assert result.episode_length_final == 2**24 + 10**6
+    assert result.episode_return_final == near(0.1 * (2**24 + 10**6), rel=1e-6)

@@ -1,0 +1,1 @@
+"""Arithmetic that stays accurate in float32."""

@@ -1,0 +1,50 @@
+"""The axes of a plot, and those of the values that it shows."""
+
+from typing import TYPE_CHECKING, cast
+
+import matplotlib.pyplot as plt
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator
+
+if TYPE_CHECKING:
+
+    class Panel(Axes):
+        """Axes whose `figure` can be saved. matplotlib's own type allows for a subfigure."""
+
+        figure: Figure
+
+else:
+    Panel = Axes
+
+
+def plain_numbers(axis: Axis) -> None:
+    """Label a log axis as 0.02, 0.05, 0.1, and more densely the less it spans."""
+
+    def minor(value: float, _: int) -> str:
+        low, high = sorted(axis.get_view_interval())
+        digit = round(value / 10 ** np.floor(np.log10(value) + 1e-9))
+        dense = high < 3 * low or (high < 8 * low and digit in (3, 4, 7))
+        return f"{value:g}" if dense or (high < 60 * low and digit in (2, 5)) else ""
+
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_locator(LogLocator(subs="auto"))
+    axis.set_minor_formatter(FuncFormatter(minor))
+
+
+def axes_or_new(ax: Axes | None) -> Panel:
+    return cast(Panel, ax or plt.subplots(figsize=(5.5, 3.8), layout="constrained")[1])
+
+
+def check_axes(values: xr.DataArray, *shown: str) -> xr.DataArray:
+    """`values` without its axes of length 1; any other must be one that the plot shows."""
+    for name in shown:
+        if name not in values.dims:
+            raise ValueError(f"the result has no axis {name!r}; it has {values.dims}")
+    others = [name for name in values.dims if name not in (*shown, "seed")]
+    if extra := [name for name in others if values.sizes[name] > 1]:
+        raise ValueError(f"the result still has the axis {extra[0]!r}; choose a value with .sel")
+    return values.squeeze(others)

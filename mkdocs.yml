@@ -1,0 +1,74 @@
+site_name: gtd_jax
+use_directory_urls: false
+exclude_docs: |
+  hooks.py
+  __pycache__/
+  results/quick/
+hooks: [docs/hooks.py]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false  # nothing comes from the network
+  features: [content.code.copy, navigation.sections]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 2
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            separate_signature: true
+            members_order: source
+            filters: ["!^_", "!^tree_"]
+
+markdown_extensions:
+  - pymdownx.arithmatex: {generic: true}
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 2}
+
+nav:
+  - index.md
+  - introduction.md
+  - Manual:
+      - choosing.md
+      - algorithms.md
+      - problems.md
+      - sweeps.md
+      - control.md
+      - exact.md
+      - scaling.md
+      - performance.md
+  - Reference:
+      - reference/gtd.md
+      - reference/agents.md
+      - reference/exact.md
+      - reference/features.md
+      - reference/metrics.md
+      - reference/plot.md
+      - reference/policies.md
+      - reference/problems.md
+      - reference/stats.md
+      - reference/traces.md
+  - Results:
+      - reproductions.md
+      - Thesis: results/thesis/report.md
+      - Boyan: results/boyan/report.md
+      - Baird: results/baird/report.md
+      - TDRC: results/tdrc/report.md
+      - Collision: results/collision/report.md
+      - Rooms: results/rooms/report.md
+      - Leaderboard: results/leaderboard/report.md
+      - Mountain Car: results/mountain_car/report.md
+      - FrozenLake: results/frozen_lake/report.md
+      - Benchmark: results/benchmark/report.md
+  - Project:
+      - architecture.md
+      - changelog.md

@@ -1,0 +1,58 @@
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+import gtd_jax as gtd
+from gtd_jax import plot, stats
+from tests.helpers import ALGORITHMS, HYPER, walk
+
+
+def test_every_algorithm_has_a_look_of_its_own():
+    distinct = list({a.update: a for a in ALGORITHMS.values()}.values())
+    distinct += [gtd.recompute_td_error(a) for a in (gtd.gq2, gtd.gq_neu, gtd.ab, gtd.tdgq)]
+    assert len({(look["color"], look["linestyle"]) for look in map(plot.look, distinct)}) == len(
+        distinct
+    )
+    assert plot.look(gtd.recompute_td_error(gtd.gq))["color"] == plot.look(gtd.gq)["color"]
+
+
+def test_line_plots_draw_the_means_in_one_look(gq, td):
+    _, (first, second, third) = plt.subplots(1, 3)
+    one = [td.sel(target=0.5), gq.sel(target=0.5)]
+    assert plot.learning_curves(one, first) is first
+    plot.sensitivity(one, second, along="eta")
+    plot.problem_axis([td, gq], third, along="target")
+    np.testing.assert_allclose(
+        first.lines[1].get_ydata(), stats.best(one[1]).rmspbe.mean("seed"), rtol=1e-5
+    )
+    assert len(set(second.lines[0].get_ydata())) == 1
+    assert {ax.lines[1].get_color() for ax in (first, second, third)} == {
+        plot.look(gtd.gq)["color"]
+    }
+    with pytest.raises(ValueError, match="target"):
+        plot.learning_curves(gq)
+
+
+def test_diverged_settings_are_shown_as_diverged(gq):
+    result = gq.sel(target=0.5)
+    crosses = [line for line in plot.sensitivity(result).lines if line.get_marker() == "x"]
+    assert crosses[0].get_xdata().tolist() == [8.0]
+    (crosses,) = [line for line in plot.heat_map(result).lines if line.get_marker() == "x"]
+    assert len(crosses.get_xdata()) == result.diverged.any("seed").sum()
+    ax = plot.learning_curves(result.sel(alpha=8.0))
+    assert ax.get_legend().get_texts()[0].get_text() == "GQ (diverged)"
+    plot.heat_map(result.sel(alpha=[8.0])).figure.canvas.draw()
+
+
+def test_a_stability_map_fits_on_a_heat_map(gq):
+    exact = gtd.exact.sweep(gtd.gq, walk("dependent"), HYPER)
+    ax = plot.stability_map(exact, plot.heat_map(gq.sel(target=0.5)))
+    assert ax.collections[0].get_segments()
+    with pytest.raises(ValueError, match="other values"):
+        plot.stability_map(exact.isel(alpha=[0, 1]), ax)
+
+
+def test_users_text_stays_text(td):
+    ax = plot.learning_curves({r"_costs $5 or $\bad": td.sel(target=0.5)})
+    ax.figure.canvas.draw()
+    assert "_costs" in ax.get_legend().get_texts()[0].get_text()

@@ -3,14 +3,13 @@ VENV ?= .venv
 EXTRAS ?= dev,gymnax
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n 2 --dist loadfile
-
 .PHONY: test test-slow test-newest test-oldest pytest docs reproduce studies benchmark notebooks
 
 test: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow" --quick-compiler
 
 test-slow: $(VENV)/installed
 	$(PYTEST) -m slow

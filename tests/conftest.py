@@ -1,3 +1,5 @@
+import os
+
 import jax
 import matplotlib
 import matplotlib.pyplot as plt
@@ -8,6 +10,18 @@ from gtd_jax.sweeping import planning
 from tests.helpers import GRID, HYPER, sweep
 
 matplotlib.use("Agg")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick-compiler", action="store_true", help="compile sooner, run slower")
+
+
+def pytest_configure(config):
+    """Tests spend most of their time compiling, and this halves it."""
+    if config.option.quick_compiler:
+        flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+        flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+        os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip()
 
 
 @pytest.fixture

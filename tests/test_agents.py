@@ -27,6 +27,7 @@ def test_control_finds_the_optimal_policy_on_cliff_walking(agent):
         assert total == action_values(env, 1)[36].max() == -13
 
 
+@pytest.mark.slow
 def test_on_policy_control_takes_the_safer_path():
     problem = from_gymnasium(
         "CliffWalking-v1", discount=1, features=gtd.features.one_hot(48, 4), time_limit=500
@@ -107,6 +108,7 @@ def test_a_stuck_agent_loses_the_score_of_its_last_episode(staying, expected):
     assert (found.final["episode_return"], found.final["episode_length"]) == (expected, 47)
 
 
+@pytest.mark.slow
 def test_a_long_return_is_accurate_in_float32():
     half = [[0.5, 0.5]]
     task = gtd.problems.from_arrays(np.ones((1, 2, 1)), 0.1, 0.9, half, half, np.eye(2)[None], 0)

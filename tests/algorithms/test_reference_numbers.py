@@ -20,6 +20,7 @@ def test_updates_match_independent_code(case, stream, x64):
     np.testing.assert_allclose(state.theta, case["theta"], rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", reference("thesis_cells"), ids=lambda cell: cell["algorithm"])
 def test_thesis_cells(cell):
     problem = walk(cell["features"], cell["behaviour"], cell["target"])

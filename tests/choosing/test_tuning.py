@@ -30,6 +30,7 @@ def test_tune_follows_a_metrics_direction_within_the_declared_range():
     assert tuned.setting["lam"] == 1
 
 
+@pytest.mark.slow
 def test_tune_matches_the_best_cell_of_the_thesis_grid_and_survives_divergence():
     problem, run = walk("inverted", 0.5, 0.2), {"seeds": 30, "steps": 500}
     tuned = gtd.tune(gtd.gq, problem, {"alpha": [0.01, 50], "eta": 1}, iterations=60, **run)

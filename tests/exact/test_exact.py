@@ -69,6 +69,7 @@ def test_published_curves_and_radii(
     assert exact.stability(algorithm, params, problem).mean_square_radius == near(radius, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "by_action", "time_limit"),
     [

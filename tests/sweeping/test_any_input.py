@@ -75,6 +75,7 @@ def test_jax_flags(settings):
         assert_same(gtd.tdc, problem, metrics="value")
 
 
+@pytest.mark.slow
 def test_without_jit_an_update_sees_values():
     seen = []
     algorithm = user_algorithm(lambda delta: seen.append(delta) or delta)

@@ -60,6 +60,7 @@ def child(tmp_path):
         process.wait()
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_to_the_same_numbers(child, tmp_path, started):
     child.send_signal(signal.SIGSTOP)
     with pytest.raises(ValueError, match="in use"):
@@ -71,6 +72,7 @@ def test_a_killed_run_goes_on_to_the_same_numbers(child, tmp_path, started):
     xr.testing.assert_identical(resumed, long_run())
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_run_and_keeps_its_progress(child, tmp_path):
     child.send_signal(signal.SIGINT)
     assert child.wait(timeout=60) == -signal.SIGINT

@@ -14,6 +14,7 @@ import gtd_jax as gtd
 from tests.helpers import python, sweep, walk
 
 
+@pytest.mark.slow
 def test_the_grid_is_spread_over_all_devices():
     code = """
 import jax, numpy as np, gtd_jax as gtd
@@ -30,6 +31,7 @@ print("agree")
     assert "agree" in python("-c", code, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_steps():
     code = """
 import resource, gtd_jax as gtd
@@ -57,6 +59,7 @@ def local_algorithm():
     return gtd.Algorithm("local", Params, lambda params, theta: State(theta), update)
 
 
+@pytest.mark.slow
 def test_a_process_pool_uses_the_callers_precision(x64):
     arguments = gtd.regularize(gtd.hybrid_gq), walk(target=0.2), {"alpha": [0.1, 0.2]}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -65,6 +68,7 @@ def test_a_process_pool_uses_the_callers_precision(x64):
     xr.testing.assert_allclose(remote, sweep(*arguments, seeds=3, episodes=20), rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_survives_a_killed_worker(tmp_path, x64):
     arguments = local_algorithm(), walk("dependent"), {"alpha": [0.01, 0.02, 0.04, 0.08]}
     run, killed = {"seeds": 32, "steps": 500_000}, []

@@ -31,6 +31,7 @@ def evaluate(problem, seeds=100):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "features", [np.eye(5), gtd.features.one_hot(5, 2)], ids=["state", "action"]
 )
@@ -45,6 +46,7 @@ def test_intervals_cover_the_targets_value_and_are_as_wide_as_logs_differ(featur
     assert (found.high - found.low).mean() == near(4 * found.estimate.std(ddof=1), rel=0.5)
 
 
+@pytest.mark.slow
 def test_a_million_transitions_give_good_held_out_errors():
     problem = from_log(**record(10**6), **QUESTION)
     assert gtd.metrics.rmspbe(problem, np.zeros(5)) == near(

@@ -44,9 +44,9 @@ def scores(result: Result, metric: str | None = None) -> xr.DataArray:
 
 def _described(result: xr.Dataset, name: str) -> xr.DataArray:
     """A variable that says what the result's record does, which one of format 1 does not."""
-    if "swept" not in result.attrs or "metric_definitions" in result.attrs:
+    if (record := find_record(result)) is None or record.defines_metrics:
         return result[name]
-    values, runs = with_marked_seeds(result)[name].copy(deep=False), record_of(result).runs
+    values, runs = with_marked_seeds(result)[name].copy(deep=False), record.runs
     if metric := runs and runs.metrics.get(values.attrs.get("metric", "")):
         values.attrs |= {"built_in": metric.built_in} if metric.built_in else {}
         if metric.better is None:

@@ -29,7 +29,9 @@ def differences(
         if found:
             break
         facts = _measurement(a, ours, left, by_code), _measurement(b, theirs, right, by_code)
-        found += named_differences(*facts) if all(facts) and not across else []
+        if not across:
+            known = facts[0].keys() & facts[1].keys()
+            found += named_differences(*({key: own[key] for key in known} for own in facts))
     return found
 
 
@@ -39,7 +41,7 @@ def _measurement(
     metric = record.runs and record.runs.metrics.get(values.attrs.get("metric", ""))
     if not metric:
         return {}
-    facts: dict[str, object] = {"the metric": metric.built_in}
+    facts: dict[str, object] = {"the metric": metric.built_in} if record.defines_metrics else {}
     if by_code:
         facts["the metric's function"] = {metric.code[i] for i in problems}
     if "mean_over" in values.attrs:

@@ -1,6 +1,7 @@
 """The record of a result, and of any variable that was taken from one."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -19,10 +20,10 @@ def with_record(result: xr.Dataset, record: Record) -> xr.Dataset:
 
 def with_marked_seeds(result: xr.Dataset) -> xr.Dataset:
     """A result of format 1, with its record on the seeds as well."""
-    return _with_seed_attributes(result, record_of(result).attributes())
+    return _with_seed_attributes(result, dict(result.attrs))
 
 
-def _with_seed_attributes(result: xr.Dataset, attributes: dict[str, str | int]) -> xr.Dataset:
+def _with_seed_attributes(result: xr.Dataset, attributes: Mapping[str, object]) -> xr.Dataset:
     """The seed coordinate stays with every variable, which the result's attributes do not."""
     if "seed" not in result.coords:
         return result

@@ -176,6 +176,11 @@ class Record:
             runs=_read_runs(attrs, len(problems)) if "precision" in attrs else None,
         )
 
+    @property
+    def defines_metrics(self) -> bool:
+        """Format 1 only names them."""
+        return self.built_in is not None
+
     def code_compares_with(self, other: "Record") -> bool:
         """Whether equal functions are sure to have equal fingerprints in the two."""
         precisions = (own.runs and own.runs.precision for own in (self, other))
@@ -192,6 +197,8 @@ class Record:
     def differences(self, other: "Record", *topics: Topic) -> list[str]:
         """In words, each way in which `other` is not the same experiment, as far as `topics` go."""
         old, new = (own._facts(topics) for own in (self, other))
+        if "measurement" in topics and self.defines_metrics and other.defines_metrics:
+            old, new = old | self._metric_definitions(), new | other._metric_definitions()
         if self.runs and other.runs and self.code_compares_with(other):
             ours, theirs = (own._code(topics) for own in (self, other))
             old |= {key: value for key, value in ours.items() if key in theirs}
@@ -232,13 +239,16 @@ class Record:
                 "curve_points": runs.curve_points,
                 "precision": runs.precision,
                 "metrics": list(runs.metrics),
-                **{f"the metric {k}": own.built_in for k, own in metrics},
                 **{
                     f"errors_at: the points in {k}_mean": list(own.mean_points)
                     for k, own in metrics
                 },
             }
         return {key: value for topic in topics for key, value in facts.get(topic, {}).items()}
+
+    def _metric_definitions(self) -> dict[str, object]:
+        metrics = self.runs.metrics if self.runs else {}
+        return {f"the metric {name}": (own.built_in, own.better) for name, own in metrics.items()}
 
     def _code(self, topics: Sequence[Topic]) -> dict[str, object]:
         code: dict[str, object] = {}
@@ -260,11 +270,8 @@ def named_differences(old: Mapping[str, object], new: Mapping[str, object]) -> l
 
 def _read_runs(attrs: Mapping[str, Any], problems: int) -> Runs:
     unit: Literal["step", "episode"] = "step" if "steps" in attrs else "episode"
-    length, names, points = (
-        int(attrs[f"{unit}s"]),
-        json.loads(attrs["metrics"]),
-        attrs["curve_points"],
-    )
+    length, names = int(attrs[f"{unit}s"]), json.loads(attrs["metrics"])
+    points = attrs["curve_points"]
     points = points if isinstance(points, str) else int(points)
     if "metric_definitions" in attrs:
         metrics = [MetricRecord(**own) for own in json.loads(attrs["metric_definitions"])]

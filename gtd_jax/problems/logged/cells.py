@@ -31,7 +31,7 @@ def _plain(header: object) -> str:
 
 def known_columns(table: Any, given: Collection[str]) -> dict[str, Tree]:
     """A table's columns by their proper names. Those `given` by keyword must not be in it."""
-    import pandas as pd  # xarray brings it, but it is slow to import
+    import pandas as pd  # slow to import, and only needed here
 
     if isinstance(table, str | bytes) or hasattr(table, "__fspath__"):
         raise ValueError(f"table must be a table, got {table!r}; read a file with pandas.read_csv")

@@ -11,12 +11,12 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
-import jax
 import jax.numpy as jnp
 
 from gtd_jax.checks import inputs
 from gtd_jax.problems.problem import Problem
 from gtd_jax.tracing import flags
+from gtd_jax.tracing.differentiation import root
 from gtd_jax.tracing.types import Array, Numbers, Scalar, Weights
 
 __all__ = ["Metric", "neu", "rmsbe", "rmspbe", "rmsve"]
@@ -47,17 +47,17 @@ class Metric:
 
 def rmspbe(problem: Problem, theta: Numbers) -> Array:
     """The root mean squared projected Bellman error, √((b − Aθ)ᵀC⁺(b − Aθ))."""
-    return _mean(problem, _root(_squared(problem, "rmspbe", theta)))
+    return _mean(problem, root(_squared(problem, "rmspbe", theta)))
 
 
 def rmsve(problem: Problem, theta: Numbers) -> Array:
     """The root mean squared value error, ‖Φθ − v‖ under D."""
-    return _mean(problem, _root(_squared(problem, "rmsve", theta)))
+    return _mean(problem, root(_squared(problem, "rmsve", theta)))
 
 
 def rmsbe(problem: Problem, theta: Numbers) -> Array:
     """The root mean squared Bellman error, ‖r + γPΦθ − Φθ‖ under D."""
-    return _mean(problem, _root(_squared(problem, "rmsbe", theta)))
+    return _mean(problem, root(_squared(problem, "rmsbe", theta)))
 
 
 def neu(problem: Problem, theta: Numbers) -> Array:
@@ -69,23 +69,12 @@ def neu(problem: Problem, theta: Numbers) -> Array:
 def _squared(problem: Problem, metric: str, theta: Numbers) -> Array:
     if not isinstance(problem, Problem):
         raise ValueError(f"{metric} needs one problem, got {problem!r}")
-    weights, shape = jnp.asarray(theta, float), jnp.shape(problem.initial_weights)
-    inputs.shaped("theta", weights, (*weights.shape[: -len(shape)], *shape))
+    weights = inputs.shaped(
+        "theta", jnp.asarray(theta, float), (..., *problem.initial_weights.shape)
+    )
     return problem.current().error(metric)(weights)
 
 
 def _mean(problem: Problem, errors: Array) -> Array:
     errors = errors.mean(axis=-1) if problem.predictions else errors
     return jnp.where(jnp.isnan(errors), jnp.inf, errors)
-
-
-@jax.custom_jvp
-def _root(square: Array) -> Array:
-    """A square root whose derivative at an error of exactly 0 is 0, and not NaN."""
-    return jnp.sqrt(square)
-
-
-@_root.defjvp
-def _root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    root = _root(*primals)
-    return root, tangents[0] * (0.5 / jnp.where(root > 0, root, jnp.inf))

@@ -96,7 +96,7 @@ ab = _hybrid(
     w=_ab_w,
     label="AB",
     variant=2,
-    doc="Descends the TD update's norm under the behaviour's matrix A.",
+    doc="A hybrid whose secondary weights solve with the behaviour's A in place of C.",
 )
 tdgq = _hybrid(
     "tdgq",

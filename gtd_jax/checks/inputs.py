@@ -1,7 +1,9 @@
 """Checks on what callers pass in. Each error names the argument and the cause."""
 
+import contextlib
 import reprlib
 from collections.abc import Mapping
+from types import EllipsisType
 from typing import TypeVar
 
 import chex
@@ -77,17 +79,16 @@ def flags(name: str, value: object) -> np.ndarray:
     return array.astype(bool)
 
 
-def shaped(name: str, array: T, *shapes: tuple[int, ...], advice: str = "") -> T:
-    """`array`, which must have one of the shapes."""
-    shape, expected = np.shape(array), " or ".join(map(str, shapes))
-    chex.assert_shape(
-        array,
-        shape if shape in shapes else shapes[0],
-        custom_message=f"{name} has shape {shape}, but must have shape {expected}{advice}",
-        include_default_message=False,
-        exception_type=ValueError,
-    )
-    return array
+def shaped(
+    name: str, array: T, *shapes: tuple[int | EllipsisType | None, ...], advice: str = ""
+) -> T:
+    """`array`, which must have one of the shapes. None is any size, and ... any axes."""
+    for shape in shapes:
+        with contextlib.suppress(AssertionError):
+            chex.assert_shape(array, shape)
+            return array
+    expected = " or ".join(map(str, shapes)).replace("Ellipsis", "...").replace("None", "any")
+    raise ValueError(f"{name} has shape {np.shape(array)}, but must have shape {expected}{advice}")
 
 
 def distributions(name: str, array: np.ndarray, unused: np.ndarray | bool = False) -> np.ndarray:

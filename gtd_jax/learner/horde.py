@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,20 +46,14 @@ def horde(algorithm: Algorithm) -> Algorithm:
         raise ValueError(f"{algorithm.name} is a horde already")
 
     def init(params: Params, initial_weights: Numbers) -> LearnerState:
-        chex.assert_rank(
-            weights := jnp.asarray(initial_weights),
-            2,
-            custom_message="a horde needs initial_weights of shape [G, n]",
-            exception_type=ValueError,
-        )
+        weights = jnp.asarray(initial_weights)
+        inputs.shaped("initial_weights", weights, (None, None), advice=", a row per prediction")
         return jax.vmap(algorithm.init, (None, 0))(params, weights)
 
     def update(params: Params, state: LearnerState, t: Transition) -> LearnerState:
         own = {k: v for k, v in t.given.items() if np.ndim(v) > (k in FEATURE_FIELDS)}
         for name, value in own.items():
-            inputs.shaped(
-                name, value, (len(state.theta), *value.shape[1:]), advice=" in this horde"
-            )
+            inputs.shaped(name, value, (len(state.theta), ...), advice=" in this horde")
 
         def one(state: LearnerState, own: dict[str, Any]) -> LearnerState:
             return gated(algorithm).update(params, state, t.replace(**own))

@@ -13,7 +13,7 @@ from gtd_jax.learner.params import Declaration, Params, extended, hyperparameter
 from gtd_jax.learner.sparse import Features, as_array
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing import flags
-from gtd_jax.tracing.differentiation import differentiated_off_zero
+from gtd_jax.tracing.differentiation import call_with_safe_roots
 from gtd_jax.tracing.dtypes import cast, dtypes_of
 from gtd_jax.tracing.types import Array, Numbers, Scalar, Weights
 
@@ -132,9 +132,9 @@ class Parts:
         weights, step_size = getattr(state, name), self._step_size(name, params)
         if (make := self.optimizer) is None:
             return state._replace(**{name: weights + step_size * direction})
-        change, moments = differentiated_off_zero(
-            lambda gradient: make(step_size).update(gradient, state.optimizer[name], weights),
-            -jnp.asarray(as_array(direction), weights.dtype),
+        gradient = -jnp.asarray(as_array(direction), weights.dtype)
+        change, moments = call_with_safe_roots(
+            lambda: make(step_size).update(gradient, state.optimizer[name], weights)
         )
         return state._replace(
             **{name: weights + change}, optimizer=state.optimizer | {name: moments}

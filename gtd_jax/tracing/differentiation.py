@@ -7,7 +7,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
 from jax.flatten_util import ravel_pytree
 
 from gtd_jax.tracing.types import Array
@@ -15,13 +15,12 @@ from gtd_jax.tracing.types import Array
 T = TypeVar("T")
 
 
-def _open_closure(function: Callable[..., T], *args: Array) -> tuple[Callable[..., T], list[Array]]:
-    """A function that takes what `function` closes over before its arguments, and those arrays."""
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-
+def _open_closure(function: Callable[[], T]) -> tuple[Callable[..., T], list[Array]]:
+    """A function that takes what `function` closes over as its arguments, and those arrays."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
     consts, structure = list(closed.consts), jax.tree.structure(shapes)
     # Traced once more with those as arguments, so that what outlives this trace holds no tracer.
-    opened = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(consts, *args)
+    opened = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(consts)
     return lambda *inputs: jax.tree.unflatten(structure, jaxpr_as_fun(opened)(*inputs)), consts
 
 
@@ -84,18 +83,44 @@ def call_isolated(function: Callable[[], T], failed: Callable[[T], Array], by_co
     return wrapped(*closed_over)
 
 
-def differentiated_off_zero(function: Callable[[Array], T], vector: Array) -> T:
-    """`function(vector)`, differentiated as if no entry of `vector` were exactly 0.
+@jax.custom_jvp
+def root(square: Array) -> Array:
+    """A square root whose derivative at exactly 0 is 0, and not NaN."""
+    return jnp.sqrt(square)
 
-    Adam takes the root of a squared gradient, which has an infinite slope at an untouched weight.
+
+@root.defjvp
+def _root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    value = root(*primals)
+    return value, tangents[0] * (0.5 / jnp.where(value > 0, value, jnp.inf))
+
+
+def call_with_safe_roots(function: Callable[[], T]) -> T:
+    """`function()`, with `root` for its square roots.
+
+    Adam takes the root of a squared gradient, which is 0 for a weight that no step has touched.
     """
-    flat, closed_over = _open_closure(function, vector)
-    tiny = 1e3 * float(jnp.finfo(jnp.promote_types(vector.dtype, jnp.float32)).tiny) ** 0.5
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
+    return jax.tree.unflatten(jax.tree.structure(shapes), _with_safe_roots(closed, []))
 
-    def jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[T, T]:
-        nudged = jnp.where(jnp.abs(primals[-1]) < tiny, tiny, primals[-1])
-        return flat(*primals), jax.jvp(flat, (*primals[:-1], nudged), tangents)[1]
 
-    wrapped = jax.custom_jvp(flat)
-    wrapped.defjvp(jvp)
-    return wrapped(*closed_over, vector)
+def _with_safe_roots(closed: ClosedJaxpr, inputs: Sequence[Array]) -> list[Array]:
+    jaxpr = closed.jaxpr
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
+
+    def read(variables: Sequence[Var | Literal]) -> list[Array]:
+        return [var.val if isinstance(var, Literal) else known[var] for var in variables]
+
+    for equation in jaxpr.eqns:
+        arguments = read(equation.invars)
+        if equation.primitive.name == "sqrt":
+            outputs = [root(*arguments)]
+        elif equation.primitive.name == "jit":
+            outputs = _with_safe_roots(equation.params["jaxpr"], arguments)
+        else:
+            outputs = equation.primitive.bind(
+                *arguments, **equation.primitive.get_bind_params(equation.params)
+            )
+            outputs = outputs if equation.primitive.multiple_results else [outputs]
+        known.update(zip(equation.outvars, outputs, strict=True))
+    return read(jaxpr.outvars)

@@ -121,3 +121,17 @@ def test_a_users_parts_compose(x64):
 def test_senseless_combinations_are_refused(make, cause):
     with pytest.raises(ValueError, match=cause):
         make()
+
+
+@pytest.mark.parametrize("optimizer", [optax.adam, optax.amsgrad, optax.lamb])
+def test_a_gradient_passes_through_an_optimiser_while_nothing_has_been_learned(optimizer, x64):
+    algorithm = gtd.with_optimizer(gtd.tdc, optimizer)
+    stream, _ = gtd.experience(gtd.problems.random_walk(), jax.random.key(0), steps=40)
+    assert not stream.reward[:5].any()
+
+    @jax.jit
+    @jax.value_and_grad
+    def total(alpha):
+        return replay(algorithm, algorithm.params(alpha=alpha), np.zeros(5), stream).theta.sum()
+
+    assert total(0.02)[1] == near((total(0.02 + 1e-7)[0] - total(0.02 - 1e-7)[0]) / 2e-7, rel=1e-4)

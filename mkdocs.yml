@@ -35,8 +35,8 @@ markdown_extensions:
   - toc: {permalink: true, toc_depth: 2}
 
 nav:
-  - index.md
-  - introduction.md
+  - Overview: index.md
+  - Introduction: introduction.md
   - Manual:
       - choosing.md
       - algorithms.md

@@ -33,7 +33,7 @@ def agent(
         behaviour: The policy that acts. Its hyper-parameters join the learner's.
         target: The policy whose values are learned. Default: the behaviour.
 
-    Example:
+    Examples:
         >>> import gtd_jax as gtd
         >>> gtd.agent(gtd.td, gtd.policies.softmax, target=gtd.policies.greedy)
         <Agent td_softmax_greedy(alpha, lam=None, temperature=1.0): action values>

@@ -32,7 +32,7 @@ class Metric:
         function: `(problem, theta) -> scalar`, or the name of a built-in metric.
         better: Whether "lower" or "higher" is. A run that diverged gets the worst end.
 
-    Example:
+    Examples:
         >>> import gtd_jax as gtd
         >>> balanced = gtd.Metric("episode_length", better="higher")
         >>> sparse = gtd.Metric(lambda problem, theta: abs(theta).sum(), better="lower")

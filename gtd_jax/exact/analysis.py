@@ -88,7 +88,7 @@ class Stability:
 def stability(algorithm: Algorithm, params: GivenParams, problem: Problem) -> Stability:
     """Whether a one-step linear learner converges on a finite problem, and to what.
 
-    Example:
+    Examples:
         >>> import gtd_jax as gtd
         >>> gtd.exact.stability(gtd.td, gtd.td.params(alpha=0.01), gtd.problems.baird()).mean_stable
         False

@@ -50,7 +50,7 @@ def _on_secondary(algorithm: Algorithm, combinator: str, change: Callable[[Parts
 def recompute_td_error(algorithm: Algorithm) -> Algorithm:
     """The "+" form: θ moves first, and the secondary weights then see the new θ (Hackman 2012).
 
-    Example:
+    Examples:
         >>> import gtd_jax as gtd
         >>> gtd.recompute_td_error(gtd.gq).label
         'GQ+'

@@ -52,7 +52,7 @@ def with_optimizer(
         schedule: An optax schedule that multiplies the step sizes; start it at 1.
         **settings: Further keywords for `optimizer`.
 
-    Example:
+    Examples:
         >>> import gtd_jax as gtd, optax
         >>> gtd.with_optimizer(gtd.tdc, optax.sgd, schedule=optax.linear_schedule(1, 0, 1000))
         <Algorithm tdc_sgd(alpha, eta=1.0, lam=None): state or action values>

@@ -45,7 +45,7 @@ class Hyper:
         integer: It is a whole number that is known when the update is compiled, so it can be a
             size or an index. Each value is compiled on its own.
 
-    Example:
+    Examples:
         >>> import gtd_jax as gtd
         >>> gtd.hyperparameters(mix=gtd.Hyper(0.5, at_least=0, at_most=1))(mix=2)
         Traceback (most recent call last):

@@ -196,7 +196,7 @@ def from_parts(
             `alpha`, `eta` and the trace's.
         **options: Further fields of `Algorithm` (`label`, `values`, ...) or of `Parts`.
 
-    Example:
+    Examples:
         >>> import gtd_jax as gtd
         >>> def direction(params, state, t, e):
         ...     return gtd.td_error(state.theta, t) * e.vector

@@ -61,7 +61,7 @@ def problem_grid(factory: Callable[..., Problem | Family], /, **arguments: objec
     A sequence is an axis, a dict is an axis of labelled values, and anything else is fixed. Pass
     one fixed array as `gtd.fixed(array)`.
 
-    Example:
+    Examples:
         >>> import gtd_jax as gtd
         >>> gtd.problem_grid(gtd.problems.random_walk, features="inverted", target=[0.1, 0.9]).shape
         (2,)

@@ -60,7 +60,7 @@ def run(
     Seed s of a sweep is this function with `jax.random.key(s)`. The keywords are those of `sweep`,
     but curves leave out the value before the first step.
 
-    Example:
+    Examples:
         >>> import gtd_jax as gtd, jax
         >>> problem, params = gtd.problems.random_walk(), gtd.tdc.params(alpha=0.05)
         >>> gtd.run(gtd.tdc, params, problem, jax.random.key(0), steps=300).metrics["rmspbe"].shape

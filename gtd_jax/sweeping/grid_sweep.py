@@ -67,7 +67,7 @@ def sweep(
         and, per metric, `<metric>_mean`, `<metric>_final` and the curve `<metric>` along `step`
         or `episode`. A run that diverged has the worst score, never NaN.
 
-    Example:
+    Examples:
         >>> import gtd_jax as gtd
         >>> problem, hyper = gtd.problems.boyan_chain(), {"alpha": [0.1, 0.5], "eta": 1}
         >>> result = gtd.sweep(gtd.tdc, problem, hyper, seeds=5, steps=200, progress=False)

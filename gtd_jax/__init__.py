@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from gtd_jax import agents, features, metrics, policies, problems
+from gtd_jax import agents, deep, features, metrics, networks, policies, problems
 from gtd_jax.agents import Agent, agent
 from gtd_jax.algorithms import traces
 from gtd_jax.algorithms.factored import double_factored_gq, factored_gq
@@ -27,13 +27,18 @@ from gtd_jax.algorithms.td import abtd, etd, expected_sarsa, sarsa, td, tree_bac
 from gtd_jax.algorithms.true_online import true_online_tdc
 from gtd_jax.checks.axes import fixed
 from gtd_jax.learner.algorithm import Algorithm, td_error
+from gtd_jax.learner.building import from_parts
 from gtd_jax.learner.combinators import recompute_td_error, regularize, with_trace
 from gtd_jax.learner.horde import horde
+from gtd_jax.learner.network import Network
 from gtd_jax.learner.optimizers import with_optimizer
 from gtd_jax.learner.params import Hyper, hyperparameters
-from gtd_jax.learner.parts import State, from_parts
+from gtd_jax.learner.replay import with_replay
+from gtd_jax.learner.scaling import with_scaling
 from gtd_jax.learner.sparse import Sparse
+from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import Transition
+from gtd_jax.learner.with_network import with_network
 from gtd_jax.metrics import Metric
 from gtd_jax.problems.grid import problem_grid
 from gtd_jax.results.version import __version__
@@ -53,6 +58,7 @@ __all__ = [
     "Algorithm",
     "Hyper",
     "Metric",
+    "Network",
     "Sparse",
     "State",
     "Transition",
@@ -65,6 +71,7 @@ __all__ = [
     "brm_double",
     "bs_gtd",
     "bs_gtd2",
+    "deep",
     "double_factored_gq",
     "etd",
     "exact",
@@ -88,6 +95,7 @@ __all__ = [
     "lstd",
     "merge",
     "metrics",
+    "networks",
     "plot",
     "policies",
     "problem_grid",
@@ -112,7 +120,10 @@ __all__ = [
     "true_online_tdc",
     "tune",
     "vtrace",
+    "with_network",
     "with_optimizer",
+    "with_replay",
+    "with_scaling",
     "with_trace",
 ]
 

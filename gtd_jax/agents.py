@@ -1,14 +1,20 @@
 """Control: a learner and a policy make an agent, which is run and swept like any algorithm."""
 
 import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
 
 from gtd_jax import policies
 from gtd_jax.algorithms.gradient import tdc, tdrc
 from gtd_jax.algorithms.hybrid import hybrid_gq
 from gtd_jax.algorithms.td import td
 from gtd_jax.learner.algorithm import Algorithm, cached
+from gtd_jax.learner.building import fields_of
 from gtd_jax.learner.horde import Horde
 from gtd_jax.learner.params import Params, build, extended
+from gtd_jax.learner.state import State
+from gtd_jax.learner.transition import Transition
 from gtd_jax.policies import Policy
 
 __all__ = ["Agent", "agent", "expected_sarsa", "greedy_gq", "hybrid_greedy_gq", "q_learning", "qrc"]
@@ -24,7 +30,11 @@ class Agent(Algorithm):
 
 @cached
 def agent(
-    learner: Algorithm, behaviour: Policy = policies.epsilon_greedy, target: Policy | None = None
+    learner: Algorithm,
+    behaviour: Policy = policies.epsilon_greedy,
+    target: Policy | None = None,
+    *,
+    cut_traces: bool = False,
 ) -> Agent:
     """Close the loop around a learner of action values.
 
@@ -32,6 +42,8 @@ def agent(
         learner: Any algorithm that can learn action values.
         behaviour: The policy that acts. Its hyper-parameters join the learner's.
         target: The policy whose values are learned. Default: the behaviour.
+        cut_traces: Cut a trace at an action that the target never takes, and else keep it whole
+            (Watkins 1989). Default: weight it by the ratio of target to behaviour.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -56,11 +68,24 @@ def agent(
             learner.params, {name: getattr(params, name) for name in learner.params._fields}
         )
 
+    def cut(t: Transition) -> Transition:
+        return t.replace(trace_rho=jnp.where(t.trace_rho > 0, 1.0, 0.0)) if cut_traces else t
+
+    def retarget(params: Params, state: State, t: Transition) -> Transition:
+        return _retargeted(learner, (behaviour, target or behaviour), params, state, cut(t))
+
+    functions: dict[str, Any] = {
+        "init": lambda params, weights, **seed: learner.init(own(params), weights, **seed),
+        "update": lambda params, state, t: learner.update(own(params), state, cut(t)),
+        "network": learner.network,
+        "seeded": learner.seeded,
+    }
+    if learner.seeded and learner.parts and learner.update == learner.parts.update:
+        functions = fields_of(dataclasses.replace(learner.parts, retarget=retarget))
     return Agent(
         name="_".join([learner.name, *(policy.name for policy in chosen)]),
         params=extended(learner.params, hyper),
-        init=lambda params, weights: learner.init(own(params), weights),
-        update=lambda params, state, t: learner.update(own(params), state, t),
+        **functions,
         values="action",
         label=f"{learner.label} control",
         family=learner.family,
@@ -69,6 +94,20 @@ def agent(
         behaviour=behaviour,
         target=target or behaviour,
     )
+
+
+def _retargeted(
+    learner: Algorithm, chosen: tuple[Policy, Policy], params: Params, state: State, t: Transition
+) -> Transition:
+    """With the policies at s′ computed anew, since replay and scaling change its values."""
+    theta = state.theta if state.target is None else state.target.theta
+    if learner.network:
+        values = learner.network.values(theta, t.next_phi)
+        behaviour, target = (own.among(params, values, t.next_available) for own in chosen)
+        return t.replace(next_policy=target, next_behaviour=behaviour)
+    rows = t.need("next_phi_actions")
+    behaviour, target = (own.among(params, rows @ theta, t.next_available) for own in chosen)
+    return t.replace(next_phi=target @ rows, next_phi_behaviour=behaviour @ rows)
 
 
 def _with_slow_correction(control: Agent) -> Agent:

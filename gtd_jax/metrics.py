@@ -1,23 +1,26 @@
-"""Errors of linear weights on a problem.
+"""Errors of weights on a problem.
 
 D weights states, or state-action pairs, by the behaviour policy's long-run visit frequency. P and
 r belong to the target policy. A = ΦᵀD(Φ − γPΦ), b = ΦᵀDr and C = ΦᵀDΦ.
 
 Each function takes `theta` of shape [..., n] and returns shape [...]. On a problem with G
-predictions it takes [..., G, n] and returns their mean.
+predictions it takes [..., G, n] and returns their mean. With `network=`, `theta` is that network's
+pytree. Its values then stand for Φθ, and its gradients for the rest of Φ (Maei et al. 2009).
 """
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
+import jax
 import jax.numpy as jnp
 
 from gtd_jax.checks import inputs
+from gtd_jax.learner.network import Network, check_is_network
 from gtd_jax.problems.problem import Problem
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.differentiation import root
-from gtd_jax.tracing.types import Array, Numbers, Scalar, Weights
+from gtd_jax.tracing.types import Array, Scalar, Tree, Weights
 
 __all__ = ["Metric", "neu", "rmsbe", "rmspbe", "rmsve"]
 
@@ -45,34 +48,40 @@ class Metric:
         inputs.one_of("better", self.better, dict.fromkeys(["lower", "higher"]))
 
 
-def rmspbe(problem: Problem, theta: Numbers) -> Array:
+def rmspbe(problem: Problem, theta: Tree, network: Network | None = None) -> Array:
     """The root mean squared projected Bellman error, √((b − Aθ)ᵀC⁺(b − Aθ))."""
-    return _mean(problem, root(_squared(problem, "rmspbe", theta)))
+    return _mean(problem, root(_squared(problem, "rmspbe", theta, network)))
 
 
-def rmsve(problem: Problem, theta: Numbers) -> Array:
+def rmsve(problem: Problem, theta: Tree, network: Network | None = None) -> Array:
     """The root mean squared value error, ‖Φθ − v‖ under D."""
-    return _mean(problem, root(_squared(problem, "rmsve", theta)))
+    return _mean(problem, root(_squared(problem, "rmsve", theta, network)))
 
 
-def rmsbe(problem: Problem, theta: Numbers) -> Array:
+def rmsbe(problem: Problem, theta: Tree, network: Network | None = None) -> Array:
     """The root mean squared Bellman error, ‖r + γPΦθ − Φθ‖ under D."""
-    return _mean(problem, root(_squared(problem, "rmsbe", theta)))
+    return _mean(problem, root(_squared(problem, "rmsbe", theta, network)))
 
 
-def neu(problem: Problem, theta: Numbers) -> Array:
+def neu(problem: Problem, theta: Tree, network: Network | None = None) -> Array:
     """The squared norm of the expected TD update, ‖b − Aθ‖²."""
-    return _mean(problem, _squared(problem, "neu", theta))
+    return _mean(problem, _squared(problem, "neu", theta, network))
 
 
 @flags.with_plain_arithmetic
-def _squared(problem: Problem, metric: str, theta: Numbers) -> Array:
+def _squared(problem: Problem, metric: str, theta: Tree, network: Network | None) -> Array:
     if not isinstance(problem, Problem):
         raise ValueError(f"{metric} needs one problem, got {problem!r}")
-    weights = inputs.shaped(
-        "theta", jnp.asarray(theta, float), (..., *problem.initial_weights.shape)
-    )
-    return problem.current().error(metric)(weights)
+    problem = problem.current()
+    if network is None:
+        error, shape = problem.error(metric), (..., *problem.initial_weights.shape)
+        return error(inputs.shaped("theta", jnp.asarray(theta, float), shape))
+    check_is_network(network)
+    if problem.predictions:
+        raise ValueError(f"a network's {metric} needs a problem with one prediction")
+    x = jnp.zeros(problem.input_shape or problem.initial_weights.shape)
+    by_action = jax.eval_shape(lambda: network.values(theta, x)).size > 1
+    return problem.as_networks_see(by_action).network_error(metric, network.values, theta)
 
 
 def _mean(problem: Problem, errors: Array) -> Array:

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gtd_jax.learner.params import Declaration, Hyper, Params, fraction
+from gtd_jax.learner.params import Declaration, Hyper, Params, fraction, non_negative
+from gtd_jax.tracing.closures import detached
 from gtd_jax.tracing.types import Array
 
-__all__ = ["Policy", "epsilon_greedy", "greedy", "softmax"]
+__all__ = ["Policy", "decaying_epsilon_greedy", "epsilon_greedy", "greedy", "softmax"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,18 +24,31 @@ class Policy:
             has the value −inf, and any probability that it gets goes to the others.
         hyper: Its hyper-parameters, each a `Hyper` or a plain default. They join the agent's.
         doc: What `help` and the reference say of it.
+        schedule: `(params, steps taken) -> {name: value}`. In a run, these take the place of the
+            hyper-parameters of those names.
     """
 
     name: str
     probabilities: Callable[[Any, Array], Array]
     hyper: Mapping[str, Declaration] = dataclasses.field(default_factory=dict)
     doc: str = ""
+    schedule: Callable[[Any, Array], Mapping[str, Array]] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "__doc__", self.doc or type(self).__doc__)
 
     def __repr__(self) -> str:
         return f"<Policy {self.name}({', '.join(self.hyper)})>"
+
+    def among(self, params: Params, values: Array, available: Array | None) -> Array:
+        """The probabilities, with none for an action that is not `available`."""
+        own = values if available is None else jnp.where(available, values, -jnp.inf)
+        chances = jnp.asarray(detached(self.probabilities, params, own), float)
+        if available is None:
+            return chances
+        chances = jnp.where(available & (chances > 0), chances, 0)
+        chances = jnp.where(chances.any(), chances, available)
+        return chances / chances.sum()
 
 
 def _evenly(chosen: Array, like: Array) -> Array:
@@ -50,6 +64,11 @@ def _epsilon_greedy(params: Params, values: Array) -> Array:
     return (1 - params.epsilon) * _greedy(params, values) + params.epsilon * explore
 
 
+def _falling_epsilon(params: Params, steps: Array) -> dict[str, Array]:
+    left = jnp.maximum(params.epsilon_steps - steps, 0) / jnp.maximum(params.epsilon_steps, 1)
+    return {"epsilon": params.epsilon + left * (params.epsilon_start - params.epsilon)}
+
+
 def _softmax(params: Params, values: Array) -> Array:
     return jax.nn.softmax(values / params.temperature)
 
@@ -62,6 +81,13 @@ epsilon_greedy = Policy(
     _epsilon_greedy,
     {"epsilon": fraction(0.1)},
     "Greedy, but uniform over the available actions with chance `epsilon`.",
+)
+decaying_epsilon_greedy = Policy(
+    "decaying_epsilon_greedy",
+    _epsilon_greedy,
+    {"epsilon": fraction(0.01), "epsilon_start": fraction(1.0), "epsilon_steps": non_negative(2e4)},
+    "ε-greedy, with ε falling evenly from `epsilon_start` to `epsilon` over `epsilon_steps` steps.",
+    _falling_epsilon,
 )
 softmax = Policy(
     "softmax",

@@ -4,10 +4,11 @@ import functools
 
 from gtd_jax.algorithms import traces
 from gtd_jax.learner.algorithm import td_error
+from gtd_jax.learner.building import from_parts
 from gtd_jax.learner.combinators import recompute_td_error, regularize
 from gtd_jax.learner.eligibility import Eligibility
 from gtd_jax.learner.params import Params
-from gtd_jax.learner.parts import State, from_parts
+from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.types import Array
 

@@ -10,9 +10,11 @@ from gtd_jax.algorithms import traces
 from gtd_jax.algorithms.gradient import tdc
 from gtd_jax.algorithms.traces import Eligibility, Memory, Trace
 from gtd_jax.learner.algorithm import td_error
+from gtd_jax.learner.building import from_parts
 from gtd_jax.learner.combinators import parts_of
 from gtd_jax.learner.params import Params
-from gtd_jax.learner.parts import Parts, State, from_parts
+from gtd_jax.learner.parts import Parts
+from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.types import Array, Tree, Weights
 

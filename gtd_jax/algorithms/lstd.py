@@ -5,12 +5,11 @@ from typing import NamedTuple
 from gtd_jax.algorithms import traces
 from gtd_jax.learner.algorithm import Algorithm, td_error
 from gtd_jax.learner.params import Hyper, Params, hyperparameters
-from gtd_jax.learner.parts import as_weights
 from gtd_jax.learner.sparse import as_array, densify
 from gtd_jax.learner.transition import Transition
 from gtd_jax.numerics.inverse import Inverse
 from gtd_jax.tracing import flags
-from gtd_jax.tracing.dtypes import cast, dtypes_of
+from gtd_jax.tracing.dtypes import as_floats, cast, dtypes_of
 from gtd_jax.tracing.types import Numbers, Tree, Weights
 
 
@@ -21,7 +20,7 @@ class LeastSquaresState(NamedTuple):
 
 
 def _init(params: Params, initial_weights: Numbers) -> LeastSquaresState:
-    theta = as_weights(initial_weights)
+    theta = as_floats(initial_weights)
     inverse = Inverse.of_ridge(params.ridge, theta)
     return LeastSquaresState(theta, inverse, traces.standard.init(params, theta))
 

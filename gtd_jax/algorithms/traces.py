@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from gtd_jax.learner.eligibility import Eligibility, Trace, one_step, untraced
 from gtd_jax.learner.params import Hyper, Params, fraction, non_negative
-from gtd_jax.learner.parts import State
+from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.types import Array, Scalar, Weights
 

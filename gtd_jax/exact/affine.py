@@ -70,6 +70,12 @@ class Linearizer:
             raise ValueError(
                 f"exact analysis needs a finite problem with one prediction, got {problem!r}"
             )
+        if algorithm.seeded:
+            cause = "a network's update" if algorithm.network else "an update that draws at random"
+            raise ValueError(
+                f"exact analysis does not apply to {algorithm.name}: {cause} is no affine map of "
+                "the weights. Sweep it, and look at `diverged`"
+            )
         if isinstance(algorithm, Agent):
             raise ValueError(
                 f"the agent {algorithm.name} is not affine: its policy follows its weights"

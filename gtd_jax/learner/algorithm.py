@@ -9,9 +9,11 @@ import chex
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.eligibility import Values
+from gtd_jax.learner.network import Input, Network
 from gtd_jax.learner.params import Hyper, declarations
+from gtd_jax.learner.sparse import Features, Sparse
 from gtd_jax.learner.transition import Transition
-from gtd_jax.tracing.types import Array, Weights
+from gtd_jax.tracing.types import Array, Tree, Weights
 
 if TYPE_CHECKING:
     from gtd_jax.learner.parts import Parts
@@ -50,12 +52,15 @@ class Algorithm:
         family: Algorithms of one family share a colour in plots. Default `name`.
         variant: Tells the members of a family apart by line style.
         doc: What `help` and the reference say of it.
+        network: Gives the values, with `state.theta` for its weights. Default: they are linear.
+        seeded: `init` also takes `key=`, a random key of the learner's own, and `example=`, a
+            transition of the shapes to come.
         parts: Set by `from_parts`; what the combinators transform.
     """
 
     name: str
     params: type[Any]
-    init: Callable[[Any, Any], Any]
+    init: Callable[..., Any]
     update: Callable[[Any, Any, Transition], Any]
     values: Values = "both"
     label: str = ""
@@ -65,6 +70,8 @@ class Algorithm:
     variant: int = 0
     parts: "Parts | None" = None
     doc: str = dataclasses.field(default="", compare=False)
+    network: Network | None = None
+    seeded: bool = False
 
     def __post_init__(self) -> None:
         inputs.one_of("values", self.values, _VALUES)
@@ -86,6 +93,19 @@ class Algorithm:
     def hyper(self) -> dict[str, Hyper]:
         """What each hyper-parameter is declared to be."""
         return declarations(self.params)
+
+    def predict(self, state: LearnerState, x: Input | Sparse, theta: Tree = None) -> Array:
+        """The values at one input, or at linear features, from the state's weights or `theta`.
+
+        A network gives [1] for a state, or [A]. What the learner scales is scaled here too, so
+        inputs and values are in the problem's own units.
+        """
+        weights = cast(Weights, state.theta if theta is None else theta)
+        if self.network is None:
+            return cast(Features, x) @ weights
+        values = functools.partial(self.network.values, weights)
+        scaling = getattr(state, "scaling", None)
+        return values(cast(Input, x)) if scaling is None else scaling.raw_values(values, x)
 
     def alias(self, name: str, label: str = "", doc: str = "") -> Self:
         """The same functions under another name and label."""

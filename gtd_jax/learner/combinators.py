@@ -5,14 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from gtd_jax.learner.algorithm import Algorithm, cached
-from gtd_jax.learner.eligibility import Eligibility, Trace
-from gtd_jax.learner.params import Params, extended, non_negative
-from gtd_jax.learner.parts import Direction, Parts, State
-from gtd_jax.learner.sparse import Features
-from gtd_jax.learner.transition import Transition
+from gtd_jax.learner.building import fields_of
+from gtd_jax.learner.eligibility import Trace
+from gtd_jax.learner.params import extended, non_negative
+from gtd_jax.learner.parts import Parts
 
 # Added to `Algorithm.variant`, so that a composition has a line style of its own.
-_RECOMPUTED, _REGULARIZED, OPTIMIZED, _RETRACED = 1, 8, 16, 32
+_RECOMPUTED, _REGULARIZED, OPTIMIZED, _RETRACED, REPLAYED = 1, 8, 16, 32, 64
 
 
 def parts_of(algorithm: Algorithm, combinator: str) -> Parts:
@@ -29,9 +28,9 @@ def parts_of(algorithm: Algorithm, combinator: str) -> Parts:
 
 def rebuilt(algorithm: Algorithm, parts: Parts, variant: int, **changes: Any) -> Algorithm:
     """The algorithm with other parts, and a line style of its own."""
-    changes |= {"init": parts.init, "update": parts.update, "variant": algorithm.variant + variant}
+    changes |= fields_of(parts) | {"variant": algorithm.variant + variant}
     doc = f"{changes['label']}, made from {algorithm.label}."
-    return dataclasses.replace(algorithm, parts=parts, doc=doc, **changes)
+    return dataclasses.replace(algorithm, doc=doc, **changes)
 
 
 def _on_secondary(algorithm: Algorithm, combinator: str, change: Callable[[Parts], Parts]) -> Parts:
@@ -77,17 +76,9 @@ def regularize(algorithm: Algorithm) -> Algorithm:
     combination of weights that stands for w, since a penalty on a factor would move the solution.
     """
 
-    def change(parts: Parts) -> Parts:
-        def penalised(direction: Direction) -> Direction:
-            def result(params: Params, state: State, t: Transition, e: Eligibility) -> Features:
-                return direction(params, state, t, e) - params.reg * parts.correction(state)
-
-            return result
-
-        secondary = {name: penalised(parts.directions[name]) for name in parts.secondary}
-        return dataclasses.replace(parts, directions={**parts.directions, **secondary})
-
-    parts = _on_secondary(algorithm, "regularize", change)
+    parts = _on_secondary(
+        algorithm, "regularize", lambda own: dataclasses.replace(own, penalised=True)
+    )
     if "reg" in algorithm.params._fields:
         raise ValueError(f"regularize does not apply to {algorithm.name}: it already has `reg`")
     return rebuilt(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.learner.params import Declaration, Params
@@ -79,4 +80,10 @@ one_step = Trace(
     untraced,
     only_decays=True,
     doc="No trace: the present step alone.",
+)
+no_trace = Trace(
+    "none",
+    lambda params, theta: None,
+    lambda params, state, t: (Eligibility(jnp.zeros(())), None),
+    doc="For a rule that takes its gradients itself.",
 )

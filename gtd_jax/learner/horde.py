@@ -10,8 +10,9 @@ import numpy as np
 from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import Algorithm, LearnerState, cached
 from gtd_jax.learner.params import Params
+from gtd_jax.learner.replay import either
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
-from gtd_jax.tracing.types import Array, Numbers
+from gtd_jax.tracing.types import Numbers
 
 
 class Horde(Algorithm):
@@ -23,12 +24,8 @@ def gated(algorithm: Algorithm) -> Algorithm:
     """Hold everything but the traces still on steps where `Transition.active` is False."""
 
     def update(params: Params, state: LearnerState, t: Transition) -> LearnerState:
-        def choose(path: tuple[object, ...], new: Array, old: Array) -> Array:
-            advances = getattr(path[0], "name", None) in algorithm.memory
-            return new if advances else jnp.where(t.active, new, old)
-
         new = algorithm.update(params, state, t)
-        return jax.tree.map_with_path(choose, new, state) if "active" in t.given else new
+        return either(t.active, new, state, but=algorithm.memory) if "active" in t.given else new
 
     return dataclasses.replace(algorithm, update=update)
 
@@ -44,6 +41,11 @@ def horde(algorithm: Algorithm) -> Algorithm:
     """
     if isinstance(algorithm, Horde):
         raise ValueError(f"{algorithm.name} is a horde already")
+    if algorithm.seeded:
+        raise ValueError(
+            f"a horde does not apply to {algorithm.name}: it takes linear learners without replay. "
+            "Sweep each prediction as a problem of its own"
+        )
 
     def init(params: Params, initial_weights: Numbers) -> LearnerState:
         weights = jnp.asarray(initial_weights)

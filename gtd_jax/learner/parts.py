@@ -1,49 +1,29 @@
-"""Algorithms made of parts: an optional trace, and one direction per weight vector."""
+"""The parts of an algorithm, and the `init` and `update` that follow from them."""
 
 import dataclasses
-import typing
+import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 
-from gtd_jax.learner.algorithm import Algorithm
-from gtd_jax.learner.eligibility import Eligibility, Trace, Values, one_step
-from gtd_jax.learner.params import Declaration, Params, extended, hyperparameters, non_negative
+from gtd_jax.learner.eligibility import Eligibility, Trace, one_step
+from gtd_jax.learner.network import Network
+from gtd_jax.learner.params import Params
 from gtd_jax.learner.sparse import Features, as_array
+from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import Transition
+from gtd_jax.learner.vectors import AnyDirection, GradientOf, Vector, along
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.differentiation import call_with_safe_roots
-from gtd_jax.tracing.dtypes import cast, dtypes_of
-from gtd_jax.tracing.types import Array, Numbers, Scalar, Weights
+from gtd_jax.tracing.dtypes import as_floats, cast, dtypes_of
+from gtd_jax.tracing.types import Array, Key, Scalar, Tree, Weights
 
 if TYPE_CHECKING:
     import optax
 
-_UNUSED = typing.cast(Weights, None)  # a rule reads only the weights that it has
-
-
-class State(NamedTuple):
-    """The state of every algorithm made of parts. What a rule does not use is None.
-
-    Attributes:
-        theta: [n] value weights.
-        w: [n] secondary weights.
-        v: [n] further secondary weights.
-        trace: What the trace remembers of earlier steps.
-        optimizer: An optax state per weight vector.
-        inner: The state of a learner that runs inside this one.
-    """
-
-    theta: Weights
-    w: Weights = _UNUSED
-    v: Weights = _UNUSED
-    trace: Any = None
-    optimizer: Any = None
-    inner: Any = None
-
-
-Direction: TypeAlias = Callable[[Any, State, Transition, Eligibility], Features]
+Direction: TypeAlias = Callable[[Any, State, Transition, Eligibility], AnyDirection]
 
 _STEP_SIZES: dict[str, Callable[[Params], Array]] = {
     "theta": lambda params: params.alpha,
@@ -54,6 +34,39 @@ _STEP_SIZES: dict[str, Callable[[Params], Array]] = {
 
 def _secondary_weights(state: State) -> Weights:
     return state.w
+
+
+class Seed(NamedTuple):
+    """What `init` may need besides the weights."""
+
+    given_key: Key | None
+    example: Transition | None
+
+    def key(self, purpose: int) -> Key:
+        """A key of its own for each purpose."""
+        if self.given_key is None:
+            raise ValueError("this learner draws random numbers: pass key=jax.random.key(seed)")
+        return jax.random.fold_in(self.given_key, purpose)
+
+
+class Stage(NamedTuple):
+    """Something that a transition passes through first. It owns one field of the state.
+
+    Attributes:
+        init: `(params, state, seed) -> the field`.
+        step: `(params, state, transition) -> (the field, transition)`.
+    """
+
+    init: Callable[[Params, State, Seed], Tree]
+    step: Callable[[Params, State, Transition], tuple[Tree, Transition]]
+
+
+_STAGES = ("scaling", "replay", "target")  # in this order, whichever was added first
+
+
+def _from_zero(parts: "Parts", params: Params, theta: Weights, seed: Seed) -> State:
+    secondary = {name: jnp.zeros_like(theta) for name in parts.secondary}
+    return State(theta, **secondary, trace=parts.trace.init(params, theta))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,6 +84,11 @@ class Parts:
         look_ahead: Take the directions at the end of a trial step.
         recompute: Take the secondary directions at the new θ.
         optimizer: `step size -> optax transformation`, or None for plain steps.
+        penalised: The secondary directions also have −reg · `correction`.
+        network: Gives the values. Directions are then a `Vector` or a `GradientOf`.
+        start: `(parts, params, theta, seed) -> State` with the secondary weights and the trace.
+        stages: By their field of the state. After "replay", the transition is a batch.
+        retarget: `(params, state, transition) -> transition` with an agent's present policies.
     """
 
     directions: Mapping[str, Direction]
@@ -82,35 +100,83 @@ class Parts:
     look_ahead: bool = False
     recompute: bool = False
     optimizer: "Callable[[Scalar], optax.GradientTransformation] | None" = None
+    penalised: bool = False
+    network: Network | None = None
+    start: Callable[["Parts", Params, Weights, Seed], State] = _from_zero
+    stages: Mapping[str, Stage] = dataclasses.field(default_factory=dict)
+    retarget: Callable[[Params, State, Transition], Transition] | None = None
 
     @property
     def secondary(self) -> list[str]:
         return [name for name in self.directions if name != "theta"]
 
-    def init(self, params: Params, initial_weights: Numbers) -> State:
-        """Start θ at `initial_weights` [n], and the secondary weights at 0."""
-        theta = as_weights(initial_weights)
-        weights = {"theta": theta} | {name: jnp.zeros_like(theta) for name in self.secondary}
-        state = State(**weights, trace=self.trace.init(params, theta))
+    def init(
+        self,
+        params: Params,
+        initial_weights: Tree,
+        *,
+        key: Key | None = None,
+        example: Transition | None = None,
+    ) -> State:
+        """Start θ at `initial_weights`: [n], or a network's pytree."""
+        theta = jax.tree.map(as_floats, initial_weights, is_leaf=lambda _: not self.network)
+        state = self.start(self, params, theta, seed := Seed(key, example))
         if self.inner:
-            state = state._replace(inner=self.inner.init(params, theta))
+            state = state._replace(inner=self.inner.init(params, theta, key=key, example=example))
+        lacking = any(getattr(state, name) is None for name in self.secondary)
+        if example is None and (self.stages or lacking or (self.inner and state.inner.pending)):
+            return State(state.theta, state.w, state.v, pending=(key,))
         if make := self.optimizer:
-            states = {k: make(self._step_size(k, params)).init(v) for k, v in weights.items()}
+            states = {
+                name: make(self._step_size(name, params)).init(getattr(state, name))
+                for name in self.directions
+            }
             state = state._replace(optimizer=states)
-        return state
+        return state._replace(**{k: v.init(params, state, seed) for k, v in self.stages.items()})
 
     def update(self, params: Params, state: State, t: Transition) -> State:
         """Learn from one transition."""
-        t.check_single(state.theta)
+        if self.network:
+            self.network.check(state.theta, t)
+        else:
+            t.check_single(state.theta)
+        if state.pending:
+            whole = self.init(params, state.theta, key=state.pending[0], example=t)
+            state = whole._replace(
+                **{k: v for k in self.secondary if (v := getattr(state, k)) is not None}
+            )
         with flags.plain_arithmetic():
-            eligibility, memory = self.trace.advance(params, state, t)
-            start = state._replace(trace=memory)
-            if self.inner:
-                start = start._replace(inner=self.inner.update(params, state.inner, t))
-            new = self._step(params, start, start, t, eligibility)
-            if self.look_ahead:
-                new = self._step(params, start, new, t, eligibility)
+            new, batched = state, "replay" in self.stages
+            for name in filter(self.stages.__contains__, _STAGES):
+                own, t = self.stages[name].step(params, new, t)
+                new = new._replace(**{name: own})
+            if self.retarget:
+                retarget = functools.partial(self.retarget, params, new)
+                t = (jax.vmap(retarget) if batched else retarget)(t)
+            new = self.learn(params, new, t, batched)
         return cast(new, dtypes_of(state))  # as `lax.scan` insists, whatever the transition has
+
+    def learn(self, params: Params, state: State, t: Transition, batched: bool = False) -> State:
+        """Step along the directions of a transition, or along their means over a batch."""
+        start = state
+        if not batched:
+            e, memory = self.trace.advance(params, state, t)
+            start = start._replace(trace=memory)
+        if self.inner:
+            start = start._replace(inner=self.inner.learn(params, state.inner, t, batched))
+
+        def direction(name: str, at: State) -> AnyDirection:
+            own = functools.partial(self.directions[name], params, at)
+            if not batched:
+                return own(t, e)
+
+            def one(weights: Tree, t: Transition) -> Array:
+                return along(own(t, self.trace.advance(params, state, t)[0]), weights)
+
+            return GradientOf(lambda weights: jax.vmap(one, (None, 0))(weights, t).mean())
+
+        new = self._step(params, start, start, direction)
+        return self._step(params, start, new, direction) if self.look_ahead else new
 
     def _step_size(self, name: str, params: Params) -> Array:
         size = _STEP_SIZES[name](params)
@@ -119,96 +185,34 @@ class Parts:
         )
 
     def _step(
-        self, params: Params, state: State, at: State, t: Transition, e: Eligibility
+        self, params: Params, state: State, at: State, of: Callable[[str, State], AnyDirection]
     ) -> State:
         """Move `state` along the directions taken `at` a possibly different state."""
-        for name, direction in self.directions.items():
-            state = self._move(name, params, state, direction(params, at, t, e))
+        for name in self.directions:
+            direction: Any = of(name, at)
+            if isinstance(direction, GradientOf):
+                direction = self._vector(jax.grad(direction.function)(getattr(at, name)))
+            if self.penalised and name != "theta":
+                weights = State._make(map(self._vector, at))
+                direction = direction - params.reg * self.correction(weights)
+            state = self._move(name, params, state, direction)
             if self.recompute:
                 at = at._replace(theta=state.theta)
         return state
 
-    def _move(self, name: str, params: Params, state: State, direction: Features) -> State:
+    def _vector(self, weights: Tree) -> Any:
+        """Weights in a form that has arithmetic."""
+        return Vector(weights) if self.network else weights
+
+    def _move(self, name: str, params: Params, state: State, direction: Features | Vector) -> State:
         weights, step_size = getattr(state, name), self._step_size(name, params)
         if (make := self.optimizer) is None:
-            return state._replace(**{name: weights + step_size * direction})
-        gradient = -jnp.asarray(as_array(direction), weights.dtype)
+            moved = self._vector(weights) + step_size * direction
+            return state._replace(**{name: moved.tree if self.network else moved})
+        ascent = direction.tree if isinstance(direction, Vector) else as_array(direction)
+        gradient = jax.tree.map(lambda own, like: -jnp.asarray(own, like.dtype), ascent, weights)
         change, moments = call_with_safe_roots(
             lambda: make(step_size).update(gradient, state.optimizer[name], weights)
         )
-        return state._replace(
-            **{name: weights + change}, optimizer=state.optimizer | {name: moments}
-        )
-
-
-def as_weights(initial_weights: Numbers) -> Weights:
-    """Weights as a float array, however they were written."""
-    weights = jnp.asarray(initial_weights)
-    return weights if jnp.issubdtype(weights.dtype, jnp.floating) else weights.astype(float)
-
-
-class Description(TypedDict, total=False):
-    """The fields of `Algorithm` that say what it is for, and how it is shown."""
-
-    values: Values
-    label: str
-    ignores_policy: bool
-    memory: tuple[str, ...]
-    family: str
-    variant: int
-    doc: str
-
-
-class Options(Description, total=False):
-    """Those, and the fields of `Parts` that few rules need."""
-
-    other_traces: Literal["none", "decaying", "any"]
-    correction: Callable[[State], Weights]
-    step_factors: Mapping[str, str]
-    inner: Parts
-    look_ahead: bool
-    recompute: bool
-
-
-def from_parts(
-    name: str,
-    *,
-    theta: Direction,
-    w: Direction | None = None,
-    v: Direction | None = None,
-    trace: Trace = one_step,
-    hyper: Mapping[str, Declaration] | None = None,
-    **options: Unpack[Options],
-) -> Algorithm:
-    """An algorithm that every combinator accepts.
-
-    θ ← θ + α · theta(params, state, t, e)
-    w ← w + α η · w(params, state, t, e), and likewise v
-
-    Args:
-        name: The algorithm's name.
-        theta: The direction of the value weights, of shape [n]. `e.vector` is the eligibility
-            trace, which is ρφ without λ.
-        w: The direction of the secondary weights, if there are any.
-        v: The direction of further secondary weights.
-        trace: A kind of trace from `gtd.traces`. It brings its own hyper-parameters.
-        hyper: Further hyper-parameters, each a `Hyper` or a plain default; or other defaults for
-            `alpha`, `eta` and the trace's.
-        **options: Further fields of `Algorithm` (`label`, `values`, ...) or of `Parts`.
-
-    Examples:
-        >>> import gtd_jax as gtd
-        >>> def direction(params, state, t, e):
-        ...     return gtd.td_error(state.theta, t) * e.vector
-        >>> gtd.from_parts("my_td", theta=direction, trace=gtd.traces.standard)
-        <Algorithm my_td(alpha, lam=None): state or action values>
-    """
-    directions = {k: d for k, d in {"theta": theta, "w": w, "v": v}.items() if d is not None}
-    rest: dict[str, Any] = {"values": trace.values, **options}
-    own = {f.name: rest.pop(f.name) for f in dataclasses.fields(Parts) if f.name in rest}
-    parts = Parts(directions, trace, **own)
-    params = hyperparameters(alpha=non_negative())
-    if parts.secondary or (parts.inner and parts.inner.secondary):
-        params = extended(params, {"eta": non_negative(1.0)})
-    params = extended(extended(params, trace.hyper), hyper or {})
-    return Algorithm(name, params, parts.init, parts.update, parts=parts, **rest)
+        moved = jax.tree.map(jnp.add, weights, change)
+        return state._replace(**{name: moved}, optimizer=state.optimizer | {name: moments})

@@ -14,6 +14,8 @@ from gtd_jax.learner.sparse import Sparse
 from gtd_jax.tracing.types import Array, Flag, Numbers, Scalar
 
 FEATURE_FIELDS = ("phi", "next_phi", "next_phi_behaviour", "next_phi_sampled")
+_PER_ACTION = ("next_policy", "next_behaviour", "next_available", "next_phi_actions")
+_ONE_AT_A_TIME = ". An update takes one transition; go through a batch with lax.scan"
 
 
 class _Optional(TypedDict, total=False):
@@ -27,6 +29,12 @@ class _Optional(TypedDict, total=False):
     interest: Numbers | None
     truncated: Numbers | None
     active: Numbers | None
+    action: Numbers | None
+    next_policy: Numbers | None
+    next_behaviour: Numbers | None
+    next_action: Numbers | None
+    next_available: Numbers | None
+    next_phi_actions: Numbers | Sparse | None
 
 
 class _Fields(_Optional, total=False):
@@ -60,6 +68,9 @@ class Transition:
     or vmapped without spelling out the defaults. Features may be `Sparse`, which stands in for an
     array; an update that needs more of one gets them dense.
 
+    For a network, `phi` and `next_phi` are its inputs at s and s′. Action values then need `action`
+    and `next_policy`.
+
     Attributes:
         phi: [n]. φ(s), or φ(s, a) for action values.
         reward: Scalar.
@@ -76,6 +87,12 @@ class Transition:
         interest: How much this state matters to an emphatic learner.
         truncated: A time limit ended the episode here.
         active: Whether a member of a horde learns from this step.
+        action: The action taken, for a network of action values.
+        next_policy: [A]. π(·|s′), likewise.
+        next_behaviour: [A]. μ(·|s′), likewise.
+        next_action: The action taken next, likewise.
+        next_available: [A]. For an agent, the actions that s′ allows. Default: all.
+        next_phi_actions: [A, n]. For a linear agent, φ(s′, ·).
     """
 
     phi: Array
@@ -92,6 +109,12 @@ class Transition:
     interest: Scalar = 1.0
     truncated: Flag = False
     active: Flag = True
+    action: Array | None = None
+    next_policy: Array | None = None
+    next_behaviour: Array | None = None
+    next_action: Array | None = None
+    next_available: Array | None = None
+    next_phi_actions: Array | None = None
 
     def __init__(self, **fields: Unpack[_Fields]) -> None:
         if unknown := sorted(fields.keys() - _FIELDS):
@@ -111,7 +134,12 @@ class Transition:
         return f"Transition({', '.join(f'{k}={v!r}' for k, v in self.given.items())})"
 
     @overload
-    def need(self, name: Literal["next_phi_behaviour", "next_phi_sampled"]) -> Array: ...
+    def need(
+        self, name: Literal["next_phi_behaviour", "next_phi_sampled", "next_phi_actions"]
+    ) -> Array: ...
+
+    @overload
+    def need(self, name: Literal["next_policy", "next_behaviour", "next_action"]) -> Array: ...
 
     @overload
     def need(self, name: Literal["target_prob", "behaviour_prob"]) -> Scalar: ...
@@ -128,10 +156,17 @@ class Transition:
 
     def check_single(self, theta: chex.Array) -> None:
         """Refuse a stack of transitions, or features that do not match the weights `theta`."""
+        for name in FEATURE_FIELDS:
+            if (value := getattr(self, name)) is not None:
+                shape = np.shape(theta)[-1:]
+                inputs.shaped(f"Transition.{name}", value, shape, advice=_ONE_AT_A_TIME)
+        self.check_scalars()
+
+    def check_scalars(self) -> None:
+        """Refuse a stack of transitions."""
         for name, value in vars(self).items():
-            shapes = [np.shape(theta)[-1:]] if name in FEATURE_FIELDS else [(), (1,)]
-            advice = ". An update takes one transition; go through a batch with lax.scan"
-            inputs.shaped(f"Transition.{name}", value, *shapes, advice=advice)
+            if name not in FEATURE_FIELDS + _PER_ACTION:
+                inputs.shaped(f"Transition.{name}", value, (), (1,), advice=_ONE_AT_A_TIME)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], None]:
         return [(jax.tree_util.GetAttrKey(name), vars(self).get(name)) for name in _FIELDS], None

@@ -9,6 +9,7 @@ from gtd_jax.problems.benchmarks.chains import (
 )
 from gtd_jax.problems.benchmarks.random_mdp import random_mdp
 from gtd_jax.problems.benchmarks.rooms import rooms
+from gtd_jax.problems.benchmarks.spiral import spiral
 from gtd_jax.problems.finite.arrays import from_arrays
 from gtd_jax.problems.finite.gymnasium import from_gymnasium
 from gtd_jax.problems.finite.mdp import FiniteProblem
@@ -38,4 +39,5 @@ __all__ = [
     "random_walk",
     "random_walk_with_actions",
     "rooms",
+    "spiral",
 ]

@@ -1,7 +1,7 @@
 """Environments in which actions can be chosen, and one step of following a policy in them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from gtd_jax.problems.problem import Problem, Step, finite_at_the_end, pytree
 from gtd_jax.problems.sampling import draw_from, pick
 from gtd_jax.tracing.types import Array, Flag, Tree, Words
 
+Policies: TypeAlias = Callable[[Any, Features], tuple[Array, Array]]
 UNDECIDED = -1
 # Which of a step's random words decides what.
 OUTCOME, RESTART, ACTION, NEXT_ACTION, SECOND_OUTCOME = range(5)
@@ -74,11 +75,12 @@ class Interactive(Problem):
 
     def follow(
         self,
-        policies: Callable[[Any, Features], tuple[Array, Array]],
+        policies: Policies,
         words: Words,
         position: Position,
         *,
         commit: bool = True,
+        for_agent: bool = False,
     ) -> Step:
         """One step under policies that are computed on the spot.
 
@@ -88,6 +90,7 @@ class Interactive(Problem):
             position: The state before the step.
             commit: Take next the action behind `next_phi_sampled`. Otherwise the next step
                 chooses anew, from whatever the policy is by then.
+            for_agent: Add what it takes to compute the policies at s′ again.
         """
         phi = self.features_at(position.place)
         behaviour, target = policies(position.place, phi)
@@ -104,18 +107,24 @@ class Interactive(Problem):
             next_phi = finite_at_the_end(next_phi, outcome.terminated)
         fields: dict[str, Any]
         if self.values == "state":
-            fields = {"phi": phi, "next_phi": next_phi, "rho": ratio}
+            fields = {"phi": self.as_input(phi), "next_phi": self.as_input(next_phi), "rho": ratio}
         else:
             next_behaviour, next_target = policies(outcome.place, next_phi)
             sampled = draw_from(next_behaviour, words[NEXT_ACTION])
             next_action = jnp.where(ended, UNDECIDED, sampled) if commit else next_action
-            fields = {
-                "phi": pick(phi, action),
-                "next_phi": next_target @ next_phi,
-                "next_phi_behaviour": next_behaviour @ next_phi,
-                "next_phi_sampled": pick(next_phi, sampled),
-                "trace_rho": ratio,
-            }
+            if self.for_networks:
+                ahead = next_phi, next_target, next_behaviour, sampled
+                fields = self.network_fields(phi, action, *ahead)
+            else:
+                fields = {
+                    "phi": pick(phi, action),
+                    "next_phi": next_target @ next_phi,
+                    "next_phi_behaviour": next_behaviour @ next_phi,
+                    "next_phi_sampled": pick(next_phi, sampled),
+                    "next_phi_actions": next_phi if for_agent else None,
+                }
+            fields["trace_rho"] = ratio
+            fields["next_available"] = self.available_at(outcome.place) if for_agent else None
         transition = Transition(
             reward=outcome.reward,
             discount=outcome.discount,

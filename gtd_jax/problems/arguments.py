@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.errors.quadratic import from_matrix
-from gtd_jax.learner.sparse import Features, Sparse
-from gtd_jax.tracing.types import Numbers
+from gtd_jax.learner.sparse import Features, Sparse, as_array, as_features
+from gtd_jax.tracing.closures import detached
+from gtd_jax.tracing.types import Array, Numbers, Tree
 
 
 @runtime_checkable
@@ -24,6 +27,29 @@ class SparseMatrix(Protocol):
 FeatureTable: TypeAlias = Numbers | Sparse | SparseMatrix
 FeatureFunction: TypeAlias = Callable[[Any], Numbers | Sparse]
 PolicyFunction: TypeAlias = Callable[[Any], Numbers]
+
+
+def observed(observation: Tree) -> Array:
+    """The features where none are given. The arrays of a dict or a tuple are joined."""
+    parts = [jnp.atleast_1d(jnp.asarray(leaf, float)) for leaf in jax.tree.leaves(observation)]
+    return parts[0] if len(parts) == 1 else jnp.concatenate([part.ravel() for part in parts])
+
+
+def _is_image(function: FeatureFunction, features: Features) -> bool:
+    """Whether the result of a feature function is one input with several axes, and no [A, n]."""
+    return not isinstance(features, Sparse) and features.ndim > (1 if function is observed else 2)
+
+
+def flattened(function: FeatureFunction, observation: Tree) -> Features:
+    """The features of an observation, [n] or [A, n]."""
+    features = detached(lambda: as_features(function(observation)))
+    return as_array(features).ravel() if _is_image(function, features) else features
+
+
+def input_shape(function: FeatureFunction, observation: Tree) -> tuple[int, ...] | None:
+    """The shape that `flattened` takes away, if any."""
+    features = jax.eval_shape(lambda own: as_features(function(own)), observation)
+    return features.shape if _is_image(function, features) else None
 
 
 def feature_table(features: FeatureTable, *leading: tuple[int, ...]) -> Features:

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gtd_jax.errors.network import Gaps, HeldOut, Predict
 from gtd_jax.errors.quadratic import Quadratic
-from gtd_jax.learner.sparse import Features
+from gtd_jax.learner.network import PerAction, Values
+from gtd_jax.learner.sparse import Features, as_array
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.recipe import Recipe, amended
 from gtd_jax.problems.sampling import key_words, noise
@@ -48,7 +50,7 @@ class Step(NamedTuple):
     episode_end: Flag
 
 
-def finite_at_the_end(features: Features, terminated: Array) -> Features:
+def finite_at_the_end(features: T, terminated: Array) -> T:
     """The observation that ends an episode need not have features, but 0 · NaN would be NaN."""
     return jax.tree.map(
         lambda x: jnp.where(terminated & ~jnp.isfinite(x), 0, x) if is_float(x) else x, features
@@ -75,6 +77,9 @@ class Problem:
         lacking: Why it has none of some errors, as (metric, reason) pairs.
         endless: Why it has no values for a learner to find; empty if it has.
         code: A fingerprint of the caller's functions that it is made of.
+        input_shape: A network gets the features in this shape, as those of an image.
+        for_networks: It comes from `as_networks_see`, and has no `errors` of linear weights.
+        held_out: The samples behind a network's estimated errors.
         recipe: How it was made, for the record.
     """
 
@@ -93,6 +98,9 @@ class Problem:
     lacking: tuple[tuple[str, str], ...] = static(())
     endless: str = static("")
     code: str = static("")
+    input_shape: tuple[int, ...] | None = static(None)
+    for_networks: bool = static(False)
+    held_out: HeldOut | None = None
     recipe: Recipe | None = None
 
     @flags.with_plain_arithmetic
@@ -107,11 +115,58 @@ class Problem:
 
     def current(self) -> "Problem":
         """This problem, or a new one if the caller's functions compute something else by now."""
-        if not (self.recipe and self.recipe.latest):
+        if self.for_networks or not (self.recipe and self.recipe.latest):
             return self
         if (latest := self.recipe.latest()).code == self.code:
             return self
         return amended(latest, factory=self.recipe.factory, arguments=self.recipe.arguments)
+
+    def as_networks_see(self, by_action: bool) -> Self:
+        """The problem whose transitions hold a network's inputs, with its errors.
+
+        With action features, each is an input. Otherwise `by_action` asks for an output per action.
+        """
+        values = "action" if by_action else self.values
+        if self.for_networks and values == self.values:
+            return self
+        seen = dataclasses.replace(self, for_networks=True, errors={}, values=values)
+        if not self.estimated or self.endless:
+            return seen
+        if not (self.recipe and self.recipe.held_out):
+            lost = dict.fromkeys(self.errors, "its samples stay behind when it passes through jit")
+            return dataclasses.replace(seen, lacking=(*self.lacking, *lost.items()))
+        with jax.core.eval_context(), flags.plain_arithmetic(), flags.quiet_overflow():
+            held_out, lacking = self.recipe.held_out(seen)
+        return dataclasses.replace(seen, held_out=held_out, lacking=tuple(lacking.items()))
+
+    def as_input(self, features: Features) -> Any:
+        """What a learner gets of the features at one place: [n], or [A, n]."""
+        if not self.for_networks:
+            return features
+        array = jnp.asarray(as_array(features))
+        return PerAction(array) if array.ndim == 2 else array.reshape(self.input_shape or -1)
+
+    def network_fields(
+        self,
+        phi: Features,
+        action: Array,
+        next_phi: Features,
+        next_policy: Array | None,
+        next_behaviour: Array | None = None,
+        next_action: Array | None = None,
+    ) -> dict[str, Tree]:
+        """The fields of a transition that tell a network which action values it is about."""
+        given = {name: value for name, value in locals().items() if name != "self"}
+        return given | {"phi": self.as_input(phi), "next_phi": self.as_input(next_phi)}
+
+    def gaps(self, values: Values, bootstrapped: bool) -> Gaps:
+        """A network's gaps to the true values, or to one step of the target policy."""
+        assert self.held_out is not None  # else it lacks every error
+        return (self.held_out.bellman_gaps if bootstrapped else self.held_out.value_gaps)(values)
+
+    def start_value_of(self, values: Values, state: Any) -> Array:
+        """A network's mean value at an episode's start, under the target policy."""
+        raise NotImplementedError
 
     @property
     def noise_width(self) -> int:
@@ -149,13 +204,23 @@ class Problem:
     def default_metrics(self) -> tuple[str, ...]:
         return ("rmspbe",)
 
+    def require(self, metric: str) -> None:
+        """Raise a ValueError that says why, if it has no such error."""
+        if reason := self.endless or dict(self.lacking).get(metric):
+            raise ValueError(f"{self.name} has no {metric}: {reason}")
+
     def error(self, metric: str) -> Quadratic:
         """The square that a metric is based on, or a ValueError that says why there is none."""
-        if metric not in self.errors:
-            raise ValueError(
-                f"{self.name} has no {metric}: {self.endless or dict(self.lacking)[metric]}"
-            )
+        self.require(metric)
+        if self.for_networks:
+            raise ValueError(f"these weights are a network's; pass network= to {metric}")
         return self.errors[metric]
+
+    def network_error(self, metric: str, predict: Predict, theta: Tree) -> Array:
+        """The same square for a network."""
+        self.require(metric)
+        gaps = self.gaps(lambda x: predict(theta, x), bootstrapped=metric != "rmsve")
+        return gaps.squared(metric, predict, theta)
 
     @property
     def identity(self) -> str:

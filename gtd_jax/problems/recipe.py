@@ -13,6 +13,7 @@ from gtd_jax.results.record import Json
 from gtd_jax.tracing import flags
 
 if TYPE_CHECKING:
+    from gtd_jax.errors.network import HeldOut
     from gtd_jax.problems.problem import Problem
 
 _RECORDED_ENTRIES = 2000  # larger arrays are recorded by their shape alone
@@ -27,12 +28,15 @@ class Recipe:
         factory: The function that made it.
         arguments: That function's, as JSON values, which hold on to none of the caller's data.
         latest: For a problem made of the caller's functions, the one that they define by now.
+        held_out: From the problem as networks see it, the samples behind their estimated errors,
+            and why those lack some errors.
     """
 
     digest: str = ""
     factory: str = ""
     arguments: Mapping[str, Json] = dataclasses.field(default_factory=dict)
     latest: "Callable[[], Problem] | None" = None
+    held_out: "Callable[[Problem], tuple[HeldOut, dict[str, str]]] | None" = None
 
 
 class _HasRecipe(Protocol):
@@ -42,6 +46,7 @@ class _HasRecipe(Protocol):
 
 Made = TypeVar("Made", bound=_HasRecipe)
 P = TypeVar("P", bound="Problem")
+Found = TypeVar("Found")
 Arguments = ParamSpec("Arguments")
 
 
@@ -88,6 +93,18 @@ def recorded(factory: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
         return amended(problem, factory=factory.__name__, arguments=arguments)
 
     return make
+
+
+def once_per_values(sample: Callable[[P], Found]) -> Callable[[P], Found]:
+    """For `Recipe.held_out`: samples once for state values, and once for action values."""
+    known: dict[tuple[str, bool], Found] = {}
+
+    def remembered(problem: P) -> Found:
+        if (key := (problem.values, flags.x64())) not in known:
+            known[key] = sample(problem)
+        return known[key]
+
+    return remembered
 
 
 def following_edits(make: Callable[[], P], fingerprint: Callable[[], str]) -> P:

@@ -10,21 +10,21 @@ from gtd_jax.learner.sparse import NOT_FINITE
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem
 from gtd_jax.tracing.dtypes import is_float
-from gtd_jax.tracing.types import Array, Flag, Tree, Weights
+from gtd_jax.tracing.types import Array, Flag
 
 FACTOR = 1e6
 
 
 class Watch(NamedTuple):
-    """Holds |θ·φ| against a million times the size that values should have."""
+    """Holds a run's values against a million times the size that values should have."""
 
     limit: Array  # one per prediction
     excess: Array  # the most by which a prediction passed it; above 0, or NaN, is divergence
     unsound: Array | None  # the problem gave NaN or infinity first; None where it cannot
 
     @classmethod
-    def start(cls, problem: Problem, position: Tree, theta: Weights) -> "Watch":
-        first = jnp.einsum("...i,...i->...", problem.start_features(position), theta)
+    def start(cls, problem: Problem, first: Array) -> "Watch":
+        """`first` is the size of the initial values, one per prediction."""
         scale = lax.stop_gradient(jnp.fmax(problem.value_scale, jnp.abs(first)))
         unsound = None if problem.vetted else jnp.bool_(False)
         return cls(FACTOR * jnp.where(scale > 0, scale, 1.0), jnp.zeros(()), unsound)
@@ -38,10 +38,9 @@ class Watch(NamedTuple):
         reward = lax.stop_gradient(jnp.where(t.rho > 0, t.reward, 0) if weighted else t.reward)
         return self._replace(limit=jnp.maximum(self.limit, FACTOR * jnp.abs(reward)))
 
-    def after(self, t: Transition, theta: Weights, live: Flag) -> "Watch":
-        """Having seen the weights after a step."""
-        t, theta = lax.stop_gradient((t, theta))
-        prediction = jax.vmap(lambda row: t.phi @ row)(theta) if theta.ndim > 1 else t.phi @ theta
+    def after(self, t: Transition, prediction: Array, live: Flag) -> "Watch":
+        """Having seen the values at this step's state."""
+        t, prediction = lax.stop_gradient((t, prediction))
         excess = jnp.max(jnp.abs(prediction) - self.limit)
         excess = excess if live is True else jnp.where(live, excess, 0)
         unsound = self.unsound

@@ -1,12 +1,14 @@
 """Fits an algorithm to a problem and makes a job of it, or says why it does not apply."""
 
 import dataclasses
+import functools
 
 import jax
 
 from gtd_jax.agents import Agent
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.learner.horde import Horde, gated, horde
+from gtd_jax.learner.state import State
 from gtd_jax.problems.acting import Interactive
 from gtd_jax.problems.grid import Family
 from gtd_jax.problems.problem import Problem
@@ -16,7 +18,7 @@ from gtd_jax.running.measures import Measure, Moment
 from gtd_jax.running.options import Options, Setting
 from gtd_jax.running.probing import Findings, probe
 from gtd_jax.tracing.fingerprints import fingerprint
-from gtd_jax.tracing.types import Flag
+from gtd_jax.tracing.types import Array, Flag, Weights
 
 
 def read_problem(problem: object) -> Problem:
@@ -26,6 +28,13 @@ def read_problem(problem: object) -> Problem:
     if not isinstance(problem, Problem):
         raise ValueError(f"problem must be one problem from gtd.problems, got {problem!r}")
     return problem.current()
+
+
+def as_seen_by(algorithm: Algorithm, problem: Problem) -> Problem:
+    """The problem, with transitions of the form that the algorithm takes."""
+    if algorithm.network is None or problem.predictions:
+        return problem
+    return problem.as_networks_see(by_action=algorithm.values == "action")
 
 
 def fit(algorithm: Algorithm, setting: Setting, problem: Problem) -> Findings:
@@ -79,16 +88,22 @@ def make_job(findings: Findings, problem: Problem, options: Options) -> Job:
             f"{problem.name} may never end. Pass steps, or give the problem a time_limit"
         )
 
+    def take(measure: Measure, problem: Problem, theta: Weights) -> Array:
+        return measure.take(Moment(problem, job.algorithm, State(theta), None, None))
+
     def completed(measure: Measure) -> Measure:
         if measure.of_episodes and not job.closed_loop:
             raise ValueError(
                 f"the metric {measure.name!r} is for agents: the episodes that "
                 f"{job.algorithm.name} learns from belong to the behaviour policy"
             )
-        costly = measure.is_costly(problem)
+        costly = measure.is_costly(problem, findings.state.theta)
         sparing = costly if options.errors_at == "auto" else options.errors_at == "curve_points"
-        now = Moment(findings.problem, findings.state.theta, None, None)
-        code = "" if measure.built_in else fingerprint(measure.take, now)
+        code = ""
+        if not measure.built_in:
+            code = fingerprint(
+                functools.partial(take, measure), findings.problem, findings.state.theta
+            )
         return dataclasses.replace(measure, sparing=sparing, code=code)
 
     default = ("episode_return", "episode_length") if job.closed_loop else problem.default_metrics

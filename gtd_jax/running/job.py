@@ -4,17 +4,21 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple, cast
 
+import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jax.typing import DTypeLike
 
 from gtd_jax.agents import Agent
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
+from gtd_jax.learner.network import Input, outputs_for
 from gtd_jax.learner.params import Params, build
-from gtd_jax.learner.sparse import Features, densify
+from gtd_jax.learner.sparse import Features, Sparse, densify
 from gtd_jax.learner.transition import Transition
 from gtd_jax.policies import Policy
-from gtd_jax.problems.acting import Interactive, Position
+from gtd_jax.problems.acting import Interactive, Policies, Position
 from gtd_jax.problems.problem import Problem, Step
+from gtd_jax.problems.sampling import Index, as_key
 from gtd_jax.running.measures import Measure
 from gtd_jax.tracing.closures import detached
 from gtd_jax.tracing.types import Array, Tree, Weights, Words
@@ -78,43 +82,89 @@ class Job:
         """The algorithm's params, from the numeric ones and the constants."""
         return build(self.algorithm.params, {**hyper, **dict(self.constants)})
 
-    def init(self, hyper: Numeric, weights: Weights) -> LearnerState:
-        return detached(self.algorithm.init, self.params(hyper), jnp.asarray(weights))
+    def example(self, problem: Problem, words: Words) -> Transition | None:
+        """A first transition, if the learner needs one to start. An agent's action is random."""
+        if not self.algorithm.seeded:
+            return None
+
+        def uniform(place: Tree, features: Features) -> tuple[Array, Array]:
+            actions = cast(Interactive, problem).actions
+            return jnp.full(actions, 1 / actions), jnp.full(actions, 1 / actions)
+
+        return self._step(problem, uniform, words, self.first_position(problem, words)).transition
+
+    def init(
+        self,
+        hyper: Numeric,
+        weights: Weights,
+        words: Words | None = None,
+        example: Transition | None = None,
+    ) -> LearnerState:
+        """From a problem's initial weights. `words` are those of step 0, and seed the learner."""
+        algorithm, start = self.algorithm, jnp.asarray(weights)
+        if words is None or example is None:
+            return detached(algorithm.init, self.params(hyper), start)
+        for_network, for_learner = jax.random.split(as_key(words[:2]))
+
+        def seeded() -> LearnerState:
+            theta: Tree = start
+            if network := algorithm.network:
+                theta = network.draw(for_network, example)
+                if network.from_linear:
+                    theta = network.from_linear(start, outputs_for(example))
+                network.check(theta, example)
+            return algorithm.init(self.params(hyper), theta, key=for_learner, example=example)
+
+        return detached(seeded)
+
+    def scheduled(self, hyper: Numeric, steps: Index) -> Numeric:
+        """The hyper-parameters after so many steps, as an agent's policies change them."""
+        changed = dict(hyper)
+        for policy in self._policies:
+            if policy.schedule:
+                changed.update(detached(policy.schedule, self.params(hyper), jnp.asarray(steps)))
+        return changed
 
     def update(self, hyper: Numeric, state: LearnerState, t: Transition) -> LearnerState:
         return detached(self.algorithm.update, self.params(hyper), state, t)
+
+    @property
+    def _policies(self) -> tuple[Policy, ...]:
+        own = self.algorithm
+        return (own.behaviour, own.target) if isinstance(own, Agent) else ()
 
     def policies(
         self, hyper: Numeric, values: Array, available: Array | None
     ) -> tuple[Array, Array]:
         """An agent's behaviour and target, from its action values."""
-
-        def probabilities(policy: Policy) -> Array:
-            own = values if available is None else jnp.where(available, values, -jnp.inf)
-            chances = jnp.asarray(detached(policy.probabilities, self.params(hyper), own), float)
-            if available is None:
-                return chances
-            chances = jnp.where(available & (chances > 0), chances, 0)
-            chances = jnp.where(chances.any(), chances, available)
-            return chances / chances.sum()
-
-        agent = cast(Agent, self.algorithm)
-        return probabilities(agent.behaviour), probabilities(agent.target)
+        behaviour, target = (p.among(self.params(hyper), values, available) for p in self._policies)
+        return behaviour, target
 
     def first_position(self, problem: Problem, words: Words) -> Tree:
         return cast(Interactive, problem).enter(words) if self.closed_loop else problem.begin(words)
 
+    def weights(self, state: LearnerState) -> Array:
+        """θ as a result keeps it: a network's pytree is flattened."""
+        return ravel_pytree(state.theta)[0] if self.algorithm.network else state.theta
+
+    def predict(self, state: LearnerState, x: Input | Sparse) -> Array:
+        return detached(self.algorithm.predict, state, x)
+
     def experience(
-        self, problem: Problem, hyper: Numeric, theta: Weights, words: Words, position: Tree
+        self, problem: Problem, hyper: Numeric, state: LearnerState, words: Words, position: Tree
     ) -> Step:
         """One step of the environment, under its own behaviour or the agent's."""
+
+        def policies(place: Tree, features: Features) -> tuple[Array, Array]:
+            values = self.predict(state, problem.as_input(features))
+            return self.policies(hyper, values, cast(Interactive, problem).available_at(place))
+
+        return self._step(problem, policies, words, position)
+
+    def _step(self, problem: Problem, policies: Policies, words: Words, position: Tree) -> Step:
         if self.closed_loop:
-            world = cast(Interactive, problem)
-
-            def policies(place: Tree, features: Features) -> tuple[Array, Array]:
-                return self.policies(hyper, features @ theta, world.available_at(place))
-
-            step = world.follow(policies, words, cast(Position, position), commit=self.commit)
+            world, place = cast(Interactive, problem), cast(Position, position)
+            step = world.follow(policies, words, place, commit=self.commit, for_agent=True)
         else:
             step = problem.advance(words, position)
         return densify(step) if self.dense else step

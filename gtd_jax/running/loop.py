@@ -3,7 +3,6 @@
 Everything here is pure and unbatched. `gtd.run` calls it as it is, and a sweep maps it.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from gtd_jax.learner.algorithm import LearnerState
+from gtd_jax.learner.replay import either
+from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import Index, noise, pick
 from gtd_jax.running.divergence import Watch
@@ -55,12 +56,17 @@ class Summary(NamedTuple):
 
 def begin(job: Job, problem: Problem, hyper: Numeric, schedule: Schedule, words: Words) -> Carry:
     """The carry before the first step. `words` are the random words of step 0."""
-    learner = cast(job.init(hyper, problem.initial_weights), job.dtypes)
+    example = job.example(problem, words)
+    learner = cast(job.init(hyper, problem.initial_weights, words, example), job.dtypes)
     episodes = Episodes.none() if job.closed_loop else None
     position = job.first_position(problem, words)
-    now = Moment(problem, learner.theta, position, episodes)
+    now = Moment(problem, job.algorithm, learner, position, episodes)
     tally = Tally.start(job.measures, now, len(schedule.marks) if job.curves else None)
-    watch = Watch.start(problem, position, learner.theta)
+    if example is not None and problem.for_networks:  # their values start at about 1 in any units
+        first = jnp.abs(job.predict(learner, example.phi)).max(initial=1)
+    else:
+        first = jnp.einsum("...i,...i->...", problem.start_features(position), learner.theta)
+    watch = Watch.start(problem, first)
     carry = with_raw_keys(Carry(Stream(position, episodes, jnp.int32(0)), learner, tally, watch))
     # A weakly typed leaf would make the same carry compile anew once it has been saved.
     return cast(carry, dtypes_of(carry))
@@ -89,15 +95,16 @@ def advance(
     def step(index: Index, carry: Carry, slot: Array) -> tuple[Carry, Array]:
         (position, episodes, episodes_done), old, tally, watch = with_typed_keys(carry)
         words = lax.dynamic_index_in_dim(block, index, 1, False, allow_negative_indices=False)
-        position, t, ended = job.experience(problem, hyper, old.theta, words, position)
-        learner = cast(job.update(hyper, old, t), job.dtypes)
+        present = job.scheduled(hyper, steps_done + index)
+        position, t, ended = job.experience(problem, present, old, words, position)
+        learner = cast(job.update(present, old, t), job.dtypes)
 
         elapsed, due = steps_done + index + 1, None
         live: Flag = True
         if job.by_episode:
             live = episodes_done < schedule.length
             if lockstep:
-                learner = jax.tree.map(functools.partial(jnp.where, live), learner, old)
+                learner = either(live, learner, old)
             due = ended & live
             elapsed = episodes_done = episodes_done + due.astype(jnp.int32)
         if episodes is not None:
@@ -107,8 +114,8 @@ def advance(
         # Otherwise the problem's scale already allows for every reward that can be learned.
         if job.closed_loop or job.algorithm.ignores_policy or not problem.vetted:
             watch = watch.raised_by(t, weighted=not job.algorithm.ignores_policy)
-        watch = watch.after(t, learner.theta, live)
-        now = Moment(problem, learner.theta, position, episodes)
+        watch = watch.after(t, _watched(job, old, learner, t), live)
+        now = Moment(problem, job.algorithm, learner, position, episodes)
         tally = tally.add(job.measures, steady, now, due)
         if schedule.counted is not None:
             tally = tally.add(job.measures, sparing, now, at_mark, pick(schedule.counted, slot))
@@ -127,9 +134,17 @@ def advance(
     )[1]
 
 
+def _watched(job: Job, old: LearnerState, new: LearnerState, t: Transition) -> Array:
+    """The values at a step's state. A network's are those from before it, which cost nothing."""
+    if job.algorithm.network:
+        return job.predict(old, t.phi)
+    theta = lax.stop_gradient(new.theta)
+    return jax.vmap(lambda row: t.phi @ row)(theta) if theta.ndim > 1 else t.phi @ theta
+
+
 def finish(job: Job, schedule: Schedule, carry: Carry) -> Summary:
     """The run's results, without NaN."""
-    diverged = carry.watch.diverged | ~jnp.isfinite(carry.learner.theta).all()
+    diverged = carry.watch.diverged | ~jnp.isfinite(job.weights(carry.learner)).all()
     state = jax.tree.map(
         lambda x: jnp.where(jnp.isnan(x), jnp.inf, x) if is_float(x) else x, carry.learner
     )

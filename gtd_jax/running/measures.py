@@ -1,22 +1,29 @@
 """What a run can measure."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax import metrics
 from gtd_jax.checks import inputs
+from gtd_jax.learner.algorithm import Algorithm, LearnerState
+from gtd_jax.learner.network import Input
+from gtd_jax.problems.finite.mdp import FiniteProblem
 from gtd_jax.problems.problem import Problem
 from gtd_jax.results.record import Better
 from gtd_jax.running.episodes import Episodes
 from gtd_jax.tracing.closures import detached
-from gtd_jax.tracing.types import Array, Tree, Weights
+from gtd_jax.tracing.differentiation import root
+from gtd_jax.tracing.types import Array, Tree
 
 # An error whose matrix has more entries than this would dwarf the update that it follows.
 _COSTLY = 2**15
+_COSTLY_FOR_NETWORKS = 2**9  # their gradients are taken and factored each time
 
 OneMetric: TypeAlias = str | metrics.Function | metrics.Metric
 Metrics: TypeAlias = OneMetric | Sequence[OneMetric] | Mapping[str, OneMetric]
@@ -26,7 +33,8 @@ class Moment(NamedTuple):
     """All that a measure may look at."""
 
     problem: Problem
-    theta: Weights
+    algorithm: Algorithm
+    state: LearnerState
     position: Tree
     episodes: Episodes | None
 
@@ -58,8 +66,15 @@ class Measure:
         """Its value for a diverged run."""
         return -np.inf if self.better == "higher" else np.inf
 
-    def is_costly(self, problem: Problem) -> bool:
+    def is_costly(self, problem: Problem, theta: Tree) -> bool:
         """Whether taking it after every update would cost far more than learning."""
+        if self.built_in in _ERRORS:
+            problem.require(self.built_in)
+        if problem.for_networks and self.built_in and not self.of_episodes:
+            if not isinstance(problem, FiniteProblem):
+                return True
+            weights = sum(leaf.size for leaf in jax.tree.leaves(theta))
+            return np.size(problem.visitation) * weights > _COSTLY_FOR_NETWORKS
         return self.built_in in _ERRORS and problem.error(self.built_in).entries > _COSTLY
 
 
@@ -69,7 +84,9 @@ class _OfWeights:
     function: metrics.Function
 
     def __call__(self, now: Moment) -> Array:
-        value = detached(lambda: jnp.asarray(self.function(now.problem, now.theta), float))
+        if now.problem.for_networks and self.function in _ERRORS.values():
+            return _network_error(self.function.__name__, now)
+        value = detached(lambda: jnp.asarray(self.function(now.problem, now.state.theta), float))
         if value.shape not in ((), (now.problem.predictions,)):
             raise ValueError(
                 f"the metric {self.name!r} must return a scalar, got shape {value.shape}"
@@ -77,8 +94,20 @@ class _OfWeights:
         return value.mean() if value.shape else value
 
 
+def _network_error(metric: str, now: Moment) -> Array:
+    def predict(theta: Tree, x: Input) -> Array:
+        return now.algorithm.predict(now.state, x, theta)
+
+    square = detached(now.problem.network_error, metric, predict, now.state.theta)
+    return jnp.asarray(square if metric == "neu" else root(square), float)
+
+
 def _start_value(now: Moment) -> Array:
-    return jnp.einsum("...i,...i->...", now.problem.start_features(now.position), now.theta).mean()
+    if now.problem.for_networks:
+        values = functools.partial(now.algorithm.predict, now.state)
+        return jnp.asarray(detached(now.problem.start_value_of, values, now.position), float)
+    features = now.problem.start_features(now.position)
+    return jnp.einsum("...i,...i->...", features, now.state.theta).mean()
 
 
 def _of_episodes(name: str, index: int, better: Better | None) -> Measure:

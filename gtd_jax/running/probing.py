@@ -17,7 +17,7 @@ from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import abstract, bytes_of, dtypes_of, settled, signature
 from gtd_jax.tracing.fingerprints import fingerprint
 from gtd_jax.tracing.jaxprs import depends_on
-from gtd_jax.tracing.types import Array, Tree, Weights
+from gtd_jax.tracing.types import Array, Tree, Weights, Words
 
 _POLICY_FIELDS = ("rho", "target_prob", "behaviour_prob")
 
@@ -42,7 +42,7 @@ class Findings:
         """The fingerprints of the algorithm's functions, as they compute now."""
         job, hyper = self.job, self.hyper
         code = {
-            "init function": _code(job, job.algorithm.init, hyper, self.problem.initial_weights),
+            "init function": _init_code(job, self.problem, hyper),
             "update function": _code(job, job.algorithm.update, hyper, self.state, self.transition),
         }
         if job.closed_loop:
@@ -64,7 +64,7 @@ def probe(job: Job, problem: Problem, hyper: Numeric) -> Findings:
     problem, hyper = abstract((problem, hyper))
     try:
         # An edit to `init` may change the state's shapes, so it is looked at before anything else.
-        init = _code(job, job.algorithm.init, hyper, problem.initial_weights)
+        init = _init_code(job, problem, hyper)
         key = signature((problem, hyper)), flags.current(), init
         known = _probe(job, _Shapes(key, problem, hyper))
         if (code := known.code()) == known.job.code:
@@ -82,15 +82,13 @@ def probe(job: Job, problem: Problem, hyper: Numeric) -> Findings:
 @functools.lru_cache(maxsize=512)
 def _probe(job: Job, shapes: _Shapes) -> Findings:
     problem, hyper, name = shapes.problem, shapes.hyper, job.algorithm.name
-    start = jax.eval_shape(lambda *own: job.init(*own), hyper, problem.initial_weights)
-    if not hasattr(start, "theta"):
-        raise ValueError(f"the state of {name} must keep its value weights in `.theta`")
-    fits_memory(4 * bytes_of(start), f"the state of {name}, with copies,", "Lower the features")
-
     for attempt in (job, dataclasses.replace(job, dense=True)):
-        t = jax.eval_shape(
-            functools.partial(_first_transition, attempt), problem, hyper, start.theta
-        )
+        start = jax.eval_shape(functools.partial(attempt.init), hyper, *_start(attempt, problem))
+        if not hasattr(start, "theta"):
+            raise ValueError(f"the state of {name} must keep its value weights in `.theta`")
+        remedy = "Lower the network" if job.algorithm.network else "Lower the features"
+        fits_memory(4 * bytes_of(start), f"the state of {name}, with copies,", remedy)
+        t = jax.eval_shape(functools.partial(_first_transition, attempt), problem, hyper, start)
         try:
             state = settled(functools.partial(_next_state, attempt, hyper, t), start)
             break
@@ -100,7 +98,7 @@ def _probe(job: Job, shapes: _Shapes) -> Findings:
                 raise
 
     found = Findings(attempt, problem, hyper, state, t)
-    commit = job.closed_loop and found.reads("next_phi_sampled")
+    commit = job.closed_loop and found.reads("next_phi_sampled", "next_action")
     return dataclasses.replace(
         found,
         job=dataclasses.replace(attempt, code=found.code(), dtypes=dtypes_of(state), commit=commit),
@@ -113,20 +111,35 @@ def _code(job: Job, function: Callable[..., Tree], hyper: Numeric, *arguments: T
     return fingerprint(lambda hyper, *rest: function(job.params(hyper), *rest), hyper, *arguments)
 
 
-def _first_transition(job: Job, problem: Problem, hyper: Numeric, theta: Weights) -> Transition:
+def _start(job: Job, problem: Problem) -> tuple[Weights, Words, Transition | None]:
+    """The shapes of what `Job.init` takes."""
+    words = jax.ShapeDtypeStruct((problem.noise_width,), jnp.uint32)
+    example = jax.eval_shape(functools.partial(job.example), problem, words)
+    return problem.initial_weights, words, example
+
+
+def _init_code(job: Job, problem: Problem, hyper: Numeric) -> str:
+    if job.algorithm.seeded:
+        return fingerprint(job.init, hyper, *_start(job, problem))
+    return _code(job, job.algorithm.init, hyper, problem.initial_weights)
+
+
+def _first_transition(
+    job: Job, problem: Problem, hyper: Numeric, state: LearnerState
+) -> Transition:
     words = jnp.zeros(problem.noise_width, jnp.uint32)
     position = job.first_position(problem, words)
-    return job.experience(problem, hyper, theta, words, position).transition
+    return job.experience(problem, hyper, state, words, position).transition
 
 
 def _policies(job: Job, problem: Interactive, hyper: Numeric) -> tuple[Array, Array]:
-    return job.policies(hyper, jnp.zeros(problem.actions), None)
+    return job.policies(job.scheduled(hyper, 0), jnp.zeros(problem.actions), None)
 
 
 def _next_state(job: Job, hyper: Numeric, t: Transition, state: LearnerState) -> LearnerState:
     new = jax.eval_shape(lambda *own: job.update(*own), hyper, state, t)
     before, after = (jax.tree.map(jnp.shape, own) for own in (state, new))
-    if before != after:
+    if jax.tree.flatten(before) != jax.tree.flatten(after):
         raise ValueError(
             f"the update of {job.algorithm.name} must return a state like the one it gets, but it "
             f"turned {before} into {after}"

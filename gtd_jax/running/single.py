@@ -69,6 +69,7 @@ def run(
     options = Options(steps, episodes, metrics, curve_points, errors_at)
     options.check_fits(runs=1)
     setting, problem = read_setting(algorithm, params), fitting.read_problem(problem)
+    problem = fitting.as_seen_by(algorithm, problem)
     findings = fitting.fit(algorithm, setting, problem)
     fitting.check_meaning(findings, problem)
     job = fitting.make_job(findings, problem, options)

@@ -33,7 +33,7 @@ class _Task:
     block: Block
     leg: Leg
     progress: Progress = dataclasses.field(default_factory=Progress)
-    saved_at: float = dataclasses.field(default_factory=time.monotonic)
+    save_at: float = dataclasses.field(default_factory=lambda: time.monotonic() + _SAVE_SECONDS)
 
     @property
     def runs(self) -> int:
@@ -93,11 +93,10 @@ def drive(
     def collect() -> None:
         for future in wait(running, return_when=FIRST_COMPLETED).done:
             task, progress = running.pop(future), future.result()
-            if checkpoint and (
-                progress.summary or time.monotonic() - task.saved_at > _SAVE_SECONDS
-            ):
+            if checkpoint and ((now := time.monotonic()) > task.save_at or progress.summary):
                 checkpoint.save(task.number, progress)
-                task.saved_at = time.monotonic()
+                # A large buffer is slow to save, so saving is held to a twentieth of the time.
+                task.save_at = now + max(_SAVE_SECONDS, 20 * (time.monotonic() - now))
             go_on(task, progress)
 
     tiles = (

@@ -91,7 +91,7 @@ class Wide:
 
     def _summary(self, tile: Tile, carry: Carry) -> Summary:
         summary = loop.finish(self.job, tile.schedule, carry)
-        return summary._replace(state=summary.state.theta if self.weights else None)
+        return summary._replace(state=self.job.weights(summary.state) if self.weights else None)
 
 
 class Programs(NamedTuple):

@@ -26,8 +26,12 @@ def check_names(study: Study) -> None:
     names += ["theta", "feature", "prediction"] if study.weights else []
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"{repeated[0]!r} would name two things in the result; rename one of them")
-    shapes = {group.findings.state.theta.shape for group in study.groups}
-    if study.weights and len(shapes) > 1:
+    shapes = {
+        jax.eval_shape(group.job.weights, group.findings.state).shape
+        for group in study.groups
+        if study.weights
+    }
+    if len(shapes) > 1:
         raise ValueError(
             f"weights=True needs weights of one shape, but these have {sorted(shapes)}"
         )

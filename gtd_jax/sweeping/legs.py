@@ -16,7 +16,7 @@ from gtd_jax.sweeping.kernels import Tile, Wide, draw_block, programs
 from gtd_jax.sweeping.planning import Plan
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import signature
-from gtd_jax.tracing.types import Tree, Words
+from gtd_jax.tracing.types import Array, Tree, Words
 
 _CALL_SECONDS = 0.25  # a compiled call cannot be interrupted
 _COMPILED: dict[int, object] = {}  # the first leg with new shapes puts its mark here
@@ -28,14 +28,15 @@ class Progress(NamedTuple):
     Attributes:
         steps: Steps taken.
         share: Of the whole schedule.
-        carry: The leaves of the carry; None before the start and after the end.
+        carry: The leaves of the carry; None before the start and after the end. They stay on
+            their device until something needs them elsewhere.
         summary: The results, after the end.
         pace: Steps per compiled call, once that has been measured.
     """
 
     steps: int = 0
     share: float = 0.0
-    carry: list[np.ndarray] | None = None
+    carry: list[Array | np.ndarray] | None = None
     summary: Summary | None = None
     pace: int | None = None
 
@@ -107,8 +108,8 @@ class Leg:
             carry = begin(tile, block)
         else:
             shapes, structure = jax.tree.flatten(jax.eval_shape(begin, tile, block))
-            pairs = zip(progress.carry, shapes, strict=True)  # NumPy's files forget bfloat16
-            carry = jax.tree.unflatten(structure, [leaf.view(own.dtype) for leaf, own in pairs])
+            pairs = zip(progress.carry, shapes, strict=True)
+            carry = jax.tree.unflatten(structure, [_as_stored(leaf, own) for leaf, own in pairs])
         while True:
             count = pace if by_episode else min(pace, length - steps)
             started = time.monotonic()
@@ -123,7 +124,10 @@ class Leg:
                 fitting = count * _CALL_SECONDS / max(now - started, 1e-6)
                 pace = max(1, min(plan.block_steps, int(fitting)))
             if now > deadline:
-                return Progress(
-                    steps, done / length, jax.device_get(jax.tree.leaves(carry)), None, pace
-                )
+                return Progress(steps, done / length, jax.tree.leaves(carry), None, pace)
             block = self._words(steps)
+
+
+def _as_stored(leaf: Array | np.ndarray, like: jax.ShapeDtypeStruct) -> Array | np.ndarray:
+    """NumPy's files forget bfloat16."""
+    return leaf if leaf.dtype == like.dtype else leaf.view(like.dtype)

@@ -45,7 +45,7 @@ class Plan:
 
     Attributes:
         shape: The problems, seeds and settings in a tile.
-        lanes: How many runs share a kernel; 0 for one wide batch.
+        lanes: How many runs share a kernel; 0 for one wide batch, and −1 for one run at a time.
         of_seeds: The lanes hold seeds, and not settings.
         block_steps: Random words are drawn for this many steps at a time.
         first_steps: How many steps to take before their speed is known.
@@ -66,7 +66,10 @@ class Plan:
         if not self.lanes:
             return Wide(*common)
         from gtd_jax.sweeping.cpu.layout import Lanes
+        from gtd_jax.sweeping.cpu.turns import Turns
 
+        if self.lanes < 0:
+            return Turns(*common)
         return Lanes(*common, self.lanes, self.of_seeds)
 
     def blocks(self, sizes: tuple[int, int, int]) -> Iterator[Block]:
@@ -161,9 +164,11 @@ def plan(group: Group, workers: int, platform: str) -> Plan:
     budget = _LANES_BYTES if lanes else _WIDE_BYTES if on_cpu else _ACCELERATOR_BYTES
     problems = max(1, _PROBLEM_BYTES // bytes_of(findings.problem))
     limits = (
-        [1, problems, sizes[2] + lanes] if group.per_seed else [problems, 2**14, sizes[2] + lanes]
+        [1, problems, sizes[2] + abs(lanes)]
+        if group.per_seed
+        else [problems, 2**14, sizes[2] + abs(lanes)]
     )
-    units = [1, lanes, 1] if of_seeds else [1, 1, lanes or 1]
+    units = [1, lanes, 1] if of_seeds else [1, 1, max(lanes, 1)]
     shape = _tile_shape(list(sizes), units, limits, max(1, budget // run_bytes), workers)
 
     length, runs = int(group.schedule.length), math.prod(shape)

@@ -17,8 +17,7 @@ from gtd_jax.running.job import Job, Schedule
 from gtd_jax.running.options import Options
 from gtd_jax.running.probing import Findings
 from gtd_jax.sweeping.settings import Batch, Settings
-from gtd_jax.tracing import flags
-from gtd_jax.tracing.dtypes import signature
+from gtd_jax.tracing.dtypes import bytes_of, signature
 from gtd_jax.tracing.types import Array
 
 
@@ -59,9 +58,7 @@ class Study:
     weights: bool = False
 
     def __post_init__(self) -> None:
-        shown = (p.member(0) if isinstance(p, Family) else p for p in self.grid.problems)
-        kept = max(np.size(problem.initial_weights) for problem in shown) if self.weights else 0
-        self.options.check_fits(self.runs, kept * (8 if flags.x64() else 4))
+        self.options.check_fits(self.runs)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -80,6 +77,8 @@ class Study:
                 findings = fitting.fit(self.algorithm, batch.one(), problems[0])
                 for problem in problems:
                     fitting.check_meaning(findings, problem)
+                if self.weights:
+                    self.options.check_fits(self.runs, bytes_of(findings.state.theta))
                 job = fitting.make_job(findings, problems[0], self.options)
                 sizes = len(cells), len(self.seeds), len(batch.numbers)
                 schedule = self.options.schedule(job)
@@ -91,7 +90,10 @@ class Study:
         return groups
 
     def _by_shape(self) -> Iterator[tuple[list[int], Sequence[Problem], bool]]:
-        singles = {i: p for i, p in enumerate(self.grid.problems) if not isinstance(p, Family)}
+        seen = functools.partial(fitting.as_seen_by, self.algorithm)
+        singles = {
+            i: seen(p) for i, p in enumerate(self.grid.problems) if not isinstance(p, Family)
+        }
         by_structure: dict[Hashable, list[int]] = {}
         for cell, problem in singles.items():
             by_structure.setdefault(jax.tree.structure(problem), []).append(cell)
@@ -104,7 +106,9 @@ class Study:
 
         for cell, family in enumerate(self.grid.problems):
             if isinstance(family, Family):
-                members = _aligned([family.member(int(seed)).current() for seed in self.seeds])
+                members = _aligned(
+                    [seen(family.member(int(seed)).current()) for seed in self.seeds]
+                )
                 if len(set(map(signature, members))) > 1:
                     raise ValueError(f"the members of {family!r} must all have one shape")
                 yield [cell], members, True

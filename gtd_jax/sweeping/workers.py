@@ -150,7 +150,8 @@ def _run_remotely(versions: Sequence[str], code: bytes, data: bytes) -> Progress
         _load_code(code),
         cloudpickle.loads(data),
     )
-    return Leg(layout, plan, caller_flags, *structure.unflatten(arrays)).run(progress, 4.0)
+    progress = Leg(layout, plan, caller_flags, *structure.unflatten(arrays)).run(progress, 4.0)
+    return progress._replace(carry=jax.device_get(progress.carry))
 
 
 @functools.lru_cache(maxsize=16)

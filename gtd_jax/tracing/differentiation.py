@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
 from jax.flatten_util import ravel_pytree
 
+from gtd_jax.tracing.jaxprs import evaluate
 from gtd_jax.tracing.types import Array
 
 T = TypeVar("T")
@@ -118,9 +119,6 @@ def _with_safe_roots(closed: ClosedJaxpr, inputs: Sequence[Array]) -> list[Array
         elif equation.primitive.name == "jit":
             outputs = _with_safe_roots(equation.params["jaxpr"], arguments)
         else:
-            outputs = equation.primitive.bind(
-                *arguments, **equation.primitive.get_bind_params(equation.params)
-            )
-            outputs = outputs if equation.primitive.multiple_results else [outputs]
+            outputs = evaluate(equation, arguments)
         known.update(zip(equation.outvars, outputs, strict=True))
     return read(jaxpr.outvars)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from gtd_jax.tracing.types import Array, Tree
+from gtd_jax.tracing.types import Array, Numbers, Tree
 
 T = TypeVar("T")
 
@@ -20,6 +20,12 @@ def is_key(leaf: Tree) -> bool:
 
 def is_float(leaf: Array) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def as_floats(numbers: Numbers) -> Array:
+    """A float array, however its numbers were written."""
+    array = jnp.asarray(numbers)
+    return array if is_float(array) else array.astype(float)
 
 
 def bytes_of(tree: Tree) -> int:

@@ -28,6 +28,13 @@ def callee(equation: JaxprEqn) -> Jaxpr | ClosedJaxpr | None:
     return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
 
 
+def evaluate(equation: JaxprEqn, inputs: Sequence[Array]) -> list[Array]:
+    """The outputs of one equation."""
+    primitive = equation.primitive
+    outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return outputs if primitive.multiple_results else [outputs]
+
+
 def equations(jaxpr: Jaxpr, branches: bool = True) -> Iterator[JaxprEqn]:
     """Every equation, with those inside loops and branches. Calls give way to their contents."""
     for equation in jaxpr.eqns:
@@ -63,3 +70,27 @@ def depends_on(function: Callable[..., Tree], argument: Tree, *others: Tree) -> 
     except ValueError:  # vmap found a batched result
         return True
     return False
+
+
+def last_factor(function: Callable[[Array], Array], x: Array) -> Array | None:
+    """In `function(x)`, the operand of the last matrix product that is computed from `x`."""
+    found = []
+
+    def follow(closed: Jaxpr | ClosedJaxpr, inputs: list[Array], from_x: list[bool]) -> None:
+        jaxpr, constants = opened(closed)
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+        marked = {var for var, flag in zip(jaxpr.invars, from_x, strict=True) if flag}
+        for equation in jaxpr.eqns:
+            values = [
+                var.val if isinstance(var, Literal) else known[var] for var in equation.invars
+            ]
+            flags = [not isinstance(var, Literal) and var in marked for var in equation.invars]
+            if equation.primitive.name == "dot_general" and any(flags):
+                found.append(values[flags.index(True)])
+            elif (inner := callee(equation)) is not None:
+                follow(inner, values, flags)
+            known.update(zip(equation.outvars, evaluate(equation, values), strict=True))
+            marked.update(equation.outvars if any(flags) else ())
+
+    follow(jax.make_jaxpr(function)(x), [x], [True])
+    return found[-1] if found else None

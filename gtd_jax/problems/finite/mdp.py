@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gtd_jax.errors.network import Gaps
 from gtd_jax.errors.quadratic import shortest_root
+from gtd_jax.learner.network import Values
 from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.acting import (
@@ -22,6 +24,7 @@ from gtd_jax.problems.acting import (
     Outcome,
     Position,
 )
+from gtd_jax.problems.finite import gaps
 from gtd_jax.problems.problem import Step, pytree
 from gtd_jax.problems.sampling import draw, pick
 from gtd_jax.tracing.types import Array, Flag, Words
@@ -78,7 +81,7 @@ class FiniteProblem(Interactive):
 
         An unvisited state that has none gets inf, and an action that is not available −inf.
         """
-        self.error("rmsve")
+        self.require("rmsve")
         return self.exact_values
 
     @property
@@ -104,6 +107,12 @@ class FiniteProblem(Interactive):
 
     def start_features(self, state: Position) -> Array:
         return self.mean_start_features
+
+    def gaps(self, values: Values, bootstrapped: bool) -> Gaps:
+        return gaps.gaps(self, values, bootstrapped)
+
+    def start_value_of(self, values: Values, state: Position) -> Array:
+        return gaps.start_value(self, values)
 
     @property
     def noise_width(self) -> int:
@@ -166,18 +175,23 @@ class FiniteProblem(Interactive):
         `sample` is the next action for action values, and a second `Outcome` for state values.
         """
         fields: dict[str, Any] = {}
-        if self.values == "action":
+        if self.values == "action" and self.for_networks:
+            tables = self.features, self.target.probability, self.behaviour.probability
+            ahead = pick(tables, outcome.place)
+            fields = self.network_fields(self.features_at(place), action, *ahead, sample)
+            fields["trace_rho"] = pick(self.ratio, place, action)
+        elif self.values == "action":
             fields["phi"] = pick(self.features, place, action)
             fields["next_phi"] = pick(self.target.features, outcome.place)
             fields["next_phi_behaviour"] = pick(self.behaviour.features, outcome.place)
             fields["next_phi_sampled"] = pick(self.features, outcome.place, sample)
             fields["trace_rho"] = pick(self.ratio, place, action)
         else:
-            fields["phi"] = pick(self.features, place)
-            fields["next_phi"] = pick(self.features, outcome.place)
+            fields["phi"] = self.as_input(self.features_at(place))
+            fields["next_phi"] = self.as_input(self.features_at(outcome.place))
             fields["rho"] = pick(self.ratio, place, action)
             if sample is not None:
-                fields["next_phi_sampled"] = pick(self.features, sample.place)
+                fields["next_phi_sampled"] = self.as_input(self.features_at(sample.place))
                 fields["discount_sampled"] = sample.discount
         return Transition(
             reward=outcome.reward,

@@ -9,19 +9,23 @@ import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.errors import estimates
+from gtd_jax.errors.network import HeldOut
 from gtd_jax.errors.quadratic import Quadratic
 from gtd_jax.learner.sparse import NOT_FINITE, Sparse
+from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.arguments import (
     FeatureFunction,
     FeatureTable,
     PolicyFunction,
+    input_shape,
+    observed,
     starting_weights,
 )
 from gtd_jax.problems.logged import cells
 from gtd_jax.problems.logged.episodes import Log, read_log, whole_as_integers
 from gtd_jax.problems.logged.lookups import Lookups, read_lookups
 from gtd_jax.problems.logged.replay import LoggedProblem, Rows
-from gtd_jax.problems.recipe import amended, following_edits, recorded
+from gtd_jax.problems.recipe import amended, following_edits, once_per_values, recorded
 from gtd_jax.tracing.fingerprints import digest
 from gtd_jax.tracing.types import Array, Numbers, Tree
 
@@ -30,6 +34,7 @@ _NO_VALUES = (
     "no row of it terminates, so with discount 1 its values do not exist. Lower the discount"
 )
 _ENTRIES_AT_ONCE = 2**24
+_FOR_NETWORKS = 2000  # held-out rows, each of which takes a gradient
 _LARGEST_SIDE = 4096  # of the dense matrices behind the estimates
 
 
@@ -45,7 +50,7 @@ def from_log(
     truncated: Numbers | None = None,
     behaviour_prob: Numbers | None = None,
     target: Numbers | PolicyFunction | None = None,
-    features: FeatureTable | FeatureFunction,
+    features: FeatureTable | FeatureFunction | None = None,
     discount: float,
     held_out: float = 0.2,
     starts: Tree = None,
@@ -70,6 +75,7 @@ def from_log(
         behaviour_prob: [N]. The probability with which each action was taken. A `target` needs it.
         target: An [S, A] table, or `observation -> [A]`. Default: the policy that made the log.
         features: An [S, n] or [S, A, n] table, or `observation -> [n]` or `-> [A, n]`.
+            Default: the observation itself.
         discount: γ.
         held_out: The share of episodes that is never learned from, and gives the errors.
         starts: [M, ...] observations to average the value over. Default: the episodes' first.
@@ -85,7 +91,8 @@ def from_log(
         raise ValueError(
             "behaviour_prob is required with a target: each logged action's probability"
         )
-    lookups, discount = read_lookups(log, features, target), inputs.fraction("discount", discount)
+    lookups = read_lookups(log, observed if features is None else features, target)
+    discount = inputs.fraction("discount", discount)
     scoring = _held_out_episodes(int(log.ends.sum()), held_out)
     weights = (
         None if initial_weights is None else inputs.numbers("initial_weights", initial_weights)
@@ -115,6 +122,7 @@ def _problem(
     log, rows = lookups.log, lookups.log.rows
     features: Any = lookups.by_name["features"]
     target: Any = lookups.by_name.get("target")
+    first = jax.tree.map(lambda column: column[0], rows.observation)
     problem = LoggedProblem(
         rows=rows,
         first_rows=np.int32(np.flatnonzero(np.append(True, log.ends[:-1]))[~scoring]),
@@ -131,6 +139,7 @@ def _problem(
         values="state",
         episodic=True,
         estimated=True,
+        input_shape=input_shape(features, first) if callable(features) else None,
     )
     ratio, shape = _checked_ratios(problem, log)
     problem = dataclasses.replace(
@@ -146,6 +155,11 @@ def _problem(
     elif scoring.any():
         scored = np.flatnonzero(scoring[np.cumsum(log.ends) - log.ends])
         problem = dataclasses.replace(problem, errors=_estimates(problem, scored))
+
+        def for_networks(seen: LoggedProblem) -> tuple[HeldOut, dict[str, str]]:
+            return HeldOut(jax.device_get(_some(seen, scored, _FOR_NETWORKS)), None), lacking
+
+        problem = amended(problem, held_out=once_per_values(for_networks))
     else:
         lacking |= dict.fromkeys(("rmspbe", "neu"), "held_out=0 leaves no episodes to score on")
 
@@ -213,10 +227,13 @@ def _checked_scale(problem: LoggedProblem, log: Log) -> np.ndarray:
     return scales.max()
 
 
+def _some(problem: LoggedProblem, rows: np.ndarray, most: int) -> Transition:
+    chosen = np.random.RandomState(0).permutation(rows)[:most]
+    return jax.jit(jax.vmap(problem.transition))(jax.tree.map(lambda x: x[chosen], problem.rows))
+
+
 def _estimates(problem: LoggedProblem, scored: np.ndarray) -> dict[str, Quadratic]:
-    most = max(2000, _ENTRIES_AT_ONCE // _entries_per_row(problem))
-    chosen = np.random.RandomState(0).permutation(scored)[:most]
-    t = jax.jit(jax.vmap(problem.transition))(jax.tree.map(lambda x: x[chosen], problem.rows))
+    t = _some(problem, scored, max(2000, _ENTRIES_AT_ONCE // _entries_per_row(problem)))
     if isinstance(t.phi, Sparse) and len(np.unique(t.phi.indices)) > _LARGEST_SIDE:
         t = jax.tree.map(lambda column: column[:_LARGEST_SIDE], t)
     return estimates.projected_estimates(t)

@@ -1,14 +1,16 @@
 """Off-policy evaluation from recorded transitions."""
 
-from typing import Any, ClassVar, NamedTuple, cast
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gtd_jax.learner.sparse import Features, as_features
+from gtd_jax.learner.network import Values, weighted
+from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
-from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction
+from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction, flattened
 from gtd_jax.problems.problem import Problem, Step, finite_at_the_end, pytree, static
 from gtd_jax.problems.sampling import pick
 from gtd_jax.tracing.closures import detached
@@ -64,7 +66,7 @@ class LoggedProblem(Problem):
 
     @property
     def default_metrics(self) -> tuple[str, ...]:
-        return ("rmspbe", "value") if self.errors else ("value",)
+        return ("rmspbe", "value") if self.errors or self.held_out else ("value",)
 
     @property
     def noise_width(self) -> int:
@@ -76,7 +78,7 @@ class LoggedProblem(Problem):
     def features_of(self, observation: Any) -> Features:
         if (function := self.feature_function) is None:
             return pick(cast(Features, self.feature_table), observation)
-        return detached(lambda: as_features(function(observation)))
+        return flattened(function, observation)
 
     def target_of(self, observation: Any) -> Array | None:
         if (function := self.target_function) is None:
@@ -96,18 +98,25 @@ class LoggedProblem(Problem):
         ) is not None and row.behaviour_prob is not None:
             pi = pick(target, row.action)
             ratio = pi / row.behaviour_prob
+        fields: dict[str, Any]
+        following = row.next_observation
+        if self.for_networks:
+            ahead = self.features_of(following), self.target_of(following)
+            next_phi, next_policy = finite_at_the_end(ahead, row.terminated)
+            fields = {"phi": self.as_input(phi), "next_phi": self.as_input(next_phi)}
+            fields |= {"action": row.action, "next_policy": next_policy} if by_action else {}
+        else:
+            next_phi = finite_at_the_end(self._expected_features(following), row.terminated)
+            fields = {"phi": pick(phi, row.action) if by_action else phi, "next_phi": next_phi}
         return Transition(
-            phi=pick(phi, row.action) if by_action else phi,
             reward=row.reward,
             discount=jnp.where(row.terminated, 0.0, self.discount),
-            next_phi=finite_at_the_end(
-                self._expected_features(row.next_observation), row.terminated
-            ),
             rho=None if by_action else ratio,
             trace_rho=ratio if by_action else None,
             target_prob=pi,
             behaviour_prob=row.behaviour_prob,
             truncated=row.truncated,
+            **fields,
         )
 
     def _first_row(self, salt: tuple[Words, Words], episode: Array | int) -> Array:
@@ -120,26 +129,42 @@ class LoggedProblem(Problem):
             word ^= word >> 16
         return pick(self.first_rows, word % jnp.uint32(self.episodes))
 
-    def _mean_start(self, salt: tuple[Words, Words]) -> Array:
+    def _mean_at_starts(
+        self,
+        function: Callable[[Tree], Features],
+        shape: tuple[int, ...],
+        salt: tuple[Words, Words],
+    ) -> Array:
         count = self.episodes if self.starts is None else len(jax.tree.leaves(self.starts)[0])
 
         def start(number: Array) -> Features:
             if self.starts is not None:
-                return self._expected_features(pick(self.starts, number))
-            return self._expected_features(
-                pick(self.rows.observation, self._first_row(salt, number))
-            )
+                return function(pick(self.starts, number))
+            return function(pick(self.rows.observation, self._first_row(salt, number)))
 
         def add(chunk: Array, total: Array) -> Features:
             numbers = chunk * _CHUNK + jnp.arange(_CHUNK)
             return total + (numbers < count).astype(float) @ jax.vmap(start)(numbers)
 
-        zeros = jnp.zeros(self.initial_weights.shape)
-        return lax.fori_loop(0, -(-count // _CHUNK), add, zeros) / count
+        return lax.fori_loop(0, -(-count // _CHUNK), add, jnp.zeros(shape)) / count
+
+    def start_value_of(self, values: Values, state: Cursor) -> Array:
+        def value(observation: Tree) -> Array:
+            target = self.target_of(observation) if self.values == "action" else None
+            return weighted(values(self.as_input(self.features_of(observation))), target)
+
+        return self._mean_at_starts(value, (), state.salt)
+
+    def as_networks_see(self, by_action: bool) -> Self:
+        if by_action and self.target_table is None and self.target_function is None:
+            raise ValueError("action values on a log need a policy; pass target= to from_log")
+        return super().as_networks_see(by_action)
 
     def begin(self, words: Words) -> Cursor:
-        salt = words[0], words[1]
-        return Cursor(self._first_row(salt, 0), jnp.int32(0), salt, self._mean_start(salt))
+        salt, start = (words[0], words[1]), jnp.zeros(())
+        if not self.for_networks:
+            start = self._mean_at_starts(self._expected_features, self.initial_weights.shape, salt)
+        return Cursor(self._first_row(salt, 0), jnp.int32(0), salt, start)
 
     def advance(self, words: Words, state: Cursor) -> Step:
         row = pick(self.rows, state.row)

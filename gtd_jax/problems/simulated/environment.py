@@ -1,6 +1,7 @@
 """Problems from a jittable environment, with errors that are estimated by sampling it."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -10,14 +11,22 @@ import numpy as np
 from gtd_jax.checks import inputs
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.errors import estimates
+from gtd_jax.errors.network import HeldOut
 from gtd_jax.learner.sparse import NOT_FINITE, Features
 from gtd_jax.problems.acting import UNDECIDED
-from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction, starting_weights
-from gtd_jax.problems.recipe import amended, following_edits, recorded
+from gtd_jax.problems.arguments import (
+    FeatureFunction,
+    PolicyFunction,
+    input_shape,
+    observed,
+    starting_weights,
+)
+from gtd_jax.problems.recipe import amended, following_edits, once_per_values, recorded
 from gtd_jax.problems.sampling import as_key
 from gtd_jax.problems.simulated import rollouts
 from gtd_jax.problems.simulated.simulator import (
     Environment,
+    Place,
     SimulatedProblem,
     Simulator,
     in_32_bits,
@@ -37,7 +46,7 @@ def from_environment(
     env: Environment,
     *,
     discount: float,
-    features: FeatureFunction,
+    features: FeatureFunction | None = None,
     behaviour: PolicyFunction | None = None,
     target: PolicyFunction | None = None,
     time_limit: int | None = None,
@@ -54,12 +63,13 @@ def from_environment(
         env: Has `num_actions`, `reset(key)` and `step(key, state, action)`.
         discount: γ.
         features: `observation -> [n]` for state values, or `-> [A, n]` for action values.
+            For a network it may be an image. Default: the observation itself.
         behaviour: `observation -> [A]` probabilities. Default: uniform.
         target: Likewise. Default: the behaviour.
         time_limit: Truncate episodes after this many steps. Running by episodes needs one.
         initial_weights: [n]. Default 0.
         samples: Held-out transitions for the RMSPBE and NEU. Default: 2,000 to 50,000, fewer with
-            more features. The RMSVE uses up to 2,000 of them.
+            more features, and 2,000 for a network. The RMSVE of linear weights uses 2,000 at most.
         rollouts_per_state: Monte Carlo returns per held-out state, for the RMSVE.
         horizon: The most steps of such a rollout.
     """
@@ -77,7 +87,7 @@ class Question:
     """The checked keywords of `from_environment`."""
 
     discount: float
-    features: FeatureFunction
+    features: FeatureFunction | None = None
     behaviour: PolicyFunction | None = None
     target: PolicyFunction | None = None
     time_limit: int | None = None
@@ -88,21 +98,19 @@ class Question:
 
     def __post_init__(self) -> None:
         self.discount = inputs.fraction("discount", self.discount)
-        inputs.function("features", self.features)
         for name in ("time_limit", "samples", "rollouts_per_state", "horizon"):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, inputs.count(name, value))
-        self.behaviour = (
-            None if self.behaviour is None else inputs.function("behaviour", self.behaviour)
-        )
-        self.target = None if self.target is None else inputs.function("target", self.target)
+        for name in ("features", "behaviour", "target"):
+            if (value := getattr(self, name)) is not None:
+                inputs.function(name, value)
         if self.initial_weights is not None:
             self.initial_weights = inputs.numbers("initial_weights", self.initial_weights)
 
     def simulator(self, env: Environment) -> Simulator:
         actions = inputs.count("env.num_actions", env.num_actions)
         behaviour = self.behaviour or (lambda observation: jnp.full(actions, 1 / actions))
-        return Simulator(env, self.features, behaviour, self.target or behaviour)
+        return Simulator(env, self.features or observed, behaviour, self.target or behaviour)
 
     def on(self, env: Environment, endless: Environment) -> SimulatedProblem:
         """The problem. `endless` is the same environment, without resets at a time limit."""
@@ -122,6 +130,7 @@ class Question:
             episodic=self.time_limit is not None,
             time_limit=self.time_limit,
             estimated=True,
+            input_shape=input_shape(simulator.features, _first_place(simulator).observation),
             lacking=tuple((name, _FOR_CONTROL) for name in ("rmspbe", "rmsve", "rmsbe", "neu")),
         )
         start = np.asarray(rollouts.mean_start_features(problem, 1000, shape[-1]), np.float64)
@@ -130,15 +139,16 @@ class Question:
         problem = dataclasses.replace(problem, mean_start_features=start, value_scale=scale)
         definition: list[Tree] = [np.float32(start), problem.discount, weights, self.time_limit]
         if self.behaviour or self.target:
-            found = self._held_out(problem)
+            found = self._held_out(problem, int(np.clip(2**22 // shape[-1], 2000, 50_000)))
             problem = self._with_estimates(problem, found, self.simulator(endless))
             sampled = found.transition.reward, found.behaviour, found.target
             definition += [found.action, *map(np.float32, sampled)]
+            for_networks = functools.partial(self._for_networks, self.simulator(endless))
+            problem = amended(problem, held_out=once_per_values(for_networks))
         return amended(problem, digest=digest(definition))
 
-    def _held_out(self, problem: SimulatedProblem) -> rollouts.Samples:
-        size = len(problem.initial_weights)
-        samples = self.samples or int(np.clip(2**22 // size, 2000, 50_000))
+    def _held_out(self, problem: SimulatedProblem, by_default: int) -> rollouts.Samples:
+        samples = self.samples or by_default
         each = bytes_of(jax.eval_shape(lambda: rollouts.held_out(problem, 1, 1))) / rollouts.STREAMS
         fits_memory(4 * each * samples, f"{samples:,} samples", "Lower samples or the features")
         per_stream = math.ceil(samples / rollouts.STREAMS)
@@ -157,33 +167,54 @@ class Question:
         inputs.numbers("rewards", found.transition.reward)
         return found._replace(behaviour=behaviour, target=target)
 
+    def _returns(
+        self, problem: SimulatedProblem, found: rollouts.Samples, endless: Simulator
+    ) -> tuple[np.ndarray, Array, dict[str, str]]:
+        """Monte Carlo values, the discount left at the horizon, and the errors that are lacking."""
+        actions = (
+            found.action if problem.values == "action" else np.full_like(found.action, UNDECIDED)
+        )
+        values, left = rollouts.returns(
+            dataclasses.replace(problem, simulator=endless),
+            found.place,
+            actions,
+            self.rollouts_per_state,
+            self.horizon,
+        )
+        lacking = {"rmsbe": estimates.NO_RMSBE}
+        if left > 10 * rollouts.NEGLIGIBLE:
+            lacking["rmsve"] = f"its true values could not be estimated, because {self._unfinished}"
+        return np.asarray(values), left, lacking
+
+    @property
+    def _unfinished(self) -> str:
+        return (
+            f"the target policy's returns are unfinished after horizon={self.horizon} steps. "
+            "Raise that, or lower the discount"
+        )
+
+    def _for_networks(
+        self, endless: Simulator, problem: SimulatedProblem
+    ) -> tuple[HeldOut, dict[str, str]]:
+        found = self._held_out(problem, _MONTE_CARLO_STATES)
+        values, _, lacking = self._returns(problem, found, endless)
+        return HeldOut(found.transition, values), lacking
+
     def _with_estimates(
         self, problem: SimulatedProblem, found: rollouts.Samples, endless: Simulator
     ) -> SimulatedProblem:
         t = found.transition
         chosen = np.random.RandomState(0).permutation(len(found.action))[:_MONTE_CARLO_STATES]
-        places, phi, actions = jax.tree.map(lambda x: x[chosen], (found.place, t.phi, found.action))
-        actions = actions if problem.values == "action" else np.full_like(actions, UNDECIDED)
-        values, left = rollouts.returns(
-            dataclasses.replace(problem, simulator=endless),
-            places,
-            actions,
-            self.rollouts_per_state,
-            self.horizon,
-        )
-        unfinished = (
-            f"the target policy's returns are unfinished after horizon={self.horizon} steps. "
-            "Raise that, or lower the discount"
-        )
+        some = jax.tree.map(lambda column: column[chosen], found)
+        values, left, lacking = self._returns(problem, some, endless)
         if self.discount == 1 and left >= 1 and values.any():
             return dataclasses.replace(
-                problem, endless=f"its true values seem not to exist: {unfinished}"
+                problem, endless=f"its true values seem not to exist: {self._unfinished}"
             )
-        errors, lacking = estimates.projected_estimates(t), {"rmsbe": estimates.NO_RMSBE}
-        if left > 10 * rollouts.NEGLIGIBLE:
-            lacking["rmsve"] = f"its true values could not be estimated, because {unfinished}"
-        else:
-            errors["rmsve"] = estimates.value_estimate(phi, inputs.numbers("returns", values))
+        errors = estimates.projected_estimates(t)
+        if "rmsve" not in lacking:
+            returns = inputs.numbers("returns", values)
+            errors["rmsve"] = estimates.value_estimate(some.transition.phi, returns)
         scales = np.where(t.rho, t.reward, 0), t.phi @ problem.initial_weights
         return dataclasses.replace(
             problem,
@@ -194,12 +225,16 @@ class Question:
         )
 
 
-def _feature_shape(simulator: Simulator) -> tuple[int, ...]:
-    def at_start() -> tuple[Features, Array, Array]:
-        place = simulator.reset(as_key(jnp.zeros(2, jnp.uint32)))
-        return simulator.features_at(place), *simulator.policies(place)
+def _first_place(simulator: Simulator) -> Place:
+    """Its shapes."""
+    return jax.eval_shape(lambda: simulator.reset(as_key(jnp.zeros(2, jnp.uint32))))
 
-    phi, behaviour, target = jax.eval_shape(at_start)
+
+def _feature_shape(simulator: Simulator) -> tuple[int, ...]:
+    phi, behaviour, target = jax.eval_shape(
+        lambda place: (simulator.features_at(place), *simulator.policies(place)),
+        _first_place(simulator),
+    )
     actions = int(simulator.env.num_actions)
     inputs.shaped("the result of behaviour", behaviour, (actions,))
     inputs.shaped("the result of target", target, (actions,))

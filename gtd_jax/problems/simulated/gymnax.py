@@ -19,7 +19,7 @@ from gtd_jax.tracing.types import Array, Key, Numbers, Tree
 
 class _Arguments(TypedDict, total=False):
     discount: Required[float]
-    features: Required[FeatureFunction]
+    features: FeatureFunction | None
     behaviour: PolicyFunction | None
     target: PolicyFunction | None
     time_limit: int | None
@@ -77,7 +77,7 @@ def from_gymnax(env: Any, params: Any = None, **arguments: Unpack[_Arguments]) -
     Args:
         env: The environment, wrapped or not, or its id.
         params: Its parameters, which hold its time limit. Default: its own.
-        **arguments: `discount`, `features` and the other keywords of `from_environment`. A
+        **arguments: `discount` and the other keywords of `from_environment`. A
             `time_limit` takes the place of the one in `params`.
     """
     gymnax = require("gymnax")

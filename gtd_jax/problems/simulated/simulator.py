@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from gtd_jax.learner.sparse import Features, as_features
+from gtd_jax.learner.network import Values, weighted
+from gtd_jax.learner.sparse import Features
 from gtd_jax.problems.acting import Interactive, Outcome, Position
-from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction
+from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction, flattened
 from gtd_jax.problems.problem import Step, pytree, static
 from gtd_jax.problems.sampling import as_key
 from gtd_jax.tracing.closures import detached
@@ -20,6 +21,7 @@ from gtd_jax.tracing.fingerprints import fingerprint
 from gtd_jax.tracing.types import Array, Flag, Key, Scalar, Tree, Words
 
 T = TypeVar("T")
+_STARTS = 256  # sampled for a network's start value, with a key that is no seed's
 
 
 class Environment(Protocol):
@@ -95,7 +97,7 @@ class Simulator:
         return place, jnp.asarray(reward, float).reshape(()), terminated, truncated
 
     def features_at(self, place: Place) -> Features:
-        return detached(lambda: as_features(self.features(place.observation)))
+        return flattened(self.features, place.observation)
 
     def policies(self, place: Place) -> tuple[Array, Array]:
         def probabilities(policy: PolicyFunction) -> Array:
@@ -129,6 +131,12 @@ class SimulatedProblem(Interactive):
     mean_start_features: Array
 
     @property
+    def default_metrics(self) -> tuple[str, ...]:
+        # With about as many weights as samples, a projection keeps most of the noise.
+        valued = self.for_networks and "rmsve" not in dict(self.lacking)
+        return ("rmsve",) if valued else ("rmspbe",)
+
+    @property
     def noise_width(self) -> int:
         return 8
 
@@ -138,6 +146,14 @@ class SimulatedProblem(Interactive):
 
     def start_features(self, state: Position) -> Array:
         return self.mean_start_features
+
+    def start_value_of(self, values: Values, state: Position) -> Array:
+        def at(key: Key) -> Array:
+            place = self.simulator.reset(key)
+            target = self.policies(place)[1] if self.values == "action" else None
+            return weighted(values(self.as_input(self.features_at(place))), target)
+
+        return jax.vmap(at)(jax.random.split(as_key(jnp.uint32([3, 0])), _STARTS)).mean()
 
     def first_place(self, words: Words) -> Place:
         return self.simulator.reset(as_key(words[4:6]))

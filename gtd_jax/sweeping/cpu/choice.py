@@ -21,6 +21,8 @@ _LARGEST_BATCH_BYTES = 2**26
 def choose_lanes(group: Group, step: Jaxpr) -> tuple[int, bool]:
     """How many lanes, or 0 for a wide batch, and whether they hold seeds."""
     job, (_, seeds, settings) = group.job, group.sizes
+    if job.algorithm.seeded:
+        return -1, False
     every_step = list(equations(step, branches=False))
     fusable = all(map(fusable_primitive, equations(step)))
     long_products = any(map(is_long_product, every_step))

@@ -1,0 +1,165 @@
+"""Gradient TD with gradient eligibility traces, for networks (Elelimy et al. 2025).
+
+x = ∇q(s, a) and p = γ∇v(s′). A second network gives h, with the gradient x_w. With k = γ₋λc and
+`trace_rho` for c, the traces are e = ρ(x + ke), e_w = ρ(x_w + ke_w) and the scalar z = ρ(h + kz).
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gtd_jax.algorithms import traces
+from gtd_jax.learner.algorithm import Algorithm, cached
+from gtd_jax.learner.building import from_parts
+from gtd_jax.learner.combinators import regularize
+from gtd_jax.learner.eligibility import Eligibility, Trace
+from gtd_jax.learner.lifting import secondary_start
+from gtd_jax.learner.network import Network, check_is_network
+from gtd_jax.learner.params import Hyper, Params, non_negative
+from gtd_jax.learner.parts import Parts, Seed
+from gtd_jax.learner.state import State
+from gtd_jax.learner.transition import Transition
+from gtd_jax.learner.vectors import Vector, gradient
+from gtd_jax.tracing.types import Array, Scalar, Tree, Weights
+
+
+class Memory(NamedTuple):
+    """Last step's traces, and the factor that carries them into this one."""
+
+    traces: dict[str, Any]
+    decay: Scalar
+
+
+class Terms(NamedTuple):
+    """What the directions are made of. Without a second network, the last four are absent."""
+
+    delta: Callable[[Tree], Array]  # of θ, which has moved on in a "+" form
+    x: Vector
+    p: Vector
+    e: Vector
+    h: Any = None
+    x_w: Any = None
+    e_w: Any = None
+    z: Any = None
+
+
+def _td(params: Params, state: State, g: Terms) -> Vector:
+    """δe"""
+    return g.e * g.delta(state.theta)
+
+
+def _gtd2(params: Params, state: State, g: Terms) -> Vector:
+    """z(x − p)"""
+    return (g.x - g.p) * g.z
+
+
+def _tdc(params: Params, state: State, g: Terms) -> Vector:
+    """δe − hx + z(x − p)"""
+    return g.e * g.delta(state.theta) + g.x * (g.z - g.h) - g.p * g.z
+
+
+def _regress_td_error(params: Params, state: State, g: Terms) -> Vector:
+    """δe_w − hx_w"""
+    return g.e_w * g.delta(state.theta) - g.x_w * g.h
+
+
+def _overshoot_bounded(params: Params, state: State, g: Terms) -> Vector:
+    """δe / max(M, 1), with M = ακ max(|δ|, 1)‖e‖₁ (Elsayed et al. 2024)"""
+    delta = g.delta(state.theta)
+    overshoot = params.alpha * params.kappa * jnp.maximum(abs(delta), 1) * abs(g.e).sum()
+    return g.e * (delta / jnp.maximum(overshoot, 1))
+
+
+def _step(
+    network: Network, params: Params, state: State, t: Transition
+) -> tuple[Eligibility, Memory | None]:
+    now = functools.partial(network.value, t=t)
+    x, p = (
+        gradient(now, state.theta)[1],
+        gradient(lambda own: network.ahead(own, t), state.theta)[1],
+    )
+    present: dict[str, Any] = {"e": x}
+    h = x_w = None
+    if state.w is not None:
+        h, x_w = gradient(now, state.w)
+        present |= {"e_w": x_w, "z": h}
+    if params.lam is not None:
+        k = state.trace.decay * params.lam * t.trace_rho
+        present = jax.tree.map(lambda new, old: new + k * old, present, state.trace.traces)
+    traced = jax.tree.map(lambda own: t.rho * own, present)
+    memory = state.trace and Memory(traced, traces.unless_truncated(t.discount, t))
+    terms = Terms(lambda theta: network.td_error(theta, t), x, p, h=h, x_w=x_w, **traced)
+    return Eligibility(traced["e"], extra=terms), memory
+
+
+def _start(network: Network, parts: Parts, params: Params, theta: Weights, seed: Seed) -> State:
+    zero = jnp.zeros((), jnp.result_type(*jax.tree.leaves(theta)))
+    state, nothing = State(theta), Vector(jax.tree.map(jnp.zeros_like, theta))
+    empty: dict[str, Any] = {"e": nothing}
+    if parts.secondary:
+        state = state._replace(w=secondary_start("network", network, "w", theta, seed))
+        empty |= {"e_w": nothing, "z": zero}
+    return state if params.lam is None else state._replace(trace=Memory(empty, zero))
+
+
+_Rule = Callable[[Params, State, Terms], Vector]
+
+
+def _rule(
+    name: str, network: Network, theta: _Rule, w: _Rule | None, bounded: bool = False, **rest: Any
+) -> Algorithm:
+    def direction(rule: _Rule) -> Callable[[Params, State, Transition, Eligibility], Vector]:
+        return lambda params, state, t, e: rule(params, state, e.extra)
+
+    check_is_network(network)
+    step = functools.partial(_step, network)
+    return from_parts(
+        f"deep_{name}",
+        theta=direction(theta),
+        w=w and direction(w),
+        trace=Trace(
+            "gradient", lambda params, theta: None, step, traces.LAM, holds_step_size=bounded
+        ),
+        network=network,
+        start=functools.partial(_start, network),
+        **rest,
+    )
+
+
+@cached
+def td(network: Network) -> Algorithm:
+    """Semi-gradient TD(λ): θ ← θ + αδe.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.deep.td(gtd.networks.mlp([32, 32]))
+        <Algorithm deep_td(alpha, lam=None): state or action values>
+    """
+    return _rule("td", network, _td, None, label="Deep TD", family="td")
+
+
+@cached
+def gtd2(network: Network) -> Algorithm:
+    """GTD2(λ), with a second network: θ ← θ + αz(x − p) and w ← w + αη(δe_w − hx_w)."""
+    return _rule("gtd2", network, _gtd2, _regress_td_error, label="Deep GTD2", family="gtd2")
+
+
+@cached
+def tdc(network: Network) -> Algorithm:
+    """TDC(λ), with GTD2's second network: θ ← θ + α(δe − hx + z(x − p))."""
+    return _rule("tdc", network, _tdc, _regress_td_error, label="Deep TDC", family="tdc")
+
+
+@cached
+def tdrc(network: Network) -> Algorithm:
+    """TDRC(λ): TDC(λ) with a penalty of `reg` on all of the second network's weights."""
+    return regularize(tdc(network)).alias("deep_tdrc", "Deep TDRC")
+
+
+def stream_td(network: Network) -> Algorithm:
+    """TD(λ) with a step that is shortened where it would overshoot."""
+    hyper = {"alpha": non_negative(1.0), "kappa": Hyper(2.0, at_least=0)}
+    return _rule("stream_td", network, _overshoot_bounded, None, True, hyper=hyper, family="stream")

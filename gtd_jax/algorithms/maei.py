@@ -1,0 +1,80 @@
+"""Gradient TD for any smooth values, with a tangent vector for w (Maei et al. 2009).
+
+x = ∇v(s), p = γ∇v(s′), and K = (ρδ − x·w)Hw with the Hessian H = ∇²v(s).
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gtd_jax.learner.algorithm import Algorithm, cached
+from gtd_jax.learner.building import from_parts
+from gtd_jax.learner.eligibility import Eligibility, no_trace
+from gtd_jax.learner.network import Network, check_is_network
+from gtd_jax.learner.params import Params
+from gtd_jax.learner.parts import Parts, Seed
+from gtd_jax.learner.state import State
+from gtd_jax.learner.transition import Transition
+from gtd_jax.learner.vectors import Vector, gradient
+from gtd_jax.tracing.types import Array, Scalar, Tree, Weights
+
+_Rule = Callable[[Scalar, Array, Array, Vector, Vector, Vector], Vector]
+
+
+def _gtd2(rho: Scalar, delta: Array, guess: Array, x: Vector, p: Vector, k: Vector) -> Vector:
+    """(x − ρp)(x·w) − K"""
+    return (x - p * rho) * guess - k
+
+
+def _tdc(rho: Scalar, delta: Array, guess: Array, x: Vector, p: Vector, k: Vector) -> Vector:
+    """ρ(δx − p(x·w)) − K"""
+    return (x * delta - p * guess) * rho - k
+
+
+def _regress(rho: Scalar, delta: Array, guess: Array, x: Vector, p: Vector, k: Vector) -> Vector:
+    """(ρδ − x·w)x"""
+    return x * (rho * delta - guess)
+
+
+def _start(parts: Parts, params: Params, theta: Weights, seed: Seed) -> State:
+    return State(theta, jax.tree.map(jnp.zeros_like, theta))
+
+
+def _maei(name: str, network: Network, theta: _Rule, **rest: Any) -> Algorithm:
+    def direction(rule: _Rule) -> Callable[[Params, State, Transition, Eligibility], Vector]:
+        def take(params: Params, state: State, t: Transition, e: Eligibility) -> Vector:
+            def slope(theta: Tree) -> Vector:
+                return gradient(lambda own: network.value(own, t), theta)[1]
+
+            x, curvature = jax.jvp(slope, (state.theta,), (state.w,))
+            p = gradient(lambda own: network.ahead(own, t), state.theta)[1]
+            delta, guess = network.td_error(state.theta, t), x @ Vector(state.w)
+            return rule(t.rho, delta, guess, x, p, curvature * (t.rho * delta - guess))
+
+        return take
+
+    check_is_network(network)
+    return from_parts(
+        name,
+        theta=direction(theta),
+        w=direction(_regress),
+        trace=no_trace,
+        network=network,
+        start=_start,
+        variant=3,
+        **rest,
+    )
+
+
+@cached
+def maei_gtd2(network: Network) -> Algorithm:
+    """GTD2 that descends a network's MSPBE: θ ← θ + α((x − ρp)(x·w) − K)."""
+    return _maei("maei_gtd2", network, _gtd2, label="Maei's GTD2", family="gtd2")
+
+
+@cached
+def maei_tdc(network: Network) -> Algorithm:
+    """TDC that descends a network's MSPBE: θ ← θ + α(ρ(δx − p(x·w)) − K)."""
+    return _maei("maei_tdc", network, _tdc, label="Maei's TDC", family="tdc")

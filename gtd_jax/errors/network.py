@@ -1,0 +1,104 @@
+"""Squared errors of a network, which has to be evaluated anew for each."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from gtd_jax.checks.machine import fits_memory
+from gtd_jax.errors.quadratic import RANK_TOLERANCE
+from gtd_jax.learner.network import Input, Values, of_action, weighted
+from gtd_jax.learner.transition import Transition
+from gtd_jax.tracing.dtypes import bytes_of
+from gtd_jax.tracing.types import Array, Tree
+
+Predict: TypeAlias = Callable[[Tree, Input], Array]  # from weights and an input
+
+
+class Gaps(NamedTuple):
+    """How far some values lie from their targets.
+
+    Attributes:
+        inputs: [m, ...].
+        actions: [m], for samples of action values.
+        weights: D: [m] for samples, or else [m, outputs].
+        gaps: Of the same shape.
+    """
+
+    inputs: Input
+    actions: Array | None
+    weights: Array
+    gaps: Array
+
+    def squared(self, metric: str, predict: Predict, theta: Tree) -> Array:
+        """The square behind a metric, for the weights that gave these gaps."""
+        scaled = jnp.where(self.weights > 0, jnp.sqrt(self.weights) * self.gaps, 0).ravel()
+        if metric in ("rmsve", "rmsbe"):
+            return scaled @ scaled
+        what = f"the gradients behind {metric}, at {len(scaled):,} values,"
+        remedy = "Pass metrics='rmsve', or lower the network"
+        fits_memory(6 * len(scaled) * bytes_of(theta), what, remedy)
+        features = self._features(predict, theta)
+        if metric == "neu":
+            return jnp.sum((scaled @ features) ** 2)
+        return _projected(features, scaled, sampled=self.weights.ndim == 1)
+
+    def _features(self, predict: Predict, theta: Tree) -> Array:
+        """√D Φ, with the gradients for features."""
+
+        def of_input(x: Input, action: Array | None) -> Array:
+            def value(flat: Array) -> Array:
+                values = predict(unravel(flat), x)
+                return values if action is None else of_action(values, action)
+
+            return jax.jacrev(value)(point)
+
+        point, unravel = ravel_pytree(theta)
+        slopes = jax.vmap(of_input)(self.inputs, self.actions).reshape(-1, len(point))
+        return jnp.sqrt(self.weights).reshape(-1, 1) * slopes
+
+
+class HeldOut(NamedTuple):
+    """m transitions that no run learns from, and the target's returns from where they start."""
+
+    transitions: Transition
+    returns: Array | None
+
+    def _gaps(self, gap: Callable[[Transition, Array | None], Array]) -> Gaps:
+        t, gaps = self.transitions, jax.vmap(gap)(self.transitions, self.returns)
+        return Gaps(t.phi, t.action, jnp.full(len(gaps), 1 / len(gaps)), gaps)
+
+    def value_gaps(self, values: Values) -> Gaps:
+        return self._gaps(lambda t, found: found - of_action(values(t.phi), t.action))
+
+    def bellman_gaps(self, values: Values) -> Gaps:
+        """ρδ, whose noise only a projection averages away."""
+
+        def gap(t: Transition, _: object) -> Array:
+            ahead = t.discount * weighted(values(t.next_phi), t.next_policy)
+            return t.rho * (t.reward + ahead - of_action(values(t.phi), t.action))
+
+        return self._gaps(gap)
+
+
+def _projected(features: Array, gaps: Array, sampled: bool) -> Array:
+    """The squared length of the part of `gaps` that the columns of `features` can express."""
+    lengths = jnp.linalg.norm(lax.stop_gradient(features), axis=0)
+    unit, rounding = features / jnp.where(lengths > 0, lengths, 1), jnp.finfo(gaps.dtype).eps
+    if not sampled:
+        basis, strengths, right = jnp.linalg.svd(lax.stop_gradient(unit), full_matrices=False)
+        kept = strengths > max(RANK_TOLERANCE, 50 * float(rounding)) * strengths[0]
+        parts = jnp.where(kept, lax.stop_gradient(gaps) @ basis, 0)
+        # The maximum of (2 gaps − fit)·fit, so that its derivative needs none of the SVD's.
+        fit, change = basis @ parts, unit - lax.stop_gradient(unit)
+        fit += change @ (parts / jnp.where(kept, strengths, 1) @ right)
+        return jnp.maximum(fit @ (2 * gaps - fit), 0)
+    # With thousands of samples, a ridge at the level of rounding is far quicker than an SVD.
+    ridge, wide = 8 * rounding * unit.shape[1], unit.shape[1] > len(unit)
+    gram = unit @ unit.T if wide else unit.T @ unit
+    root = jnp.linalg.cholesky(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype))
+    solved = jax.scipy.linalg.solve_triangular(root, gaps if wide else gaps @ unit, lower=True)
+    return jnp.maximum(gaps @ gaps - ridge * (solved @ solved), 0) if wide else solved @ solved

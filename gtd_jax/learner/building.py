@@ -1,0 +1,93 @@
+"""`from_parts`: an algorithm from an optional trace, and one direction per weight vector."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypedDict, Unpack
+
+from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.eligibility import Trace, Values, one_step
+from gtd_jax.learner.network import Network
+from gtd_jax.learner.params import Declaration, Params, extended, hyperparameters, non_negative
+from gtd_jax.learner.parts import Direction, Parts, Seed
+from gtd_jax.learner.state import State
+from gtd_jax.tracing.types import Weights
+
+
+class Description(TypedDict, total=False):
+    """The fields of `Algorithm` that say what it is for, and how it is shown."""
+
+    values: Values
+    label: str
+    ignores_policy: bool
+    memory: tuple[str, ...]
+    family: str
+    variant: int
+    doc: str
+
+
+class Options(Description, total=False):
+    """Those, and the fields of `Parts` that few rules need."""
+
+    other_traces: Literal["none", "decaying", "any"]
+    correction: Callable[[State], Weights]
+    step_factors: Mapping[str, str]
+    inner: Parts
+    look_ahead: bool
+    recompute: bool
+    network: Network
+    start: Callable[[Parts, Params, Weights, Seed], State]
+
+
+def from_parts(
+    name: str,
+    *,
+    theta: Direction,
+    w: Direction | None = None,
+    v: Direction | None = None,
+    trace: Trace = one_step,
+    hyper: Mapping[str, Declaration] | None = None,
+    **options: Unpack[Options],
+) -> Algorithm:
+    """An algorithm that every combinator accepts.
+
+    θ ← θ + α · theta(params, state, t, e)
+    w ← w + α η · w(params, state, t, e), and likewise v
+
+    Args:
+        name: The algorithm's name.
+        theta: The direction of the value weights, of shape [n]. `e.vector` is the eligibility
+            trace, which is ρφ without λ.
+        w: The direction of the secondary weights, if there are any.
+        v: The direction of further secondary weights.
+        trace: A kind of trace from `gtd.traces`. It brings its own hyper-parameters.
+        hyper: Further hyper-parameters, each a `Hyper` or a plain default; or other defaults for
+            `alpha`, `eta` and the trace's.
+        **options: Further fields of `Algorithm` (`label`, `values`, ...) or of `Parts`.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> def direction(params, state, t, e):
+        ...     return gtd.td_error(state.theta, t) * e.vector
+        >>> gtd.from_parts("my_td", theta=direction, trace=gtd.traces.standard)
+        <Algorithm my_td(alpha, lam=None): state or action values>
+    """
+    directions = {k: d for k, d in {"theta": theta, "w": w, "v": v}.items() if d is not None}
+    rest: dict[str, Any] = {"values": trace.values, **options}
+    own = {f.name: rest.pop(f.name) for f in dataclasses.fields(Parts) if f.name in rest}
+    parts = Parts(directions, trace, **own)
+    params = hyperparameters(alpha=non_negative())
+    if parts.secondary or (parts.inner and parts.inner.secondary):
+        params = extended(params, {"eta": non_negative(1.0)})
+    params = extended(extended(params, trace.hyper), hyper or {})
+    return Algorithm(name, params, **fields_of(parts), **rest)
+
+
+def fields_of(parts: Parts) -> dict[str, Any]:
+    """The fields of an `Algorithm` that follow from its parts."""
+    return {
+        "init": parts.init,
+        "update": parts.update,
+        "network": parts.network,
+        "seeded": bool(parts.network or parts.stages),
+        "parts": parts,
+    }

@@ -1,0 +1,220 @@
+"""Runs a linear rule on a network's outputs, without rewriting the rule.
+
+A step touches few feature vectors: φ, φ′, and those that a trace remembers. With a network, each
+stands for an output, which has a value and a gradient. The rule is run on a tiny table in three
+blocks:
+
+                  products      coefficients    markers
+    a feature     one-hot       one-hot         0
+    weights       the values    0               one-hot
+
+So θ·φ is the network's value. A direction then says, in its second block, how much of each
+output's gradient it holds, and in its third how much of the weights themselves, as in a decay.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gtd_jax.learner.eligibility import Eligibility
+from gtd_jax.learner.network import (
+    Input,
+    Network,
+    of_action,
+    one_input,
+    outputs_for,
+    weighted,
+)
+from gtd_jax.learner.params import Params
+from gtd_jax.learner.parts import Parts, Seed
+from gtd_jax.learner.state import State
+from gtd_jax.learner.transition import Transition
+from gtd_jax.learner.vectors import GradientOf, Vector, gradient
+from gtd_jax.tracing.types import Array, Tree, Weights
+
+Secondary: TypeAlias = Literal["network", "head", "tangent"]
+_WEIGHTS = ("theta", "w", "v")
+_TRIAL_SIZE = 101  # what has this length in a trace's memory is a vector
+
+
+class Remembered(NamedTuple):
+    """A vector of a trace. Its product with each of the weights is slope · weights + offset."""
+
+    slopes: dict[str, Vector]
+    offsets: dict[str, Array]
+
+
+def secondary_start(
+    kind: Secondary, network: Network, name: str, theta: Tree, seed: Seed
+) -> Tree | None:
+    """The first secondary weights; None if their shape has to wait for an example."""
+    if kind == "tangent":
+        return jax.tree.map(jnp.zeros_like, theta)
+    if kind == "head":
+        if seed.example is None:
+            return None
+        hidden = jax.eval_shape(lambda: network.last_hidden(theta, one_input(seed.example.phi)))
+        return jnp.zeros((hidden.size, outputs_for(seed.example)), hidden.dtype)
+    key = seed.key(_WEIGHTS.index(name))
+    if seed.example is not None:
+        drawn = network.draw(key, seed.example)
+        return jax.tree.map(lambda own, like: own.astype(like.dtype), drawn, theta)
+    # `init` needs an input. Shuffled, each array is still a draw from its own distribution.
+    leaves, structure = jax.tree.flatten(theta)
+    pairs = zip(jax.random.split(key, len(leaves)), leaves, strict=True)
+    return structure.unflatten(
+        jax.random.permutation(k, x.ravel()).reshape(x.shape) for k, x in pairs
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Lifted:
+    """A linear rule with a network. `fields` are the feature vectors that the rule reads."""
+
+    linear: Parts
+    network: Network
+    secondary: Secondary
+    fields: tuple[str, ...]
+
+    def outputs(self, name: str, theta: Tree, weights: Tree, t: Transition) -> Array:
+        """What each of `fields` would give in a product with the weights of this name."""
+
+        def read(x: Input) -> Array:
+            if name == "theta" or self.secondary == "network":
+                return self.network.values(weights, x)
+            if self.secondary == "head":
+                return self.network.head(theta, weights, x)
+            return jax.jvp(lambda at: self.network.values(at, x), (theta,), (weights,))[1]
+
+        ahead, by_action = read(t.next_phi), t.action is not None
+        readings: dict[str, Callable[[], Array]] = {
+            "phi": lambda: of_action(read(t.phi), t.action),
+            "next_phi": lambda: weighted(ahead, t.need("next_policy") if by_action else None),
+            "next_phi_behaviour": lambda: weighted(ahead, t.need("next_behaviour")),
+            "next_phi_sampled": lambda: (
+                of_action(ahead, t.need("next_action"))
+                if by_action
+                else read(t.need("next_phi_sampled"))[0]
+            ),
+        }
+        return jnp.stack([readings[field]() for field in self.fields])
+
+    def start(self, parts: Parts, params: Params, theta: Weights, seed: Seed) -> State:
+        weights = {"theta": theta} | {
+            name: secondary_start(self.secondary, self.network, name, theta, seed)
+            for name in parts.secondary
+        }
+        dtype = jnp.result_type(*jax.tree.leaves(theta))
+        nothing = Remembered(
+            {name: Vector(jax.tree.map(jnp.zeros_like, own)) for name, own in weights.items()},
+            dict.fromkeys(weights, jnp.zeros((), dtype)),
+        )
+        memory = jax.tree.map(
+            lambda leaf: nothing if np.shape(leaf) == (_TRIAL_SIZE,) else leaf,
+            self.linear.trace.init(params, jnp.zeros(_TRIAL_SIZE, dtype)),
+        )
+        return State(**weights, trace=memory)
+
+    def trace_step(self, params: Params, state: State, t: Transition) -> tuple[Eligibility, Tree]:
+        leaves, structure = jax.tree.flatten(state.trace, lambda x: isinstance(x, Remembered))
+        table = _Table(self, t, [leaf for leaf in leaves if isinstance(leaf, Remembered)])
+        slots = iter(range(len(self.fields), table.size))
+        old = [table.feature(next(slots)) if isinstance(x, Remembered) else x for x in leaves]
+        e, memory = self.linear.trace.step(
+            params, table.state(state, structure.unflatten(old)), table.transition
+        )
+        new = [
+            table.remember(state, own) if isinstance(was, Remembered) else own
+            for own, was in zip(structure.flatten_up_to(memory), leaves, strict=True)
+        ]
+        return e._replace(extra=(table, e, memory)), structure.unflatten(new)
+
+    def direction(
+        self, name: str, params: Params, state: State, t: Transition, e: Eligibility
+    ) -> GradientOf:
+        table, e, memory = e.extra
+        own = self.linear.directions[name](params, table.state(state, memory), table.transition, e)
+        return GradientOf(functools.partial(table.along, name, state, jnp.asarray(own)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Table:
+    """The table of one step."""
+
+    lifted: _Lifted
+    t: Transition
+    remembered: list[Remembered]
+
+    @property
+    def size(self) -> int:
+        """Of the first two blocks."""
+        return len(self.lifted.fields) + len(self.remembered)
+
+    def feature(self, slot: int) -> Array:
+        one_hot = np.eye(self.size, dtype=np.float32)[slot]
+        return jnp.asarray(np.concatenate([one_hot, one_hot, np.zeros(3, np.float32)]), float)
+
+    @property
+    def transition(self) -> Transition:
+        features = {field: self.feature(i) for i, field in enumerate(self.lifted.fields)}
+        return self.t.replace(**{"next_phi_sampled": None, **features})  # type: ignore[arg-type]
+
+    def products(self, name: str, theta: Tree, weights: Tree) -> Array:
+        old = [own.slopes[name] @ Vector(weights) + own.offsets[name] for own in self.remembered]
+        return jnp.hstack([self.lifted.outputs(name, theta, weights, self.t), *old])
+
+    def state(self, state: State, memory: Tree) -> State:
+        """The state as the rule sees it. An inner learner's weights meet no trace."""
+
+        def weights(own: State, table: _Table, markers: np.ndarray) -> State:
+            def one(name: str, marker: np.ndarray) -> Array:
+                products = table.products(name, own.theta, getattr(own, name))
+                products = jnp.pad(products, (0, 2 * self.size - len(products)))
+                return jnp.concatenate([products, marker.astype(products.dtype)])
+
+            pairs = zip(_WEIGHTS, markers, strict=True)
+            return State(**{k: one(k, v) for k, v in pairs if getattr(own, k) is not None})
+
+        untraced = dataclasses.replace(self, remembered=[])
+        inner = state.inner and weights(state.inner, untraced, np.zeros((3, 3)))
+        return weights(state, self, np.eye(3))._replace(trace=memory, inner=inner)
+
+    def along(self, name: str, state: State, vector: Array, weights: Tree) -> Array:
+        """The function of the weights of this name whose gradient a table's `vector` means."""
+        coefficients, markers = vector[self.size : 2 * self.size], vector[2 * self.size :]
+        total = jnp.sum(coefficients * self.products(name, state.theta, weights))
+        for other, marker in zip(_WEIGHTS, markers, strict=True):
+            alike = self.lifted.secondary != "head" or (other == "theta") == (name == "theta")
+            if alike and getattr(state, other) is not None:
+                total += marker * (Vector(getattr(state, other)) @ Vector(weights))
+        return total
+
+    def remember(self, state: State, vector: Array) -> Remembered:
+        """To first order around the present weights, since old gradients are not taken again."""
+        slopes, offsets = {}, {}
+        for name in self.lifted.linear.directions:
+            weights = getattr(state, name)
+            value, slopes[name] = gradient(
+                functools.partial(self.along, name, state, vector), weights
+            )
+            offsets[name] = value - slopes[name] @ Vector(weights)
+        return Remembered(slopes, offsets)
+
+
+def lift(parts: Parts, network: Network, secondary: Secondary, fields: tuple[str, ...]) -> Parts:
+    """The same parts with a network's values. `fields` are the feature vectors that they read."""
+    lifted = _Lifted(parts, network, secondary, fields)
+    return dataclasses.replace(
+        parts,
+        directions={name: functools.partial(lifted.direction, name) for name in parts.directions},
+        trace=dataclasses.replace(parts.trace, step=lifted.trace_step),
+        other_traces="none",
+        inner=parts.inner and lift(parts.inner, network, secondary, fields),
+        network=network,
+        start=lifted.start,
+    )

@@ -1,0 +1,152 @@
+"""Learning from batches of past transitions (Lin 1992)."""
+
+import dataclasses
+import functools
+from collections.abc import Container
+from typing import NamedTuple, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gtd_jax.checks.machine import fits_memory
+from gtd_jax.learner.algorithm import Algorithm, cached
+from gtd_jax.learner.combinators import REPLAYED, parts_of, rebuilt
+from gtd_jax.learner.params import Hyper, Params, extended
+from gtd_jax.learner.parts import Seed, Stage
+from gtd_jax.learner.sparse import Sparse
+from gtd_jax.learner.state import State
+from gtd_jax.learner.transition import Transition
+from gtd_jax.tracing.dtypes import as_floats, bytes_of
+from gtd_jax.tracing.types import Array, Flag, Key, Tree
+
+T = TypeVar("T")
+_SAMPLES = 3  # the purpose of the buffer's key
+_WHOLE = ("action", "next_action", "next_available", "truncated", "active")
+
+
+class _Rows(NamedTuple):
+    transitions: Transition
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """A ring of the latest transitions. `count` of them have been added."""
+
+    rows: _Rows
+    count: Array
+    key: Key
+    batch_size: int = dataclasses.field(metadata={"static": True})
+
+
+def either(chosen: Flag, new: T, old: T, but: Container[str] = ()) -> T:
+    """The state `new` if it is `chosen`, and else `old`; the fields `but` are new either way.
+
+    So are a buffer's rows, which would be slow to go through. A row that was written without being
+    counted is written again before anything reads it.
+    """
+
+    def one(path: tuple[object, ...], new: Array | _Rows, old: Array) -> Array | _Rows:
+        advances = isinstance(new, _Rows) or (path and getattr(path[0], "name", "") in but)
+        return new if advances else jnp.where(chosen, cast(Array, new), old)
+
+    return jax.tree.map_with_path(one, new, old, is_leaf=lambda node: isinstance(node, _Rows))
+
+
+def _check_sizes(buffer_size: int, batch_size: int) -> None:
+    if batch_size > buffer_size:
+        raise ValueError(
+            f"batch_size={batch_size} is larger than buffer_size={buffer_size}; a buffer must hold "
+            "a whole batch"
+        )
+
+
+def _as_row(t: Transition) -> Transition:
+    """With arrays for leaves. A first reward of 1 must not make all rewards integers."""
+    kept = {k: v for k, v in t.given.items() if k in _WHOLE or isinstance(v, Sparse)}
+    return jax.tree.map(jnp.asarray, Transition(**jax.tree.map(as_floats, t.given) | kept))
+
+
+def _empty(params: Params, state: State, seed: Seed) -> Buffer:
+    assert seed.example is not None  # a stage waits for one
+    size, batch_size, row = int(params.buffer_size), int(params.batch_size), _as_row(seed.example)
+    _check_sizes(size, batch_size)
+    if jax.tree.leaves((state.trace, state.inner and state.inner.trace)):
+        raise ValueError("replay takes steps out of order, so it has no traces; leave lam out")
+    what = f"a replay buffer of {size:,} transitions, with copies,"
+    fits_memory(4 * size * bytes_of(row), what, "Lower buffer_size")
+    rows = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), row)
+    return Buffer(_Rows(rows), jnp.int32(0), seed.key(_SAMPLES), batch_size)
+
+
+def _add_and_sample(params: Params, state: State, t: Transition) -> tuple[Buffer, Transition]:
+    buffer: Buffer = state.replay
+    size = len(buffer.rows.transitions.reward)
+
+    def write(rows: Array, row: Array) -> Array:
+        place, row = lax.rem(buffer.count, jnp.int32(size)), row.astype(rows.dtype)
+        return lax.dynamic_update_index_in_dim(rows, row, place, 0, allow_negative_indices=False)
+
+    rows, count = jax.tree.map(write, buffer.rows.transitions, _as_row(t)), buffer.count + 1
+    words = jax.random.bits(jax.random.fold_in(buffer.key, count), (buffer.batch_size,), "uint32")
+    chosen = lax.rem(words, jnp.minimum(count, size).astype("uint32")).astype("int32")
+    batch = jax.tree.map(
+        lambda own: own.at[chosen].get(mode="promise_in_bounds", wrap_negative_indices=False), rows
+    )
+    return dataclasses.replace(buffer, rows=_Rows(rows), count=count), batch
+
+
+class Target(NamedTuple):
+    """Weights that follow θ only now and then (Mnih et al. 2015)."""
+
+    theta: Tree
+    age: Array
+
+
+def _copy_when_due(params: Params, state: State, t: Transition) -> tuple[Target, Transition]:
+    target = state.target._replace(age=state.target.age + 1)
+    return either(target.age >= params.target_period, Target(state.theta, jnp.int32(0)), target), t
+
+
+target_network = Stage(
+    lambda params, state, seed: Target(state.theta, jnp.int32(0)), _copy_when_due
+)
+
+
+@cached
+def with_replay(algorithm: Algorithm, buffer_size: int = 4000, batch_size: int = 32) -> Algorithm:
+    """Keep the latest transitions, and at each step follow the mean direction of a batch of them.
+
+    A batch is drawn with replacement, from the first step on. There are no traces.
+
+    Args:
+        algorithm: Made of parts, linear or with a network.
+        buffer_size: The default of a new hyper-parameter.
+        batch_size: Likewise.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.with_replay(gtd.gq, buffer_size=500)
+        <Algorithm replay_gq(alpha, eta=1.0, lam=None, buffer_size=500, batch_size=32): state or action values>
+    """  # noqa: E501
+    parts = parts_of(algorithm, "with_replay")
+    if "replay" in parts.stages:
+        raise ValueError(f"with_replay does not apply to {algorithm.name}: it has a buffer already")
+    size = functools.partial(Hyper, at_least=1, at_most=2**31 - 1, integer=True)
+    params = extended(
+        algorithm.params, {"buffer_size": size(buffer_size), "batch_size": size(batch_size)}
+    )
+    _check_sizes(buffer_size, batch_size)
+    if "lam" in params._field_defaults and "lam" in parts.trace.hyper:
+        params = extended(params, {"lam": None})
+    return rebuilt(
+        algorithm,
+        dataclasses.replace(
+            parts, stages={**parts.stages, "replay": Stage(_empty, _add_and_sample)}
+        ),
+        REPLAYED,
+        name=f"replay_{algorithm.name}",
+        label=f"Replay {algorithm.label}",
+        params=params,
+    )

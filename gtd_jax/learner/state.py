@@ -1,0 +1,38 @@
+"""The state of an algorithm made of parts."""
+
+import typing
+from typing import Any, NamedTuple
+
+from gtd_jax.tracing.types import Weights
+
+_UNUSED = typing.cast(Weights, None)  # a rule reads only the weights that it has
+
+
+class State(NamedTuple):
+    """The state of every algorithm made of parts. What a rule does not use is None.
+
+    With a network, `theta`, `w` and `v` are pytrees.
+
+    Attributes:
+        theta: [n] value weights.
+        w: [n] secondary weights.
+        v: [n] further secondary weights.
+        trace: What the trace remembers of earlier steps.
+        optimizer: An optax state per weight vector.
+        inner: The state of a learner that runs inside this one.
+        scaling: The running statistics of observations and rewards.
+        replay: The buffer of past transitions.
+        target: The target network.
+        pending: `init` got no example, so the first update makes what needs its shapes.
+    """
+
+    theta: Weights
+    w: Weights = _UNUSED
+    v: Weights = _UNUSED
+    trace: Any = None
+    optimizer: Any = None
+    inner: Any = None
+    scaling: Any = None
+    replay: Any = None
+    target: Any = None
+    pending: Any = None

@@ -1,0 +1,69 @@
+"""The forms that a direction may take, and the arithmetic of pytrees of weights."""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from gtd_jax.learner.sparse import Features
+from gtd_jax.tracing.types import Array, Scalar, Tree
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Vector:
+    """A pytree that stands in for an array under `+`, `-`, scaling and `@`."""
+
+    tree: Tree
+
+    __array_ufunc__ = None  # makes NumPy leave `scalar * vector` to this class
+
+    def __add__(self, other: "Vector") -> "Vector":
+        return jax.tree.map(operator.add, self, other)
+
+    def __sub__(self, other: "Vector") -> "Vector":
+        return jax.tree.map(operator.sub, self, other)
+
+    def __mul__(self, scale: Scalar) -> "Vector":
+        return jax.tree.map(lambda leaf: scale * leaf, self)
+
+    __rmul__ = __mul__
+
+    def __matmul__(self, other: "Vector") -> Array:
+        return jax.tree.map(operator.mul, self, other).sum()
+
+    def __abs__(self) -> "Vector":
+        return jax.tree.map(jnp.abs, self)
+
+    def sum(self) -> Array:
+        return sum(map(jnp.sum, jax.tree.leaves(self)), jnp.zeros(()))
+
+
+def gradient(function: Callable[[Tree], Array], weights: Tree) -> tuple[Array, Vector]:
+    """A scalar function's value at `weights`, and its gradient."""
+    value, slope = jax.value_and_grad(function)(weights)
+    return value, Vector(slope)
+
+
+class GradientOf(NamedTuple):
+    """A direction that is left as the function of the weights whose gradient it is.
+
+    The mean over a batch is then one backward pass, and no gradient is formed per transition.
+    """
+
+    function: Callable[[Tree], Array]
+
+
+AnyDirection: TypeAlias = Features | Vector | GradientOf
+
+
+def along(direction: AnyDirection, weights: Tree) -> Array:
+    """A function of the weights that has `direction` for its gradient."""
+    if isinstance(direction, GradientOf):
+        return direction.function(weights)
+    if isinstance(direction, Vector):
+        return direction @ Vector(weights)
+    return direction @ jnp.asarray(weights)

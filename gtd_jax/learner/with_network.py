@@ -1,0 +1,163 @@
+"""`with_network`, and the trial that decides whether a rule means anything with a network."""
+
+import dataclasses
+import functools
+from typing import get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gtd_jax.checks import inputs
+from gtd_jax.learner.algorithm import Algorithm, cached
+from gtd_jax.learner.combinators import parts_of, rebuilt
+from gtd_jax.learner.lifting import Secondary, lift
+from gtd_jax.learner.network import Network, PerAction, check_is_network
+from gtd_jax.learner.params import Hyper, Params, build
+from gtd_jax.learner.parts import Parts
+from gtd_jax.learner.state import State
+from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
+from gtd_jax.tracing import flags
+from gtd_jax.tracing.jaxprs import depends_on
+from gtd_jax.tracing.types import Array
+
+_STEPS, _ACTIONS, _FEATURES = 12, 3, 5
+_LINEAR = Network(lambda key, x, outputs: jnp.zeros((x.size, outputs)), lambda own, x: x @ own)
+
+
+@cached
+def with_network(
+    algorithm: Algorithm, network: Network, secondary: Secondary = "network"
+) -> Algorithm:
+    """Give a rule that is made of parts, or one of your own, a network's values.
+
+    In the rule, θ·φ becomes the network's value and φ its gradient. A rule that does more with
+    features than add them up and multiply them with weights is refused.
+
+    Args:
+        algorithm: A linear rule.
+        network: From `gtd.networks`, or a `gtd.Network`.
+        secondary: What φ·w becomes: the value of a second "network", that of a "head" on the last
+            hidden layer, or the product of the gradient with a "tangent" vector.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.with_network(gtd.hybrid_gq, gtd.networks.mlp([32, 32]))
+        <Algorithm hybrid_gq_mlp(alpha, eta=1.0): action values>
+    """
+    parts = parts_of(algorithm, "with_network")
+    check_is_network(network)
+    inputs.one_of("secondary", secondary, dict.fromkeys(get_args(Secondary)))
+    refusal = f"with_network does not apply to {algorithm.name}"
+    if parts.network:
+        raise ValueError(f"{refusal}: it has a network already")
+    with jax.core.eval_context(), jax.enable_x64(True), flags.plain_arithmetic():
+        fields = _try_out(algorithm, _bare(parts), secondary, refusal)
+    kind = "" if secondary == "network" else f"_{secondary}"
+    return rebuilt(
+        algorithm,
+        lift(parts, network, secondary, fields),
+        0,
+        name=f"{algorithm.name}_{network.name}{kind}",
+        label=f"{algorithm.label} ({network.name}{kind.replace('_', ', ')})",
+    )
+
+
+def _bare(parts: Parts) -> Parts:
+    """Without what comes before and after the directions."""
+    inner = parts.inner and _bare(parts.inner)
+    return dataclasses.replace(parts, optimizer=None, stages={}, retarget=None, inner=inner)
+
+
+def _stand_in(declared: Hyper, number: int) -> object:
+    """A value at which no term of a rule drops out."""
+    default = None if declared.required else declared.default
+    if default is not None and (declared.integer or type(default) not in (int, float)):
+        return default
+    least = max(declared.at_least, declared.above or 0)
+    if declared.integer:
+        return int(min(least + 2, declared.at_most))
+    return least + (min(declared.at_most, least + 1) - least) / (3 + number / 7)
+
+
+def _experience(by_action: bool) -> tuple[Transition, Transition]:
+    """The same random steps, for linear weights and for a network."""
+    random = np.random.RandomState(0)
+    here, ahead, other = random.normal(size=(3, _STEPS, _ACTIONS, _FEATURES)) / 3
+    target, behaviour = random.dirichlet(np.ones(_ACTIONS), (2, _STEPS))
+    names = "reward discount rho trace_rho target_prob behaviour_prob discount_sampled"
+    scalars = {name: random.uniform(0.3, 1, _STEPS) for name in names.split()}
+    scalars |= {"reward": random.normal(size=_STEPS), "truncated": np.arange(_STEPS) == 6}
+    linear = Transition(phi=here[:, 0], next_phi=ahead[:, 0], **scalars)
+    if not by_action:
+        return (linear.replace(next_phi_sampled=other[:, 0]),) * 2
+    return linear.replace(
+        next_phi=np.einsum("ta,tan->tn", target, ahead),
+        next_phi_behaviour=np.einsum("ta,tan->tn", behaviour, ahead),
+        next_phi_sampled=ahead[:, 1],
+    ), linear.replace(
+        phi=PerAction(here),  # type: ignore[arg-type]
+        next_phi=PerAction(ahead),  # type: ignore[arg-type]
+        action=np.zeros(_STEPS, int),
+        next_policy=target,
+        next_behaviour=behaviour,
+        next_action=np.ones(_STEPS, int),
+    )
+
+
+def _try_out(
+    algorithm: Algorithm, parts: Parts, secondary: Secondary, refusal: str
+) -> tuple[str, ...]:
+    """The feature vectors that a rule reads. With a linear network it must be the same rule."""
+    hyper = {k: _stand_in(own, i) for i, (k, own) in enumerate(algorithm.hyper.items())}
+    params, theta = build(algorithm.params, hyper), np.linspace(-1, 2, _FEATURES)
+    plain, for_network = _experience(algorithm.values != "state")
+    first = jax.tree.map(lambda column: column[0], plain)
+
+    def step(changes: dict[str, Array]) -> State:
+        return parts.update(params, parts.init(params, theta), Transition(**first.given | changes))
+
+    def last(own: Parts, theta: np.ndarray, stream: Transition) -> Array:
+        example = jax.tree.map(lambda column: column[0], stream)
+        state = own.init(params, theta, key=jax.random.key(0), example=example)
+        state = jax.lax.scan(lambda s, t: (own.update(params, s, t), None), state, stream)[0]
+        return state.theta.ravel()
+
+    def both() -> tuple[Array, Array, bool | Array]:
+        lifted = last(lift(parts, _LINEAR, secondary, fields), theta[:, None], for_network)
+        return last(parts, theta, plain), lifted, _predicts(parts, params, first)
+
+    try:
+        optional = (k for k in FEATURE_FIELDS[2:] if k in first.given)
+        fields = (
+            *FEATURE_FIELDS[:2],
+            *(k for k in optional if depends_on(step, {k: first.given[k]})),
+        )
+        expected, found, predicts = jax.device_get(jax.jit(both)())
+    except (TypeError, ValueError, IndexError) as error:
+        raise ValueError(f"{refusal}: it fails on features of another length ({error})") from error
+    if not np.allclose(found, expected, rtol=1e-9, atol=1e-11):
+        raise ValueError(
+            f"{refusal}: it does more with features than add them up and multiply them with "
+            "weights, or mixes a head with θ, so a linear network would not give the rule back"
+        )
+    if secondary != "tangent" and not predicts:
+        raise ValueError(
+            f"{refusal} with a {secondary}: its secondary weights average updates, and predict "
+            "nothing. Pass secondary='tangent'"
+        )
+    return fields
+
+
+def _predicts(parts: Parts, params: Params, t: Transition) -> bool | Array:
+    """Whether every secondary direction reads its own weights otherwise than to decay them."""
+    state, change = parts.init(params, jnp.ones(_FEATURES)), jnp.linspace(1, 2, _FEATURES)
+    e = parts.trace.advance(params, state, t)[0]
+
+    def reads(name: str) -> Array:
+        direction = functools.partial(parts.directions[name], params)
+        moved = state._replace(**{name: change})
+        gap = jnp.subtract(direction(moved, t, e), direction(state, t, e))  # type: ignore[arg-type]
+        return jnp.ptp(gap / change) > 1e-9
+
+    return jnp.array([reads(name) for name in parts.secondary], bool).all()

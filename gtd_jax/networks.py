@@ -1,0 +1,149 @@
+"""Networks for `gtd.deep` and `gtd.with_network`. Asking twice gives the same network."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gtd_jax.checks import inputs
+from gtd_jax.learner.network import Network
+from gtd_jax.tracing.types import Array, Key
+
+__all__ = ["linear", "minatar", "mlp", "spiral"]
+
+Activation = Callable[[Array], Array]
+_FILTERS, _SIDE, _UNITS = 16, 3, 128
+
+
+class Layer(NamedTuple):
+    matrix: Array  # [inputs, units]
+    bias: Array
+
+
+def _layer(key: Key, fan_in: int, units: int, sparsity: float, biased: bool) -> Layer:
+    """Uniform in ±1/√n. Each unit has ⌈sparsity·n⌉ weights of 0, but never all of them."""
+    keys, bound = jax.random.split(key, 3), 1 / math.sqrt(fan_in)
+    matrix = jax.random.uniform(keys[0], (fan_in, units), jnp.float32, -bound, bound)
+    bias = jax.random.uniform(keys[1], (units,), jnp.float32, -bound, bound) * biased
+    if zeros := min(math.ceil(round(sparsity * fan_in, 6)), fan_in - 1):
+        rows = jnp.broadcast_to(jnp.arange(fan_in)[:, None], matrix.shape)
+        matrix *= jax.random.permutation(keys[2], rows, independent=True) >= zeros
+    return Layer(matrix.astype(float), bias.astype(float))
+
+
+def _normalised(x: Array) -> Array:
+    centred = x - x.mean()
+    return centred * jax.lax.rsqrt(jnp.mean(centred * centred) + 1e-5)
+
+
+def _through(layers: Sequence[Layer], x: Array, norm: bool, activation: Activation) -> Array:
+    for matrix, bias in layers[:-1]:
+        x = x @ matrix + bias
+        x = activation(_normalised(x) if norm else x).ravel()
+    return x @ layers[-1].matrix + layers[-1].bias
+
+
+def _layers(key: Key, shapes: Sequence[tuple[int, int]], sparsity: float) -> list[Layer]:
+    # A scaled first observation is exactly 0. With biases of 0, a layer norm would then see no
+    # variance, and each would multiply the first gradient by 316.
+    keys = jax.random.split(key, len(shapes))
+    return [_layer(keys[i], *own, sparsity, i + 1 < len(shapes)) for i, own in enumerate(shapes)]
+
+
+def mlp(
+    hidden: Sequence[int],
+    *,
+    layer_norm: bool = True,
+    activation: Activation = jax.nn.leaky_relu,
+    sparsity: float = 0.0,
+) -> Network:
+    """Fully connected layers on the flattened input.
+
+    Args:
+        hidden: The units of each hidden layer.
+        layer_norm: Normalise each hidden layer before its activation, with no scale or shift.
+        activation: Of the hidden layers.
+        sparsity: The share of each unit's weights that start at 0.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax
+        >>> network, x = gtd.networks.mlp([32, 32]), jax.numpy.ones(4)
+        >>> network.apply(network.init(jax.random.key(0), x, 2), x).shape
+        (2,)
+    """
+    listed = hidden if np.ndim(hidden) else [hidden]
+    sizes = tuple(inputs.count("hidden", size, least=1 + bool(layer_norm)) for size in listed)
+    activation = inputs.function("activation", activation)
+    return _mlp(sizes, bool(layer_norm), activation, inputs.fraction("sparsity", sparsity))
+
+
+@functools.cache
+def _mlp(hidden: tuple[int, ...], norm: bool, activation: Activation, sparsity: float) -> Network:
+    def init(key: Key, x: Array, outputs: int) -> list[Layer]:
+        return _layers(key, list(itertools.pairwise([np.size(x), *hidden, outputs])), sparsity)
+
+    return Network(init, lambda own, x: _through(own, jnp.ravel(x), norm, activation), "mlp")
+
+
+def minatar(*, sparsity: float = 0.9) -> Network:
+    """For images, [height, width, channels]: 16 filters of 3 × 3, then 128 units.
+
+    Both layers have a layer norm and a leaky ReLU (Young and Tian 2019; Elsayed et al. 2024).
+    """
+    return _minatar(inputs.fraction("sparsity", sparsity))
+
+
+@functools.cache
+def _minatar(sparsity: float) -> Network:
+    def init(key: Key, x: Array, outputs: int) -> list[Layer]:
+        places, patch = jax.eval_shape(_patches, x).shape
+        shapes = [(patch, _FILTERS), (places * _FILTERS, _UNITS), (_UNITS, outputs)]
+        return _layers(key, shapes, sparsity)
+
+    return Network(
+        init, lambda own, x: _through(own, _patches(x), True, jax.nn.leaky_relu), "minatar"
+    )
+
+
+def _patches(image: Array) -> Array:
+    """[places, 3 · 3 · channels], which makes a convolution one matrix product."""
+    if image.ndim != 3 or min(image.shape[:2]) < _SIDE:
+        raise ValueError(
+            f"minatar needs an image of shape (height, width, channels), got {image.shape}"
+        )
+    height, width = (size - _SIDE + 1 for size in image.shape[:2])
+    shifted = [image[i : i + height, j : j + width] for i, j in np.ndindex(_SIDE, _SIDE)]
+    return jnp.concatenate(shifted, axis=-1).reshape(height * width, -1)
+
+
+@functools.cache
+def linear() -> Network:
+    """No hidden layer and no bias: [n, outputs] weights, which start where a problem's do."""
+    return Network(
+        lambda key, x, outputs: jnp.zeros((np.size(x), outputs)),
+        lambda weights, x: jnp.ravel(x) @ weights,
+        "linear",
+        from_linear=lambda weights, outputs: jnp.tile(weights[:, None], outputs),
+    )
+
+
+@functools.cache
+def spiral() -> Network:
+    """One weight, from 0, on which TD diverges in `gtd.problems.spiral()`.
+
+    v = exp(0.05θ)(a cos ωθ − b sin ωθ), with ω = √3/2 (Tsitsiklis and Van Roy 1997).
+    """
+    turn = math.sqrt(3) / 2
+    a, b = np.array([100.0, -70, -30]), np.array([-20.0, -65, 85]) / turn
+
+    def apply(theta: Array, x: Array) -> Array:
+        inputs.shaped("the spiral's input", x, (3,), advice=", as in gtd.problems.spiral()")
+        values = jnp.exp(0.05 * theta) * (a * jnp.cos(turn * theta) - b * jnp.sin(turn * theta))
+        return (x @ values)[None]
+
+    return Network(lambda key, x, outputs: jnp.zeros(()), apply, "spiral")

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,10 +41,11 @@ def _normalised(x: Array) -> Array:
     return centred * jax.lax.rsqrt(jnp.mean(centred * centred) + 1e-5)
 
 
-def _through(layers: Sequence[Layer], x: Array, norm: bool, activation: Activation) -> Array:
-    for matrix, bias in layers[:-1]:
+def _through(layers: Sequence[Layer], x: Array, norms: int, activation: Activation) -> Array:
+    """The first `norms` hidden layers have a layer norm."""
+    for number, (matrix, bias) in enumerate(layers[:-1]):
         x = x @ matrix + bias
-        x = activation(_normalised(x) if norm else x).ravel()
+        x = activation(_normalised(x) if number < norms else x).ravel()
     return x @ layers[-1].matrix + layers[-1].bias
 
 
@@ -58,7 +59,7 @@ def _layers(key: Key, shapes: Sequence[tuple[int, int]], sparsity: float) -> lis
 def mlp(
     hidden: Sequence[int],
     *,
-    layer_norm: bool = True,
+    layer_norm: bool | Literal["first"] = "first",
     activation: Activation = jax.nn.leaky_relu,
     sparsity: float = 0.0,
 ) -> Network:
@@ -66,7 +67,8 @@ def mlp(
 
     Args:
         hidden: The units of each hidden layer.
-        layer_norm: Normalise each hidden layer before its activation, with no scale or shift.
+        layer_norm: Normalise the "first" hidden layer, all or none, before the activation and with
+            no scale or shift.
         activation: Of the hidden layers.
         sparsity: The share of each unit's weights that start at 0.
 
@@ -76,18 +78,22 @@ def mlp(
         >>> network.apply(network.init(jax.random.key(0), x, 2), x).shape
         (2,)
     """
-    listed = hidden if np.ndim(hidden) else [hidden]
-    sizes = tuple(inputs.count("hidden", size, least=1 + bool(layer_norm)) for size in listed)
+    sizes = tuple(inputs.count("hidden", size) for size in np.atleast_1d(hidden).tolist())
+    if layer_norm not in (True, False, "first"):
+        raise ValueError(f"layer_norm must be True, False or 'first', got {layer_norm!r}")
+    norms = 1 if layer_norm == "first" else len(sizes) * layer_norm
+    if 1 in sizes[:norms]:
+        raise ValueError("a layer norm makes a layer of one unit constant; pass layer_norm=False")
     activation = inputs.function("activation", activation)
-    return _mlp(sizes, bool(layer_norm), activation, inputs.fraction("sparsity", sparsity))
+    return _mlp(sizes, norms, activation, inputs.fraction("sparsity", sparsity))
 
 
 @functools.cache
-def _mlp(hidden: tuple[int, ...], norm: bool, activation: Activation, sparsity: float) -> Network:
+def _mlp(hidden: tuple[int, ...], norms: int, activation: Activation, sparsity: float) -> Network:
     def init(key: Key, x: Array, outputs: int) -> list[Layer]:
         return _layers(key, list(itertools.pairwise([np.size(x), *hidden, outputs])), sparsity)
 
-    return Network(init, lambda own, x: _through(own, jnp.ravel(x), norm, activation), "mlp")
+    return Network(init, lambda own, x: _through(own, jnp.ravel(x), norms, activation), "mlp")
 
 
 def minatar(*, sparsity: float = 0.9) -> Network:
@@ -105,9 +111,7 @@ def _minatar(sparsity: float) -> Network:
         shapes = [(patch, _FILTERS), (places * _FILTERS, _UNITS), (_UNITS, outputs)]
         return _layers(key, shapes, sparsity)
 
-    return Network(
-        init, lambda own, x: _through(own, _patches(x), True, jax.nn.leaky_relu), "minatar"
-    )
+    return Network(init, lambda own, x: _through(own, _patches(x), 2, jax.nn.leaky_relu), "minatar")
 
 
 def _patches(image: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast
 
 import chex
@@ -26,7 +26,15 @@ Maker = TypeVar("Maker", bound=Callable[..., "Algorithm"])
 
 def cached(make: Maker) -> Maker:
     """Asking twice gives the same algorithm, which compiles nothing anew. The signature stays."""
-    return cast(Maker, functools.cache(make))
+    remembered = functools.cache(make)
+
+    @functools.wraps(make)
+    def ask(*args: object, **keywords: object) -> "Algorithm":
+        # What cannot be a key, such as a list, is left for `make` to refuse by name.
+        keys = all(isinstance(own, Hashable) for own in (*args, *keywords.values()))
+        return (remembered if keys else make)(*args, **keywords)
+
+    return cast(Maker, ask)
 
 
 class LearnerState(Protocol):

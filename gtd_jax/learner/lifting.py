@@ -49,6 +49,10 @@ class Remembered(NamedTuple):
     offsets: dict[str, Array]
 
 
+def _is_remembered(node: Tree) -> bool:
+    return isinstance(node, Remembered)
+
+
 def secondary_start(
     kind: Secondary, network: Network, name: str, theta: Tree, seed: Seed
 ) -> Tree | None:
@@ -58,7 +62,9 @@ def secondary_start(
     if kind == "head":
         if seed.example is None:
             return None
-        hidden = jax.eval_shape(lambda: network.last_hidden(theta, one_input(seed.example.phi)))
+        hidden = jax.eval_shape(
+            functools.partial(network.last_hidden), theta, one_input(seed.example.phi)
+        )
         return jnp.zeros((hidden.size, outputs_for(seed.example)), hidden.dtype)
     key = seed.key(_WEIGHTS.index(name))
     if seed.example is not None:
@@ -67,8 +73,8 @@ def secondary_start(
     # `init` needs an input. Shuffled, each array is still a draw from its own distribution.
     leaves, structure = jax.tree.flatten(theta)
     pairs = zip(jax.random.split(key, len(leaves)), leaves, strict=True)
-    return structure.unflatten(
-        jax.random.permutation(k, x.ravel()).reshape(x.shape) for k, x in pairs
+    return jax.tree.unflatten(
+        structure, [jax.random.permutation(k, x.ravel()).reshape(x.shape) for k, x in pairs]
     )
 
 
@@ -121,18 +127,20 @@ class _Lifted:
         return State(**weights, trace=memory)
 
     def trace_step(self, params: Params, state: State, t: Transition) -> tuple[Eligibility, Tree]:
-        leaves, structure = jax.tree.flatten(state.trace, lambda x: isinstance(x, Remembered))
-        table = _Table(self, t, [leaf for leaf in leaves if isinstance(leaf, Remembered)])
+        remembered = filter(_is_remembered, jax.tree.leaves(state.trace, _is_remembered))
+        table = _Table(self, t, list(remembered))
         slots = iter(range(len(self.fields), table.size))
-        old = [table.feature(next(slots)) if isinstance(x, Remembered) else x for x in leaves]
-        e, memory = self.linear.trace.step(
-            params, table.state(state, structure.unflatten(old)), table.transition
-        )
-        new = [
-            table.remember(state, own) if isinstance(was, Remembered) else own
-            for own, was in zip(structure.flatten_up_to(memory), leaves, strict=True)
-        ]
-        return e._replace(extra=(table, e, memory)), structure.unflatten(new)
+
+        def in_table(leaf: Tree) -> Tree:
+            return table.feature(next(slots)) if _is_remembered(leaf) else leaf
+
+        def from_table(old: Tree, new: Array) -> Tree:
+            return table.remember(state, new) if _is_remembered(old) else new
+
+        old = jax.tree.map(in_table, state.trace, is_leaf=_is_remembered)
+        e, memory = self.linear.trace.step(params, table.state(state, old), table.transition)
+        new = jax.tree.map(from_table, state.trace, memory, is_leaf=_is_remembered)
+        return e._replace(extra=(table, e, memory)), new
 
     def direction(
         self, name: str, params: Params, state: State, t: Transition, e: Eligibility

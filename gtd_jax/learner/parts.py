@@ -125,7 +125,8 @@ class Parts:
             state = state._replace(inner=self.inner.init(params, theta, key=key, example=example))
         lacking = any(getattr(state, name) is None for name in self.secondary)
         if example is None and (self.stages or lacking or (self.inner and state.inner.pending)):
-            return State(state.theta, state.w, state.v, pending=(key,))
+            later = jax.tree_util.Partial(functools.partial(self.init, params), key=key)
+            return State(state.theta, state.w, state.v, pending=later)
         if make := self.optimizer:
             states = {
                 name: make(self._step_size(name, params)).init(getattr(state, name))
@@ -141,7 +142,7 @@ class Parts:
         else:
             t.check_single(state.theta)
         if state.pending:
-            whole = self.init(params, state.theta, key=state.pending[0], example=t)
+            whole = state.pending(state.theta, example=t)
             state = whole._replace(
                 **{k: v for k in self.secondary if (v := getattr(state, k)) is not None}
             )

@@ -82,13 +82,18 @@ def _empty(params: Params, state: State, seed: Seed) -> Buffer:
 
 def _add_and_sample(params: Params, state: State, t: Transition) -> tuple[Buffer, Transition]:
     buffer: Buffer = state.replay
-    size = len(buffer.rows.transitions.reward)
+    size = jnp.size(buffer.rows.transitions.reward)
 
     def write(rows: Array, row: Array) -> Array:
         place, row = lax.rem(buffer.count, jnp.int32(size)), row.astype(rows.dtype)
         return lax.dynamic_update_index_in_dim(rows, row, place, 0, allow_negative_indices=False)
 
-    rows, count = jax.tree.map(write, buffer.rows.transitions, _as_row(t)), buffer.count + 1
+    # A plain write would be fused into the reads below as well, on a copy of the whole buffer. XLA
+    # does not look into a loop, so the row is written twice.
+    row, count = _as_row(t), buffer.count + 1
+    rows = lax.fori_loop(
+        0, 2, lambda _, own: jax.tree.map(write, own, row), buffer.rows.transitions
+    )
     words = jax.random.bits(jax.random.fold_in(buffer.key, count), (buffer.batch_size,), "uint32")
     chosen = lax.rem(words, jnp.minimum(count, size).astype("uint32")).astype("int32")
     batch = jax.tree.map(

@@ -23,7 +23,7 @@ class State(NamedTuple):
         scaling: The running statistics of observations and rewards.
         replay: The buffer of past transitions.
         target: The target network.
-        pending: `init` got no example, so the first update makes what needs its shapes.
+        pending: The rest of an `init` that got no example, for the first update to call.
     """
 
     theta: Weights

@@ -96,8 +96,8 @@ def _experience(by_action: bool) -> tuple[Transition, Transition]:
         next_phi_behaviour=np.einsum("ta,tan->tn", behaviour, ahead),
         next_phi_sampled=ahead[:, 1],
     ), linear.replace(
-        phi=PerAction(here),  # type: ignore[arg-type]
-        next_phi=PerAction(ahead),  # type: ignore[arg-type]
+        phi=PerAction(here),
+        next_phi=PerAction(ahead),
         action=np.zeros(_STEPS, int),
         next_policy=target,
         next_behaviour=behaviour,
@@ -157,7 +157,7 @@ def _predicts(parts: Parts, params: Params, t: Transition) -> bool | Array:
     def reads(name: str) -> Array:
         direction = functools.partial(parts.directions[name], params)
         moved = state._replace(**{name: change})
-        gap = jnp.subtract(direction(moved, t, e), direction(state, t, e))  # type: ignore[arg-type]
+        gap = jnp.subtract(direction(moved, t, e), direction(state, t, e))
         return jnp.ptp(gap / change) > 1e-9
 
     return jnp.array([reads(name) for name in parts.secondary], bool).all()

@@ -29,6 +29,7 @@ _WIDE_BYTES = 2**23  # a wide batch goes through all of it every step, so it sho
 _ACCELERATOR_BYTES = 2**29
 _PROBLEM_BYTES = 2**23  # of the problems in one tile
 _NOISE_BYTES = 2**22
+_TURNS_STEPS = 2**15  # of all runs in a tile, which is enough to hide what starting it costs
 
 
 class Block(NamedTuple):
@@ -169,9 +170,12 @@ def plan(group: Group, workers: int, platform: str) -> Plan:
         else [problems, 2**14, sizes[2] + abs(lanes)]
     )
     units = [1, lanes, 1] if of_seeds else [1, 1, max(lanes, 1)]
-    shape = _tile_shape(list(sizes), units, limits, max(1, budget // run_bytes), workers)
+    length, most_runs = int(group.schedule.length), budget // run_bytes
+    if lanes < 0:  # long runs get a tile each, so that one program serves every grid
+        most_runs = min(most_runs, _TURNS_STEPS // length)
+    shape = _tile_shape(list(sizes), units, limits, max(1, most_runs), workers)
 
-    length, runs = int(group.schedule.length), math.prod(shape)
+    runs = math.prod(shape)
     if not on_cpu:
         steps = 256 if job.by_episode else even(length, math.ceil(length / 1024))
         return Plan(shape, 0, False, steps, steps, True)

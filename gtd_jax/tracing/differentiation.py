@@ -7,10 +7,10 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 from jax.flatten_util import ravel_pytree
 
-from gtd_jax.tracing.jaxprs import evaluate
+from gtd_jax.tracing.jaxprs import call_rewritten
 from gtd_jax.tracing.types import Array
 
 T = TypeVar("T")
@@ -101,24 +101,6 @@ def call_with_safe_roots(function: Callable[[], T]) -> T:
 
     Adam takes the root of a squared gradient, which is 0 for a weight that no step has touched.
     """
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(shapes), _with_safe_roots(closed, []))
-
-
-def _with_safe_roots(closed: ClosedJaxpr, inputs: Sequence[Array]) -> list[Array]:
-    jaxpr = closed.jaxpr
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
-
-    def read(variables: Sequence[Var | Literal]) -> list[Array]:
-        return [var.val if isinstance(var, Literal) else known[var] for var in variables]
-
-    for equation in jaxpr.eqns:
-        arguments = read(equation.invars)
-        if equation.primitive.name == "sqrt":
-            outputs = [root(*arguments)]
-        elif equation.primitive.name == "jit":
-            outputs = _with_safe_roots(equation.params["jaxpr"], arguments)
-        else:
-            outputs = evaluate(equation, arguments)
-        known.update(zip(equation.outvars, outputs, strict=True))
-    return read(jaxpr.outvars)
+    return call_rewritten(
+        function, lambda equation, x: [root(*x)] if equation.primitive.name == "sqrt" else None
+    )

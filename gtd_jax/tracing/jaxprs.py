@@ -1,13 +1,17 @@
 """Reading jaxprs in a way that holds across JAX versions."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from gtd_jax.tracing.types import Array, Tree
 
+T = TypeVar("T")
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 
 
@@ -33,6 +37,70 @@ def evaluate(equation: JaxprEqn, inputs: Sequence[Array]) -> list[Array]:
     primitive = equation.primitive
     outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
     return outputs if primitive.multiple_results else [outputs]
+
+
+Rewrite: TypeAlias = Callable[[JaxprEqn, Sequence[Array]], list[Array] | None]
+
+
+def rewritten(
+    closed: Jaxpr | ClosedJaxpr, rule: Rewrite, *inputs: Array, flat: bool = False
+) -> list[Array]:
+    """Evaluate a jaxpr, loops and branches included, with `rule`'s outputs where it gives any.
+
+    `flat` is for code that will not be differentiated. It opens every call, and computes what is
+    written twice only once.
+    """
+    done: dict[Hashable, tuple[list[Array], list[Array]]] = {}
+
+    def inside(value: object) -> object:
+        if isinstance(value, tuple) and value and isinstance(value[0], ClosedJaxpr):
+            return tuple(map(inside, value))
+        if not isinstance(value, ClosedJaxpr):
+            return value
+        return jax.make_jaxpr(functools.partial(rewritten, value, rule, flat=flat))(*value.in_avals)
+
+    def apply(equation: JaxprEqn, arguments: list[Array]) -> list[Array]:
+        if (outputs := rule(equation, arguments)) is not None:
+            return outputs
+        if equation.primitive.name in ("cond", "scan", "while"):
+            params = {key: inside(value) for key, value in equation.params.items()}
+            equation = equation.replace(params=params)
+        return evaluate(equation, arguments)
+
+    def follow(closed: Jaxpr | ClosedJaxpr, inputs: Sequence[Array]) -> list[Array]:
+        jaxpr, constants = opened(closed)
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+        def read(variables: Sequence[Var | Literal]) -> list[Array]:
+            return [var.val if isinstance(var, Literal) else known[var] for var in variables]
+
+        for equation in jaxpr.eqns:
+            arguments, inner = read(equation.invars), callee(equation)
+            if inner is not None and (flat or equation.primitive.name == "jit"):
+                outputs = follow(inner, arguments)
+            elif flat and not equation.effects:
+                key = equation.primitive, *equation.params.items(), *map(_identity, arguments)
+                if key not in done:  # the arguments are kept, so that no id is used twice
+                    done[key] = apply(equation, arguments), arguments
+                outputs = done[key][0]
+            else:
+                outputs = apply(equation, arguments)
+            known.update(zip(equation.outvars, outputs, strict=True))
+        return read(jaxpr.outvars)
+
+    return follow(closed, inputs)
+
+
+def _identity(value: Array) -> Hashable:
+    if isinstance(value, jax.Array) or np.ndim(value):
+        return id(value)
+    return jax.typeof(value), np.asarray(value).tobytes()
+
+
+def call_rewritten(function: Callable[[], T], rule: Rewrite) -> T:
+    """`function()`, with `rule`'s outputs for an equation where it gives any."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
+    return jax.tree.unflatten(jax.tree.structure(shapes), rewritten(closed, rule))
 
 
 def equations(jaxpr: Jaxpr, branches: bool = True) -> Iterator[JaxprEqn]:

@@ -12,24 +12,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from gtd_jax.sweeping.cpu.lane_rules import RULES, picks_entries
+from gtd_jax.sweeping.cpu.products import row_by_row
 from gtd_jax.tracing.dtypes import is_key
-from gtd_jax.tracing.jaxprs import equations, inner_constants, shape_of
+from gtd_jax.tracing.jaxprs import equations, inner_constants, rewritten, shape_of
 from gtd_jax.tracing.types import Array, Tree
 
 _OTHERS = """
     argmax argmin bitcast_convert_type cond erf_inv iota le_to lt_to pad random_bits random_fold_in
     random_seed random_split random_unwrap random_wrap scan split unstack while
 """
-_FUSABLE = {*RULES, *_OTHERS.split()} - {"dot_general", "scatter-add"}
+_FUSABLE = {*RULES, *_OTHERS.split()} - {"scatter-add"}
 _DTYPES = {"bool", "int32", "int64", "uint32", "uint64", "float32", "float64", "key<fry>"}
-_LONGEST_REDUCTION = 1024  # XLA hands longer ones to a library, which a kernel cannot call
 # A constant of over 10,000 bytes cannot be part of a kernel either. Closed-over arrays become the
 # kernel's arguments, which stay arguments as long as XLA folds no constants.
 _LARGEST_CONSTANT = 1024
-COMPILER_OPTIONS: dict[str, int | str] = {"xla_disable_hlo_passes": "constant_folding"}
+COMPILER_OPTIONS: dict[str, int | str] = {
+    "xla_disable_hlo_passes": "constant_folding",
+    "xla_cpu_experimental_ynn_fusion_type": "",  # a kernel cannot call that library
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # updates weights in place
+    "xla_cpu_prefer_vector_width": 512,  # ignored where the CPU has none
+}
 
 T = TypeVar("T")
 
@@ -37,18 +42,19 @@ T = TypeVar("T")
 def fusable_primitive(equation: JaxprEqn) -> bool:
     """Whether an equation, once it has lanes, can be part of one kernel."""
     name = equation.primitive.name
-    return picks_entries(equation) if name == "scatter-add" else name in _FUSABLE | {"dot_general"}
+    return picks_entries(equation) if name == "scatter-add" else name in _FUSABLE
+
+
+def _writes_one_place(equation: JaxprEqn) -> bool:
+    """XLA turns such a scatter into the update of a slice. No other can be part of a kernel."""
+    return equation.primitive.name.startswith("scatter") and shape_of(equation.invars[1]).ndim == 1
 
 
 def can_fuse(jaxpr: Jaxpr) -> bool:
     """Whether XLA can emit all of a jaxpr inside one kernel."""
     return all(np.size(own) <= _LARGEST_CONSTANT for own in inner_constants(jaxpr)) and all(
-        equation.primitive.name in _FUSABLE
+        (equation.primitive.name in _FUSABLE or _writes_one_place(equation))
         and all(str(shape_of(var).dtype) in _DTYPES for var in equation.outvars)
-        and not (
-            equation.primitive.name.startswith("reduce_")
-            and shape_of(equation.invars[0]).size > _LONGEST_REDUCTION
-        )
         for equation in equations(jaxpr)
     )
 
@@ -60,7 +66,7 @@ def call_as_one_kernel(function: Callable[..., T], *args: Tree) -> tuple[T, Arra
     a meaningless number that is computed from each of them.
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    jaxpr = closed.jaxpr
+    jaxpr, fused = closed.jaxpr, can_fuse(closed.jaxpr)
     used = [*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars)]
     needed = {var for var in used if not isinstance(var, Literal)}
     variables = [*jaxpr.constvars, *jaxpr.invars]
@@ -75,10 +81,14 @@ def call_as_one_kernel(function: Callable[..., T], *args: Tree) -> tuple[T, Arra
         ]
         constants, arguments = filled[: len(closed.consts)], filled[len(closed.consts) :]
         anchor = sum(_first_number(operand) for operand in operands.values())
+        if fused and any(e.primitive.name == "dot_general" for e in equations(jaxpr)):
+            return rewritten(
+                ClosedJaxpr(jaxpr, constants), row_by_row, *arguments, flat=True
+            ), anchor
         return jax.core.eval_jaxpr(jaxpr, constants, *arguments), anchor
 
     results = kernel(jax.lax.optimization_barrier(operands))
-    if can_fuse(jaxpr):  # the mark only holds on the result of a nested jit
+    if fused:  # the mark only holds on the result of a nested jit
         results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
     return jax.tree.unflatten(jax.tree.structure(shapes), results[0]), results[1]
 

@@ -36,7 +36,6 @@ class Lanes(Wide):
     """
 
     compiler_options: ClassVar[dict[str, int | str] | None] = COMPILER_OPTIONS | {
-        "xla_cpu_prefer_vector_width": 512,  # ignored where the CPU has none
         "xla_backend_optimization_level": 2,  # level 3 unrolls short loops before vectorising them
     }
 

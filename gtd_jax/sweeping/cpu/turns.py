@@ -23,9 +23,7 @@ from gtd_jax.tracing.types import Array, Tree, Words
 class Turns(Wide):
     """The carry's leaves are [P, S, H, ...]."""
 
-    compiler_options: ClassVar[dict[str, int | str] | None] = COMPILER_OPTIONS | {
-        "xla_cpu_prefer_vector_width": 512
-    }
+    compiler_options: ClassVar[dict[str, int | str] | None] = COMPILER_OPTIONS
 
     @property
     def _by_setting(self) -> Carry:

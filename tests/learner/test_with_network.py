@@ -1,0 +1,129 @@
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gtd_jax as gtd
+from gtd_jax import networks, problems
+from tests.helpers import ALGORITHMS, mdp_arrays, run, some_params, user_algorithm
+
+KEY = jax.random.key(0)
+REFUSED = {"lstd": "opaque", "true_online_tdc": "more with features"}
+ALIASES = {"expected_sarsa", "gq", "gq2", "gq_neu"}
+NET = networks.mlp([5, 4], activation=jnp.tanh)
+
+
+@functools.cache
+def mdp(values):
+    arrays = mdp_arrays(action_values=values == "action", initial_weights=[0.3, -1, 0.5])
+    return problems.from_arrays(**arrays, time_limit=9)
+
+
+def mine(params, state, t, e):
+    """With NumPy's spelling, a bend in δ, a product of θ with the trace, and a decay."""
+    delta = jnp.tanh(t.reward + jnp.dot(state.theta, t.discount * t.next_phi - t.phi))
+    return (delta - 0.1 * e.vector @ state.theta) * e.vector - params.decay * state.theta
+
+
+RULES = {name: own for name, own in ALGORITHMS.items() if name not in {*REFUSED, *ALIASES}} | {
+    "mine": gtd.from_parts("mine", theta=mine, trace=gtd.traces.standard, hyper={"decay": 0.1}),
+    "tdgq+": gtd.recompute_td_error(gtd.tdgq),
+    "regularised factors": gtd.regularize(gtd.factored_gq),
+    "adam": gtd.with_optimizer(gtd.tdc, optax.adam),
+}
+
+
+def check_gives_back(rule, secondary, values):
+    lifted = gtd.with_network(rule, networks.linear(), secondary)
+    found, expected = (
+        run(own, some_params(own), mdp(values), steps=40, metrics=[]) for own in (lifted, rule)
+    )
+    np.testing.assert_allclose(found.state.theta[:, 0], expected.state.theta, atol=1e-11)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+def test_a_linear_network_gives_each_rule_back(rule, x64):
+    for values in ("state", "action") if rule.values == "both" else (rule.values,):
+        check_gives_back(rule, "tangent", values)
+
+
+@pytest.mark.parametrize(
+    ("name", "secondary", "values"),
+    [("mine", "network", "state"), ("gq_plus", "head", "action"), ("tdgq", "network", "action")],
+)
+def test_so_does_it_with_any_secondary(name, secondary, values, x64):
+    check_gives_back(RULES[name], secondary, values)
+
+
+def step_of_actions():
+    random = np.random.default_rng(0)
+    (x, ahead), (pi, mu) = random.normal(size=(2, 3)), random.dirichlet([1, 1], 2)
+    fields = {"action": 1, "next_policy": pi, "next_behaviour": mu}
+    return gtd.Transition(phi=x, next_phi=ahead, reward=0.7, discount=0.9, **fields)
+
+
+def moved(weights, size, function):
+    return jax.tree.map(lambda own, slope: own + size * slope, weights, jax.grad(function)(weights))
+
+
+@pytest.mark.parametrize("name", ["gq_plus", "hybrid_gq"])
+def test_the_unpublished_rules_by_hand(name, x64):
+    learner, t = gtd.with_network(getattr(gtd, name), NET), step_of_actions()
+    params = learner.params(alpha=0.1, eta=0.5)
+    old = learner.init(params, NET.init(KEY, t.phi, 2), key=KEY)
+    hybrid = name == "hybrid_gq"
+
+    def q(weights):
+        return NET.apply(weights, t.phi)[1]
+
+    def ahead(weights, policy):
+        return 0.9 * policy @ NET.apply(weights, t.next_phi)
+
+    def delta(theta):
+        return 0.7 + ahead(theta, t.next_policy) - q(theta)
+
+    h, gap = q(old.w), t.next_policy - hybrid * t.next_behaviour
+    theta = moved(old.theta, 0.1, lambda own: delta(old.theta) * q(own) - h * ahead(own, gap))
+    error = delta(old.theta if hybrid else theta) - h
+    w = moved(old.w, 0.05, lambda own: error * q(own) + hybrid * h * ahead(own, t.next_behaviour))
+    new = jax.jit(learner.update)(params, old, t)
+    chex.assert_trees_all_close((new.theta, new.w), (theta, w), atol=1e-13)
+
+
+def test_a_head_made_at_the_first_update_is_the_one_made_from_an_example():
+    learner, t = gtd.with_network(gtd.tdrc, NET, "head"), step_of_actions()
+    params, weights = learner.params(alpha=0.1, lam=0.5), NET.init(KEY, t.phi, 2)
+    late, early = (
+        jax.jit(learner.update)(params, learner.init(params, weights, key=KEY, example=own), t)
+        for own in (None, t)
+    )
+    chex.assert_trees_all_close(late, early)
+    assert late.w.shape == (4, 2)
+    assert late.w[:, 1].all()
+
+
+def normalised(params, state, t, e):
+    return gtd.td_error(state.theta, t) * t.phi / (1 + params.shrink * t.phi @ t.phi)
+
+
+@pytest.mark.parametrize(
+    ("rule", "secondary", "cause"),
+    [
+        *((ALGORITHMS[name], "tangent", cause) for name, cause in REFUSED.items()),
+        (user_algorithm(), "network", "opaque"),
+        (gtd.agents.qrc, "network", "agent last"),
+        (gtd.gtd, "network", "secondary='tangent'"),
+        (gtd.deep.td(NET), "network", "has a network already"),
+        (gtd.from_parts("nlms", theta=normalised, hyper={"shrink": 0.0}), "network", "more with"),
+        (gtd.from_parts("fixed", theta=lambda p, s, t, e: np.ones(2) * t.phi), "head", "length"),
+    ],
+    ids=lambda own: getattr(own, "name", ""),
+)
+def test_a_rule_that_means_nothing_with_a_network_is_refused_by_name(rule, secondary, cause):
+    with pytest.raises(ValueError, match=f"{rule.name}.*{cause}"):
+        gtd.with_network(rule, NET, secondary)

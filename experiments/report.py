@@ -38,7 +38,7 @@ class Report:
         self.parts.append(f"## {text}")
 
     def text(self, text: str) -> None:
-        self.parts.append(" ".join(text.split()))
+        self.parts += [" ".join(paragraph.split()) for paragraph in text.split("\n\n")]
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         lines = [header, ["---"] * len(header), *rows]
@@ -73,13 +73,13 @@ def panels(
     return figure, list(axes.flat[: len(titles)])
 
 
-def shared_legend(figure: Figure) -> None:
+def shared_legend(figure: Figure, columns: int | None = None) -> None:
     """One legend below all panels. An algorithm that diverged in one of them is listed once."""
     entries = {}
     for ax in figure.axes:
         for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
             entries[label.removesuffix(" (diverged)")] = handle
-    columns = min(len(entries), int(figure.get_figwidth() / 1.65))
+    columns = columns or min(len(entries), int(figure.get_figwidth() / 1.65))
     figure.legend(
         entries.values(),
         entries,
@@ -94,7 +94,7 @@ def shared_legend(figure: Figure) -> None:
 def with_interval(found: xr.Dataset, scale: float = 1, digits: int = 3) -> str:
     """Such as "0.123 [0.12, 0.126]", from a result of `gtd.stats`."""
     estimate, low, high = (scale * found[name].item() for name in ("estimate", "low", "high"))
-    if estimate == float("inf"):
+    if abs(estimate) == float("inf"):
         return "diverged"
     return f"{number(estimate, digits)} [{number(low, digits)}, {number(high, digits)}]"
 
@@ -113,6 +113,7 @@ def setting(chosen: xr.Dataset) -> str:
         "zeta": "ζ",
         "followon_decay": "decay",
         "reg": "reg",
+        "target_period": "period",
     }
     values = [
         f"{word} = {number(chosen[k].item())}" for k, word in symbols.items() if k in chosen.coords

@@ -1,0 +1,136 @@
+"""Do GQ+ and Hybrid-GQ keep their lead with networks, on harder problems?"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+
+import gtd_jax as gtd
+from experiments.report import Report, panels, setting, shared_legend, with_interval
+
+NETWORK = gtd.networks.mlp([32, 32])
+ALPHAS = 10.0 ** np.arange(-4, -0.9, 0.5)
+GRID, ETAS = {"alpha": ALPHAS}, {"alpha": ALPHAS, "eta": [0.1, 1]}
+TIME_LIMITS = {"CartPole-v1": 500, "Acrobot-v1": 500, "MountainCar-v0": 1000}
+CANDIDATES = "GQ+", "Hybrid-GQ", "GQ+(λ)"
+RIVALS = "Q(λ)", "QRC(λ)", "Stream Q(λ)", "DQN"
+BASELINES = "GQ", "Q-learning"
+
+
+def contenders() -> dict[str, tuple[gtd.Agent, dict[str, object]]]:
+    def from_thesis(rule: gtd.Algorithm) -> gtd.Agent:
+        return gtd.deep.control(gtd.with_network(rule, NETWORK))
+
+    return {
+        "GQ+": (from_thesis(gtd.gq_plus), {**ETAS, "lam": 0}),
+        "GQ+(λ)": (from_thesis(gtd.gq_plus), {**ETAS, "lam": 0.8}),
+        "Hybrid-GQ": (from_thesis(gtd.hybrid_gq), {**ETAS}),
+        "GQ": (from_thesis(gtd.gq), {**ETAS}),
+        "Q-learning": (gtd.deep.q_lambda(NETWORK), {**GRID, "lam": 0}),
+        "Q(λ)": (gtd.deep.q_lambda(NETWORK), {**GRID}),
+        "QRC(λ)": (gtd.deep.qrc(NETWORK), {**ETAS}),
+        "Stream Q(λ)": (gtd.deep.stream_q(NETWORK), {"alpha": 10 * ALPHAS}),
+        "DQN": (gtd.deep.dqn(NETWORK), {"alpha": ALPHAS / 10, "target_period": [1, 100]}),
+    }
+
+
+def outcome(first: xr.Dataset, second: xr.Dataset) -> str:
+    found = gtd.stats.compare(first, second)
+    word = ("undecided", "**ahead**", "behind")[found.sign.item()]
+    finite = np.isfinite([found.low.item(), found.high.item()]).all()
+    return f"{word}, {with_interval(found)}" if finite else f"{word}: runs diverged"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    report = Report("deep_control", "GQ+ and Hybrid-GQ with networks", argv)
+    choosing, scoring, steps = (1, 2, 500) if report.quick else (5, 20, 100_000)
+    field, limits = contenders(), dict(list(TIME_LIMITS.items())[: 1 if report.quick else None])
+    if report.quick:
+        field = {label: field[label] for label in ("GQ+", "GQ+(λ)", "Q-learning", "Q(λ)")}
+    swept: dict[str, dict[str, xr.Dataset]] = {}
+    scored: dict[str, dict[str, xr.Dataset]] = {}
+    for name, limit in limits.items():
+        problem = gtd.problems.from_gymnax(name, discount=0.99, time_limit=limit)
+        title = name.partition("-")[0]
+        swept[title], scored[title] = {}, {}
+        for label, (agent, grid) in field.items():
+            swept[title][label] = gtd.sweep(agent, problem, grid, seeds=choosing, steps=steps)
+            chosen = gtd.stats.best(swept[title][label], allow_diverged=True)
+            scored[title][label] = gtd.rerun(chosen, agent, problem, seeds=scoring)
+
+    report.text(
+        f"""With linear values, Hackman (2012) found GQ+ and Hybrid-GQ well ahead of GQ, and about
+        as fast as TD. Here all agents have 32-32 units, γ = 0.99, both scalings, ε going from 1 to
+        0.01 over 20,000 steps, and a greedy target. A run has {steps:,} steps, and its score is the
+        mean over them of the latest episode's return. Mountain Car is cut off after 1,000 steps,
+        and the others after 500."""
+    )
+    report.text(
+        f"""Each agent gets seven step sizes, a factor of √10 apart. Those with a second network
+        also get η = 0.1 and 1, and DQN a target period of 1 and 100. λ is 0.8 where a name has it,
+        else 0. DQN uses Adam on batches of 32, and so does far more work a step; the others take
+        plain steps. {choosing} seeds choose a setting, and {scoring} fresh ones score it."""
+    )
+    report.text(
+        """**The test, fixed before the run.** A rule keeps its lead if it is ahead of GQ on at
+        least two of the three problems and behind on none, by the paired 95% interval. It leads the
+        field if the same holds against each of Q(λ), QRC(λ), Stream Q(λ) and DQN."""
+    )
+    verdicts(report, scored)
+    scores(report, swept, scored)
+    report.write()
+
+
+def verdicts(report: Report, scored: dict[str, dict[str, xr.Dataset]]) -> None:
+    labels = next(iter(scored.values()))
+    pairs = [(a, b) for a in CANDIDATES for b in BASELINES + RIVALS if {a, b} <= labels.keys()]
+
+    def leads(first: str, second: str) -> bool:
+        signs = [gtd.stats.compare(own[first], own[second]).sign.item() for own in scored.values()]
+        return signs.count(1) >= 2 and -1 not in signs
+
+    def answer(first: str, others: Sequence[str]) -> str:
+        holds = all((first, other) in pairs and leads(first, other) for other in others)
+        return "**yes**" if holds else "no"
+
+    report.heading("Verdicts")
+    report.table(
+        ["Rule", "Keeps its lead over GQ", "Leads the field"],
+        [[own, answer(own, ["GQ"]), answer(own, RIVALS)] for own in CANDIDATES if own in labels],
+    )
+    report.text("The differences in score, on the fresh seeds:")
+    report.table(
+        ["Rule", "Against", *scored],
+        [[a, b, *(outcome(own[a], own[b]) for own in scored.values())] for a, b in pairs],
+    )
+
+
+def scores(
+    report: Report,
+    swept: dict[str, dict[str, xr.Dataset]],
+    scored: dict[str, dict[str, xr.Dataset]],
+) -> None:
+    def cell(own: xr.Dataset) -> str:
+        lost = own.diverged.sum().item()
+        score = f"{lost} diverged" if lost else with_interval(gtd.stats.interval(own))
+        return f"{score}; {setting(own)}"
+
+    report.heading("Scores")
+    labels = next(iter(scored.values()))
+    rows = [[label, *(cell(own[label]) for own in scored.values())] for label in labels]
+    report.table(["Agent", *scored], rows)
+    report.text("† marks a setting on the grid's edge, as one of two values always is.")
+    for name, draw, results, caption in [
+        ("curves", gtd.plot.learning_curves, scored, "The chosen settings, on the fresh seeds."),
+        ("sensitivity", gtd.plot.sensitivity, swept, "On the seeds that chose. Crosses diverged."),
+    ]:
+        figure, axes = panels(list(results))
+        figure.set_size_inches(max(7, 4.6 * len(axes)), 4.8)
+        for ax, own in zip(axes, results.values(), strict=True):
+            draw(own, ax, legend=False)  # type: ignore[operator]
+        shared_legend(figure)
+        report.figure(figure, name, caption)
+
+
+if __name__ == "__main__":
+    main()

@@ -3,7 +3,7 @@ VENV ?= .venv
 EXTRAS ?= dev,gymnax
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n 2 --dist loadfile
-.PHONY: test test-slow test-newest test-oldest pytest docs reproduce studies benchmark notebooks
+.PHONY: test test-slow test-newest test-oldest pytest docs reproduce studies deep-studies benchmark notebooks
 
 test: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -37,6 +37,10 @@ reproduce: $(VENV)/installed
 
 studies: $(VENV)/installed
 	for study in tdrc collision rooms leaderboard mountain_car frozen_lake; do \
+		$(BIN)/python -m experiments.$$study || exit; done
+
+deep-studies: $(VENV)/installed
+	for study in layer_norm deep_control breakout; do \
 		$(BIN)/python -m experiments.$$study || exit; done
 
 benchmark: $(VENV)/installed

@@ -43,15 +43,18 @@ nav:
       - problems.md
       - sweeps.md
       - control.md
+      - networks.md
       - exact.md
       - scaling.md
       - performance.md
   - Reference:
       - reference/gtd.md
       - reference/agents.md
+      - reference/deep.md
       - reference/exact.md
       - reference/features.md
       - reference/metrics.md
+      - reference/networks.md
       - reference/plot.md
       - reference/policies.md
       - reference/problems.md
@@ -68,6 +71,9 @@ nav:
       - Leaderboard: results/leaderboard/report.md
       - Mountain Car: results/mountain_car/report.md
       - FrozenLake: results/frozen_lake/report.md
+      - Deep control: results/deep_control/report.md
+      - Layer norms: results/layer_norm/report.md
+      - Breakout: results/breakout/report.md
       - Benchmark: results/benchmark/report.md
   - Project:
       - architecture.md

@@ -17,7 +17,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks(page):
     found = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    return [code for code in found if "gymnax" not in code or importlib.util.find_spec("gymnax")]
+    absent = [name for name in ("gymnax", "flax") if not importlib.util.find_spec(name)]
+    return [code for code in found if not any(name in code for name in absent)]
 
 
 def test_the_quick_start_makes_its_figure(tmp_path, monkeypatch):

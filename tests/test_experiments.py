@@ -21,6 +21,9 @@ FIGURES = {
     "leaderboard": 1,
     "mountain_car": 1,
     "frozen_lake": 1,
+    "deep_control": 2,
+    "layer_norm": 1,
+    "breakout": 1,
     "benchmark": 0,
 }
 
@@ -28,7 +31,7 @@ FIGURES = {
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "figures"), FIGURES.items())
 def test_the_quick_version_writes_its_report(name, figures, tmp_path):
-    if name == "mountain_car":
+    if name in ("mountain_car", "deep_control", "layer_norm", "breakout"):
         pytest.importorskip("gymnax")
     importlib.import_module(f"experiments.{name}").main(["--quick", "--out", str(tmp_path)])
     report = (tmp_path / "report.md").read_text(encoding="utf-8")

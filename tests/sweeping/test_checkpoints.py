@@ -72,6 +72,28 @@ def test_a_killed_run_goes_on_to_the_same_numbers(child, tmp_path, started):
     xr.testing.assert_identical(resumed, long_run())
 
 
+WITH_REPLAY = """
+import gtd_jax as gtd
+agent = gtd.deep.replay_qrc(gtd.networks.mlp([32, 32]))
+result = gtd.sweep(agent, gtd.problems.random_walk(), {"alpha": 1e-4}, seeds=1, steps=300_000,
+                   weights=True, checkpoint=folder, progress=False)
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_run_with_replay_goes_on_to_the_same_numbers(tmp_path, started):
+    process = subprocess.Popen([sys.executable, "-c", f"folder = {str(tmp_path)!r}{WITH_REPLAY}"])
+    while not list(tmp_path.glob("*.piece")):
+        assert process.poll() is None
+        time.sleep(0.02)
+    process.kill()
+    process.wait()
+    exec(WITH_REPLAY, resumed := {"folder": tmp_path})
+    assert 0 < started[0] < 300_000
+    exec(WITH_REPLAY, whole := {"folder": None})
+    xr.testing.assert_identical(resumed["result"], whole["result"])
+
+
 @pytest.mark.slow
 def test_ctrl_c_stops_the_run_and_keeps_its_progress(child, tmp_path):
     child.send_signal(signal.SIGINT)

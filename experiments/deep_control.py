@@ -1,9 +1,10 @@
 """Do GQ+ and Hybrid-GQ keep their lead with networks, on harder problems?"""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import xarray as xr
+from matplotlib.figure import Figure
 
 import gtd_jax as gtd
 from experiments.report import Report, panels, setting, shared_legend, with_interval
@@ -15,6 +16,7 @@ TIME_LIMITS = {"CartPole-v1": 500, "Acrobot-v1": 500, "MountainCar-v0": 1000}
 CANDIDATES = "GQ+", "Hybrid-GQ", "GQ+(λ)"
 RIVALS = "Q(λ)", "QRC(λ)", "Stream Q(λ)", "DQN"
 BASELINES = "GQ", "Q-learning"
+ROWS = {"one step": ("GQ+", "Hybrid-GQ", *BASELINES), "traces or replay": ("GQ+(λ)", *RIVALS)}
 
 
 def contenders() -> dict[str, tuple[gtd.Agent, dict[str, object]]]:
@@ -74,7 +76,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     report.text(
         """**The test, fixed before the run.** A rule keeps its lead if it is ahead of GQ on at
         least two of the three problems and behind on none, by the paired 95% interval. It leads the
-        field if the same holds against each of Q(λ), QRC(λ), Stream Q(λ) and DQN."""
+        field if the same holds against each of Q(λ), QRC(λ), Stream Q(λ) and DQN.
+
+        GQ has no trace here, so GQ+(λ)'s lead over it is in part the trace's. After a first run,
+        the library's intervals were mended for nearly tied seeds and the figures were split in two
+        rows. The agents, problems, seeds and test are those of that run."""
     )
     verdicts(report, scored)
     scores(report, swept, scored)
@@ -120,16 +126,19 @@ def scores(
     rows = [[label, *(cell(own[label]) for own in scored.values())] for label in labels]
     report.table(["Agent", *scored], rows)
     report.text("† marks a setting on the grid's edge, as one of two values always is.")
-    for name, draw, results, caption in [
-        ("curves", gtd.plot.learning_curves, scored, "The chosen settings, on the fresh seeds."),
-        ("sensitivity", gtd.plot.sensitivity, swept, "On the seeds that chose. Crosses diverged."),
-    ]:
-        figure, axes = panels(list(results))
-        figure.set_size_inches(max(7, 4.6 * len(axes)), 4.8)
-        for ax, own in zip(axes, results.values(), strict=True):
-            draw(own, ax, legend=False)  # type: ignore[operator]
-        shared_legend(figure)
-        report.figure(figure, name, caption)
+    figure = two_rows(gtd.plot.learning_curves, scored)
+    report.figure(figure, "curves", "The chosen settings, on the fresh seeds.")
+    figure = two_rows(gtd.plot.sensitivity, swept)
+    report.figure(figure, "sensitivity", "On the seeds that chose. A cross marks divergence.")
+
+
+def two_rows(draw: Callable[..., object], results: dict[str, dict[str, xr.Dataset]]) -> Figure:
+    cells = [(problem, row) for row in ROWS for problem in results]
+    figure, axes = panels([f"{problem}: {row}" for problem, row in cells], columns=len(results))
+    for ax, (problem, row) in zip(axes, cells, strict=True):
+        draw({k: own for k, own in results[problem].items() if k in ROWS[row]}, ax, legend=False)
+    shared_legend(figure, columns=5)
+    return figure
 
 
 if __name__ == "__main__":

@@ -132,6 +132,8 @@ def _draw(
     ax.set_ylabel(wording.metric_label(example))
     if wording.is_error(example):
         _fit_log_scale(ax, is_curve)
+    else:
+        _fit_linear_scale(ax)
     ax.grid(alpha=0.25, linewidth=0.5)
     if legend:
         ax.legend(fontsize="small", handlelength=3.5)
@@ -168,11 +170,21 @@ def _line(
         ax.plot(places, heights, "x", transform=ax.get_xaxis_transform(), **marks)
 
 
+def _heights(ax: Axes) -> list[np.ndarray]:
+    return [np.asarray(own.get_ydata(), float) for own in ax.lines if own.get_gid() != _DIVERGED]
+
+
+def _fit_linear_scale(ax: Axes) -> None:
+    """The wide bands of a few seeds may leave the frame, and so do not flatten the lines."""
+    heights = np.concatenate(_heights(ax))
+    heights = heights[np.isfinite(heights)]
+    if heights.size and (margin := 0.15 * np.ptp(heights)):
+        bottom, top = ax.dataLim.intervaly + np.array([-margin, margin]) / 3
+        ax.set_ylim(max(bottom, heights.min() - margin), min(top, heights.max() + margin))
+
+
 def _fit_log_scale(ax: Axes, is_curve: bool) -> None:
-    lines = [
-        np.asarray(line.get_ydata(), float) for line in ax.lines if line.get_gid() != _DIVERGED
-    ]
-    lines = [y[y > 0] for y in lines if (y > 0).any()]
+    lines = [y[y > 0] for y in _heights(ax) if (y > 0).any()]
     if not lines:
         return
     lowest, highest = min(y.min() for y in lines), max(y.max() for y in lines)

@@ -54,10 +54,11 @@ def _of_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.nda
         pivots.append(shift / np.sqrt(np.where(variance > 1e-12, variance, np.inf) / (seeds - 1)))
     student = stdtrit(seeds - 1, 1 - tail)
     below, above = np.quantile(np.vstack(pivots), [tail, 1 - tail], axis=0)
-    low, high = (
-        mean - np.maximum(above, student) * error,
-        mean - np.minimum(below, -student) * error,
-    )
+    # Resamples of nearly tied seeds have boundless pivots. So an end goes past Student's only as
+    # far as one range of the scores beyond them.
+    least, most = values.min(axis=0), values.max(axis=0)
+    low = np.minimum(mean - student * error, np.maximum(mean - above * error, 2 * least - most))
+    high = np.maximum(mean + student * error, np.minimum(mean - below * error, 2 * most - least))
 
     # An end stays finite while a resample could well miss all the infinite scores.
     surely_up, surely_down = ((1 - own.mean(axis=0)) ** seeds < tail for own in (up, down))

@@ -63,3 +63,9 @@ def test_memory_does_not_grow_with_seeds_times_resamples():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8 * 50_000 * 400 / 2
+
+
+def test_nearly_tied_seeds_give_no_boundless_interval():
+    returns = xr.DataArray([500, 499.9, 500, 499.8, 20.0], dims="seed")
+    found = gtd.stats.interval(returns)
+    assert 20 - 480 <= found.low < found.estimate < found.high <= 500 + 480

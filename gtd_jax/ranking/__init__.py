@@ -1,0 +1,1 @@
+"""How a rule ranks against its rivals, on a standard suite."""

@@ -1,0 +1,70 @@
+"""The standard suite. Whatever changes here changes every ranking, and needs a new `VERSION`."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gtd_jax import problems
+from gtd_jax.problems.problem import Problem
+from gtd_jax.sweeping.ranges import log_uniform
+
+VERSION = 1
+BUDGET = 128  # settings per learner and problem
+SPACE = {
+    "alpha": log_uniform(2**-10, 2**3),
+    "eta": log_uniform(2**-4, 2**6),
+    "ridge": log_uniform(2**-10, 2**6),
+}
+_FEATURES = "tabular", "inverted", "dependent"
+_POLICIES = [(0.5, target / 10) for target in (1, 3, 5, 7, 9)] + [(0.2, 0.5), (0.8, 0.5)]
+
+
+class ProblemSet(NamedTuple):
+    """A family of the suite, and the length of its runs."""
+
+    problems: Sequence[Problem]
+    steps: int
+
+    @property
+    def seeds(self) -> int:
+        """How many choose a setting. As many others score it."""
+        return min(50, max(10, 300 // len(self.problems)))
+
+
+def _mdps(
+    count: int, distances: Sequence[float], by_action: bool, discount: float, **sizes: int
+) -> list[Problem]:
+    return [
+        problems.random_mdp(
+            seed,
+            policy_distance=distances[seed % len(distances)],
+            discount=discount,
+            action_values=by_action,
+            **sizes,
+        )
+        for seed in range(count)
+    ]
+
+
+@functools.cache
+def standard() -> dict[str, ProblemSet]:
+    """By family."""
+    walks = [problems.random_walk_with_actions(k, *own) for k in _FEATURES for own in _POLICIES]
+    state_walks = [problems.random_walk(k, target=own) for k in _FEATURES for own in (0.6, 0.8)]
+    any_distance = [0, 0.25, 0.5, 0.75, 1]
+    noisy = _mdps(100, any_distance, True, 0.9, states=6, features=4, branching=2)
+    larger = _mdps(20, any_distance, True, 0.95, states=30, features=10, branching=4)
+    tiny = _mdps(200, [1], True, 0.99, states=3, features=4, branching=1)
+    tiny_states = _mdps(100, [1], False, 0.99, states=3, features=2, branching=1)
+    return {
+        "thesis_walks": ProblemSet(walks, 500),
+        "state_walks": ProblemSet(state_walks, 3000),
+        "boyan": ProblemSet([problems.boyan_chain()], 2000),
+        "baird": ProblemSet([problems.baird()], 5000),
+        "baird_actions": ProblemSet([problems.baird(action_values=True)], 5000),
+        "collision": ProblemSet([problems.collision(seed) for seed in range(10)], 3000),
+        "noisy_mdps": ProblemSet(noisy, 1000),
+        "30_state_mdps": ProblemSet(larger, 2000),
+        "tiny_mdps": ProblemSet(tiny, 500),
+        "tiny_state_mdps": ProblemSet(tiny_states, 500),
+    }

@@ -1,0 +1,93 @@
+"""Ranges of hyper-parameters, and settings that are drawn from them."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from gtd_jax.checks import inputs
+from gtd_jax.checks.axes import Fixed, split_axes
+from gtd_jax.checks.machine import fits_memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """From `gtd.uniform` or `gtd.log_uniform`."""
+
+    low: float
+    high: float
+    logarithmic: bool
+
+    def __post_init__(self) -> None:
+        check = inputs.positive if self.logarithmic else inputs.numbers
+        low, high = (inputs.shaped(k, check(k, getattr(self, k)), ()) for k in ("low", "high"))
+        if low >= high:
+            raise ValueError(f"low must be below high, got {self.low!r} and {self.high!r}")
+
+    def at(self, share: float) -> float:
+        """The value with that share of the range below it."""
+        if self.logarithmic:
+            return float(min(self.high, self.low * (self.high / self.low) ** share))
+        return float(min(self.high, self.low + share * (self.high - self.low)))
+
+
+def uniform(low: float, high: float) -> Range:
+    """A range for `random_settings` and `rank`, in which equal lengths are equally likely."""
+    return Range(low, high, logarithmic=False)
+
+
+def log_uniform(low: float, high: float) -> Range:
+    """A range for `random_settings` and `rank`, in which equal ratios are equally likely."""
+    return Range(low, high, logarithmic=True)
+
+
+def varying(space: Mapping[str, object]) -> dict[str, Range | Sequence[object]]:
+    """The entries that are ranges, or values to choose from."""
+    choices = {name: axis.values for name, axis in split_axes(space)[0].items()}
+    return {
+        name: own if isinstance(own, Range) else choices[name]
+        for name, own in space.items()
+        if isinstance(own, Range) or name in choices
+    }
+
+
+def settings_at(space: Mapping[str, object], points: np.ndarray) -> list[dict[str, object]]:
+    """A setting for each point of the unit cube, which has an axis per varying entry."""
+
+    def value(among: Range | Sequence[object], share: float) -> object:
+        if isinstance(among, Range):
+            return among.at(share)
+        chosen = among[min(int(share * len(among)), len(among) - 1)]
+        return Fixed(chosen) if np.ndim(chosen) else chosen
+
+    free = varying(space)
+    return [
+        {**space, **dict(zip(free, map(value, free.values(), point), strict=True))}
+        for point in points
+    ]
+
+
+def random_settings(
+    space: Mapping[str, object], count: int, *, seed: int = 0
+) -> list[dict[str, object]]:
+    """A list of settings for `sweep`, drawn independently. A larger count begins with the same.
+
+    Args:
+        space: By hyper-parameter, a `uniform` or `log_uniform` range, values to choose from, or
+            one value.
+        count: How many.
+        seed: Fixes the draws.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> space = {"alpha": gtd.log_uniform(1e-3, 1), "lam": [0, 0.9], "eta": 1}
+        >>> gtd.random_settings(space, 50)[0]  # doctest: +ELLIPSIS
+        {'alpha': 0.0443..., 'lam': 0.9, 'eta': 1}
+    """
+    if not isinstance(space, Mapping):
+        raise ValueError(f"space must be a dict of ranges by hyper-parameter, got {space!r}")
+    count = inputs.count("count", count)
+    fits_memory(2000 * count, f"{count:,} settings", "Lower count")
+    # RandomState's streams are frozen, so a seed means the same settings in every NumPy release.
+    generator = np.random.RandomState(inputs.count("seed", seed, 0, 2**32 - 1))
+    return settings_at(space, generator.uniform(size=(count, len(varying(space)))))

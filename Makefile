@@ -3,7 +3,7 @@ VENV ?= .venv
 EXTRAS ?= dev,gymnax
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n 2 --dist loadfile
-.PHONY: test test-slow test-newest test-oldest pytest docs reproduce studies deep-studies benchmark notebooks
+.PHONY: test test-slow test-newest test-oldest pytest docs reproduce studies deep-studies benchmark gpu-check notebooks
 
 test: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -45,6 +45,10 @@ deep-studies: $(VENV)/installed
 
 benchmark: $(VENV)/installed
 	$(BIN)/python -m experiments.benchmark
+
+# With the Python that has your GPU's jax. It installs nothing, and so needs no network.
+gpu-check:
+	$(PYTHON) -m experiments.gpu_check
 
 notebooks: $(VENV)/installed
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb

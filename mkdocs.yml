@@ -4,6 +4,7 @@ exclude_docs: |
   hooks.py
   __pycache__/
   results/quick/
+not_in_nav: results/gpu_check/
 hooks: [docs/hooks.py]
 validation:
   omitted_files: warn

@@ -44,11 +44,13 @@ from gtd_jax.problems.grid import problem_grid
 from gtd_jax.results.version import __version__
 from gtd_jax.running.single import experience, run
 from gtd_jax.sweeping.one_call import run_grid
+from gtd_jax.sweeping.ranges import log_uniform, random_settings, uniform
 
 if TYPE_CHECKING:
     from gtd_jax import exact, plot, stats
     from gtd_jax.choosing.rerunning import rerun
     from gtd_jax.choosing.tuning import tune
+    from gtd_jax.ranking.standings import rank
     from gtd_jax.results.merging import merge
     from gtd_jax.results.storage import load, save
     from gtd_jax.sweeping.grid_sweep import sweep
@@ -92,6 +94,7 @@ __all__ = [
     "hybrid_gq",
     "hyperparameters",
     "load",
+    "log_uniform",
     "lstd",
     "merge",
     "metrics",
@@ -101,6 +104,8 @@ __all__ = [
     "problem_grid",
     "problems",
     "proximal_gtd2",
+    "random_settings",
+    "rank",
     "recompute_td_error",
     "regularize",
     "rerun",
@@ -119,6 +124,7 @@ __all__ = [
     "tree_backup",
     "true_online_tdc",
     "tune",
+    "uniform",
     "vtrace",
     "with_network",
     "with_optimizer",
@@ -132,6 +138,7 @@ _LAZY_MODULES = ("exact", "plot", "stats")
 _LAZY_FUNCTIONS = {
     "load": "results.storage",
     "merge": "results.merging",
+    "rank": "ranking.standings",
     "rerun": "choosing.rerunning",
     "save": "results.storage",
     "sweep": "sweeping.grid_sweep",

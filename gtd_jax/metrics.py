@@ -25,27 +25,35 @@ from gtd_jax.tracing.types import Array, Scalar, Tree, Weights
 __all__ = ["Metric", "neu", "rmsbe", "rmspbe", "rmsve"]
 
 Function: TypeAlias = Callable[[Any, Weights], Scalar]
+StateFunction: TypeAlias = Callable[[Any, Any, Array], Scalar]
 
 
 @dataclasses.dataclass(frozen=True)
 class Metric:
-    """A metric with its direction, which choosing a best setting needs.
+    """A metric, with what it looks at and its direction, which choosing a best setting needs.
 
     Attributes:
-        function: `(problem, theta) -> scalar`, or the name of a built-in metric.
-        better: Whether "lower" or "higher" is. A run that diverged gets the worst end.
+        function: `(problem, theta) -> scalar or vector`, or the name of a built-in metric.
+        better: Whether "lower" or "higher" is, if either. A run that diverged gets the worst end.
+        of_state: The function is `(problem, state, step)`: it gets the learner's whole state, and
+            how many steps that has behind it.
 
     Examples:
         >>> import gtd_jax as gtd
         >>> balanced = gtd.Metric("episode_length", better="higher")
         >>> sparse = gtd.Metric(lambda problem, theta: abs(theta).sum(), better="lower")
+        >>> secondary = gtd.Metric(lambda problem, state, step: state.w, of_state=True)
     """
 
-    function: Function | str
-    better: Literal["lower", "higher"]
+    function: Function | StateFunction | str
+    better: Literal["lower", "higher"] | None = None
+    of_state: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        inputs.one_of("better", self.better, dict.fromkeys(["lower", "higher"]))
+        if self.better is not None:
+            inputs.one_of("better", self.better, dict.fromkeys(["lower", "higher"]))
+        if self.of_state:
+            inputs.function("a metric of the state", self.function)
 
 
 def rmspbe(problem: Problem, theta: Tree, network: Network | None = None) -> Array:

@@ -21,6 +21,7 @@ LAYERS = [
     {"running"},
     {"sweeping"},
     {"exact", "choosing"},
+    {"ranking"},
 ]
 ON_RESULTS = {"stats", "plot", "results"}
 

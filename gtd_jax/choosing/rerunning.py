@@ -1,9 +1,8 @@
 """`gtd.rerun`."""
 
 import dataclasses
-import os
-from concurrent.futures import Executor
-from typing import Any, TypedDict, Unpack
+from collections.abc import Mapping
+from typing import Any, Unpack, overload
 
 import numpy as np
 import xarray as xr
@@ -12,92 +11,130 @@ from gtd_jax.agents import Agent
 from gtd_jax.checks.axes import fixed
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.metrics import Metric
-from gtd_jax.problems.grid import Problems, as_grid
+from gtd_jax.problems.grid import ProblemGrid, Problems, as_grid
 from gtd_jax.results.datasets import record_of
 from gtd_jax.results.merging import agree
-from gtd_jax.results.record import Record, Runs
-from gtd_jax.running.measures import Metrics, OneMetric
-from gtd_jax.running.options import CurvePoints, ErrorsAt, Options
-from gtd_jax.sweeping import labels
-from gtd_jax.sweeping.grid_sweep import carry_out
-from gtd_jax.sweeping.settings import Seeds, read_seeds, read_settings
-from gtd_jax.sweeping.study import Study
+from gtd_jax.results.record import Json, Record, Runs
+from gtd_jax.running.measures import OneMetric
+from gtd_jax.running.options import Options
+from gtd_jax.running.origin import read_age
+from gtd_jax.sweeping import labels, several
+from gtd_jax.sweeping.grid_sweep import Keywords, carry_out, carry_out_all
+from gtd_jax.sweeping.settings import Seeds, Settings, read_list, read_seeds, read_settings
+from gtd_jax.sweeping.several import Algorithms
+from gtd_jax.sweeping.study import Keeps, Study
 from gtd_jax.tracing import flags
 
 
-class _Changes(TypedDict, total=False):
-    steps: int | None
-    episodes: int | None
-    metrics: Metrics | None
-    curve_points: CurvePoints
-    errors_at: ErrorsAt
-    weights: bool
-    progress: bool
-    checkpoint: str | os.PathLike[str] | None
-    executor: Executor | None
-
-
-@flags.with_plain_arithmetic
+@overload
 def rerun(
     chosen: xr.Dataset,
     algorithm: Algorithm,
     problem_or_grid: Problems,
     *,
     seeds: Seeds | None = None,
-    **options: Unpack[_Changes],
-) -> xr.Dataset:
+    **options: Unpack[Keywords],
+) -> xr.Dataset: ...
+
+
+@overload
+def rerun(
+    chosen: dict[str, xr.Dataset],
+    algorithm: Algorithms,
+    problem_or_grid: Problems,
+    *,
+    seeds: Seeds | None = None,
+    **options: Unpack[Keywords],
+) -> dict[str, xr.Dataset]: ...
+
+
+def rerun(
+    chosen: xr.Dataset | dict[str, xr.Dataset],
+    algorithm: Algorithm | Algorithms,
+    problem_or_grid: Problems,
+    *,
+    seeds: Seeds | None = None,
+    **options: Unpack[Keywords],
+) -> xr.Dataset | dict[str, xr.Dataset]:
     """Run chosen settings again on fresh seeds, for a score that choosing has not flattered.
 
     Args:
-        chosen: A result, usually from `gtd.stats.best`.
-        algorithm: The one that was swept.
+        chosen: A result or a dict of them, usually from `gtd.stats.best`.
+        algorithm: The one that was swept, or those.
         problem_or_grid: The one that was swept.
         seeds: A count of seeds to follow the highest one used, or a sequence of unused ones.
             Default: as many as before.
         **options: Keywords of `sweep` to change, such as `curve_points`. Your own metric
-            functions have to be passed again.
+            functions have to be passed again, and so has a `state`.
 
     Returns:
         A result like `chosen`, on the new seeds.
     """
-    record, grid = record_of(chosen), as_grid(problem_or_grid)
+    changes: dict[str, Any] = dict(options)
+    how = {k: changes.pop(k) for k in ("progress", "checkpoint", "executor") if k in changes}
+    named, state = several.by_name(algorithm), changes.pop("state", None)
+
+    def study(name: str, own: xr.Dataset) -> Study:
+        swept = named.get(name) or named.get(record_of(own).algorithm)
+        if swept is None and len(named) > 1:
+            raise ValueError(f"the result {name!r} is of none of the algorithms {list(named)}")
+        earlier, swept = several.own_state(state, name), swept or next(iter(named.values()))
+        return _study(own, swept, as_grid(problem_or_grid), seeds, earlier, dict(changes))
+
+    with flags.plain_arithmetic():
+        if not isinstance(chosen, dict):
+            return _like(chosen, carry_out(study(record_of(chosen).algorithm, chosen), **how))
+        results = carry_out_all({name: study(name, own) for name, own in chosen.items()}, **how)
+        return {name: _like(chosen[name], own) for name, own in results.items()}
+
+
+def _study(
+    chosen: xr.Dataset,
+    algorithm: Algorithm,
+    grid: ProblemGrid,
+    seeds: Seeds | None,
+    state: object,
+    changes: dict[str, Any],
+) -> Study:
+    """The sweep of the chosen settings, once it is known to be the same experiment."""
+    record = record_of(chosen)
     if record.runs is None:
         raise ValueError("an exact result has no seeds to rerun; pass its setting to gtd.sweep")
     if record.algorithm != algorithm.name:
         raise ValueError(f"the result is of {record.algorithm}, and not of {algorithm.name}")
-    changes: dict[str, Any] = dict(options)
-    how = {
-        name: changes.pop(name)
-        for name in ("progress", "checkpoint", "executor")
-        if name in changes
-    }
-    weights, same = bool(changes.pop("weights", False)), _options(record.runs, changes)
+    keeps = Keeps(*(bool(changes.pop(name, False)) for name in ("weights", "keep_state")))
+    age, same = read_age(state, changes.pop("steps_done", 0)), _options(record.runs, changes)
     if changes.keys() & {"steps", "episodes"}:
         changes = {"steps": None, "episodes": None} | changes
-    settings, fresh = read_settings(algorithm, _hyper(chosen, record)), _fresh_seeds(chosen, seeds)
-    study = Study(algorithm, grid, settings, fresh, dataclasses.replace(same, **changes), weights)
+    settings, fresh = _settings(algorithm, chosen, record), _fresh_seeds(chosen, seeds)
+    options = dataclasses.replace(same, **changes)
+    study = Study(algorithm, grid, settings, fresh, options, keeps, state, age)
 
     now = labels.record(study)
-    if found := record.differences(now, "problems", "code"):
+    if found := record.differences(now, "problems", "code", "origin"):
         raise ValueError(
             "this is not the algorithm and the problem that the result was swept on. They differ "
             f"in: {'; '.join(found)}"
         )
     if not record.proves_same_algorithm(now):
         _check_by_repeating(chosen, dataclasses.replace(study, options=same))
-    kept = {k: chosen[k].variable for k in ("on_edge", "all_diverged") if k in chosen.coords}
-    return _like(chosen, carry_out(study, **how)).assign_coords(kept)
+    return study
 
 
-def _hyper(chosen: xr.Dataset, record: Record) -> dict[str, object]:
-    """The chosen settings. A function is only named in the record, so it must be the default."""
-    hyper: dict[str, object] = {
-        k: fixed(v) for k, v in record.fixed.items() if not isinstance(v, dict)
-    }
+def _settings(algorithm: Algorithm, chosen: xr.Dataset, record: Record) -> Settings:
+    """The chosen ones. A function is only named in the record, so it must be the default."""
+
+    def given(values: Mapping[str, Json]) -> dict[str, object]:
+        return {k: fixed(v) for k, v in values.items() if not isinstance(v, dict)}
+
+    hyper = given(record.fixed)
     for name, axis in record.swept.items():
         wanted = np.unique(chosen[name].values).tolist()
-        hyper[name] = {label: axis.values[axis.labels.index(label)] for label in wanted}
-    return hyper
+        values: dict[Any, Any] = {own: axis.values[axis.labels.index(own)] for own in wanted}
+        if isinstance(axis.values[0], dict):
+            return read_list(algorithm, {label: given(own) for label, own in values.items()})
+        hyper[name] = values
+    return read_settings(algorithm, hyper)
 
 
 def _options(runs: Runs, changes: dict[str, Any]) -> Options:
@@ -131,7 +168,9 @@ def _like(chosen: xr.Dataset, result: xr.Dataset) -> xr.Dataset:
     """The problems and settings of `result` that `chosen` has."""
     record = record_of(result)
     result = result.sel({k: chosen[k].values for k in record.problem_axes if k in chosen.coords})
-    return result.sel({name: chosen[name].reset_coords(drop=True) for name in record.swept})
+    result = result.sel({name: chosen[name].reset_coords(drop=True) for name in record.swept})
+    flagged = (name for name in ("on_edge", "all_diverged") if name in chosen.coords)
+    return result.assign_coords({name: chosen[name].variable for name in flagged})
 
 
 def _check_by_repeating(chosen: xr.Dataset, study: Study) -> None:

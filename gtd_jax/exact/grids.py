@@ -12,10 +12,9 @@ from gtd_jax.exact.analysis import Stability
 from gtd_jax.exact.moments import expected_errors
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import Problems, as_grid
-from gtd_jax.running.options import GivenParams
 from gtd_jax.running.probing import Findings
 from gtd_jax.sweeping.labels import grid_record
-from gtd_jax.sweeping.settings import read_settings
+from gtd_jax.sweeping.settings import Grid, read_settings
 
 _SQUARES = {"mspbe": "rmspbe", "msve": "rmsve"}
 
@@ -23,7 +22,7 @@ _SQUARES = {"mspbe": "rmspbe", "msve": "rmsve"}
 def sweep(
     algorithm: Algorithm,
     problem_or_grid: Problems,
-    hyper: GivenParams,
+    hyper: Grid,
     *,
     steps: int | None = None,
     metrics: str | Sequence[str] = ("mspbe",),
@@ -83,4 +82,8 @@ def sweep(
         variables[f"{metric}_final"] = xr.Variable(tuple(coords), curve[..., -1], attrs)
         variables[metric] = xr.Variable((*coords, "step"), curve, attrs)
     coords |= {"step": np.arange(1, steps + 1)} if metrics else {}
-    return xr.Dataset(variables, coords, grid_record(algorithm, grid, settings).attributes())
+    return xr.Dataset(
+        variables,
+        {**coords, **settings.coordinates},
+        grid_record(algorithm, grid, settings).attributes(),
+    )

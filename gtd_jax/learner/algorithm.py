@@ -37,6 +37,10 @@ def cached(make: Maker) -> Maker:
     return cast(Maker, ask)
 
 
+class DoesNotApply(ValueError):
+    """A sound algorithm and a sound problem that are not made for each other."""
+
+
 class LearnerState(Protocol):
     """Any pytree that keeps its value weights in `theta`."""
 

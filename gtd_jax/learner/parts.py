@@ -142,10 +142,7 @@ class Parts:
         else:
             t.check_single(state.theta)
         if state.pending:
-            whole = state.pending(state.theta, example=t)
-            state = whole._replace(
-                **{k: v for k in self.secondary if (v := getattr(state, k)) is not None}
-            )
+            state = state.completed(t)
         with flags.plain_arithmetic():
             new, batched = state, "replay" in self.stages
             for name in filter(self.stages.__contains__, _STAGES):

@@ -3,6 +3,7 @@
 import typing
 from typing import Any, NamedTuple
 
+from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.types import Weights
 
 _UNUSED = typing.cast(Weights, None)  # a rule reads only the weights that it has
@@ -36,3 +37,8 @@ class State(NamedTuple):
     replay: Any = None
     target: Any = None
     pending: Any = None
+
+    def completed(self, example: Transition) -> "State":
+        """With what `pending` still had to add. The weights that it has stay."""
+        whole = self.pending(self.theta, example=example)
+        return whole._replace(**{k: v for k in ("w", "v") if (v := getattr(self, k)) is not None})

@@ -1,7 +1,20 @@
 """Plots of results. Each function takes matplotlib axes, or makes its own, and returns them."""
 
 from gtd_jax.plot.curves import learning_curves, problem_axis, sensitivity
+from gtd_jax.plot.legends import legend
 from gtd_jax.plot.looks import look
 from gtd_jax.plot.maps import heat_map, stability_map
+from gtd_jax.plot.ranks import ranking
+from gtd_jax.plot.vectors import trajectories
 
-__all__ = ["heat_map", "learning_curves", "look", "problem_axis", "sensitivity", "stability_map"]
+__all__ = [
+    "heat_map",
+    "learning_curves",
+    "legend",
+    "look",
+    "problem_axis",
+    "ranking",
+    "sensitivity",
+    "stability_map",
+    "trajectories",
+]

@@ -1,6 +1,6 @@
 """Line plots: a mean over seeds with its 95% interval, a line per algorithm."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,8 +8,10 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from gtd_jax import stats
-from gtd_jax.plot import frames, looks, wording
+from gtd_jax.plot import frames, legends, looks, wording
 from gtd_jax.plot.frames import Panel
+from gtd_jax.results import naming
+from gtd_jax.results.record import SETTING
 
 Results: TypeAlias = xr.Dataset | Sequence[xr.Dataset] | Mapping[str, xr.Dataset]
 _DIVERGED = "diverged"
@@ -60,11 +62,15 @@ def sensitivity(
     which a run diverged. The other arguments are those of `learning_curves`.
     """
     named = _labelled(results)
-    having = [result[along] for _, result in named if along in result.dims]
+    having = [result[along] for _, result in named if along in _varied(result)]
     if not having:
         raise ValueError(f"no result has the axis {along!r}")
     span, lines = np.unique(np.concatenate(having)), []
     for label, result in named:
+        if along in _varied(result) and along not in result.dims:
+            frames.check_axes(stats.scores(result, metric), SETTING)
+            lines.append((label, result, _by_value(result, along, metric)))
+            continue
         keep = [along] if along in result.dims else []
         values = stats.scores(stats.best(result, metric, keep=keep, allow_diverged=True), metric)
         if not keep:
@@ -101,16 +107,23 @@ def problem_axis(
 
 
 def _labelled(results: Results) -> list[tuple[str, xr.Dataset]]:
-    pairs: list[tuple[str | None, xr.Dataset]]
-    if isinstance(results, xr.Dataset):
-        pairs = [(None, results)]
-    else:
-        pairs = [*results.items()] if isinstance(results, Mapping) else [(None, r) for r in results]
-    if not pairs:
-        raise ValueError("there are no results to plot")
+    pairs = naming.labelled(results)
     for _, result in pairs:
         stats.swept(result)
-    return [(result.attrs["label"] if name is None else name, result) for name, result in pairs]
+    return pairs
+
+
+def _varied(result: xr.Dataset) -> list[Hashable]:
+    return [*result.dims, *(k for k, own in result.coords.items() if own.dims == (SETTING,))]
+
+
+def _by_value(result: xr.Dataset, along: str, metric: str | None) -> xr.DataArray:
+    """From a list of settings, the scores of the best one at each value of a hyper-parameter."""
+    chosen = [
+        stats.best(alike, metric, allow_diverged=True)[SETTING].item()
+        for _, alike in result[[stats.scores(result, metric).name, "diverged"]].groupby(along)
+    ]
+    return stats.scores(result, metric).sel({SETTING: chosen}).swap_dims({SETTING: along})
 
 
 def _draw(
@@ -123,20 +136,20 @@ def _draw(
     lines = [(label, result, frames.check_axes(values, along)) for label, result, values in lines]
     ax, example = frames.axes_or_new(ax), lines[0][2]
     worst_is_low = example.attrs.get("better") == "higher"
-    styles = looks.distinct_looks([result for _, result, _ in lines])
-    for (label, _, values), style in zip(lines, styles, strict=True):
+    for label, result, values in lines:
+        style = looks.distinct_look(ax, wording.literal(label), result)
         values = values.sortby(along) if values[along].dtype.kind in "iuf" else values
         _line(ax, label, values, along, style, is_curve, worst_is_low)
 
     ax.set_xlabel(wording.axis_label(along))
     ax.set_ylabel(wording.metric_label(example))
-    if wording.is_error(example):
+    if naming.is_error(example):
         _fit_log_scale(ax, is_curve)
     else:
         _fit_linear_scale(ax)
     ax.grid(alpha=0.25, linewidth=0.5)
     if legend:
-        ax.legend(fontsize="small", handlelength=3.5)
+        legends.beside(ax)
     return ax
 
 
@@ -154,7 +167,7 @@ def _line(
     band = stats.interval(values) if values.sizes.get("seed", 1) > 1 else None
     y = values.values.ravel() if band is None else band.estimate.values
     failed = np.isinf(y)
-    note = f" ({_DIVERGED})" if failed.all() or (is_curve and failed.any()) else ""
+    note = looks.DIVERGED if failed.all() or (is_curve and failed.any()) else ""
     style = style | ({"marker": None} if is_curve else {"markersize": 3.5})
     ax.plot(
         x, np.where(failed, np.nan, y), label=wording.literal(label) + note, linewidth=1.5, **style

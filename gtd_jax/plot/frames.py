@@ -35,8 +35,8 @@ def plain_numbers(axis: Axis) -> None:
     axis.set_minor_formatter(FuncFormatter(minor))
 
 
-def axes_or_new(ax: Axes | None) -> Panel:
-    return cast(Panel, ax or plt.subplots(figsize=(5.5, 3.8), layout="constrained")[1])
+def axes_or_new(ax: Axes | None, size: tuple[float, float] = (6.6, 3.8)) -> Panel:
+    return cast(Panel, ax or plt.subplots(figsize=size, layout="constrained")[1])
 
 
 def check_axes(values: xr.DataArray, *shown: str) -> xr.DataArray:

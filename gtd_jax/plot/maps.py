@@ -13,6 +13,7 @@ from matplotlib.patches import Rectangle
 from gtd_jax import stats
 from gtd_jax.plot import frames, wording
 from gtd_jax.plot.frames import Panel
+from gtd_jax.results import naming
 
 _BOUNDARY_COLOUR = "#D55E00"
 
@@ -35,7 +36,7 @@ def heat_map(
     ax, failed = _grid(ax, cells, x, y), np.isinf(cells.values)
     finite, higher = cells.values[~failed], values.attrs.get("better") == "higher"
     norm, clipped = Normalize(), False
-    if wording.is_error(values) and finite.size and finite.min() > 0:
+    if naming.is_error(values) and finite.size and finite.min() > 0:
         # Settings on the brink of divergence would take up the whole scale.
         norm = LogNorm(finite.min(), min(finite.max(), 10 * np.median(finite)))
         clipped = finite.max() > 10 * np.median(finite)

@@ -52,9 +52,9 @@ def threefry(key: Words, a: Words, b: Words) -> tuple[Words, Words]:
     return a, b
 
 
-def seed_keys(seeds: np.ndarray) -> np.ndarray:
-    """The data of `jax.random.key(seed)` for every seed, [seeds, 2], with nothing to compile."""
-    return np.stack([np.zeros_like(seeds), seeds], axis=-1).astype(np.uint32)
+def seed_keys(seeds: np.ndarray, stage: int = 0) -> np.ndarray:
+    """The data of `jax.random.key(seed + stage · 2³²)` for every seed, with nothing to compile."""
+    return np.stack([np.full_like(seeds, stage), seeds], axis=-1).astype(np.uint32)
 
 
 def as_key(words: Words) -> Key:

@@ -15,6 +15,7 @@ def differences(
     """In words, how they do not, leaving out what is `across`. They have the same axes."""
     one_length = "steps" not in across and not {"step", "episode"} & set(a.coords) & set(b.coords)
     found = ours.differences(theirs, "length") if one_length else []
+    found += [] if across else ours.differences(theirs, "origin")
     numbers = problem_numbers(ours, a), problem_numbers(theirs, b)
     shared = {name: a.sizes[name] for own in numbers for name in own.dims[:-1]}
     rows = (

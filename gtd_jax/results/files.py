@@ -18,3 +18,12 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def as_folder(checkpoint: str | os.PathLike[str]) -> Path:
+    """The folder of a checkpoint, which is made if need be."""
+    folder = Path(checkpoint).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"checkpoint={str(checkpoint)!r} is a file, but must be a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -9,8 +9,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
 Label: TypeAlias = str | int | float
 Better: TypeAlias = Literal["lower", "higher"]
-Topic: TypeAlias = Literal["name", "code", "problems", "fixed", "swept", "length", "measurement"]
+Topic: TypeAlias = Literal[
+    "name", "code", "problems", "fixed", "swept", "length", "origin", "measurement"
+]
 
+SETTING = "setting"
 MEAN_POINTS = 100  # those of a default curve, with the start, which a mean leaves out
 _FORMAT_1_METRICS = ("rmspbe", "rmsve", "rmsbe", "neu", "value", "episode_return", "episode_length")
 
@@ -69,6 +72,13 @@ class Axis(NamedTuple):
     values: list[Json]
 
 
+class Past(NamedTuple):
+    """What runs went on from: each earlier stage in words, and where their curves begin."""
+
+    stages: Sequence[str] = ()
+    elapsed: int = 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Runs:
     """How the runs of a sweep went. An exact result has none.
@@ -81,6 +91,7 @@ class Runs:
         precision: "float32" or "float64".
         metrics: By name.
         code: Fingerprints of the algorithm's functions, by what a difference is called.
+        past: What they went on from.
     """
 
     unit: Literal["step", "episode"]
@@ -90,6 +101,7 @@ class Runs:
     precision: str
     metrics: Mapping[str, MetricRecord]
     code: Mapping[str, str]
+    past: Past
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,6 +165,7 @@ class Record:
                 "metric_definitions": [vars(metric) for metric in runs.metrics.values()],
                 "fingerprints": runs.code,
             }
+            structured |= {"past": runs.past._asdict()} if runs.past.stages else {}
         return plain | {name: json.dumps(value) for name, value in structured.items()}
 
     @classmethod
@@ -180,6 +193,12 @@ class Record:
     def defines_metrics(self) -> bool:
         """Format 1 only names them."""
         return self.built_in is not None
+
+    @property
+    def listed(self) -> list[str]:
+        """The hyper-parameters that a list of settings gave. They lie along the axis `setting`."""
+        entries = self.swept[SETTING].values if SETTING in self.swept else []
+        return list(dict.fromkeys(k for own in entries if isinstance(own, Mapping) for k in own))
 
     def code_compares_with(self, other: "Record") -> bool:
         """Whether equal functions are sure to have equal fingerprints in the two."""
@@ -235,6 +254,7 @@ class Record:
         if runs := self.runs:
             metrics = runs.metrics.items()
             facts["length"] = {f"{runs.unit}s": runs.length}
+            facts["origin"] = {"what they went on from": list(runs.past.stages)}
             facts["measurement"] = {
                 "curve_points": runs.curve_points,
                 "precision": runs.precision,
@@ -281,7 +301,8 @@ def _read_runs(attrs: Mapping[str, Any], problems: int) -> Runs:
         metrics = [_format_1_metric(name, counted) for name in names]
     errors_at = attrs.get("errors_at_argument", attrs["errors_at"])
     by_name, code = dict(zip(names, metrics, strict=True)), json.loads(attrs["fingerprints"])
-    return Runs(unit, length, points, errors_at, attrs["precision"], by_name, code)
+    past = Past(**json.loads(attrs.get("past", "{}")))
+    return Runs(unit, length, points, errors_at, attrs["precision"], by_name, code, past)
 
 
 def _format_1_metric(name: str, mean_points: list[int]) -> MetricRecord:

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
 
 from gtd_jax.agents import Agent
-from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.algorithm import Algorithm, DoesNotApply, LearnerState
 from gtd_jax.learner.horde import Horde, gated, horde
 from gtd_jax.learner.state import State
 from gtd_jax.problems.acting import Interactive
@@ -18,7 +19,7 @@ from gtd_jax.running.measures import Measure, Moment
 from gtd_jax.running.options import Options, Setting
 from gtd_jax.running.probing import Findings, probe
 from gtd_jax.tracing.fingerprints import fingerprint
-from gtd_jax.tracing.types import Array, Flag, Weights
+from gtd_jax.tracing.types import Array, Flag
 
 
 def read_problem(problem: object) -> Problem:
@@ -41,16 +42,18 @@ def fit(algorithm: Algorithm, setting: Setting, problem: Problem) -> Findings:
     """Adapt an algorithm to a problem's structure."""
     refusal = f"{algorithm.name} does not apply to {problem.name}"
     if algorithm.values not in ("both", problem.values):
-        raise ValueError(
+        raise DoesNotApply(
             f"{refusal}: it learns {algorithm.values} values, "
             f"and the problem's features are for {problem.values} values"
         )
     if isinstance(algorithm, Agent):
         if problem.predictions or not isinstance(problem, Interactive):
-            raise ValueError(f"{refusal}: an agent needs an environment with one reward to act in")
+            raise DoesNotApply(
+                f"{refusal}: an agent needs an environment with one reward to act in"
+            )
     elif isinstance(algorithm, Horde):
         if not problem.predictions:
-            raise ValueError(f"{refusal}: a horde needs a problem with many predictions")
+            raise DoesNotApply(f"{refusal}: a horde needs a problem with many predictions")
     elif problem.predictions:
         algorithm = horde(algorithm)
     elif getattr(problem, "active", None) is not None:
@@ -63,15 +66,15 @@ def check_meaning(findings: Findings, problem: Problem) -> None:
     algorithm = findings.job.algorithm
     refusal = f"{algorithm.name} does not apply to {problem.name}"
     if problem.endless and not findings.job.closed_loop:
-        raise ValueError(f"{refusal}: {problem.endless}")
+        raise DoesNotApply(f"{refusal}: {problem.endless}")
     if _holds(problem.off_policy) and not (findings.reads_policy or algorithm.ignores_policy):
-        raise ValueError(
+        raise DoesNotApply(
             f"{refusal}, which is off-policy: its update reads none of rho, target_prob and "
             "behaviour_prob, so it would learn the behaviour's values. If that is intended, "
             "build it with ignores_policy=True"
         )
     if _holds(problem.varied_interest) and not findings.reads_interest:
-        raise ValueError(f"{refusal}: it would ignore the problem's interest, which gtd.etd uses")
+        raise DoesNotApply(f"{refusal}: it would ignore the problem's interest, which gtd.etd uses")
 
 
 def _holds(fact: Flag) -> bool:
@@ -88,8 +91,25 @@ def make_job(findings: Findings, problem: Problem, options: Options) -> Job:
             f"{problem.name} may never end. Pass steps, or give the problem a time_limit"
         )
 
-    def take(measure: Measure, problem: Problem, theta: Weights) -> Array:
-        return measure.take(Moment(problem, job.algorithm, State(theta), None, None))
+    def take(measure: Measure, problem: Problem, state: LearnerState, step: Array) -> Array:
+        return measure.take(Moment(problem, job.algorithm, state, None, None, step))
+
+    def traced(measure: Measure) -> Measure:
+        """With its shape, and the fingerprint of the caller's function."""
+        # A function of θ alone must have one fingerprint for every learner.
+        state = findings.state if measure.of_state else State(findings.state.theta)
+        own = (
+            functools.partial(take, measure),
+            findings.problem,
+            state,
+            jax.ShapeDtypeStruct((), jnp.int32),
+        )
+        if len(shape := jax.eval_shape(*own).shape) > 1:
+            raise ValueError(
+                f"the metric {measure.name!r} must return a scalar or a vector, got shape {shape}"
+            )
+        code = "" if measure.built_in else fingerprint(*own)
+        return dataclasses.replace(measure, shape=shape, code=code)
 
     def completed(measure: Measure) -> Measure:
         if measure.of_episodes and not job.closed_loop:
@@ -99,12 +119,9 @@ def make_job(findings: Findings, problem: Problem, options: Options) -> Job:
             )
         costly = measure.is_costly(problem, findings.state.theta)
         sparing = costly if options.errors_at == "auto" else options.errors_at == "curve_points"
-        code = ""
-        if not measure.built_in:
-            code = fingerprint(
-                functools.partial(take, measure), findings.problem, findings.state.theta
-            )
-        return dataclasses.replace(measure, sparing=sparing, code=code)
+        if measure.built_in in ("", "weights"):
+            measure = traced(measure)
+        return dataclasses.replace(measure, sparing=sparing)
 
     default = ("episode_return", "episode_length") if job.closed_loop else problem.default_metrics
     chosen = measures.resolve(default if options.metrics is None else options.metrics)

@@ -1,6 +1,7 @@
 """The static description of a run, and its schedule."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import NamedTuple, cast
 
@@ -57,6 +58,7 @@ class Job:
         measures: What is reported.
         by_episode: The schedule counts episodes.
         curves: Keep the curves.
+        ages: Count the steps that the learner has behind it, which may include earlier runs'.
     """
 
     algorithm: Algorithm
@@ -68,6 +70,7 @@ class Job:
     measures: tuple[Measure, ...] = ()
     by_episode: bool = False
     curves: bool = False
+    ages: bool = False
 
     @property
     def closed_loop(self) -> bool:
@@ -77,6 +80,11 @@ class Job:
     def first_point(self) -> int:
         """Where curves begin: at the start, unless a measure has no value there."""
         return int(any(measure.of_episodes for measure in self.measures))
+
+    @property
+    def entries(self) -> int:
+        """How many numbers the measures give together."""
+        return sum(math.prod(measure.shape) for measure in self.measures)
 
     def params(self, hyper: Numeric) -> Params:
         """The algorithm's params, from the numeric ones and the constants."""

@@ -18,6 +18,7 @@ from gtd_jax.running.divergence import Watch
 from gtd_jax.running.episodes import Episodes
 from gtd_jax.running.job import Job, Numeric, Schedule
 from gtd_jax.running.measures import Moment
+from gtd_jax.running.origin import Origin
 from gtd_jax.running.tallies import Tally, scored
 from gtd_jax.tracing.dtypes import cast, dtypes_of, is_float, with_raw_keys, with_typed_keys
 from gtd_jax.tracing.types import Array, Flag, Tree, Words
@@ -41,6 +42,7 @@ class Carry(NamedTuple):
     learner: LearnerState
     tally: Tally
     watch: Watch
+    age: Array | None  # the steps behind the learner, if the job counts them
 
 
 class Summary(NamedTuple):
@@ -54,20 +56,34 @@ class Summary(NamedTuple):
     unsound: Array | None = None
 
 
-def begin(job: Job, problem: Problem, hyper: Numeric, schedule: Schedule, words: Words) -> Carry:
+def begin(
+    job: Job,
+    problem: Problem,
+    hyper: Numeric,
+    schedule: Schedule,
+    words: Words,
+    origin: Origin | None = None,
+) -> Carry:
     """The carry before the first step. `words` are the random words of step 0."""
     example = job.example(problem, words)
     learner = cast(job.init(hyper, problem.initial_weights, words, example), job.dtypes)
+    if origin:
+        learner = origin.learner_in_place_of(learner, job.algorithm.memory)
+        learner = cast(with_typed_keys(learner), job.dtypes)
+    age = jnp.asarray(origin.age if origin else 0, jnp.int32)
     episodes = Episodes.none() if job.closed_loop else None
     position = job.first_position(problem, words)
-    now = Moment(problem, job.algorithm, learner, position, episodes)
+    now = Moment(problem, job.algorithm, learner, position, episodes, age)
     tally = Tally.start(job.measures, now, len(schedule.marks) if job.curves else None)
     if example is not None and problem.for_networks:  # their values start at about 1 in any units
         first = jnp.abs(job.predict(learner, example.phi)).max(initial=1)
     else:
         first = jnp.einsum("...i,...i->...", problem.start_features(position), learner.theta)
     watch = Watch.start(problem, first)
-    carry = with_raw_keys(Carry(Stream(position, episodes, jnp.int32(0)), learner, tally, watch))
+    if origin:
+        watch = watch._replace(excess=jnp.where(origin.diverged, jnp.inf, watch.excess))
+    stream = Stream(position, episodes, jnp.int32(0))
+    carry = with_raw_keys(Carry(stream, learner, tally, watch, age if job.ages else None))
     # A weakly typed leaf would make the same carry compile anew once it has been saved.
     return cast(carry, dtypes_of(carry))
 
@@ -93,9 +109,10 @@ def advance(
     steady = [i for i, measure in enumerate(job.measures) if not measure.sparing]
 
     def step(index: Index, carry: Carry, slot: Array) -> tuple[Carry, Array]:
-        (position, episodes, episodes_done), old, tally, watch = with_typed_keys(carry)
+        (position, episodes, episodes_done), old, tally, watch, age = with_typed_keys(carry)
         words = lax.dynamic_index_in_dim(block, index, 1, False, allow_negative_indices=False)
-        present = job.scheduled(hyper, steps_done + index)
+        behind = steps_done + index if age is None else age
+        present = job.scheduled(hyper, behind)
         position, t, ended = job.experience(problem, present, old, words, position)
         learner = cast(job.update(present, old, t), job.dtypes)
 
@@ -115,12 +132,13 @@ def advance(
         if job.closed_loop or job.algorithm.ignores_policy or not problem.vetted:
             watch = watch.raised_by(t, weighted=not job.algorithm.ignores_policy)
         watch = watch.after(t, _watched(job, old, learner, t), live)
-        now = Moment(problem, job.algorithm, learner, position, episodes)
+        now = Moment(problem, job.algorithm, learner, position, episodes, behind + 1)
         tally = tally.add(job.measures, steady, now, due)
         if schedule.counted is not None:
             tally = tally.add(job.measures, sparing, now, at_mark, pick(schedule.counted, slot))
         tally = tally.write_curves(job.measures, slot, watch.diverged)
-        carry = Carry(Stream(position, episodes, episodes_done), learner, tally, watch)
+        age = None if age is None else age + jnp.asarray(live, jnp.int32)
+        carry = Carry(Stream(position, episodes, episodes_done), learner, tally, watch, age)
         return with_raw_keys(carry), slot + at_mark.astype(jnp.int32)
 
     elapsed = carry.stream.episodes_done if job.by_episode else steps_done
@@ -157,14 +175,19 @@ def finish(job: Job, schedule: Schedule, carry: Carry) -> Summary:
         summary.mean[name] = scored(measure, total / taken, diverged)
         summary.final[name] = scored(measure, latest, diverged)
         if job.curves:
-            curve = jnp.append(carry.tally.curves[number][:-2], summary.final[name])
+            curve = jnp.concatenate([carry.tally.curves[number][:-2], summary.final[name][None]])
             curve = curve if schedule.shown is None else curve[schedule.shown]
             summary.curve[name] = scored(measure, curve, False)
     return summary
 
 
 def whole_run(
-    job: Job, problem: Problem, hyper: Numeric, schedule: Schedule, key: Words
+    job: Job,
+    problem: Problem,
+    hyper: Numeric,
+    schedule: Schedule,
+    key: Words,
+    origin: Origin | None,
 ) -> Summary:
     """From the start to the end of a schedule whose length is a Python int."""
     width = problem.noise_width
@@ -173,7 +196,7 @@ def whole_run(
         block = noise(key, steps_done + 1, count, width)
         return advance(job, problem, hyper, schedule, carry, block, steps_done, count)
 
-    carry = begin(job, problem, hyper, schedule, noise(key, 0, 1, width)[:, 0])
+    carry = begin(job, problem, hyper, schedule, noise(key, 0, 1, width)[:, 0], origin)
     if job.by_episode:
         carry = lax.while_loop(
             lambda state: state[1].stream.episodes_done < schedule.length,

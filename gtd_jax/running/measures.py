@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from gtd_jax import metrics
 from gtd_jax.checks import inputs
@@ -15,11 +16,12 @@ from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.learner.network import Input
 from gtd_jax.problems.finite.mdp import FiniteProblem
 from gtd_jax.problems.problem import Problem
+from gtd_jax.problems.sampling import Index
 from gtd_jax.results.record import Better
 from gtd_jax.running.episodes import Episodes
 from gtd_jax.tracing.closures import detached
 from gtd_jax.tracing.differentiation import root
-from gtd_jax.tracing.types import Array, Tree
+from gtd_jax.tracing.types import Array, Scalar, Tree
 
 # An error whose matrix has more entries than this would dwarf the update that it follows.
 _COSTLY = 2**15
@@ -37,6 +39,7 @@ class Moment(NamedTuple):
     state: LearnerState
     position: Tree
     episodes: Episodes | None
+    step: Index
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +48,13 @@ class Measure:
 
     Attributes:
         name: Its name in results.
-        take: `Moment -> scalar`.
+        take: `Moment -> scalar or vector`.
         better: Its direction, if it has one.
         built_in: Its name in the library; empty for the caller's own function.
         of_episodes: It describes an agent's episodes, and so has no value at the start.
         sparing: It is taken only at the marks of the schedule.
         code: The fingerprint of the caller's function.
+        shape: Of its value.
     """
 
     name: str
@@ -60,6 +64,11 @@ class Measure:
     of_episodes: bool = False
     sparing: bool = False
     code: str = ""
+    shape: tuple[int, ...] = ()
+
+    @property
+    def of_state(self) -> bool:
+        return isinstance(self.take, _OfState)
 
     @property
     def worst(self) -> float:
@@ -70,7 +79,7 @@ class Measure:
         """Whether taking it after every update would cost far more than learning."""
         if self.built_in in _ERRORS:
             problem.require(self.built_in)
-        if problem.for_networks and self.built_in and not self.of_episodes:
+        if problem.for_networks and self.built_in in (*_ERRORS, "value"):
             if not isinstance(problem, FiniteProblem):
                 return True
             weights = sum(leaf.size for leaf in jax.tree.leaves(theta))
@@ -80,18 +89,26 @@ class Measure:
 
 @dataclasses.dataclass(frozen=True)
 class _OfWeights:
-    name: str
-    function: metrics.Function
+    function: Callable[..., Scalar]
 
     def __call__(self, now: Moment) -> Array:
         if now.problem.for_networks and self.function in _ERRORS.values():
             return _network_error(self.function.__name__, now)
         value = detached(lambda: jnp.asarray(self.function(now.problem, now.state.theta), float))
-        if value.shape not in ((), (now.problem.predictions,)):
-            raise ValueError(
-                f"the metric {self.name!r} must return a scalar, got shape {value.shape}"
-            )
-        return value.mean() if value.shape else value
+        return value.mean() if value.shape == (now.problem.predictions,) else value
+
+
+@dataclasses.dataclass(frozen=True)
+class _OfState:
+    function: Callable[..., Scalar]
+
+    def __call__(self, now: Moment) -> Array:
+        step = jnp.asarray(now.step, jnp.int32)
+        return detached(lambda: jnp.asarray(self.function(now.problem, now.state, step), float))
+
+
+def _weights(now: Moment) -> Array:
+    return jnp.asarray(ravel_pytree(now.state.theta)[0], float)
 
 
 def _network_error(metric: str, now: Moment) -> Array:
@@ -122,8 +139,9 @@ _ERRORS = {own.__name__: own for own in (metrics.rmspbe, metrics.rmsve, metrics.
 BUILT_IN = {
     measure.name: measure
     for measure in [
-        *(Measure(name, _OfWeights(name, own), "lower", name) for name, own in _ERRORS.items()),
+        *(Measure(name, _OfWeights(own), "lower", name) for name, own in _ERRORS.items()),
         Measure("value", _start_value, built_in="value"),
+        Measure("weights", _weights, built_in="weights"),
         _of_episodes("episode_return", 0, "higher"),
         _of_episodes("episode_length", 1, None),  # short is good in a maze, and bad for a pole
     ]
@@ -131,7 +149,7 @@ BUILT_IN = {
 
 
 def resolve(requested: Metrics) -> tuple[Measure, ...]:
-    """Measures from names, `(problem, theta) -> scalar` functions, or a dict that names those."""
+    """Measures from names, functions and `Metric`s, or a dict that names those."""
     if isinstance(requested, str | metrics.Metric) or callable(requested):
         requested = [requested]
     if isinstance(requested, Mapping):
@@ -146,12 +164,14 @@ def resolve(requested: Metrics) -> tuple[Measure, ...]:
     return tuple(found)
 
 
-def _resolve(metric: OneMetric, name: str) -> Measure:
+def _resolve(metric: str | Callable[..., Scalar] | metrics.Metric, name: str) -> Measure:
     if isinstance(metric, metrics.Metric):
-        return dataclasses.replace(_resolve(metric.function, name), better=metric.better)
+        plain = _resolve(metric.function, name)
+        if metric.of_state and callable(metric.function):
+            plain = dataclasses.replace(plain, take=_OfState(metric.function))
+        return dataclasses.replace(plain, better=metric.better or plain.better)
     if callable(metric) and metric not in _ERRORS.values():
         own = getattr(getattr(metric, "func", metric), "__name__", "metric")
-        name = name or own.replace("<lambda>", "metric")
-        return Measure(name, _OfWeights(name, metric))
+        return Measure(name or own.replace("<lambda>", "metric"), _OfWeights(metric))
     measure = inputs.one_of("metric", metric.__name__ if callable(metric) else metric, BUILT_IN)
     return dataclasses.replace(measure, name=name or measure.name)

@@ -89,9 +89,12 @@ class Options:
             return self.length + 1
         return min(self.length + 1, inputs.count("curve_points", self.curve_points, least=0))
 
-    def check_fits(self, runs: int, state_bytes: int = 0) -> None:
-        """Refuse a result of so many runs, each keeping so much state, that could not be held."""
-        metrics = 2 if self.metrics is None else len(measures.resolve(self.metrics))
+    def check_fits(self, runs: int, state_bytes: int = 0, entries: int = 0) -> None:
+        """Refuse a result of so many runs, each keeping so much state, that could not be held.
+
+        `entries` is how many numbers the metrics give together, once that is known.
+        """
+        metrics = entries or (2 if self.metrics is None else len(measures.resolve(self.metrics)))
         fits_memory(
             runs * ((8 if flags.x64() else 4) * metrics * (self.points + 2) + state_bytes),
             f"the result, of {runs:,} runs with curve_points={self.curve_points!r},",

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gtd_jax.checks.machine import fits_memory
-from gtd_jax.learner.algorithm import LearnerState
+from gtd_jax.learner.algorithm import DoesNotApply, LearnerState
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.problems.acting import Interactive
 from gtd_jax.problems.problem import Problem
@@ -169,7 +169,7 @@ def _blame_absent_fields(
     except Exception:
         return
     needed = [name for name in absent if _reads(job, hyper, state, t.replace(**absent), [name])]
-    raise ValueError(
+    raise DoesNotApply(
         f"{job.algorithm.name} does not apply to this problem: it needs "
         f"Transition.{' and '.join(needed)}, which the problem does not provide"
     ) from error

@@ -1,5 +1,6 @@
 """One run, as a pure function."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -9,11 +10,11 @@ from jax import lax
 
 from gtd_jax.checks import inputs
 from gtd_jax.checks.machine import fits_memory
-from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import key_words, noise
-from gtd_jax.running import fitting, loop
+from gtd_jax.running import fitting, loop, origin
 from gtd_jax.running.divergence import refuse_unsound
 from gtd_jax.running.job import Job, Numeric, Schedule
 from gtd_jax.running.measures import Metrics
@@ -54,11 +55,14 @@ def run(
     metrics: Metrics | None = None,
     curve_points: CurvePoints = "all",
     errors_at: ErrorsAt = "auto",
+    state: LearnerState | None = None,
+    steps_done: int = 0,
 ) -> Run:
     """Run an algorithm on a problem. Pure: it works under `jit`, `vmap` and `grad`.
 
     Seed s of a sweep is this function with `jax.random.key(s)`. The keywords are those of `sweep`,
-    but curves leave out the value before the first step.
+    but curves leave out the value before the first step. To go on from an earlier run, on this
+    problem or another, pass its `state` and a new key.
 
     Examples:
         >>> import gtd_jax as gtd, jax
@@ -73,9 +77,13 @@ def run(
     findings = fitting.fit(algorithm, setting, problem)
     fitting.check_meaning(findings, problem)
     job = fitting.make_job(findings, problem, options)
-    schedule = options.schedule(job)
+    options.check_fits(runs=1, entries=job.entries)
+    start, age = None, origin.read_age(state, steps_done)
+    if state is not None:
+        start = origin.single(state, age, findings.state, findings.transition)
+        job = dataclasses.replace(job, ages=True)
     summary = summarised_run(
-        job, options.length, schedule, problem, setting.numeric, key_words(key)
+        job, options.length, options.schedule(job), problem, setting.numeric, key_words(key), start
     )
     refuse_unsound(summary.unsound)
     curves = {name: curve[1:] for name, curve in summary.curve.items()}
@@ -84,12 +92,18 @@ def run(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def summarised_run(
-    job: Job, length: int, schedule: Schedule, problem: Problem, hyper: Numeric, key: Words
+    job: Job,
+    length: int,
+    schedule: Schedule,
+    problem: Problem,
+    hyper: Numeric,
+    key: Words,
+    start: origin.Origin | None = None,
 ) -> loop.Summary:
     """A checked job from start to finish."""
 
     def whole() -> loop.Summary:
-        return loop.whole_run(job, problem, hyper, schedule._replace(length=length), key)
+        return loop.whole_run(job, problem, hyper, schedule._replace(length=length), key, start)
 
     if flags.eager():
         with flags.quiet_overflow():

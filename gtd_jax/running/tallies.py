@@ -28,8 +28,8 @@ class Tally(NamedTuple):
     def start(cls, measures: Sequence[Measure], now: Moment, marks: int | None) -> "Tally":
         """Before any step, with room for curves of so many further points."""
         first = [_without_nan(measure, measure.take(now)) for measure in measures]
-        curves = [] if marks is None else [jnp.full(marks + 2, value) for value in first]
-        return cls([Reading(value, Sum.zero()) for value in first], curves)
+        curves = [] if marks is None else [jnp.full((marks + 2, *own.shape), own) for own in first]
+        return cls([Reading(value, Sum.zero(*value.shape)) for value in first], curves)
 
     def add(
         self,
@@ -71,7 +71,8 @@ class Tally(NamedTuple):
 def _read(measure: Measure, old: Reading, now: Moment, counts: Flag) -> Reading:
     value = measure.take(now)
     total = old.sum.plus(value if counts is True else jnp.where(counts, value, 0))
-    if not measure.built_in:  # an infinite score is no divergence, and must not turn into NaN
+    # An infinite score is no divergence, and must not turn into NaN.
+    if measure.shape or not measure.built_in:
         total = total._replace(excess=jnp.where(jnp.isfinite(total.excess), total.excess, 0))
     return Reading(value, total)
 

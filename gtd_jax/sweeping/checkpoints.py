@@ -17,15 +17,15 @@ from typing import Any, TypedDict
 import filelock
 import numpy as np
 
-from gtd_jax.results.files import replacing
+from gtd_jax.results.files import as_folder, replacing
 from gtd_jax.results.record import Json, Record, Topic, named_differences
 from gtd_jax.running.loop import Summary
 from gtd_jax.sweeping.legs import Progress
 from gtd_jax.sweeping.planning import Plan
 
 FORMAT = 2
-_BY_METRIC = ("mean", "final", "curve")
-_PER_RUN = ("diverged", "state", "unsound")
+_BY_NAME = ("mean", "final", "curve", "state")
+_PER_RUN = ("diverged", "unsound")
 
 
 class Manifest(TypedDict):
@@ -52,7 +52,7 @@ class Checkpoint:
         arrays: dict[str, np.ndarray] = {"steps": progress.steps, "share": progress.share}
         arrays |= {f"carry {i}": leaf for i, leaf in enumerate(progress.carry or [])}
         if summary := progress.summary:
-            for kind in _BY_METRIC:  # a metric's name may hold what an archive's cannot
+            for kind in _BY_NAME:  # a metric's name may hold what an archive's cannot
                 arrays |= {
                     f"{kind} {k.encode().hex()}": v for k, v in getattr(summary, kind).items()
                 }
@@ -76,10 +76,10 @@ class Checkpoint:
         progress = Progress(int(arrays["steps"]), float(arrays["share"]))
         if "diverged" not in arrays:
             return progress._replace(carry=list(part("carry").values()))
-        by_metric = [
-            {bytes.fromhex(k).decode(): v for k, v in part(kind).items()} for kind in _BY_METRIC
-        ]
-        summary = Summary._make([*by_metric, *map(arrays.get, _PER_RUN)])
+        fields: dict[str, Any] = {kind: arrays.get(kind) for kind in _PER_RUN}
+        for kind in _BY_NAME:
+            fields[kind] = {bytes.fromhex(k).decode(): v for k, v in part(kind).items()}
+        summary = Summary(**fields)
         return progress._replace(summary=summary)
 
 
@@ -91,10 +91,7 @@ def open_checkpoint(
 
     `more` is what decides the numbers besides the record, by what a difference is called.
     """
-    folder = Path(path).expanduser()
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"checkpoint={str(path)!r} is a file, but must be a folder")
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = as_folder(path)
     lock = filelock.FileLock(folder / "lock", timeout=0)  # the system frees it if the process dies
     try:
         lock.acquire()
@@ -139,6 +136,6 @@ def _differences(stored: Manifest, wanted: Manifest) -> list[str]:
     """A function may be renamed, so the algorithm's name is no difference."""
     if (old := stored["sweep"]["checkpoint format"]) != FORMAT:
         return [f"checkpoint format (was {old}, is {FORMAT})"]
-    topics: list[Topic] = ["code", "problems", "fixed", "swept", "length", "measurement"]
+    topics: list[Topic] = ["code", "problems", "fixed", "swept", "length", "origin", "measurement"]
     found = Record.read(stored["record"]).differences(Record.read(wanted["record"]), *topics)
     return found + named_differences(stored["sweep"], wanted["sweep"])

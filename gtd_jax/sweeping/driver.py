@@ -12,7 +12,6 @@ import jax
 import numpy as np
 
 from gtd_jax.problems.problem import Problem
-from gtd_jax.problems.sampling import seed_keys
 from gtd_jax.running.divergence import refuse_unsound
 from gtd_jax.running.loop import Summary
 from gtd_jax.sweeping.checkpoints import Checkpoint
@@ -46,7 +45,7 @@ def _padded(part: range, length: int) -> np.ndarray:
 
 
 def _legs(study: Study, group: Group, plan: Plan) -> Iterator[tuple[Block, Leg]]:
-    layout, keys = plan.layout(group, study.weights), seed_keys(study.seeds)
+    layout, keys = plan.layout(group, study.keeps), study.keys
     schedule = group.schedule._replace(length=np.int32(group.schedule.length))
 
     @functools.lru_cache(maxsize=1)
@@ -54,12 +53,13 @@ def _legs(study: Study, group: Group, plan: Plan) -> Iterator[tuple[Block, Leg]]
         return stack([group.problems[i] for i in _padded(part, plan.shape[group.per_seed])])
 
     for block in plan.blocks(group.sizes):
-        hyper = {
-            k: v[_padded(block.settings, plan.shape[2])] for k, v in group.settings.numeric.items()
-        }
+        cells, seeds, settings = map(_padded, block, plan.shape)
+        hyper = {name: own[settings] for name, own in group.settings.numeric.items()}
         tile = Tile(problems(block.seeds if group.per_seed else block.problems), hyper, schedule)
-        own_keys = keys[_padded(block.seeds, plan.shape[1])]
-        yield block, Leg(layout, plan, flags.current(), tile, own_keys)
+        if study.start:
+            places = np.take(group.cells, cells), seeds, group.settings.numbers[settings]
+            tile = tile._replace(origin=study.start.at(*places, study.settings.count))
+        yield block, Leg(layout, plan, flags.current(), tile, keys[seeds])
 
 
 def drive(

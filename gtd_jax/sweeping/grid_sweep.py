@@ -1,35 +1,77 @@
 """`gtd.sweep`."""
 
 import contextlib
-import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
+from typing import TypeAlias, TypedDict, Unpack, overload
 
 import jax
 import numpy as np
 import xarray as xr
 
-from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.problems.grid import Problems, as_grid
 from gtd_jax.results.record import Json
 from gtd_jax.running.measures import Metrics
-from gtd_jax.running.options import CurvePoints, ErrorsAt, GivenParams, Options
-from gtd_jax.sweeping import labels, planning
+from gtd_jax.running.options import CurvePoints, ErrorsAt, Options
+from gtd_jax.running.origin import read_age
+from gtd_jax.sweeping import labels, planning, several
 from gtd_jax.sweeping.checkpoints import open_checkpoint
 from gtd_jax.sweeping.driver import drive
-from gtd_jax.sweeping.settings import Seeds, read_seeds, read_settings
-from gtd_jax.sweeping.study import Study
+from gtd_jax.sweeping.settings import Grid, Seeds, read_seeds, read_settings
+from gtd_jax.sweeping.several import Algorithms, Folder
+from gtd_jax.sweeping.study import Keeps, Study
 from gtd_jax.sweeping.workers import open_workers
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.fingerprints import digest
 
+Earlier: TypeAlias = LearnerState | xr.Dataset | Mapping[str, LearnerState | xr.Dataset] | None
 
-@flags.with_plain_arithmetic
+
+class Keywords(TypedDict, total=False):
+    """Those of `sweep`, but for the seeds."""
+
+    steps: int | None
+    episodes: int | None
+    metrics: Metrics | None
+    curve_points: CurvePoints
+    errors_at: ErrorsAt
+    weights: bool
+    keep_state: bool
+    state: Earlier
+    steps_done: int
+    progress: bool
+    checkpoint: Folder
+    executor: Executor | None
+
+
+@overload
 def sweep(
     algorithm: Algorithm,
     problem_or_grid: Problems,
-    hyper: GivenParams,
+    hyper: Grid,
+    *,
+    seeds: Seeds,
+    **keywords: Unpack[Keywords],
+) -> xr.Dataset: ...
+
+
+@overload
+def sweep(
+    algorithm: Algorithms,
+    problem_or_grid: Problems,
+    hyper: Grid,
+    *,
+    seeds: Seeds,
+    **keywords: Unpack[Keywords],
+) -> dict[str, xr.Dataset]: ...
+
+
+def sweep(
+    algorithm: Algorithm | Algorithms,
+    problem_or_grid: Problems,
+    hyper: Grid,
     *,
     seeds: Seeds,
     steps: int | None = None,
@@ -38,26 +80,35 @@ def sweep(
     curve_points: CurvePoints = 100,
     errors_at: ErrorsAt = "auto",
     weights: bool = False,
+    keep_state: bool = False,
+    state: Earlier = None,
+    steps_done: int = 0,
     progress: bool = True,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: Folder = None,
     executor: Executor | None = None,
-) -> xr.Dataset:
+) -> xr.Dataset | dict[str, xr.Dataset]:
     """Run an algorithm on every problem, setting and seed.
 
     Args:
-        algorithm: Built in, composed, your own, or an agent.
+        algorithm: Built in, composed, your own, or an agent. A list or a dict of them gives a dict
+            of results by name, and each ignores the hyper-parameters that it lacks.
         problem_or_grid: A problem, a family, a dict of named ones, or a `problem_grid`.
         hyper: By hyper-parameter, a sequence or a dict of labelled values to sweep, or one value.
+            Or a list of settings, which makes the one axis `setting`.
         seeds: A count, or a sequence of integers. Seed s is `run` with `jax.random.key(s)`.
         steps: The length of a run. Pass this or `episodes`.
         episodes: The length of a run, with metrics taken at each episode's end.
-        metrics: Names, `(problem, theta) -> scalar` functions or `Metric`s, or a dict of them.
+        metrics: Names, `(problem, theta) -> numbers` functions or `Metric`s, or a dict of them.
             Default `("rmspbe",)`; a log adds "value"; agents have "episode_return" and
             "episode_length".
         curve_points: How many points a curve keeps, from 0 to the end; "all", or 0 for no curve.
         errors_at: Take a metric's mean over all "updates", or over the "curve_points" of a default
             curve. "auto" picks the latter for an error that costs far more than an update.
         weights: Also return the final weights, as `theta`.
+        keep_state: Also return each run's whole state, so that a later sweep can go on from it.
+        state: What to go on from, in a new episode: a learner's state for all runs, or a result
+            with `keep_state`, in which each run finds its own; or a dict of those by name.
+        steps_done: The steps behind a learner's state, for an agent's schedule and for metrics.
         progress: Show a progress bar.
         checkpoint: A folder. The same call goes on from there after any interruption.
         executor: Runs the tiles, for example on a cluster. Default: all local cores or devices.
@@ -75,18 +126,45 @@ def sweep(
         {'alpha': 2, 'seed': 5, 'step': 100}
     """
     options = Options(steps, episodes, metrics, curve_points, errors_at)
-    settings, grid = read_settings(algorithm, hyper), as_grid(problem_or_grid)
-    if any(isinstance(value, jax.core.Tracer) for value in settings.values.values()):
-        raise ValueError("sweep cannot run inside jit, vmap or grad; gtd.run_grid can")
-    study = Study(algorithm, grid, settings, read_seeds(seeds), options, bool(weights))
-    return carry_out(study, progress, checkpoint, executor)
+    keeps, studies = Keeps(bool(weights), bool(keep_state)), {}
+    one, named = isinstance(algorithm, Algorithm), several.by_name(algorithm)
+    with flags.plain_arithmetic():
+        grids = dict.fromkeys(named, hyper) if one else several.own_grids(named, hyper)
+        settings = {name: read_settings(own, grids[name]) for name, own in named.items()}
+        grid, numbers = as_grid(problem_or_grid), read_seeds(seeds)
+        for name, own in named.items():
+            if any(isinstance(v, jax.core.Tracer) for v in jax.tree.leaves(grids[name])):
+                raise ValueError("sweep cannot run inside jit, vmap or grad; gtd.run_grid can")
+            earlier = several.own_state(state, name)
+            age = read_age(earlier, steps_done)
+            studies[name] = Study(own, grid, settings[name], numbers, options, keeps, earlier, age)
+        if one:
+            return carry_out(studies.popitem()[1], progress, checkpoint, executor)
+        return carry_out_all(studies, progress, checkpoint, executor)
+
+
+def carry_out_all(
+    studies: Mapping[str, Study],
+    progress: bool = True,
+    checkpoint: Folder = None,
+    executor: Executor | None = None,
+) -> dict[str, xr.Dataset]:
+    """Run sweeps by name. All are checked before the first begins."""
+    with flags.quiet_overflow():
+        for study in studies.values():
+            labels.check_names(study)
+            labels.record(study)
+    return {
+        name: carry_out(study, progress, several.own_folder(checkpoint, name), executor)
+        for name, study in studies.items()
+    }
 
 
 @flags.quiet_overflow()
 def carry_out(
     study: Study,
     progress: bool = True,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: Folder = None,
     executor: Executor | None = None,
 ) -> xr.Dataset:
     """Run a checked sweep."""
@@ -100,7 +178,7 @@ def carry_out(
             more = _beyond_the_record(study, workers.platform)
             folder = opened.enter_context(open_checkpoint(checkpoint, record, more, plans))
             plans = folder.plans
-        report = opened.enter_context(_progress_bar(study)) if progress else lambda runs: None
+        report = opened.enter_context(progress_bar(study.algorithm.label, study.runs, progress))
         summary = drive(study, plans, workers, folder, report)
     return labels.label(study, record, summary)
 
@@ -110,18 +188,25 @@ def _beyond_the_record(study: Study, platform: str) -> dict[str, Json]:
     return {
         "seeds": study.seeds.tolist(),
         "a family's problems": digest([np.bytes_(own.identity) for own in members]),
-        "weights": study.weights,
+        "weights": study.keeps.weights,
+        "keep_state": study.keeps.state,
+        "state": study.start and study.start.numbers,
         "platform": platform,
         "GTD_JAX_CPU_TRICKS": planning.cpu_tricks(),
     }
 
 
 @contextlib.contextmanager
-def _progress_bar(study: Study) -> Iterator[Callable[[float], object]]:
+def progress_bar(
+    title: str, total: int, shown: bool, unit: str = "runs"
+) -> Iterator[Callable[[float], object]]:
+    """Gives a function that hears of further work done."""
+    if not shown:
+        yield lambda done: None
+        return
     with warnings.catch_warnings(action="ignore"):  # it falls back to text without ipywidgets
         from tqdm.auto import tqdm
 
-    total = study.runs
-    layout = "{l_bar}{bar}| {total:,} runs [{elapsed}<{remaining}]"
-    with tqdm(desc=study.algorithm.label, total=total, bar_format=layout, leave=False) as bar:
-        yield lambda runs: bar.update(min(runs, total - bar.n))
+    layout = "{l_bar}{bar}| {total:,} " + unit + " [{elapsed}<{remaining}]"
+    with tqdm(desc=title, total=total, bar_format=layout, leave=False) as bar:
+        yield lambda done: bar.update(min(done, total - bar.n))

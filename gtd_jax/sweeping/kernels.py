@@ -15,6 +15,9 @@ from gtd_jax.problems.sampling import Index, noise
 from gtd_jax.running import loop
 from gtd_jax.running.job import Job, Numeric, Schedule
 from gtd_jax.running.loop import Carry, Summary
+from gtd_jax.running.origin import Origin, named_arrays
+from gtd_jax.sweeping.continuing import AGE
+from gtd_jax.sweeping.study import Keeps
 from gtd_jax.tracing.types import Tree, Words
 
 
@@ -24,6 +27,7 @@ class Tile(NamedTuple):
     problems: Problem  # leaves [P, ...], or [S, ...] for a family
     hyper: Numeric  # [H, ...]
     schedule: Schedule
+    origin: Origin | None = None  # [P, S, H, ...]
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -34,7 +38,7 @@ def draw_block(keys: Words, first: Index, steps: int, width: int) -> Words:
 
 def prefix(stream: object, rest: object) -> Carry:
     """A prefix tree of the carry."""
-    return Carry._make([stream, rest, rest, rest])
+    return Carry._make([stream, rest, rest, rest, rest])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +50,10 @@ class Wide:
     job: Job
     shape: tuple[int, int, int]
     per_seed: bool
-    weights: bool
+    keeps: Keeps
 
     def _over_tile(
-        self, run: Callable[..., Carry], carry_axes: Carry | None
+        self, run: Callable[..., Carry], carry_axes: Carry | int
     ) -> Callable[..., Carry]:
         """Map `run(problem, hyper, block, carry)` over settings, seeds and problems."""
         problems, _, settings = self.shape
@@ -63,10 +67,10 @@ class Wide:
         return prefix(stream=0 if self.job.closed_loop else None, rest=0)
 
     def begin(self, tile: Tile, block: Words) -> Carry:
-        def one(problem: Problem, hyper: Numeric, block: Words, _: None) -> Carry:
-            return loop.begin(self.job, problem, hyper, tile.schedule, block[:, 0])
+        def one(problem: Problem, hyper: Numeric, block: Words, origin: Origin | None) -> Carry:
+            return loop.begin(self.job, problem, hyper, tile.schedule, block[:, 0], origin)
 
-        return self._over_tile(one, None)(tile.problems, tile.hyper, block, None)
+        return self._over_tile(one, 0)(tile.problems, tile.hyper, block, tile.origin)
 
     def advance(
         self, tile: Tile, carry: Carry, block: Words, steps_done: Index, count: Index | None
@@ -85,13 +89,16 @@ class Wide:
         return self._over_tile(one, self._by_setting)(tile.problems, tile.hyper, block, carry), None
 
     def finish(self, tile: Tile, carry: Carry) -> Summary:
-        """Leaves are [P, S, H, ...]."""
+        """Leaves are [P, S, H, ...], and the state is what is kept of it, by name."""
         one = jax.vmap(functools.partial(self._summary, tile), (self._by_setting,))
         return jax.vmap(jax.vmap(one))(carry)
 
     def _summary(self, tile: Tile, carry: Carry) -> Summary:
         summary = loop.finish(self.job, tile.schedule, carry)
-        return summary._replace(state=self.job.weights(summary.state) if self.weights else None)
+        kept = {"theta": self.job.weights(summary.state)} if self.keeps.weights else {}
+        if self.keeps.state and carry.age is not None:
+            kept |= named_arrays(summary.state) | {AGE: carry.age}
+        return summary._replace(state=kept)
 
 
 class Programs(NamedTuple):

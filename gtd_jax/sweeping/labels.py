@@ -1,5 +1,7 @@
 """Labels a sweep's arrays, and makes the record of what was run."""
 
+from collections.abc import Mapping
+
 import jax
 import numpy as np
 import xarray as xr
@@ -8,10 +10,12 @@ from gtd_jax import agents
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import ProblemGrid
 from gtd_jax.results.datasets import with_record
-from gtd_jax.results.record import Axis, Json, MetricRecord, Record, Runs
+from gtd_jax.results.record import Axis, Json, MetricRecord, Past, Record, Runs
 from gtd_jax.results.version import __version__
 from gtd_jax.running.loop import Summary
+from gtd_jax.running.origin import shapes_of
 from gtd_jax.sweeping import catalogue
+from gtd_jax.sweeping.continuing import AGE
 from gtd_jax.sweeping.settings import Settings
 from gtd_jax.sweeping.study import Study
 from gtd_jax.tracing import flags
@@ -20,16 +24,19 @@ from gtd_jax.tracing.fingerprints import digest
 
 def check_names(study: Study) -> None:
     """Refuse a sweep whose axes and variables could not stand in one Dataset."""
-    names = [*study.grid.axes, *study.settings.axes, "seed", study.options.unit, "diverged"]
-    measures = study.groups[0].job.measures
-    names += [measure.name + suffix for measure in measures for suffix in ("", "_mean", "_final")]
-    names += ["theta", "feature", "prediction"] if study.weights else []
+    names = [*study.grid.axes, *study.settings.coordinates, "seed", study.options.unit, "diverged"]
+    for measure in study.groups[0].job.measures:
+        names += [measure.name + own for own in ("", "_mean", "_final", "_entry")]
+    names += ["theta", "feature", "prediction"] if study.keeps.weights else []
+    if study.keeps.state:
+        study.check_one_shape("keep_state=True")
+        names += [AGE, *shapes_of(study.groups[0].findings.state)]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"{repeated[0]!r} would name two things in the result; rename one of them")
     shapes = {
         jax.eval_shape(group.job.weights, group.findings.state).shape
         for group in study.groups
-        if study.weights
+        if study.keeps.weights
     }
     if len(shapes) > 1:
         raise ValueError(
@@ -38,6 +45,8 @@ def check_names(study: Study) -> None:
 
 
 def _as_json(value: object) -> Json:
+    if isinstance(value, Mapping):
+        return {name: _as_json(own) for name, own in value.items()}
     if callable(value):
         return {"function": getattr(value, "__name__", type(value).__name__)}
     return np.asarray(value).tolist()
@@ -55,7 +64,10 @@ def grid_record(
         built_in=catalogue.is_built_in(algorithm, vars(agents).values()),
         problem_axes={name: labels.tolist() for name, labels in grid.axes.items()},
         problems=[problem.record for problem in grid.problems],
-        swept={k: Axis(v.tolist(), settings.values[k].tolist()) for k, v in settings.axes.items()},
+        swept={
+            k: Axis(v.tolist(), list(map(_as_json, settings.along(k))))
+            for k, v in settings.axes.items()
+        },
         fixed={name: _as_json(value) for name, value in settings.fixed.items()},
         versions=(__version__, jax.__version__),
         runs=runs,
@@ -68,6 +80,8 @@ def record(study: Study) -> Record:
     for group in study.groups:
         for name, own in group.job.code:
             code.setdefault(name + group.settings.where, []).append(np.bytes_(own))
+    if study.start:
+        code["the state that they went on from"] = [np.bytes_(study.start.source)]
     by_cell = {cell: group for group in study.groups for cell in group.cells}
     each = [by_cell[cell] for cell in sorted(by_cell)]
 
@@ -84,6 +98,7 @@ def record(study: Study) -> Record:
         precision="float64" if flags.x64() else "float32",
         metrics={own.name: metric(number) for number, own in enumerate(each[0].job.measures)},
         code={name: digest(own) for name, own in code.items()},
+        past=study.start.past if study.start else Past(),
     )
     return grid_record(study.algorithm, study.grid, study.settings, runs)
 
@@ -91,8 +106,8 @@ def record(study: Study) -> Record:
 def label(study: Study, described: Record, summary: Summary) -> xr.Dataset:
     """A Dataset from arrays of [problems, settings, seeds, ...]."""
     job, options = study.groups[0].job, study.options
-    coords = study.grid.axes | study.settings.axes | {"seed": study.seeds}
-    dims = tuple(coords)
+    coords, dims = {**study.axes, **study.settings.coordinates}, tuple(study.axes)
+    elapsed = study.start.past.elapsed if study.start else 0
 
     def variable(array: np.ndarray, *more: str, **attrs: str | None) -> xr.Variable:
         given = {name: value for name, value in attrs.items() if value}
@@ -103,20 +118,25 @@ def label(study: Study, described: Record, summary: Summary) -> xr.Dataset:
     for number, measure in enumerate(job.measures):
         name = measure.name
         attrs = {"metric": name, "built_in": measure.built_in, "better": measure.better}
-        attrs["estimated"] = "from samples" if estimated and not measure.of_episodes else None
+        attrs["estimated"] = (
+            "from samples" if estimated and not (measure.of_episodes or measure.shape) else None
+        )
         steady = "episodes" if job.by_episode else "updates"
         over = {"curve points" if g.job.measures[number].sparing else steady for g in study.groups}
+        entry = [f"{name}_entry"] * len(measure.shape)
+        coords |= dict(zip(entry, map(np.arange, measure.shape), strict=True))
         variables[f"{name}_mean"] = variable(
-            summary.mean[name], **attrs, mean_over=" or ".join(sorted(over))
+            summary.mean[name], *entry, **attrs, mean_over=" or ".join(sorted(over))
         )
-        variables[f"{name}_final"] = variable(summary.final[name], **attrs)
+        variables[f"{name}_final"] = variable(summary.final[name], *entry, **attrs)
         if job.curves:
-            variables[name] = variable(
-                summary.curve[name][..., job.first_point :], options.unit, **attrs
-            )
-            coords[options.unit] = options.times(options.points).astype(int)[job.first_point :]
+            curve = summary.curve[name][:, :, :, job.first_point :]
+            variables[name] = variable(curve, options.unit, *entry, **attrs)
+            times = options.times(options.points).astype(int)
+            coords[options.unit] = elapsed + times[job.first_point :]
     variables["diverged"] = variable(summary.diverged)
-    if summary.state is not None:
-        more = ("prediction", "feature")[5 - summary.state.ndim :]
-        variables["theta"] = variable(summary.state, *more)
+    for name, array in summary.state.items():
+        more = [f"{name}_{axis}" for axis in range(array.ndim - 3)]
+        more = ["prediction", "feature"][-len(more) :] if name == "theta" else more
+        variables[name] = variable(array, *more)
     return with_record(xr.Dataset(variables, coords), described)

@@ -13,9 +13,9 @@ from gtd_jax.running.divergence import refuse_unsound
 from gtd_jax.running.job import Job, Numeric, Schedule
 from gtd_jax.running.loop import Summary
 from gtd_jax.running.measures import Metrics
-from gtd_jax.running.options import CurvePoints, ErrorsAt, GivenParams, Options
+from gtd_jax.running.options import CurvePoints, ErrorsAt, Options
 from gtd_jax.running.single import Run, summarised_run
-from gtd_jax.sweeping.settings import Seeds, read_seeds, read_settings
+from gtd_jax.sweeping.settings import Grid, Seeds, read_seeds, read_settings
 from gtd_jax.sweeping.study import Study, stack
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import bytes_of, signature
@@ -26,7 +26,7 @@ from gtd_jax.tracing.types import Words
 def run_grid(
     algorithm: Algorithm,
     problems: Problems,
-    hyper: GivenParams,
+    hyper: Grid,
     *,
     seeds: Seeds,
     steps: int | None = None,
@@ -38,7 +38,7 @@ def run_grid(
     """`sweep` as one call of `vmap` and `lax.scan`, for use inside your own `jit` or `grad`.
 
     The values in `hyper` may be traced, and all problems must have one shape. It returns arrays of
-    shape [*problem axes, *swept axes, seeds, ...], with a sweep's curves along a last
+    shape [*problem axes, *swept axes, seeds, ...], with a sweep's curves along the next
     axis. A swept integer is traced too, so it cannot be a size. Outside `jit`, `sweep` is faster.
     """
     options = Options(steps, episodes, metrics, curve_points, errors_at)
@@ -48,6 +48,8 @@ def run_grid(
     options.check_fits(study.runs, 2 * bytes_of(first.findings.state))
     if len({(group.per_seed, signature(group.problems[0])) for group in study.groups}) > 1:
         raise ValueError("run_grid needs problems of one shape; gtd.sweep takes any mixture")
+    if len({group.job.constants for group in study.groups}) > 1:
+        raise ValueError("run_grid needs listed settings that differ in real numbers only")
     stacks = [stack(group.problems) for group in study.groups]
     layout = first.job, options.length, first.per_seed, study.shape
     every = stack(stacks) if first.per_seed else stacks[0]
@@ -73,4 +75,5 @@ def _grid(
     over_settings = jax.vmap(over_seeds, (None, 0, None), axis_size=settings)
     summary = jax.vmap(over_settings, (0, None, None))(problems, hyper, keys)
     summary = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[3:]), summary)
-    return summary._replace(curve={k: v[..., job.first_point :] for k, v in summary.curve.items()})
+    shown = (slice(None),) * len(shape) + (slice(job.first_point, None),)
+    return summary._replace(curve={name: own[shown] for name, own in summary.curve.items()})

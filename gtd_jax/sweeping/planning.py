@@ -7,7 +7,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,13 @@ from gtd_jax.running import loop
 from gtd_jax.running.job import Job, Numeric, Schedule
 from gtd_jax.running.probing import Findings
 from gtd_jax.sweeping.kernels import Wide
-from gtd_jax.sweeping.study import Group
+from gtd_jax.sweeping.study import Group, Keeps
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import bytes_of
 from gtd_jax.tracing.jaxprs import equations, shape_of
 from gtd_jax.tracing.types import Array, Words
+
+Kind: TypeAlias = Literal["wide", "turns", "settings", "seeds"]
 
 _LANES_BYTES = 2**21  # of a tile's carry
 _WIDE_BYTES = 2**23  # a wide batch goes through all of it every step, so it should stay in cache
@@ -46,8 +48,8 @@ class Plan:
 
     Attributes:
         shape: The problems, seeds and settings in a tile.
-        lanes: How many runs share a kernel; 0 for one wide batch, and −1 for one run at a time.
-        of_seeds: The lanes hold seeds, and not settings.
+        kind: Of layout: one "wide" batch, "turns", or vector lanes of "settings" or of "seeds".
+        width: How many runs go together, in any but a wide one.
         block_steps: Random words are drawn for this many steps at a time.
         first_steps: How many steps to take before their speed is known.
         whole_blocks: Loops have a length that is known when they are compiled, which spares an
@@ -55,23 +57,23 @@ class Plan:
     """
 
     shape: tuple[int, int, int]
-    lanes: int
-    of_seeds: bool
+    kind: Kind
+    width: int
     block_steps: int
     first_steps: int
     whole_blocks: bool
 
-    def layout(self, group: Group, weights: bool) -> Wide:
+    def layout(self, group: Group, keeps: Keeps) -> Wide:
         problems, seeds, settings = self.shape
-        common = group.job, (problems, seeds, settings), group.per_seed, weights
-        if not self.lanes:
+        common = group.job, (problems, seeds, settings), group.per_seed, keeps
+        if self.kind == "wide":
             return Wide(*common)
         from gtd_jax.sweeping.cpu.layout import Lanes
         from gtd_jax.sweeping.cpu.turns import Turns
 
-        if self.lanes < 0:
-            return Turns(*common)
-        return Lanes(*common, self.lanes, self.of_seeds)
+        if self.kind == "turns":
+            return Turns(*common, self.width)
+        return Lanes(*common, self.width, self.kind == "seeds")
 
     def blocks(self, sizes: tuple[int, int, int]) -> Iterator[Block]:
         cuts = [
@@ -154,35 +156,34 @@ def _tile_shape(
 def plan(group: Group, workers: int, platform: str) -> Plan:
     """The plan for so many workers on that kind of device."""
     job, findings, sizes, on_cpu = group.job, group.findings, group.sizes, platform == "cpu"
-    step, lanes, of_seeds = _one_step(job, findings), 0, False
+    step, kind, width = _one_step(job, findings), cast(Kind, "wide"), 1
     if on_cpu and cpu_tricks():
-        from gtd_jax.sweeping.cpu.choice import choose_lanes
+        from gtd_jax.sweeping.cpu.choice import choose
 
-        lanes, of_seeds = choose_lanes(group, step)
+        kind, width = choose(group, step)
+    in_kernel = kind != "wide"
 
     points = len(group.schedule.marks) if job.curves else 0
-    run_bytes = bytes_of(findings.state) + 4 * len(job.measures) * (3 + points) + 16
-    budget = _LANES_BYTES if lanes else _WIDE_BYTES if on_cpu else _ACCELERATOR_BYTES
+    run_bytes = bytes_of(findings.state) + 4 * job.entries * (3 + points) + 16
+    budget = _LANES_BYTES if in_kernel else _WIDE_BYTES if on_cpu else _ACCELERATOR_BYTES
     problems = max(1, _PROBLEM_BYTES // bytes_of(findings.problem))
     limits = (
-        [1, problems, sizes[2] + abs(lanes)]
-        if group.per_seed
-        else [problems, 2**14, sizes[2] + abs(lanes)]
+        [1, problems, sizes[2] + width] if group.per_seed else [problems, 2**14, sizes[2] + width]
     )
-    units = [1, lanes, 1] if of_seeds else [1, 1, max(lanes, 1)]
+    units = [1, width, 1] if kind == "seeds" else [1, 1, width]
     length, most_runs = int(group.schedule.length), budget // run_bytes
-    if lanes < 0:  # long runs get a tile each, so that one program serves every grid
-        most_runs = min(most_runs, _TURNS_STEPS // length)
+    if kind == "turns":  # long runs get a tile each, so that one program serves every grid
+        most_runs = min(most_runs, width * _TURNS_STEPS // length)
     shape = _tile_shape(list(sizes), units, limits, max(1, most_runs), workers)
 
     runs = math.prod(shape)
     if not on_cpu:
         steps = 256 if job.by_episode else even(length, math.ceil(length / 1024))
-        return Plan(shape, 0, False, steps, steps, True)
+        return Plan(shape, kind, width, steps, steps, True)
     most = max(512, min(2**16, _NOISE_BYTES // (4 * findings.problem.noise_width * shape[1])))
     wanted = length * (16 if job.by_episode else 1)
     steps = min(1 << most.bit_length() - 1, max(512, 1 << (wanted - 1).bit_length()))
-    if job.by_episode and not lanes:
+    if job.by_episode and not in_kernel:
         steps = 512  # a wide batch idles to the end of its last block
-    first = (10**10 if lanes else 10**9) // (runs * _operations(step))
-    return Plan(shape, lanes, of_seeds, steps, max(1, min(steps, first)), False)
+    first = (10**10 if in_kernel else 10**9) // (runs * _operations(step))
+    return Plan(shape, kind, width, steps, max(1, min(steps, first)), False)

@@ -3,8 +3,8 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,12 @@ from gtd_jax.checks import inputs
 from gtd_jax.checks.axes import split_axes
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.results.record import SETTING
 from gtd_jax.running.options import GivenParams, Setting, read_setting
 from gtd_jax.tracing.types import Array, SupportsArray
 
 Seeds = int | Sequence[int] | SupportsArray
+Grid: TypeAlias = GivenParams | Sequence[GivenParams]  # axes by name, or a list of settings
 
 
 class Batch(NamedTuple):
@@ -67,6 +69,14 @@ class Settings:
     def fixed(self) -> dict[str, object]:
         return {k: v for k, v in self.values.items() if k not in self.axes} | self.constants
 
+    @property
+    def coordinates(self) -> dict[str, object]:
+        return dict(self.axes)
+
+    def along(self, axis: str) -> Iterable[object]:
+        """What the labels of an axis stand for."""
+        return self.values[axis]
+
     def batches(self) -> Iterator[Batch]:
         """One per combination of the swept integers."""
         every = np.arange(self.count)
@@ -81,16 +91,95 @@ class Settings:
                 if name not in places
             }
             integers = {name: int(self.values[name][place]) for name, place in places.items()}
-            where = "".join(f" at {name}={value}" for name, value in sorted(integers.items()))
-            yield Batch(every[kept], numeric, self.constants | integers, where)
+            yield Batch(every[kept], numeric, self.constants | integers, _where(integers))
 
 
-def read_settings(algorithm: Algorithm, hyper: GivenParams) -> Settings:
-    """Check a dict of hyper-parameters, in which sequences are axes."""
+def _where(constants: Mapping[str, object]) -> str:
+    shown = {name: getattr(own, "__name__", own) for name, own in sorted(constants.items())}
+    return "".join(f" at {name}={value}" for name, value in shown.items())
+
+
+@dataclasses.dataclass(frozen=True)
+class Listed(Settings):
+    """Settings along one axis. `values` and `constants` hold what none of them names."""
+
+    entries: Sequence[Setting]
+
+    def along(self, axis: str) -> list[dict[str, object]]:
+        return [{**own.numeric, **own.constants} for own in self.entries]
+
+    @property
+    def coordinates(self) -> dict[str, object]:
+        rows, found = self.along(SETTING), super().coordinates
+        for name in rows[0]:
+            column = [row[name] for row in rows]
+            if not all(
+                np.ndim(own) == 0 and np.asarray(own).dtype.kind in "biuf" for own in column
+            ):
+                column = [str(getattr(own, "__name__", own)) for own in column]
+            found[name] = SETTING, np.array(column)
+        return found
+
+    def batches(self) -> Iterator[Batch]:
+        alike: dict[Hashable, list[int]] = {}
+        for number, own in enumerate(self.entries):
+            kinds = tuple((k, np.shape(v), v.dtype) for k, v in own.numeric.items())
+            alike.setdefault((kinds, *own.constants.items()), []).append(number)
+        for numbers in alike.values():
+            rows = [self.values | self.entries[number].numeric for number in numbers]
+            numeric = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+            own = self.entries[numbers[0]]
+            where = _where(own.constants)
+            yield Batch(np.array(numbers), numeric, self.constants | own.constants, where)
+
+
+def as_dict(hyper: object) -> Mapping[str, object]:
+    """Hyper-parameters by name, from a dict or from params."""
     hyper = hyper._asdict() if hasattr(hyper, "_asdict") else hyper
     if not isinstance(hyper, Mapping):
-        raise ValueError(f"hyper must be a dict such as {{'alpha': [0.1, 0.5]}}, got {hyper!r}")
-    axes, fixed = split_axes(hyper)
+        raise ValueError(
+            f"hyper must be a dict such as {{'alpha': [0.1, 0.5]}}, or a list of dicts with a "
+            f"setting each, got {hyper!r}"
+        )
+    return hyper
+
+
+def is_list(hyper: object) -> TypeGuard[Sequence[object]]:
+    return isinstance(hyper, list | tuple) and not hasattr(hyper, "_asdict")
+
+
+def read_list(algorithm: Algorithm, labelled: Mapping[int, object]) -> Listed:
+    """Check settings, by their labels on the axis `setting`."""
+    if not labelled:
+        raise ValueError("the list of settings is empty")
+    given = []
+    for label, entry in labelled.items():
+        axes, single = split_axes(as_dict(entry))
+        if axes:
+            raise ValueError(
+                f"setting {label} has several values of {next(iter(axes))}; list each on its own, "
+                "or pass one array as gtd.fixed(array)"
+            )
+        given.append(single)
+    named = {name for own in given for name in own}
+    if SETTING in named:
+        raise ValueError("a hyper-parameter named 'setting' cannot be in a list of settings")
+    whole = [read_setting(algorithm, own) for own in given]
+
+    def part(setting: Setting, wanted: bool) -> Setting:
+        return Setting._make(
+            {k: v for k, v in own.items() if (k in named) == wanted} for own in setting
+        )
+
+    axis = {SETTING: np.array(list(labelled))}
+    return Listed(axis, *part(whole[0], False), (), [part(own, True) for own in whole])
+
+
+def read_settings(algorithm: Algorithm, hyper: Grid) -> Settings:
+    """Check a dict of hyper-parameters, in which sequences are axes, or a list of settings."""
+    if is_list(hyper):
+        return read_list(algorithm, dict(enumerate(hyper)))
+    axes, fixed = split_axes(as_dict(hyper))
     swept: dict[str, Any] = {}
     for name, axis in axes.items():
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(axis.values)):

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +14,23 @@ import numpy as np
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import Family, ProblemGrid
 from gtd_jax.problems.problem import Problem
+from gtd_jax.problems.sampling import seed_keys
 from gtd_jax.running import fitting
 from gtd_jax.running.job import Job, Schedule
 from gtd_jax.running.options import Options
+from gtd_jax.running.origin import shapes_of
 from gtd_jax.running.probing import Findings
+from gtd_jax.sweeping.continuing import Start, read_start
 from gtd_jax.sweeping.settings import Batch, Settings
 from gtd_jax.tracing.dtypes import bytes_of, signature
 from gtd_jax.tracing.types import Array
+
+
+class Keeps(NamedTuple):
+    """What a result keeps of each run's last state: θ as one array, and all of it."""
+
+    weights: bool = False
+    state: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,17 +60,23 @@ class Group:
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    """An algorithm on every problem, setting and seed. `weights` keeps each run's θ."""
+    """An algorithm on every problem, setting and seed. `state` is what runs go on from, if any."""
 
     algorithm: Algorithm
     grid: ProblemGrid
     settings: Settings
     seeds: np.ndarray
     options: Options
-    weights: bool = False
+    keeps: Keeps = dataclasses.field(default_factory=Keeps)
+    state: object = None
+    steps_done: int = 0
 
     def __post_init__(self) -> None:
         self.options.check_fits(self.runs)
+
+    @property
+    def axes(self) -> dict[str, np.ndarray]:
+        return self.grid.axes | self.settings.axes | {"seed": self.seeds}
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,6 +87,25 @@ class Study:
         return math.prod(self.shape)
 
     @functools.cached_property
+    def start(self) -> Start | None:
+        if self.state is None:
+            return None
+        self.check_one_shape("going on from a state")
+        findings = self.groups[0].findings
+        return read_start(self.state, self.steps_done, self.axes, self.options.unit, findings)
+
+    @property
+    def keys(self) -> np.ndarray:
+        """[seeds, 2]"""
+        return seed_keys(self.seeds, self.start.stage if self.start else 0)
+
+    def check_one_shape(self, purpose: str) -> None:
+        """Refuse runs whose states differ in shape."""
+        first, *others = (shapes_of(group.findings.state) for group in self.groups)
+        if other := next((own for own in others if own != first), None):
+            raise ValueError(f"{purpose} needs states of one shape, but has {first} and {other}")
+
+    @functools.cached_property
     def groups(self) -> list[Group]:
         """Checks the algorithm against every problem."""
         groups, batches = [], list(self.settings.batches())
@@ -77,9 +114,11 @@ class Study:
                 findings = fitting.fit(self.algorithm, batch.one(), problems[0])
                 for problem in problems:
                     fitting.check_meaning(findings, problem)
-                if self.weights:
-                    self.options.check_fits(self.runs, bytes_of(findings.state.theta))
                 job = fitting.make_job(findings, problems[0], self.options)
+                job = dataclasses.replace(job, ages=self.keeps.state or self.state is not None)
+                kept = itertools.compress([findings.state.theta, findings.state], self.keeps)
+                copies = bytes_of([*kept, None if self.state is None else findings.state])
+                self.options.check_fits(self.runs, copies, job.entries)
                 sizes = len(cells), len(self.seeds), len(batch.numbers)
                 schedule = self.options.schedule(job)
                 groups.append(
@@ -87,6 +126,8 @@ class Study:
                 )
         if len({tuple(m.name for m in group.job.measures) for group in groups}) > 1:
             raise ValueError("these problems have different default metrics; pass metrics=")
+        if len(shapes := {tuple(m.shape for m in group.job.measures) for group in groups}) > 1:
+            raise ValueError(f"a metric must have one shape on all problems, got {sorted(shapes)}")
         return groups
 
     def _by_shape(self) -> Iterator[tuple[list[int], Sequence[Problem], bool]]:

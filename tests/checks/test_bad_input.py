@@ -47,7 +47,7 @@ CHANGES_SHAPE = dataclasses.replace(
         ({"hyper": {"alpha": 0.1, "lam": [None, 0.5]}}, "lam holds None"),
         ({"metrics": ["rmspe"]}, "unknown metric 'rmspe'"),
         ({"metrics": ["neu", "neu"]}, "repeated.*neu"),
-        ({"metrics": [lambda problem, theta: theta]}, "must return a scalar"),
+        ({"metrics": [lambda problem, theta: theta[None]]}, "a scalar or a vector"),
         ({"metrics": "episode_return"}, "for agents"),
         ({"seeds": 0}, "seeds=0"),
         ({"seeds": [1, 2, 1]}, "seeds.*repeated"),

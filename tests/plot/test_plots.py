@@ -4,7 +4,7 @@ import pytest
 
 import gtd_jax as gtd
 from gtd_jax import plot, stats
-from tests.helpers import ALGORITHMS, HYPER, walk
+from tests.helpers import ALGORITHMS, HYPER, sweep, walk
 
 
 def test_every_algorithm_has_a_look_of_its_own():
@@ -56,3 +56,42 @@ def test_users_text_stays_text(td):
     ax = plot.learning_curves({r"_costs $5 or $\bad": td.sel(target=0.5)})
     ax.figure.canvas.draw()
     assert "_costs" in ax.get_legend().get_texts()[0].get_text()
+
+
+def test_no_two_lines_look_alike_and_a_label_keeps_its_look(td):
+    one = td.sel(target=0.5, alpha=0.1)
+    many = {f"rule {i}": one.assign_attrs(family=f"rule {i // 2}") for i in range(30)}
+    figure, (left, right) = plt.subplots(1, 2)
+    plot.learning_curves(many, left, legend=False)
+    for _ in range(2):
+        plot.learning_curves(one, left, legend=False)
+    plot.learning_curves({"rule 7": many["rule 7"]}, right)
+
+    def look(line):
+        return line.get_color(), str(line._unscaled_dash_pattern)
+
+    assert len(set(map(look, left.lines))) == len(left.lines) == 32
+    assert len({line.get_color() for line in left.lines[:10]}) == 10
+    assert look(right.lines[0]) == look(left.lines[7])
+    assert len(plot.legend(figure).get_texts()) == 31
+    assert right.get_legend() is None
+
+
+@pytest.mark.parametrize("layout", [None, "constrained", "tight"])
+def test_a_legend_covers_no_axes_and_stays_in_the_figure(layout, gq, td):
+    figure, axes = plt.subplots(1, 2, figsize=(9, 3), layout=layout)
+    for ax in axes:
+        plot.sensitivity([gq.sel(target=0.5), td.sel(target=0.5)], ax)
+    figure.canvas.draw()
+    for box in (ax.get_legend().get_window_extent() for ax in axes):
+        assert not any(box.overlaps(ax.get_window_extent()) for ax in axes)
+        assert box.x1 <= figure.bbox.x1
+
+
+def test_trajectories_are_a_line_per_weight():
+    baird = gtd.problems.baird()
+    result = sweep(gtd.td, baird, {"alpha": 0.01}, seeds=3, steps=99, metrics="weights")
+    handles, labels = plot.trajectories(result).get_legend_handles_labels()
+    assert labels == [f"θ[{i}]" for i in range(8)]
+    drawn = np.transpose([own.get_ydata() for own in handles])
+    np.testing.assert_allclose(drawn, result.weights.mean("seed"), rtol=1e-5)

@@ -24,7 +24,7 @@ def test_the_accelerator_layout_agrees(length, plans, monkeypatch):
     monkeypatch.setattr(workers, "platform", lambda: "gpu")
     xr.testing.assert_allclose(sweep(*arguments, seeds=3, **length), expected, rtol=1e-4)
     assert [plan.whole_blocks for plan in plans] == [False, True]
-    assert not plans[1].lanes
+    assert plans[1].kind == "wide"
 
 
 def tiled_agent():

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from gtd_jax.sweeping.cpu.lane_rules import RULES, picks_entries
-from gtd_jax.sweeping.cpu.products import row_by_row
+from gtd_jax.sweeping.cpu.lane_rules import RULES
+from gtd_jax.sweeping.cpu.loops import as_loops, scatters_in_turn
 from gtd_jax.tracing.dtypes import is_key
 from gtd_jax.tracing.jaxprs import equations, inner_constants, rewritten, shape_of
 from gtd_jax.tracing.types import Array, Tree
@@ -39,21 +39,10 @@ COMPILER_OPTIONS: dict[str, int | str] = {
 T = TypeVar("T")
 
 
-def fusable_primitive(equation: JaxprEqn) -> bool:
-    """Whether an equation, once it has lanes, can be part of one kernel."""
-    name = equation.primitive.name
-    return picks_entries(equation) if name == "scatter-add" else name in _FUSABLE
-
-
-def _writes_one_place(equation: JaxprEqn) -> bool:
-    """XLA turns such a scatter into the update of a slice. No other can be part of a kernel."""
-    return equation.primitive.name.startswith("scatter") and shape_of(equation.invars[1]).ndim == 1
-
-
 def can_fuse(jaxpr: Jaxpr) -> bool:
     """Whether XLA can emit all of a jaxpr inside one kernel."""
     return all(np.size(own) <= _LARGEST_CONSTANT for own in inner_constants(jaxpr)) and all(
-        (equation.primitive.name in _FUSABLE or _writes_one_place(equation))
+        (equation.primitive.name in _FUSABLE or scatters_in_turn(equation))
         and all(str(shape_of(var).dtype) in _DTYPES for var in equation.outvars)
         for equation in equations(jaxpr)
     )
@@ -81,10 +70,10 @@ def call_as_one_kernel(function: Callable[..., T], *args: Tree) -> tuple[T, Arra
         ]
         constants, arguments = filled[: len(closed.consts)], filled[len(closed.consts) :]
         anchor = sum(_first_number(operand) for operand in operands.values())
-        if fused and any(e.primitive.name == "dot_general" for e in equations(jaxpr)):
-            return rewritten(
-                ClosedJaxpr(jaxpr, constants), row_by_row, *arguments, flat=True
-            ), anchor
+        if fused and any(
+            e.primitive.name == "dot_general" or scatters_in_turn(e) for e in equations(jaxpr)
+        ):
+            return rewritten(ClosedJaxpr(jaxpr, constants), as_loops, *arguments, flat=True), anchor
         return jax.core.eval_jaxpr(jaxpr, constants, *arguments), anchor
 
     results = kernel(jax.lax.optimization_barrier(operands))

@@ -1,0 +1,101 @@
+"""What a JAX user would write in place of `gtd.sweep`: one scan, under a vmap per axis."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import gtd_jax as gtd
+from experiments.workloads import Workload
+
+Run = Callable[[Any, jax.Array, dict[str, jax.Array]], jax.Array]
+
+
+def predicting(work: Workload) -> Run:
+    algorithm = gtd.horde(work.algorithm) if work.problems[0].predictions else work.algorithm
+
+    def run(problem: Any, key: jax.Array, hyper: dict[str, jax.Array]) -> jax.Array:
+        params, weights, seed = algorithm.params(**hyper), problem.initial_weights, {}
+        if algorithm.network:
+            weights, seed = algorithm.network.init(key, weights, 1), {"key": key}
+
+        def step(carry: Any, key: jax.Array) -> tuple[Any, None]:
+            position, state, total = carry
+            position, transition, _ = problem.step(key, position)
+            state = algorithm.update(params, state, transition)
+            if work.metric:
+                total += getattr(gtd.metrics, work.metric)(problem, state.theta)
+            return (position, state, total), None
+
+        start = problem.reset(key), algorithm.init(params, weights, **seed), jnp.zeros(())
+        _, state, total = jax.lax.scan(step, start, jax.random.split(key, work.steps))[0]
+        return (
+            total / work.steps
+            if work.metric
+            else sum(map(jnp.sum, jax.tree.leaves(state.theta)), total)
+        )
+
+    return run
+
+
+def acting(work: Workload) -> Run:
+    import gymnax
+
+    agent: Any = work.algorithm
+    env, settings = gymnax.make(work.environment)
+    features: Any = work.features or jnp.asarray
+
+    def run(problem: Any, key: jax.Array, hyper: dict[str, jax.Array]) -> jax.Array:
+        params = agent.params(**hyper)
+
+        def transition(x: Any, action: Any, ahead: Any, policy: Any, **rest: Any) -> gtd.Transition:
+            if agent.network:
+                return gtd.Transition(
+                    phi=x, action=action, next_phi=ahead, next_policy=policy, **rest
+                )
+            taken = jax.tree.map(lambda rows: rows[action], x)
+            return gtd.Transition(phi=taken, next_phi=policy @ ahead, **rest)
+
+        def step(carry: Any, key: jax.Array) -> tuple[Any, jax.Array]:
+            (seen, place, state), (choice, key) = carry, jax.random.split(key)
+            values = agent.predict(state, x := features(seen))
+            mu, pi = (own.probabilities(params, values) for own in (agent.behaviour, agent.target))
+            action = jax.random.choice(choice, len(mu), p=mu)
+            seen, place, reward, ended, cut, info = env.step(key, place, action, settings)
+            ahead = features(info["final_observation"])
+            policy = agent.target.probabilities(params, agent.predict(state, ahead))
+            rest = {"reward": reward, "discount": 0.99 * ~ended, "truncated": cut}
+            t = transition(x, action, ahead, policy, trace_rho=pi[action] / mu[action], **rest)
+            return (seen, place, agent.update(params, state, t)), reward
+
+        seen, place = env.reset(key, settings)
+        if agent.network:
+            rest = {"reward": 0.0, "discount": 0.0, "truncated": False, "trace_rho": 0.0}
+            example = transition(seen, 0, seen, jnp.zeros(env.num_actions), **rest)
+            weights = agent.network.init(key, seen, env.num_actions)
+            state = agent.init(params, weights, key=key, example=example)
+        else:
+            state = agent.init(params, problem.initial_weights)
+        (_, _, state), rewards = jax.lax.scan(
+            step, (seen, place, state), jax.random.split(key, work.steps)
+        )
+        return sum(map(jnp.sum, jax.tree.leaves(state.theta)), rewards.mean())
+
+    return run
+
+
+def plain(work: Workload) -> Callable[[], np.ndarray]:
+    run = acting(work) if work.environment else predicting(work)
+    grid = jax.jit(
+        jax.vmap(jax.vmap(jax.vmap(run, (None, None, 0)), (None, 0, None)), (0, None, None))
+    )
+    problems = jax.tree.map(lambda *leaves: jnp.stack(leaves), *work.problems)
+    keys = jax.random.split(jax.random.key(0), work.seeds)
+    meshes = np.meshgrid(*work.hyper.values(), indexing="ij")
+    hyper = {
+        name: jnp.asarray(mesh.ravel(), float)
+        for name, mesh in zip(work.hyper, meshes, strict=True)
+    }
+    return lambda: np.asarray(grid(problems, keys, hyper))

@@ -1,0 +1,57 @@
+"""A ranking, with a cell per rule and family."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap, LogNorm
+from matplotlib.patches import Rectangle
+
+from gtd_jax.plot import frames, wording
+from gtd_jax.plot.frames import Panel
+from gtd_jax.results import rankings
+
+_TICKS = [1 / 3, 0.5, 1, 2, 3]
+_WARNING = "#B2182B"
+
+
+def ranking(result: xr.Dataset, ax: Axes | None = None) -> Panel:
+    """From `gtd.rank`: each rule's error against TD's, with its interval, on each family.
+
+    Blue is better than TD, and orange worse. A red frame means unstable on some of the problems,
+    and † a setting on the edge of its range.
+    """
+    result = rankings.as_grid(result).transpose("family", "algorithm")
+    rows, columns = result.status.shape
+    ax = frames.axes_or_new(ax, (3 + 1.15 * columns, 1 + 0.62 * rows))
+    colours = LinearSegmentedColormap.from_list("ranking", ["#6BAED6", "white", "#F5A046"])
+    ratios = np.ma.masked_invalid(result.error_ratio.values.clip(_TICKS[0], _TICKS[-1]))
+    norm = LogNorm(_TICKS[0], _TICKS[-1])
+    image = ax.imshow(ratios, colours.with_extremes(bad="0.92"), norm, aspect="auto")
+    for row, column in np.ndindex(rows, columns):
+        _annotate(ax, row, column, result.isel(family=row, algorithm=column))
+    bar = ax.figure.colorbar(image, ax=ax, label="Error against TD's", extend="both", aspect=30)
+    bar.set_ticks(_TICKS, labels=["1/3", "1/2", "1", "2", "3"])
+    bar.minorticks_off()
+    names = [wording.literal(own).replace(" ", "\n", len(own) > 14) for own in result.label.values]
+    ax.set_xticks(range(columns), names, fontsize="small")
+    ax.set_yticks(range(rows), map(wording.literal, result.family.values), fontsize="small")
+    ax.tick_params(top=False, labeltop=True, bottom=False, labelbottom=False, left=False)
+    return ax
+
+
+def _annotate(ax: Axes, row: int, column: int, cell: xr.Dataset) -> None:
+    def write(shift: float, words: str, size: float, colour: str = "black") -> None:
+        ax.text(column, row + shift, words, ha="center", va="center", size=size, color=colour)
+
+    status, ratio, edge = cell.status.item(), cell.error_ratio.item(), " †" * bool(cell.on_edge)
+    if status != rankings.RANKED:
+        write(0, status + edge, 7, "0.35")
+    elif np.isinf(ratio):
+        write(0, "diverged", 8)
+    else:
+        write(-0.22, f"{ratio:#.3g}{edge}", 9)
+        write(0.05, f"{cell.low.item():#.3g} to {cell.high.item():#.3g}", 6.5, "0.25")
+    if unstable := rankings.instability(cell):
+        write(0.3, unstable, 5.5 if "sampled" in unstable else 7, _WARNING)
+        corner = column - 0.48, row - 0.47
+        ax.add_patch(Rectangle(corner, 0.96, 0.94, fill=False, edgecolor=_WARNING, linewidth=1.2))

@@ -1,0 +1,65 @@
+"""The entries of a vector over time."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from gtd_jax import stats
+from gtd_jax.checks import inputs
+from gtd_jax.plot import frames, legends, looks, wording
+from gtd_jax.plot.frames import Panel
+
+_RUNS, _MOST_ENTRIES = 10, 64
+
+
+def trajectories(
+    result: xr.Dataset,
+    ax: Axes | None = None,
+    *,
+    metric: str | None = None,
+    expected: np.ndarray | None = None,
+    legend: bool = True,
+) -> Panel:
+    """Each entry of a vector metric, such as "weights": the mean, over ten runs drawn faintly.
+
+    Args:
+        result: At one setting and problem. Choose entries with `.sel(weights_entry=...)`.
+        ax: Where to draw.
+        metric: Default: the first that is a vector.
+        expected: [steps, entries], as from `gtd.exact.expected_weights`, to draw for the mean.
+        legend: Whether to draw one.
+    """
+    stats.swept(result)
+    vectors = [k for k in map(str, result.data_vars) if f"{k}_entry" in result.dims]
+    if not vectors:
+        raise ValueError("the result has no curve of a vector; sweep with metrics='weights'")
+    name = vectors[0] if metric is None else metric
+    entry = inputs.one_of("metric", name, {own: f"{own}_entry" for own in vectors})
+    unit = "episode" if "episode" in result.dims else "step"
+    values = frames.check_axes(result[name], unit, entry)
+    values = values if "seed" in values.dims else values.expand_dims("seed")
+    values = values.where(np.isfinite(values)).transpose(entry, unit, "seed")
+    if len(values) > _MOST_ENTRIES:
+        raise ValueError(
+            f"{len(values)} entries are over {_MOST_ENTRIES}; choose with .sel({entry}=)"
+        )
+    times, means = values[unit].values, values.values.mean(axis=-1)
+    if expected is not None:
+        if unit != "step":
+            raise ValueError("expected weights go by steps; sweep with steps=")
+        table = inputs.shaped("expected", inputs.floats("expected", expected), (None, None))
+        if table.shape[1] <= values[entry].max():
+            raise ValueError(f"expected has {table.shape[1]} entries, and the result has more")
+        times, means = times[0] + np.arange(1, len(table) + 1), table.T[values[entry].values]
+
+    ax = frames.axes_or_new(ax)
+    symbol = "θ" if values.attrs.get("built_in") == "weights" else name
+    for number, (own, mean) in enumerate(zip(values, means, strict=True)):
+        look, label = looks.entry_look(number), wording.literal(f"{symbol}[{own[entry].item()}]")
+        ax.plot(values[unit], own[:, :_RUNS], linewidth=0.5, alpha=0.25, **look)
+        ax.plot(times, mean, linewidth=1.8, label=label, zorder=3, **look)
+    ax.set(xlabel=unit.capitalize(), ylabel=wording.metric_label(values))
+    ax.grid(alpha=0.25, linewidth=0.5)
+    if legend:
+        legends.beside(ax)
+    return ax

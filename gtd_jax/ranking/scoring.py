@@ -1,0 +1,74 @@
+"""One learner on one family: tuned, scored and judged, or read from a checkpoint."""
+
+import contextlib
+import dataclasses
+import json
+import threading
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+
+from gtd_jax import stats
+from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.problems.grid import ProblemGrid
+from gtd_jax.ranking import instability, suite
+from gtd_jax.ranking.suite import ProblemSet
+from gtd_jax.results import naming
+from gtd_jax.results.record import SETTING
+from gtd_jax.results.storage import load, save
+from gtd_jax.running.measures import OneMetric
+from gtd_jax.running.options import Options
+from gtd_jax.sweeping import labels
+from gtd_jax.sweeping.grid_sweep import carry_out
+from gtd_jax.sweeping.settings import Settings
+from gtd_jax.sweeping.study import Study
+from gtd_jax.tracing.fingerprints import digest
+
+_FILES = threading.Lock()  # HDF5 is not safe in threads
+
+
+def score(
+    algorithm: Algorithm,
+    settings: Settings,
+    family: ProblemSet,
+    metric: OneMetric,
+    folder: Path | None,
+) -> xr.Dataset:
+    """Over `problem`: `error` on each scoring seed, `on_edge` and `unstable`."""
+    grid = ProblemGrid({"problem": np.arange(len(family.problems))}, tuple(family.problems))
+    options = Options(family.steps, None, {"error": metric}, 0, "auto")
+    study = Study(algorithm, grid, settings, np.arange(2 * family.seeds), options)
+    if folder is None:
+        return _measured(study)
+    path = folder / f"{_identity(study)}.nc"
+    with _FILES, contextlib.suppress(FileNotFoundError, ValueError):  # damaged: measure again
+        return load(path)
+    found = _measured(study)
+    with _FILES:
+        save(found, path)
+    return found
+
+
+def _identity(study: Study) -> str:
+    """A hash of all that decides the numbers, which names do not."""
+    record = dataclasses.replace(labels.record(study), algorithm="", label="", family="", variant=0)
+    return digest(np.bytes_(json.dumps([suite.VERSION, len(study.seeds), record.attributes()])))
+
+
+def _measured(study: Study) -> xr.Dataset:
+    fresh = stats.held_out(carry_out(study, progress=False))
+    per_problem = fresh.error_mean.isel(seed=0, drop=True)
+    chosen, on_edge = (fresh[k].broadcast_like(per_problem).values for k in (SETTING, "on_edge"))
+    flags, how = instability.unstable(study, chosen)
+    tuned = {
+        name: np.sort(own.values)[own.size // 2].item()
+        for name, own in fresh.coords.items()
+        if name in study.algorithm.hyper and own.dims == ("problem",)
+    }
+    variables = {
+        "error": (("problem", "seed"), fresh.error_mean.transpose("problem", "seed").values),
+        "on_edge": ("problem", on_edge),
+        "unstable": ("problem", flags),
+    }
+    return xr.Dataset(variables, attrs={"stability": how, "setting": naming.setting(tuned)})

@@ -1,0 +1,212 @@
+"""`gtd.rank`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+import xarray as xr
+
+from gtd_jax import stats
+from gtd_jax.agents import Agent
+from gtd_jax.algorithms.gradient import gq_plus, gtd2, tdc, tdrc
+from gtd_jax.algorithms.hybrid import hybrid_gq
+from gtd_jax.algorithms.td import td
+from gtd_jax.checks import inputs
+from gtd_jax.checks.machine import cores
+from gtd_jax.learner.algorithm import Algorithm, DoesNotApply
+from gtd_jax.problems.grid import Family, Problems, as_grid
+from gtd_jax.problems.problem import Problem
+from gtd_jax.ranking import budget, scoring, suite
+from gtd_jax.ranking.suite import ProblemSet
+from gtd_jax.results import rankings
+from gtd_jax.results.files import as_folder
+from gtd_jax.results.version import __version__
+from gtd_jax.running import measures
+from gtd_jax.sweeping import several
+from gtd_jax.sweeping.grid_sweep import progress_bar
+from gtd_jax.sweeping.settings import as_dict, read_settings
+from gtd_jax.sweeping.several import Algorithms, Folder
+from gtd_jax.tracing import flags
+
+Members: TypeAlias = Problems | Sequence[Problem]
+Outcome: TypeAlias = xr.Dataset | DoesNotApply
+
+RIVALS = td, gtd2, tdc, tdrc, gq_plus, hybrid_gq
+_STEPS, _MEMBERS = 1000, 10  # for the caller's problems, and of a `Family` among them
+
+
+def rank(
+    algorithm_or_list: Algorithm | Algorithms,
+    *,
+    problems: Members | Mapping[str, Members] | Sequence[str] | None = None,
+    rivals: Algorithm | Algorithms | None = None,
+    baseline: Algorithm = td,
+    hyper: Mapping[str, object] | None = None,
+    metric: measures.OneMetric = "rmspbe",
+    steps: int | None = None,
+    checkpoint: Folder = None,
+    progress: bool = True,
+) -> xr.Dataset:
+    """Tune rules and their rivals alike, and find how fast and how safe each is on a suite.
+
+    Each learner gets 128 settings on every problem. Some seeds choose one, and others score it.
+
+    Args:
+        algorithm_or_list: The rules to rank; a dict gives them other names.
+        problems: In place of the suite: a dict of families, each a problem, a list or a grid; or
+            one such family; or the names of some of the suite's.
+        rivals: In place of TD, GTD2, TDC, TDRC, GQ+ and Hybrid-GQ.
+        baseline: What errors are held against.
+        hyper: By hyper-parameter, a range, values to choose from, or one value, for the learners
+            that have it. `alpha`, `eta` and `ridge` have ranges, and others keep their defaults.
+        metric: The error, whose mean over a run is the score.
+        steps: The length of every run. Default: each family's own, and 1,000 for yours.
+        checkpoint: A folder. What was measured before is read from there, unless it was edited.
+        progress: Show a progress bar.
+
+    Returns:
+        A Dataset over `algorithm` and `family`. `error_ratio` is the error against the baseline's,
+        with its 95% interval from `low` to `high`. `unstable` is the share of problems on which the
+        chosen setting is, and `stability` says whether that is "exact" or "sampled". `on_edge` is
+        the share on which that setting lies on the edge of a range. `status` is "ranked", or says
+        why numbers are NaN: "no baseline" or "does not apply".
+    """
+    ranked = several.by_name(algorithm_or_list)
+    field = _field(ranked, RIVALS if rivals is None else rivals)
+    everyone = dict.fromkeys([*field.values(), *several.by_name([baseline]).values()])
+    _check(everyone, hyper := as_dict(hyper or {}), metric)
+    with flags.plain_arithmetic():
+        settings = {own: read_settings(own, budget.settings_for(own, hyper)) for own in everyone}
+        families = _families(problems, steps)
+        caller = flags.current(), jax.default_device.value
+    folder = None if checkpoint is None else as_folder(checkpoint)
+
+    def measure(algorithm: Algorithm, family: ProblemSet) -> Outcome:
+        with flags.applied(caller[0]), jax.default_device(caller[1]), flags.quiet_overflow():
+            try:
+                return scoring.score(algorithm, settings[algorithm], family, metric, folder)
+            except DoesNotApply as refusal:
+                return refusal
+
+    # Most of the time goes into tracing and compiling, which overlap in threads.
+    pool, found = ThreadPoolExecutor(min(4, cores() + 1)), dict[Algorithm, list[Outcome]]()
+    try:
+        jobs = {a: [pool.submit(measure, a, own) for own in families.values()] for a in everyone}
+        with progress_bar("Ranking", len(jobs) * len(families), progress, "sweeps") as report:
+            for algorithm, futures in jobs.items():
+                for future in futures:
+                    found.setdefault(algorithm, []).append(future.result())
+                    report(1)
+                refusals = [own for own in found[algorithm] if isinstance(own, DoesNotApply)]
+                if algorithm in ranked.values() and len(refusals) == len(families):
+                    raise refusals[0]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+    cells = [list(map(_cell, found[own], found[baseline])) for own in field.values()]
+    attrs = {"baseline": baseline.name, "metric": measures.resolve([metric])[0].name}
+    attrs |= {"gtd_jax_version": __version__, "jax_version": jax.__version__}
+    return xr.Dataset(
+        {k: (("algorithm", "family"), [[own[k] for own in row] for row in cells]) for k in _ABSENT},
+        {
+            "algorithm": list(field),
+            "label": ("algorithm", [own.label if k == own.name else k for k, own in field.items()]),
+            "family": list(families),
+            "problems": ("family", [len(own.problems) for own in families.values()]),
+            "steps": ("family", [own.steps for own in families.values()]),
+        },
+        {**attrs, **({"suite_version": suite.VERSION} if _of_the_suite(problems) else {})},
+    )
+
+
+def _field(ranked: dict[str, Algorithm], rivals: Algorithm | Algorithms) -> dict[str, Algorithm]:
+    others = several.by_name(rivals) if rivals else {}
+    for name, own in ranked.items():
+        if others.get(name, own) != own:
+            raise ValueError(f"a rule and a rival are both named {name!r}; rename one with .alias")
+    return ranked | others
+
+
+def _check(
+    everyone: Iterable[Algorithm], hyper: Mapping[str, object], metric: measures.OneMetric
+) -> None:
+    if agent := next((own for own in everyone if isinstance(own, Agent)), None):
+        raise ValueError(f"rank compares errors of prediction, so sweep the agent {agent.name}")
+    several.own_grids({str(i): own for i, own in enumerate(everyone)}, hyper)
+    if (measure := measures.resolve([metric])[0]).better != "lower":
+        raise ValueError(
+            f"rank needs an error, which {measure.name!r} is not known to be; declare one with "
+            "gtd.Metric(function, better='lower')"
+        )
+
+
+def _of_the_suite(problems: object) -> bool:
+    named = isinstance(problems, Sequence) and all(isinstance(own, str) for own in problems)
+    return named or problems is None
+
+
+def _families(problems: object, steps: int | None) -> dict[str, ProblemSet]:
+    if problems is None:
+        found = suite.standard()
+    elif isinstance(problems, Sequence) and _of_the_suite(problems):
+        names = [problems] if isinstance(problems, str) else problems
+        found = {name: inputs.one_of("family", name, suite.standard()) for name in names}
+    else:
+        given: Any = problems if isinstance(problems, Mapping) else {"problems": problems}
+        found = {str(name): ProblemSet(_members(own), _STEPS) for name, own in given.items()}
+    if not found:
+        raise ValueError("problems is empty")
+    if steps is None:
+        return found
+    return {name: own._replace(steps=inputs.count("steps", steps)) for name, own in found.items()}
+
+
+def _members(family: Members) -> list[Problem]:
+    found: list[Problem] = []
+    for own in as_grid(
+        dict(enumerate(family)) if isinstance(family, Sequence) else family
+    ).problems:
+        found += map(own.member, range(_MEMBERS)) if isinstance(own, Family) else [own]
+    if any(own.resampled for own in found):
+        raise ValueError("rank needs fresh experience to score a setting on, which a log lacks")
+    return [own.current() for own in found]
+
+
+_ABSENT: dict[str, object] = {
+    **dict.fromkeys(["error_ratio", "low", "high", "error", "unstable"], np.nan),
+    "stability": "",
+    "on_edge": 0.0,
+    "setting": "",
+    "status": rankings.DOES_NOT_APPLY,
+}
+
+
+def _cell(own: Outcome, base: Outcome) -> dict[str, object]:
+    if isinstance(own, DoesNotApply):
+        return _ABSENT
+    errors = own.error.values.astype(float)
+    cell = {**_ABSENT, **own.attrs, "status": rankings.NO_BASELINE}
+    cell |= {name: own[name].mean().item() for name in ("unstable", "on_edge")}
+    cell["error"] = np.exp(np.log(np.maximum(errors.mean(axis=1), 1e-300)).mean())
+    if isinstance(base, DoesNotApply):
+        return cell
+    theirs = base.error.values.astype(float)
+    if not (usable := ~base.unstable.values & np.isfinite(theirs).all(1) & theirs.any(1)).any():
+        return cell
+    ratio = zip(("error_ratio", "low", "high"), _ratio(errors[usable], theirs[usable]), strict=True)
+    return cell | dict(ratio) | {"status": rankings.RANKED}
+
+
+def _ratio(ours: np.ndarray, theirs: np.ndarray) -> list[float]:
+    """Over [problems, seeds], the geometric mean of the ratios of mean errors, and its interval.
+
+    To first order its logarithm is a mean over seeds, which are paired.
+    """
+    if np.isinf(ours).any():
+        return [np.inf] * 3
+    a, b = (np.maximum(own.mean(axis=1, keepdims=True), 1e-300) for own in (ours, theirs))
+    by_seed = (np.log(a / b) + ours / a - theirs / b).mean(axis=0)
+    found = stats.interval(xr.DataArray(by_seed, dims="seed"))
+    return [np.exp(found[name].item()) for name in ("estimate", "low", "high")]

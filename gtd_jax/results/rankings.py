@@ -1,0 +1,27 @@
+"""What tables and plots know of a result of `gtd.rank`."""
+
+import xarray as xr
+
+RANKED, NO_BASELINE, DOES_NOT_APPLY = "ranked", "no baseline", "does not apply"
+
+
+def is_ranking(result: xr.Dataset) -> bool:
+    return "error_ratio" in result and "status" in result
+
+
+def as_grid(ranking: xr.Dataset) -> xr.Dataset:
+    """With both axes, also after one value of either was selected."""
+    if not isinstance(ranking, xr.Dataset) or not is_ranking(ranking):
+        raise ValueError(f"expected a result of gtd.rank, got {type(ranking)}")
+    if "algorithm" not in ranking.dims:
+        label = ranking.label.item()
+        ranking = ranking.expand_dims("algorithm").assign_coords(label=("algorithm", [label]))
+    return ranking if "family" in ranking.dims else ranking.expand_dims("family")
+
+
+def instability(cell: xr.Dataset) -> str:
+    """Such as "3% unstable (sampled)"; empty if the rule never is."""
+    if not (share := cell.unstable.item()) > 0:
+        return ""
+    how = " (sampled)" * (cell.stability.item() == "sampled")
+    return f"{float(f'{100 * share:.3g}'):g}% unstable{how}"

@@ -1,0 +1,90 @@
+"""A state that a run goes on from."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gtd_jax.checks import inputs
+from gtd_jax.learner.algorithm import LearnerState
+from gtd_jax.learner.state import State
+from gtd_jax.learner.transition import Transition
+from gtd_jax.tracing.dtypes import with_raw_keys
+from gtd_jax.tracing.types import Array, Tree
+
+
+class Origin(NamedTuple):
+    """Where a run begins, in plain arrays."""
+
+    learner: LearnerState
+    age: Array  # the steps behind it
+    diverged: Array
+
+    def learner_in_place_of(self, fresh: LearnerState, memory: tuple[str, ...]) -> LearnerState:
+        """The run begins a new episode, so the traces are those of a `fresh` learner."""
+
+        def one(path: tuple[object, ...], fresh: Array, given: Array) -> Array:
+            return fresh if path and getattr(path[0], "name", "") in memory else given
+
+        return jax.tree.map_with_path(one, with_raw_keys(fresh), self.learner)
+
+
+def _name(path: tuple[object, ...]) -> str:
+    return "state" + jax.tree_util.keystr(path)
+
+
+def named_arrays(state: Tree) -> dict[str, Array]:
+    """A state's arrays, by names such as "state.theta"."""
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(with_raw_keys(state))}
+
+
+def shapes_of(state: Tree) -> dict[str, tuple[int, ...]]:
+    """Of its named arrays, which may be abstract."""
+    return {name: own.shape for name, own in jax.eval_shape(named_arrays, state).items()}
+
+
+def arrays_of(state: object, example: Transition) -> dict[str, Array]:
+    """Those of a caller's state. `example` has the shapes of the transitions to come."""
+    if not hasattr(state, "theta"):
+        raise ValueError(
+            "state must be a learner's state, such as gtd.run(...).state or "
+            f"algorithm.init(params, weights), got {type(state).__name__}"
+        )
+    if isinstance(state, State) and state.pending:
+        state = state.completed(jax.tree.map(jnp.zeros_like, example))
+    return named_arrays(state)
+
+
+def as_state(
+    arrays: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]], like: LearnerState
+) -> LearnerState:
+    """Named arrays in the structure of `like`. `shapes` are theirs for one run."""
+    wanted = shapes_of(like)
+    for name in {**wanted, **shapes}:
+        if shapes.get(name) != wanted.get(name):
+            has, needs = (
+                f"{name} of shape {own[name]}" if name in own else f"no {name}"
+                for own in (shapes, wanted)
+            )
+            raise ValueError(
+                f"the given state has {has}, but this learner on this problem has {needs}"
+            )
+    shaped = jax.eval_shape(with_raw_keys, like)
+    return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], shaped)
+
+
+def read_age(state: object, steps_done: int) -> int:
+    """The caller's `steps_done`."""
+    age = inputs.count("steps_done", steps_done, least=0)
+    if age and (state is None or hasattr(state, "data_vars")):
+        raise ValueError("steps_done goes with a learner's state; a result knows its own")
+    return age
+
+
+def single(state: object, age: int, like: LearnerState, example: Transition) -> Origin:
+    """From one state of the caller's."""
+    arrays = arrays_of(state, example)
+    shapes = {name: np.shape(own) for name, own in arrays.items()}
+    return Origin(as_state(arrays, shapes, like), np.int32(age), np.False_)

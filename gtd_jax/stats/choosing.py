@@ -1,0 +1,183 @@
+"""The scores of a result, and the settings at which they are best."""
+
+from collections.abc import Sequence
+from typing import TypedDict, TypeVar, Unpack
+
+import numpy as np
+import xarray as xr
+
+from gtd_jax.checks import inputs
+from gtd_jax.results.datasets import (
+    Result,
+    find_record,
+    record_of,
+    with_marked_seeds,
+)
+from gtd_jax.results.record import SETTING, Better
+
+Results = TypeVar("Results", xr.Dataset, dict[str, xr.Dataset])  # one, or several by name
+_EDGE = 0.05  # of a list of settings, at either end of a hyper-parameter's values
+
+
+class _Choice(TypedDict, total=False):
+    average: str | Sequence[str]
+    keep: str | Sequence[str]
+    better: Better | None
+
+
+def swept(result: xr.Dataset) -> list[str]:
+    """The hyper-parameters that are still dimensions of a result."""
+    return [name for name in record_of(result).swept if name in result.dims]
+
+
+def scores(result: Result, metric: str | None = None) -> xr.DataArray:
+    """The variable that ranks runs: `<metric>_mean` of the first or the named metric.
+
+    A full name, such as "rmspbe_final", chooses that variable.
+    """
+    if isinstance(result, xr.DataArray):
+        return result
+    if not isinstance(result, xr.Dataset):
+        raise ValueError(
+            f"expected one result of gtd.sweep, got {type(result)}; choose one by name"
+        )
+    means = [str(name) for name in result.data_vars if str(name).endswith("_mean")]
+    for name in means[:1] if metric is None else [f"{metric}_mean", metric]:
+        if name in result.data_vars:
+            return _described(result, name)
+    raise ValueError(f"the result has no metric {metric!r}; it has {list(result.data_vars)}")
+
+
+def _described(result: xr.Dataset, name: str) -> xr.DataArray:
+    """A variable that says what the result's record does, which one of format 1 does not."""
+    if (record := find_record(result)) is None or record.defines_metrics:
+        return result[name]
+    values, runs = with_marked_seeds(result)[name].copy(deep=False), record.runs
+    if metric := runs and runs.metrics.get(values.attrs.get("metric", "")):
+        values.attrs |= {"built_in": metric.built_in} if metric.built_in else {}
+        if metric.better is None:
+            values.attrs.pop("better", None)
+    return values
+
+
+def _names(result: xr.Dataset, argument: str, names: str | Sequence[str]) -> list[str]:
+    names = [names] if isinstance(names, str) else list(names)
+    for name in names:
+        if name not in result.dims:
+            raise ValueError(
+                f"{argument}={name!r} is no axis of the result; it has {list(result.dims)}"
+            )
+    return names
+
+
+def best(
+    result: Results,
+    metric: str | None = None,
+    *,
+    average: str | Sequence[str] = (),
+    keep: str | Sequence[str] = (),
+    allow_diverged: bool = False,
+    better: Better | None = None,
+) -> Results:
+    """The result at the setting with the best mean over seeds, for each problem.
+
+    The winner's score is optimistic, since these seeds chose it; `gtd.rerun` takes fresh ones.
+
+    Args:
+        result: From `gtd.sweep`: one, or several by name.
+        metric: What to rank by; see `scores`.
+        average: Problem axes along which one setting must serve, best on average.
+        keep: Hyper-parameters that stay axes, with the others at their best for each value.
+        allow_diverged: Where every setting has a diverged run, take the one with the fewest, and
+            mark it in `all_diverged`. By default that is a ValueError.
+        better: Whether a "lower" or a "higher" score is. Default: what the metric declares. One
+            that declares nothing, such as "value", is refused.
+
+    Returns:
+        The result without the swept axes. Their chosen values are coordinates, and so is
+        `on_edge`: whether any is the lowest or highest of its axis, with a better maybe beyond.
+        In a list of settings, the outer twentieth of a hyper-parameter's values is its edge.
+    """
+    if not isinstance(result, dict):
+        return _best(result, metric, average, keep, allow_diverged, better)
+    wanted = [keep] if isinstance(keep, str) else keep
+    kept = {k: [name for name in wanted if name in swept(own)] for k, own in result.items()}
+    if unknown := set(wanted).difference(*kept.values()):
+        raise ValueError(f"keep={unknown.pop()!r} is an axis of none of the results")
+    return {
+        name: _best(own, metric, average, kept[name], allow_diverged, better)
+        for name, own in result.items()
+    }
+
+
+def _best(
+    result: xr.Dataset,
+    metric: str | None,
+    average: str | Sequence[str],
+    keep: str | Sequence[str],
+    allow_diverged: bool,
+    better: Better | None,
+) -> xr.Dataset:
+    candidates = swept(result)
+    kept, averaged = _names(result, "keep", keep), ["seed", *_names(result, "average", average)]
+    axes = [name for name in candidates if name not in kept]
+    score = scores(result, metric)
+    averaged = [name for name in averaged if name in score.dims]
+    better = better or score.attrs.get("better")
+    if better is None and np.prod([result.sizes[name] for name in axes]) > 1:
+        raise ValueError(
+            f"the metric {score.attrs.get('metric', score.name)!r} has no direction, so no "
+            "setting is best. Say whether higher or lower is better, with "
+            "gtd.Metric(..., better=) or gtd.stats.best(..., better=), or choose with .sel"
+        )
+    loss = score.astype(float) * inputs.one_of(
+        "better", better or "lower", {"lower": 1, "higher": -1}
+    )
+    if "diverged" in result and set(result.diverged.dims) <= set(loss.dims):
+        loss = loss.where(~result.diverged, np.inf)
+    failures = (loss == np.inf).sum(averaged)
+    loss = loss.where(failures == 0, np.inf).mean(averaged, skipna=False)
+    hopeless = (failures > 0).all(axes)
+    if hopeless.any() and not allow_diverged:
+        where = hopeless.isel(hopeless.argmax(hopeless.dims)) if hopeless.dims else hopeless
+        place = ", ".join(f"{name}={where[name].item()!r}" for name in hopeless.dims)
+        raise ValueError(
+            f"all settings of {result.attrs['algorithm']} diverged{place and ' at '}{place}, in at "
+            "least one run each. Try smaller step sizes, or pass allow_diverged=True"
+        )
+    index = xr.where(hopeless, failures, loss).argmin(axes) if axes else {}
+    assert isinstance(index, dict)  # as it is for a list of axes
+    chosen = result.isel({name: where.variable for name, where in index.items()})
+    on_edge = xr.zeros_like(hopeless).variable
+    listed = record_of(result).listed if SETTING in axes else []
+    for name in listed or axes:
+        labels, margin = result[name].values, _EDGE if listed else 0
+        if labels.dtype.kind in "iuf" and len(values := np.unique(labels)) > 1:
+            low, high = values[[count := int(margin * len(values)), -1 - count]]
+            on_edge = on_edge | ((chosen[name] <= low) | (chosen[name] >= high)).variable
+    return chosen.assign_coords(on_edge=on_edge, all_diverged=hopeless.variable)
+
+
+def held_out(result: Results, metric: str | None = None, **choice: Unpack[_Choice]) -> Results:
+    """Choose settings on the first half of the seeds, and return them on the second half.
+
+    This is `best` and then `gtd.rerun`, from one sweep of twice the seeds. The keywords are those
+    of `best`, and a choice among settings that all diverged is marked in `all_diverged`.
+    """
+
+    def half(own: xr.Dataset, second: bool) -> xr.Dataset:
+        swept(own)
+        if not (middle := own.sizes.get("seed", 0) // 2):
+            raise ValueError("held_out needs at least two seeds: one to choose, and one to score")
+        return own.isel(seed=slice(middle, None) if second else slice(middle))
+
+    def scored(own: xr.Dataset, chosen: xr.Dataset) -> xr.Dataset:
+        where = {name: chosen[name].variable for name in own.dims if name not in chosen.dims}
+        flags = {name: chosen[name].variable for name in ("on_edge", "all_diverged")}
+        return half(own, True).sel(where).assign_coords(flags)
+
+    if not isinstance(result, dict):
+        return scored(result, best(half(result, False), metric, allow_diverged=True, **choice))
+    first = {name: half(own, False) for name, own in result.items()}
+    chosen = best(first, metric, allow_diverged=True, **choice)
+    return {name: scored(own, chosen[name]) for name, own in result.items()}

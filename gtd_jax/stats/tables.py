@@ -1,0 +1,135 @@
+"""Results as text."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+import xarray as xr
+
+from gtd_jax.checks import inputs
+from gtd_jax.results import naming, rankings, typesetting
+from gtd_jax.results.datasets import Result, find_record
+from gtd_jax.results.record import SETTING
+from gtd_jax.stats.choosing import scores
+from gtd_jax.stats.uncertainty import interval
+
+_FORMATS = {"markdown": typesetting.markdown, "latex": typesetting.latex}
+_MOST_CELLS = 10_000
+
+
+def text(value: float | xr.Dataset, digits: int = 3) -> str:
+    """A number, or one interval from `interval` or `compare`, to so many significant digits.
+
+    Examples:
+        >>> import gtd_jax as gtd, xarray as xr
+        >>> gtd.stats.text(xr.Dataset({"estimate": 0.1234, "low": 0.12, "high": 0.12678}))
+        '0.123 [0.12, 0.127]'
+    """
+    digits = inputs.count("digits", digits)
+    if not isinstance(value, xr.Dataset):
+        return naming.number(float(value), digits)
+    estimate, low, high = (value[name].item() for name in ("estimate", "low", "high"))
+    if np.isinf(estimate):
+        return "diverged"
+    return "{} [{}, {}]".format(*(naming.number(own, digits) for own in (estimate, low, high)))
+
+
+def setting_text(chosen: Result) -> str:
+    """The one setting that was chosen, such as "α = 0.25, η = 1", with † if it is on the edge."""
+    if "on_edge" in chosen.coords and chosen.on_edge.size > 1:
+        raise ValueError(f"there is a setting for each {chosen.on_edge.dims[0]}; choose with .sel")
+    return _setting(chosen, _hyper(chosen)) + _flag(chosen)
+
+
+def _hyper(result: Result) -> list[str]:
+    record = find_record(result)
+    return [k for k in (record.listed or record.swept if record else ()) if k in result.coords]
+
+
+def _setting(cell: Result, names: Sequence[str]) -> str:
+    return naming.setting({k: cell[k].item() for k in names if cell[k].size == 1})
+
+
+def _flag(cell: Result) -> str:
+    return " †" * bool(cell.coords.get("on_edge", False))
+
+
+def table(
+    result: Result | Sequence[Result] | Mapping[str, Result],
+    metric: str | None = None,
+    *,
+    format: Literal["markdown", "latex"] = "markdown",
+    columns: str | None = None,
+    settings: bool = True,
+    digits: int = 3,
+) -> str:
+    """A ranking, or chosen results, with 95% intervals. † marks a setting on the grid's edge.
+
+    Args:
+        result: From `gtd.rank`. Or one result or variable, a list of them, or a dict by name, with
+            a row for each algorithm and each value of the axes that are left.
+        metric: As in `scores`.
+        format: Either way, names are escaped.
+        columns: An axis whose values go side by side.
+        settings: Whether to show the chosen hyper-parameters.
+        digits: Significant ones.
+    """
+    typeset, digits = inputs.one_of("format", format, _FORMATS), inputs.count("digits", digits)
+    if isinstance(result, xr.Dataset) and rankings.is_ranking(result):
+        return typeset(_ranking_rows(result, digits))
+    rows: dict[tuple[object, ...], dict[str, str]] = {}
+    fronts: dict[str, None] = {"Algorithm": None}
+    for number, (label, own) in enumerate(naming.labelled(result)):
+        values = scores(own, metric)
+        if columns is not None and columns not in values.dims:
+            raise ValueError(f"columns={columns!r} is no axis of {label}; it has {values.dims}")
+        for place, setting, score in _cells(values, digits):
+            heading = place.pop(columns) if columns else naming.metric_label(values)
+            place = {naming.SYMBOLS.get(name, name): value for name, value in place.items()}
+            fronts |= dict.fromkeys(place)
+            row = rows.setdefault((number, *place.values()), {"Algorithm": label, **place})
+            if settings and setting and not columns:
+                row["Setting"], fronts["Setting"] = setting, None
+            row[f" {heading}"] = score + f"; {setting}" * bool(settings and setting and columns)
+    names = list(fronts | {name: None for row in rows.values() for name in row})
+    return typeset([names, *([row.get(name, "") for name in names] for row in rows.values())])
+
+
+def _cells(values: xr.DataArray, digits: int) -> Iterator[tuple[dict[str, str], str, str]]:
+    """For each: where it is, its setting, and its score."""
+    axes = [str(name) for name in values.dims if name != "seed"]
+    shape = [values.sizes[name] for name in axes]
+    if np.prod(shape) > _MOST_CELLS:
+        raise ValueError(
+            f"a table of {np.prod(shape):,} cells is more than {_MOST_CELLS:,}; choose first, "
+            "with gtd.stats.best or .sel"
+        )
+    found = interval(values) if "seed" in values.dims else None
+    chosen = [name for name in _hyper(values) if name not in axes and name != SETTING]
+    for index in np.ndindex(*shape):
+        cell = values.isel(where := dict(zip(axes, index, strict=True)))
+        score = text(cell.item() if found is None else found.isel(where), digits)
+        if found is not None and (lost := np.isinf(cell.values).sum()):
+            score = f"{lost} of {cell.size} diverged"
+        place = {name: str(cell[name].item()) for name in axes}
+        yield place, _setting(cell, chosen), score + _flag(cell)
+
+
+def _ranking_rows(ranking: xr.Dataset, digits: int) -> list[list[str]]:
+    def cell(own: xr.Dataset) -> str:
+        if (status := own.status.item()) == rankings.DOES_NOT_APPLY:
+            return status
+        if status == rankings.RANKED:
+            ends = {"estimate": own.error_ratio, "low": own.low, "high": own.high}
+            status = text(xr.Dataset(ends), digits)
+        unstable = rankings.instability(own)
+        return status + " †" * bool(own.on_edge) + f"; {unstable}" * bool(unstable)
+
+    ranking = rankings.as_grid(ranking)
+    return [["Family", *map(str, ranking.label.values)]] + [
+        [
+            str(name),
+            *(cell(ranking.isel(family=row, algorithm=i)) for i in range(len(ranking.label))),
+        ]
+        for row, name in enumerate(ranking.family.values)
+    ]

@@ -1,0 +1,100 @@
+"""What a sweep's runs go on from: one state for all, or each its own from an earlier result."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+import xarray as xr
+
+from gtd_jax.results.datasets import problem_numbers, record_of
+from gtd_jax.results.record import Past
+from gtd_jax.running import origin
+from gtd_jax.running.origin import Origin
+from gtd_jax.running.probing import Findings
+from gtd_jax.tracing.fingerprints import digest
+
+AGE = "steps_done"
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """Where each run of a sweep begins.
+
+    Attributes:
+        origins: Views of shape [*problem axes, *swept axes, seeds, ...].
+        past: What the result will say of it.
+        source: A hash of the state, or of what the earlier result was but for its seeds.
+        numbers: A hash of all that the runs begin from.
+        stage: How many sweeps lie behind these seeds. Each has experience of its own.
+    """
+
+    origins: Origin
+    past: Past
+    source: str
+    numbers: str
+    stage: int
+
+    def at(self, cells: np.ndarray, seeds: np.ndarray, settings: np.ndarray, count: int) -> Origin:
+        """[cells, seeds, settings, ...], where there are `count` settings in all."""
+        shape = self.origins.age.shape
+        runs = (cells[:, None, None] * count + settings) * shape[-1] + seeds[:, None]
+        return jax.tree.map(lambda own: own[np.unravel_index(runs, shape)], self.origins)
+
+
+def read_start(
+    state: object, age: int, axes: Mapping[str, np.ndarray], unit: str, findings: Findings
+) -> Start:
+    """From a learner's state with so many steps behind it, or from a result."""
+    shape = tuple(map(len, axes.values()))
+    if isinstance(state, xr.Dataset):
+        return _from_result(state, axes, unit, findings)
+    one = jax.tree.map(np.asarray, origin.single(state, age, findings.state, findings.transition))
+    every = jax.tree.map(lambda own: np.broadcast_to(own, shape + own.shape), one)
+    past = Past([f"{age:,} steps to a given state"], age if unit == "step" else 0)
+    return Start(every, past, digest(one), digest(one), stage=0)
+
+
+def _from_result(
+    result: xr.Dataset, axes: Mapping[str, np.ndarray], unit: str, findings: Findings
+) -> Start:
+    record = record_of(result)
+    if AGE not in result or record.runs is None:
+        raise ValueError("this result holds no states to go on from; sweep it with keep_state=True")
+    names = [str(name) for name in result.data_vars if str(name).startswith(("state.", "state["))]
+    kept = result[[*names, AGE, "diverged"]]
+    for name in map(str, result.diverged.dims):
+        if name in axes and np.isin(axes[name], result[name]).all():
+            kept = kept.sel({name: axes[name]})
+        elif result.sizes[name] == 1 and name != "seed":
+            kept = kept.squeeze(name)
+        else:
+            raise ValueError(
+                f"each run goes on from the state with its own {name}, so this sweep needs an axis "
+                f"{name} whose values the result has. Or choose one with .sel or gtd.stats.best"
+            )
+    sizes = {name: len(labels) for name, labels in axes.items()}
+
+    def spread(name: str) -> np.ndarray:
+        own = kept[name].variable
+        return own.set_dims(sizes | {k: n for k, n in own.sizes.items() if k not in sizes}).values
+
+    arrays = {name: spread(name) for name in names}
+    shapes = {name: own.shape[len(sizes) :] for name, own in arrays.items()}
+    every = Origin(origin.as_state(arrays, shapes, findings.state), spread(AGE), spread("diverged"))
+
+    runs, earlier = record.runs, np.unique(problem_numbers(record, kept))
+    problems = [record.problems[number] for number in earlier]
+    on = problems[0] if len(problems) == 1 else f"problems {_hash([p.digest for p in problems])}"
+    past = Past(
+        [*runs.past.stages, f"{runs.length:,} {runs.unit}s of {on}"],
+        runs.past.elapsed + runs.length if runs.unit == unit else 0,
+    )
+    chosen = {k: kept[k].values.tolist() for k in record.swept if k not in kept.dims}
+    source = _hash([runs.code, record.fixed, chosen])
+    return Start(every, past, source, digest([kept[k].values for k in kept]), len(past.stages))
+
+
+def _hash(facts: object) -> str:
+    return digest(np.bytes_(json.dumps(facts, sort_keys=True)))

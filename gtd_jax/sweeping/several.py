@@ -1,0 +1,65 @@
+"""Several algorithms in one call."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.results.files import as_folder
+from gtd_jax.sweeping.settings import Grid, as_dict, is_list
+
+Algorithms: TypeAlias = Sequence[Algorithm] | Mapping[str, Algorithm]
+Folder: TypeAlias = str | os.PathLike[str] | None
+
+
+def by_name(algorithms: Algorithm | Algorithms) -> dict[str, Algorithm]:
+    """Under their own names, or under the keys of a dict."""
+    listed = algorithms.values() if isinstance(algorithms, Mapping) else algorithms
+    if isinstance(listed, str) or not isinstance(listed, Iterable):
+        listed = [listed]
+    if not (found := list(listed)):
+        raise ValueError("the list of algorithms is empty")
+    for own in found:
+        if not isinstance(own, Algorithm):
+            raise ValueError(f"algorithm must be a gtd.Algorithm, or a list of them, got {own!r}")
+    names = list(algorithms) if isinstance(algorithms, Mapping) else [own.name for own in found]
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError(f"the names of algorithms must be text, got {names}")
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two algorithms are named {repeated[0]!r}; name them with a dict")
+    return dict(zip(map(str, names), found, strict=True))
+
+
+def own_grids(algorithms: Mapping[str, Algorithm], hyper: Grid) -> dict[str, Grid]:
+    """For each, the part of a grid that it has hyper-parameters for."""
+    rows = [as_dict(row) for row in (hyper if is_list(hyper) else [hyper])]
+    known = dict.fromkeys(name for own in algorithms.values() for name in own.params._fields)
+    if unknown := [name for row in rows for name in row if name not in known]:
+        raise ValueError(
+            f"unknown hyper-parameter {unknown[0]!r}: these algorithms take {', '.join(known)}"
+        )
+    grids: dict[str, Grid] = {}
+    for name, own in algorithms.items():
+        kept = [{k: v for k, v in row.items() if k in own.params._fields} for row in rows]
+        grids[name] = kept if is_list(hyper) else kept[0]
+    return grids
+
+
+def own_folder(checkpoint: Folder, name: str) -> Path | None:
+    """Within a checkpoint. The hash keeps apart the names that a file system would not."""
+    if checkpoint is None:
+        return None
+    plain = re.sub(r"\W", "_", name, flags=re.ASCII)[:40]
+    return as_folder(checkpoint) / f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def own_state(state: object, name: str) -> object:
+    """From a dict of states or results by name; any other state is everyone's."""
+    if not isinstance(state, dict) or hasattr(state, "theta"):
+        return state
+    if name not in state:
+        raise ValueError(f"state has nothing for {name!r}; it has {list(state)}")
+    return state[name]

@@ -1,0 +1,124 @@
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray as xr
+
+import gtd_jax as gtd
+from gtd_jax.ranking import budget, scoring, suite
+from gtd_jax.tracing.fingerprints import digest
+from tests.helpers import near, sweep, user_algorithm
+
+rank = functools.partial(gtd.rank, progress=False)
+WALKS = [gtd.problems.random_walk(target=own) for own in (0.6, 0.7)]
+FAMILIES = {"walks": WALKS, "baird": gtd.problems.baird()}
+SMALL = {"problems": FAMILIES, "rivals": [gtd.td, gtd.hybrid_gq], "steps": 200}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranking")
+
+
+@pytest.fixture(scope="module")
+def ranking(folder):
+    return rank(gtd.gtd2, checkpoint=folder, **SMALL)
+
+
+def test_what_cannot_be_ranked_is_marked(ranking):
+    assert ranking.algorithm.values.tolist() == ["gtd2", "td", "hybrid_gq"]
+    assert ranking.status.values.tolist() == [["ranked", "no baseline"]] * 2 + [
+        ["does not apply"] * 2
+    ]
+    assert (ranking.error_ratio.isnull() == (ranking.status != "ranked")).all()
+    assert ranking.unstable[:2].values.tolist() == [[0, 0], [0, 1]]
+    assert (ranking.stability[:2] == "exact").all()
+    assert ranking.on_edge.sel(algorithm="td").values.tolist() == [0, 1]
+
+
+def test_the_ratio_is_that_of_sweeps_by_hand(ranking):
+    def errors(algorithm):
+        settings = budget.settings_for(algorithm, {})
+        result = sweep(
+            algorithm, dict(enumerate(WALKS)), settings, seeds=100, steps=200, curve_points=0
+        )
+        means = result.rmspbe_mean.values.reshape(2, 128, 2, 50).mean(axis=-1)
+        return means[[0, 1], means[..., 0].argmin(axis=1), 1]
+
+    cell = ranking.sel(algorithm="gtd2", family="walks")
+    assert cell.error_ratio == near(np.sqrt(np.prod(errors(gtd.gtd2) / errors(gtd.td))), rel=1e-4)
+    assert 1 < cell.low < cell.error_ratio < cell.high
+    assert ranking.error_ratio.sel(algorithm="td", family="walks") == 1
+
+
+def test_every_learner_has_the_same_budget():
+    for algorithm in (gtd.td, gtd.tdrc, gtd.lstd):
+        assert len(budget.settings_for(algorithm, {})) == 128
+    settings = budget.settings_for(gtd.tdc, {"lam": [0, 0.9], "eta": 1})
+    assert len(settings) == 128
+    assert {(own["lam"], own["eta"]) for own in settings} == {(0, 1), (0.9, 1)}
+
+
+def test_a_checkpoint_reruns_only_what_was_edited_or_damaged(ranking, folder, monkeypatch):
+    measured, measure = [], scoring._measured
+    monkeypatch.setattr(scoring, "_measured", lambda own: measured.append(own) or measure(own))
+    xr.testing.assert_identical(rank(gtd.gtd2, checkpoint=folder, **SMALL), ranking)
+    assert not measured
+    next(folder.glob("*.nc")).write_bytes(b"damaged")
+    xr.testing.assert_identical(rank(gtd.gtd2, checkpoint=folder, **SMALL), ranking)
+    assert len(measured) == 1
+    share = [1.0]
+    mine = user_algorithm(lambda delta: share[0] * delta)
+    ratios = []
+    for share[0] in (1.0, 0.0):
+        found = rank(mine, checkpoint=folder, **SMALL | {"problems": {"walks": WALKS}})
+        ratios.append(found.error_ratio[0, 0])
+    assert [own.algorithm.name for own in measured[1:]] == ["mine"] * 2
+    assert ratios[1] > 1.5 * ratios[0]
+
+
+def test_a_rule_that_is_not_affine_is_judged_by_sampling():
+    def theta(params, state, t, e):
+        return jnp.clip(gtd.td_error(state.theta, t), -1e9, 1e9) * e.vector
+
+    found = rank(gtd.from_parts("clipped", theta=theta), **SMALL | {"rivals": []})
+    assert found.stability.values.tolist() == [["sampled"] * 2]
+    assert found.unstable.values.tolist() == [[0, 1]]
+    assert found.error_ratio[0, 0] == near(1, rel=1e-3)
+
+
+def test_a_ranking_is_printed_drawn_and_saved(ranking, tmp_path):
+    lines = gtd.stats.table(ranking).splitlines()
+    assert lines[0] == "| Family | GTD2 | TD | Hybrid-GQ |"
+    assert lines[2].endswith("| 1 [1, 1] | does not apply |")
+    assert "no baseline †; 100% unstable" in lines[3]
+    assert r"100\% unstable" in gtd.stats.table(ranking.sel(algorithm="td"), format="latex")
+    assert "100% unstable" in [own.get_text() for own in gtd.plot.ranking(ranking).texts]
+    gtd.save(ranking, tmp_path / "ranking.nc")
+    assert gtd.stats.table(gtd.load(tmp_path / "ranking.nc")).splitlines() == lines
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options", "words"),
+    [
+        (gtd.agents.qrc, {}, "sweep the agent"),
+        (gtd.tdc.alias("td"), {}, "both named 'td'"),
+        (gtd.td, {"hyper": {"alfa": 1}}, "unknown hyper-parameter"),
+        (gtd.td, {"metric": "value"}, "needs an error"),
+        (gtd.td, {"problems": ["bayrd"]}, "unknown family"),
+        (gtd.ab, {"problems": WALKS, "rivals": [], "steps": 200}, "does not apply"),
+        (gtd.from_parts("own", theta=abs, hyper={"mix": gtd.Hyper()}), {}, "no default for mix"),
+    ],
+)
+def test_bad_input_is_refused(algorithm, options, words):
+    with pytest.raises(ValueError, match=words):
+        rank(algorithm, **options)
+
+
+def test_the_suite_changes_only_with_its_version():
+    families = suite.standard()
+    sizes = {name: (len(own.problems), own.steps, own.seeds) for name, own in families.items()}
+    rewards = [np.float32(p.outcomes.reward) for own in families.values() for p in own.problems]
+    found = digest([np.bytes_(repr([sizes, suite.BUDGET, suite.SPACE])), rewards])
+    assert (suite.VERSION, found) == (1, "8ee0b3265e24f990")

@@ -68,3 +68,15 @@ def standard() -> dict[str, ProblemSet]:
         "tiny_mdps": ProblemSet(tiny, 500),
         "tiny_state_mdps": ProblemSet(tiny_states, 500),
     }
+
+
+@functools.cache
+def average_reward() -> dict[str, ProblemSet]:
+    """The families for differential learners."""
+    mdps = _mdps(100, [0, 0.25, 0.5, 0.75, 0.9], False, 1.0, states=6, features=3, branching=2)
+    by_action = _mdps(100, [0, 0.25, 0.5, 0.75, 0.9], True, 1.0, states=6, features=4, branching=2)
+    return {
+        "average_reward_mdps": ProblemSet(by_action, 1000),
+        "average_reward_state_mdps": ProblemSet(mdps, 1000),
+        "differential_counterexample": ProblemSet([problems.differential_counterexample()], 2000),
+    }

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 import gtd_jax as gtd
-from experiments.report import Report, grid_for, number, panels, shared_legend
+from experiments.report import Report, panels
+from gtd_jax import stats
 
 ALGORITHMS = {
     "State values": [gtd.td, gtd.bs_gtd, gtd.bs_gtd2, gtd.brm, gtd.gtd, gtd.gtd2, gtd.tdc],
@@ -19,7 +20,18 @@ ALGORITHMS = {
         gtd.tdgq,
     ],
 }
-SETTING = {"alpha": 0.002, "eta": 4}
+ALPHA = {"alpha": 0.002}
+SETTING = {**ALPHA, "eta": 4}
+
+
+def weights(report: Report, steps: int) -> None:
+    baird, (figure, axes) = gtd.problems.baird(), panels(["TD", "TDC"])
+    for ax, algorithm, setting in zip(axes, [gtd.td, gtd.tdc], [ALPHA, SETTING], strict=True):
+        runs = gtd.sweep(algorithm, baird, setting, seeds=10, steps=steps, metrics="weights")
+        expected = gtd.exact.expected_weights(algorithm, setting, baird, steps=steps)
+        gtd.plot.trajectories(runs, ax, expected=expected)
+    gtd.plot.legend(figure)
+    report.figure(figure, "weights", "The exact expected weights, over ten sampled runs.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -33,23 +45,24 @@ def main(argv: Sequence[str] | None = None) -> None:
     figure, axes = panels(list(ALGORITHMS))
     rows = []
     for ax, (values, algorithms) in zip(axes, ALGORITHMS.items(), strict=True):
-        problem, results = gtd.problems.baird(action_values=values == "Action values"), []
-        for algorithm in algorithms[:: 6 if report.quick else 1]:
-            hyper = grid_for(algorithm, **SETTING)
-            results.append(result := gtd.sweep(algorithm, problem, hyper, seeds=seeds, steps=steps))
-            if "eta" in hyper:
-                eta = gtd.exact.smallest_stable_eta(algorithm, hyper, problem)
+        problem = gtd.problems.baird(action_values=values == "Action values")
+        algorithms = algorithms[:: 6 if report.quick else 1]
+        results = gtd.sweep(algorithms, problem, SETTING, seeds=seeds, steps=steps)
+        gtd.plot.learning_curves(results, ax)
+        for algorithm, result in zip(algorithms, results.values(), strict=True):
+            if "eta" in algorithm.hyper:
+                eta = gtd.exact.smallest_stable_eta(algorithm, SETTING, problem)
             else:
-                eta = 0 if gtd.exact.stability(algorithm, hyper, problem).mean_stable else np.inf
-            stable = {0: "always", np.inf: "never"}.get(eta, f"for η > {number(eta)}")
-            final = number(result.rmspbe_final.median().item())
+                eta = 0 if gtd.exact.stability(algorithm, ALPHA, problem).mean_stable else np.inf
+            stable = {0: "always", np.inf: "never"}.get(eta, f"for η > {stats.text(eta)}")
+            final = stats.text(result.rmspbe_final.median().item())
             rows.append([values, algorithm.label, stable, result.diverged.sum().item(), final])
-        gtd.plot.learning_curves(results, ax, legend=False)
-    shared_legend(figure)
+    gtd.plot.legend(figure)
     report.figure(
         figure, "baird", "A cross marks where the first run passed the limit for divergence."
     )
     report.table(["Problem", "Algorithm", "Stable", "Diverged runs", "Median final RMSPBE"], rows)
+    weights(report, steps // 10)
     report.write()
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import xarray as xr
 
 import gtd_jax as gtd
-from experiments.report import Report, number, panels, with_interval
+from experiments.report import Report, panels
+from gtd_jax import stats
 
 CLEAR = 3  # times a random policy's return
 
@@ -26,9 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "Random": returns(gtd.networks.linear(), {"alpha": 0, "epsilon": 1}),
     }
     late = {
-        label: gtd.stats.interval(
-            own.episode_return.sel(step=slice(0.9 * steps, None)).mean("step")
-        )
+        label: stats.interval(own.episode_return.sel(step=slice(0.9 * steps, None)).mean("step"))
         for label, own in results.items()
     }
     report.text(
@@ -40,10 +39,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         A return is that of the latest episode at evenly spread steps. gymnax has no sticky actions
         and stops an episode after 1,000 steps, so the scores cannot be set beside the papers'."""
     )
-    rows = [[label, with_interval(own)] for label, own in late.items()]
+    rows = [[label, stats.text(own)] for label, own in late.items()]
     report.table(["Policy", "Return over the last tenth"], rows)
     clear = late["QRC(λ)"].low > CLEAR * late["Random"].high
-    ratio = number((late["QRC(λ)"].estimate / late["Random"].estimate).item(), 2)
+    ratio = stats.text((late["QRC(λ)"].estimate / late["Random"].estimate).item(), 2)
     report.text(f"**The test {'holds' if clear else 'fails'}**, at {ratio} times a random return.")
     figure, (ax,) = panels([""])
     smooth = {

@@ -7,7 +7,8 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import gtd_jax as gtd
-from experiments.report import Report, panels, setting, shared_legend, with_interval
+from experiments.report import Report, panels
+from gtd_jax import stats
 
 NETWORK = gtd.networks.mlp([32, 32])
 ALPHAS = 10.0 ** np.arange(-4, -0.9, 0.5)
@@ -37,10 +38,10 @@ def contenders() -> dict[str, tuple[gtd.Agent, dict[str, object]]]:
 
 
 def outcome(first: xr.Dataset, second: xr.Dataset) -> str:
-    found = gtd.stats.compare(first, second)
+    found = stats.compare(first, second)
     word = ("undecided", "**ahead**", "behind")[found.sign.item()]
     finite = np.isfinite([found.low.item(), found.high.item()]).all()
-    return f"{word}, {with_interval(found)}" if finite else f"{word}: runs diverged"
+    return f"{word}, {stats.text(found)}" if finite else f"{word}: runs diverged"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -57,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         swept[title], scored[title] = {}, {}
         for label, (agent, grid) in field.items():
             swept[title][label] = gtd.sweep(agent, problem, grid, seeds=choosing, steps=steps)
-            chosen = gtd.stats.best(swept[title][label], allow_diverged=True)
+            chosen = stats.best(swept[title][label], allow_diverged=True)
             scored[title][label] = gtd.rerun(chosen, agent, problem, seeds=scoring)
 
     report.text(
@@ -79,8 +80,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         field if the same holds against each of Q(λ), QRC(λ), Stream Q(λ) and DQN.
 
         GQ has no trace here, so GQ+(λ)'s lead over it is in part the trace's. After a first run,
-        the library's intervals were mended for nearly tied seeds and the figures were split in two
-        rows. The agents, problems, seeds and test are those of that run."""
+        the library's intervals were mended for nearly tied seeds, and the figures were redrawn.
+        The agents, problems, seeds and test are those of that run."""
     )
     verdicts(report, scored)
     scores(report, swept, scored)
@@ -92,7 +93,7 @@ def verdicts(report: Report, scored: dict[str, dict[str, xr.Dataset]]) -> None:
     pairs = [(a, b) for a in CANDIDATES for b in BASELINES + RIVALS if {a, b} <= labels.keys()]
 
     def leads(first: str, second: str) -> bool:
-        signs = [gtd.stats.compare(own[first], own[second]).sign.item() for own in scored.values()]
+        signs = [stats.compare(own[first], own[second]).sign.item() for own in scored.values()]
         return signs.count(1) >= 2 and -1 not in signs
 
     def answer(first: str, others: Sequence[str]) -> str:
@@ -116,28 +117,27 @@ def scores(
     swept: dict[str, dict[str, xr.Dataset]],
     scored: dict[str, dict[str, xr.Dataset]],
 ) -> None:
-    def cell(own: xr.Dataset) -> str:
-        lost = own.diverged.sum().item()
-        score = f"{lost} diverged" if lost else with_interval(gtd.stats.interval(own))
-        return f"{score}; {setting(own)}"
-
     report.heading("Scores")
-    labels = next(iter(scored.values()))
-    rows = [[label, *(cell(own[label]) for own in scored.values())] for label in labels]
-    report.table(["Agent", *scored], rows)
+    for problem, results in scored.items():
+        report.text(f"**{problem}**")
+        report.results(stats.table(results))
     report.text("† marks a setting on the grid's edge, as one of two values always is.")
     figure = two_rows(gtd.plot.learning_curves, scored)
     report.figure(figure, "curves", "The chosen settings, on the fresh seeds.")
     figure = two_rows(gtd.plot.sensitivity, swept)
-    report.figure(figure, "sensitivity", "On the seeds that chose. A cross marks divergence.")
+    for band in [own for ax in figure.axes for own in ax.collections]:
+        band.remove()
+    caption = """Means of the few seeds that chose, whose intervals would fill the frames and are left
+        out. A cross marks divergence."""
+    report.figure(figure, "sensitivity", caption)
 
 
 def two_rows(draw: Callable[..., object], results: dict[str, dict[str, xr.Dataset]]) -> Figure:
     cells = [(problem, row) for row in ROWS for problem in results]
     figure, axes = panels([f"{problem}: {row}" for problem, row in cells], columns=len(results))
     for ax, (problem, row) in zip(axes, cells, strict=True):
-        draw({k: own for k, own in results[problem].items() if k in ROWS[row]}, ax, legend=False)
-    shared_legend(figure, columns=5)
+        draw({k: own for k, own in results[problem].items() if k in ROWS[row]}, ax)
+    gtd.plot.legend(figure, columns=5)
     return figure
 
 

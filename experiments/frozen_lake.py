@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 import gtd_jax as gtd
-from experiments.report import Report, number, panels, shared_legend, with_interval
+from experiments.report import Report, panels
+from gtd_jax import stats
 
 DISCOUNT = 0.95
 GOOD_ACTIONS = [0, 3, 0, 3, 0, 0, 0, 0, 3, 1, 0, 0, 0, 2, 1, 0]
@@ -41,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     report.text(
         f"""The target policy is ε-greedy around a good policy with ε = 0.1, and the log comes from
         ε = 0.5; γ = {DISCOUNT}, with tabular state values. The target's exact value is
-        {number(exact)}, and the behaviour's is {number(logged)}. Each of {seeds} seeds resamples
+        {stats.text(exact)},
+        and the behaviour's is {stats.text(logged)}. Each of {seeds} seeds resamples
         the episodes that are not held out; the 95% interval is their spread. LSTD makes one pass.
         TD and TDRC take two million steps at α = 0.002, whose noise widens the interval."""
     )
@@ -61,15 +63,15 @@ def main(argv: Sequence[str] | None = None) -> None:
                 result = gtd.sweep(
                     algorithm, problem, {"alpha": 0.002}, seeds=seeds, steps=2 * max(sizes)
                 )
-            found.append(value := gtd.stats.value_interval(result))
+            found.append(value := stats.value_interval(result))
             covered, error = value.low < exact < value.high, result.rmspbe_final.mean().item()
             rows.append(
                 [
                     algorithm.label,
                     f"{size:,}",
-                    with_interval(value),
+                    stats.text(value),
                     "yes" if covered else "no",
-                    number(error),
+                    stats.text(error),
                 ]
             )
         middle, low, high = (
@@ -86,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     ax.axhline(exact, color="0.4", linewidth=1, label="Target, exact")
     ax.axhline(logged, color="0.4", linewidth=1, linestyle=":", label="Behaviour, exact")
     ax.set(xscale="log", xlabel="Transitions in the log", ylabel="Estimated value", ylim=(0, None))
-    shared_legend(figure)
+    gtd.plot.legend(figure)
     report.figure(figure, "frozen_lake", "The shorter logs are the beginnings of the longest.")
     report.table(
         ["Learner", "Transitions", "Value", "Covers the exact one", "Held-out RMSPBE (estimated)"],

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import jax
 
 import gtd_jax as gtd
-from experiments.report import Report, number, panels, shared_legend
+from experiments.report import Report, panels
+from gtd_jax import stats
 
 ALPHA, HELD = 3e-3, 450
 
@@ -38,7 +39,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         first = gtd.run(agent, {"alpha": ALPHA}, cartpole, jax.random.key(0), steps=1).state.theta
         held = f"{(late >= HELD).sum().item()} of {seeds}"
         rows.append(
-            [label, number(abs(first[0].bias).max().item()), number(late.mean().item()), held]
+            [
+                label,
+                stats.text(abs(first[0].bias).max().item()),
+                stats.text(late.mean().item()),
+                held,
+            ]
         )
     report.text(
         f"""Observations are standardised by their running mean, so the first is exactly 0. With
@@ -53,8 +59,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     report.table([*header, "Mean return, second half", f"Seeds with at least {HELD}"], rows)
     figure, (ax,) = panels([""])
     figure.set_size_inches(7.5, 4.2)
-    gtd.plot.learning_curves(results, ax, legend=False)
-    shared_legend(figure, columns=2)
+    gtd.plot.learning_curves(results, ax)
+    gtd.plot.legend(figure, columns=2)
     report.figure(figure, "layer_norm", "Means over seeds, with 95% intervals.")
     report.write()
 

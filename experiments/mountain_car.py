@@ -6,16 +6,8 @@ from collections.abc import Sequence
 import gymnax
 
 import gtd_jax as gtd
-from experiments.report import (
-    Report,
-    chosen_then_scored,
-    grid_for,
-    panels,
-    setting,
-    shared_legend,
-    with_interval,
-)
-from gtd_jax import agents
+from experiments.report import Report, panels
+from gtd_jax import agents, stats
 
 AGENTS = [
     agents.q_learning,
@@ -39,45 +31,31 @@ def main(argv: Sequence[str] | None = None) -> None:
         discount=0.99,
         features=gtd.features.per_action(tiles, env.num_actions),
     )
-    results = {
-        agent.label: gtd.sweep(
-            agent,
-            problem,
-            grid_for(agent, **GRID),
-            seeds=2 * runs,
-            episodes=episodes,
-            metrics=gtd.Metric("episode_length", better="lower"),
-            curve_points="all",
-        )
-        for agent in AGENTS[:: 4 if report.quick else 1]
-    }
-    best = {label: chosen_then_scored(result) for label, result in results.items()}
+    results = gtd.sweep(
+        AGENTS[:: 4 if report.quick else 1],
+        problem,
+        GRID,
+        seeds=2 * runs,
+        episodes=episodes,
+        metrics=gtd.Metric("episode_length", better="lower"),
+        curve_points="all",
+    )
+    best = stats.held_out(results)
     report.text(
         f"""Eight tilings of 9 × 9 tiles per action, γ = 0.99, ε = 0.05, and {episodes} episodes of
         at most {TIME_LIMIT:,} steps. α = 2⁻⁷..2⁻² and η = 2⁻⁸, 2⁻⁴, 1. {runs} runs choose the
         setting and {runs} fresh ones score it, with 95% intervals; † marks the grid's edge."""
     )
     figure, (left, right) = panels(["At the best setting", "At the best η for each α"])
-    gtd.plot.learning_curves(best, left, legend=False).set_ylim(bottom=0)
-    gtd.plot.sensitivity(
-        [chosen_then_scored(r, keep="alpha") for r in results.values()], right, legend=False
-    )
-    shared_legend(figure)
+    gtd.plot.learning_curves(best, left).set_ylim(bottom=0)
+    gtd.plot.sensitivity(stats.held_out(results, keep="alpha"), right)
+    gtd.plot.legend(figure)
     report.figure(figure, "mountain_car", "Crosses mark step sizes at which a run diverged.")
-    rows = []
-    for label, own in best.items():
-        late = gtd.stats.interval(own.episode_length.isel(episode=slice(-50, None)).mean("episode"))
-        rows.append(
-            [
-                label,
-                setting(own),
-                with_interval(gtd.stats.interval(own)),
-                with_interval(late),
-                "yes" if late.high < 200 else "no",
-            ]
-        )
-    report.table(
-        ["Agent", "Setting", "Steps an episode, over all", "Over the last 50", "Under 200"], rows
+    report.results(stats.table(best))
+    report.text("Over the last 50 episodes, where under 200 steps is the usual mark of a solution:")
+    late = [own.episode_length.isel(episode=slice(-50, None)) for own in best.values()]
+    report.results(
+        stats.table([own.mean("episode", keep_attrs=True) for own in late], settings=False)
     )
     report.write()
 

@@ -8,7 +8,8 @@ import numpy as np
 import xarray as xr
 
 import gtd_jax as gtd
-from experiments.report import Report, panels, setting, shared_legend, with_interval
+from experiments.report import Report, panels
+from gtd_jax import stats
 
 FULL_GRID = {
     "alpha": 2.0 ** np.arange(-18, 1),
@@ -44,9 +45,9 @@ def run_study(
     for algorithm, own in list(hyper.items())[: 3 if report.quick else None]:
         result = gtd.sweep(algorithm, problem, own, metrics="rmsve", curve_points=0, **run)
         trace = "zeta" if "zeta" in own else "lam"
-        again = gtd.rerun(gtd.stats.best(result, keep=trace), algorithm, problem, curve_points=100)
+        again = gtd.rerun(stats.best(result, keep=trace), algorithm, problem, curve_points=100)
         sweeps[algorithm.label], fresh[algorithm.label] = (as_lam(r) for r in (result, again))
-    best = {k: own.sel(lam=gtd.stats.best(sweeps[k]).lam.item()) for k, own in fresh.items()}
+    best = {k: own.sel(lam=stats.best(sweeps[k]).lam.item()) for k, own in fresh.items()}
     settings = sum(math.prod(result.diverged.shape[:-1]) for result in sweeps.values())
     report.text(
         f"""{settings:,} settings × {run["seeds"]} runs × {run["steps"]:,} steps, or
@@ -57,26 +58,31 @@ def run_study(
 
     figure, (left, right) = panels(["At the best setting", "At the best setting for each λ"])
     figure.set_size_inches(10, 4.6)
-    gtd.plot.learning_curves(best, left, legend=False)
-    gtd.plot.sensitivity(fresh, right, along="lam", legend=False)
-    shared_legend(figure)
+    gtd.plot.learning_curves(best, left)
+    gtd.plot.sensitivity(fresh, right, along="lam")
+    gtd.plot.legend(figure)
     report.figure(figure, f"{name}_best", "On the fresh runs.")
 
     lams = [0, 0.5, 1]
     figure, axes = panels([f"λ = {lam}" for lam in lams], sharey=True)
     for ax, lam in zip(axes, lams, strict=True):
-        gtd.plot.sensitivity({k: own.sel(lam=lam) for k, own in sweeps.items()}, ax, legend=False)
+        gtd.plot.sensitivity({k: own.sel(lam=lam) for k, own in sweeps.items()}, ax)
     axes[0].set_ylim(0.9 * min(own.rmsve_mean.mean().item() for own in best.values()), 1.3)
-    shared_legend(figure)
+    gtd.plot.legend(figure)
     report.figure(figure, f"{name}_sensitivity", "On the choosing runs. Crosses mark divergence.")
 
     def score(result: xr.Dataset) -> str:
-        return with_interval(gtd.stats.interval(result))
+        return stats.text(stats.interval(result))
 
     report.table(
         ["Algorithm", "Best mean RMSVE", "Setting", "At λ = 0", "At λ = 1"],
         [
-            [k, score(own), setting(own), *(score(fresh[k].sel(lam=lam)) for lam in (0, 1))]
+            [
+                k,
+                score(own),
+                stats.setting_text(own),
+                *(score(fresh[k].sel(lam=lam)) for lam in (0, 1)),
+            ]
             for k, own in best.items()
         ],
     )

@@ -7,10 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
-import xarray as xr
 from matplotlib.figure import Figure
-
-import gtd_jax as gtd
 
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
 
@@ -45,6 +42,10 @@ class Report:
         cells = ([str(cell).replace("|", r"\|") for cell in line] for line in lines)
         self.parts.append("\n".join(f"| {' | '.join(line)} |" for line in cells))
 
+    def results(self, table: str) -> None:
+        """From `gtd.stats.table`."""
+        self.parts.append(table)
+
     def figure(self, figure: Figure, name: str, caption: str) -> None:
         figure.savefig(self.folder / f"{name}.png", dpi=110)
         plt.close(figure)
@@ -71,72 +72,3 @@ def panels(
     for ax in axes.flat[len(titles) :]:
         ax.remove()
     return figure, list(axes.flat[: len(titles)])
-
-
-def shared_legend(figure: Figure, columns: int | None = None) -> None:
-    """One legend below all panels. An algorithm that diverged in one of them is listed once."""
-    entries = {}
-    for ax in figure.axes:
-        for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
-            entries[label.removesuffix(" (diverged)")] = handle
-    columns = columns or min(len(entries), int(figure.get_figwidth() / 1.65))
-    figure.legend(
-        entries.values(),
-        entries,
-        loc="outside lower center",
-        ncols=columns,
-        handlelength=3.5,
-        frameon=False,
-        fontsize="small",
-    )
-
-
-def with_interval(found: xr.Dataset, scale: float = 1, digits: int = 3) -> str:
-    """Such as "0.123 [0.12, 0.126]", from a result of `gtd.stats`."""
-    estimate, low, high = (scale * found[name].item() for name in ("estimate", "low", "high"))
-    if abs(estimate) == float("inf"):
-        return "diverged"
-    return f"{number(estimate, digits)} [{number(low, digits)}, {number(high, digits)}]"
-
-
-def number(value: float, digits: int = 3) -> str:
-    """To so many significant digits, without an exponent for ordinary sizes."""
-    return f"{float(f'{value:.{digits}g}'):g}"
-
-
-def setting(chosen: xr.Dataset) -> str:
-    """The hyper-parameters that `gtd.stats.best` chose; † if they lie on the grid's edge."""
-    symbols = {
-        "alpha": "α",
-        "eta": "η",
-        "lam": "λ",
-        "zeta": "ζ",
-        "followon_decay": "decay",
-        "reg": "reg",
-        "target_period": "period",
-    }
-    values = [
-        f"{word} = {number(chosen[k].item())}" for k, word in symbols.items() if k in chosen.coords
-    ]
-    return ", ".join(values) + (" †" if chosen.on_edge else "")
-
-
-def grid_for(algorithm: Any, **axes: Any) -> dict[str, Any]:
-    """Those of the hyper-parameters that the algorithm has."""
-    return {name: values for name, values in axes.items() if name in algorithm.params._fields}
-
-
-def chosen_then_scored(result: xr.Dataset, **options: Any) -> xr.Dataset:
-    """Choose settings on the first half of the seeds, and return them on the second half.
-
-    This is `gtd.stats.best` followed by `gtd.rerun`, for when one sweep of twice the seeds is
-    cheaper than compiling a second one.
-    """
-    half = result.sizes["seed"] // 2
-    chosen = gtd.stats.best(result.isel(seed=slice(half)), allow_diverged=True, **options)
-    where = {name: chosen[name].variable for name in result.dims if name not in chosen.dims}
-    return (
-        result.isel(seed=slice(half, None))
-        .sel(where)
-        .assign_coords(on_edge=chosen.on_edge.variable)
-    )

@@ -5,7 +5,8 @@ from typing import Any
 
 import gtd_jax as gtd
 from experiments.off_policy_study import FULL_GRID, QUICK_GRID, contenders, run_study
-from experiments.report import Report, with_interval
+from experiments.report import Report
+from gtd_jax import stats
 
 THIN_GRID = {
     "alpha": [2.0**power for power in (-15, -13, -11, -9, -8, -7, -6, -4)],
@@ -30,13 +31,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
 
     hyper = {"alpha": 2**-7, "lam": 0.5}
-    ours = gtd.stats.interval(
-        gtd.sweep(gtd.tdrc, gtd.problems.rooms(), hyper, metrics="rmsve", **run)
-    )
+    ours = stats.interval(gtd.sweep(gtd.tdrc, gtd.problems.rooms(), hyper, metrics="rmsve", **run))
     report.heading("Beside the authors' code")
     report.table(
         ["On Rooms", "Mean RMSVE", "The authors' code"],
-        [["TDRC, α = 2⁻⁷, λ = 0.5", with_interval(ours), "0.143 ± 0.003"]],
+        [["TDRC, α = 2⁻⁷, λ = 0.5", stats.text(ours), "0.143 ± 0.003"]],
     )
     report.write()
 

@@ -4,17 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import optax
-import xarray as xr
 
 import gtd_jax as gtd
-from experiments.report import (
-    Report,
-    chosen_then_scored,
-    panels,
-    setting,
-    shared_legend,
-    with_interval,
-)
+from experiments.report import Report, panels
+from gtd_jax import stats
 
 ALGORITHMS = [gtd.tdrc, gtd.gtd2, gtd.tdc, gtd.vtrace, gtd.htd, gtd.td]
 PROBLEMS = {
@@ -49,16 +42,18 @@ def study(report: Report, optimiser: str, algorithms: dict[str, gtd.Algorithm], 
             )
             for label, algorithm in algorithms.items()
         }
-        best: dict[str, xr.Dataset] = {k: chosen_then_scored(own) for k, own in results.items()}
-        gtd.plot.learning_curves(best, axes[column], legend=False)
-        gtd.plot.sensitivity(results, axes[len(problems) + column], legend=False)
+        best = stats.held_out(results)
+        gtd.plot.learning_curves(best, axes[column])
+        gtd.plot.sensitivity(results, axes[len(problems) + column])
         for label, own in best.items():
             ratio = (own.rmspbe_mean.mean() / best["TDRC"].rmspbe_mean.mean()).item()
             published = PUBLISHED.get(name, {}).get(label)
             gaps += [abs(ratio - published)] if published else []
-            error = with_interval(gtd.stats.interval(own))
-            rows.append([name, label, setting(own), error, f"{ratio:.2f}", published or ""])
-    shared_legend(figure)
+            error = stats.text(stats.interval(own))
+            rows.append(
+                [name, label, stats.setting_text(own), error, f"{ratio:.2f}", published or ""]
+            )
+    gtd.plot.legend(figure)
     report.heading(optimiser)
     report.figure(
         figure, optimiser.split()[0].lower(), "Above, at the best setting. Below, at every α."

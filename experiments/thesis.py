@@ -8,14 +8,8 @@ import xarray as xr
 
 import gtd_jax as gtd
 from experiments import thesis_claims
-from experiments.report import (
-    Report,
-    chosen_then_scored,
-    grid_for,
-    panels,
-    shared_legend,
-    with_interval,
-)
+from experiments.report import Report, panels
+from gtd_jax import stats
 
 FEATURES = ["tabular", "inverted", "dependent"]
 ON_POLICY_ALPHAS = [0.001, 0.003, 0.005, 0.008, 0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.25, 0.5, 0.9]
@@ -37,7 +31,7 @@ def run_on_policy(features: list[str], quick: bool) -> Results:
     results = {}
     for algorithm in [gtd.sarsa, gtd.expected_sarsa, *WITH_PLUS]:
         etas = ON_POLICY_ETAS + ([8, 16] if algorithm is gtd.gq2 else [])
-        hyper = grid_for(algorithm, alpha=ON_POLICY_ALPHAS, eta=etas)
+        hyper = {"alpha": ON_POLICY_ALPHAS} | ({"eta": etas} if "eta" in algorithm.hyper else {})
         result = gtd.sweep(algorithm, problems, hyper, curve_points="all", **run)
         results[algorithm.label] = result.sel(episode=slice(0, 200)).copy(deep=True)
     return results
@@ -54,7 +48,7 @@ def run_off_policy(features: list[str], quick: bool) -> Results:
     run: Any = {"seeds": 2 * (2 if quick else 50), "steps": 500, "curve_points": 0}
     algorithms = [gtd.expected_sarsa, *WITH_PLUS, *FACTORED, *HYBRIDS]
     algorithms += map(gtd.recompute_td_error, HYBRIDS)
-    return {a.label: gtd.sweep(a, problems, grid_for(a, **OFF_POLICY), **run) for a in algorithms}
+    return gtd.sweep({own.label: own for own in algorithms}, problems, OFF_POLICY, **run)
 
 
 def draw(report: Report, number: str, caption: str, plot: Any, results: list[xr.Dataset]) -> None:
@@ -63,24 +57,22 @@ def draw(report: Report, number: str, caption: str, plot: Any, results: list[xr.
     figure, axes = panels([f"{name.capitalize()} features" for name in features])
     for ax, name in zip(axes, features, strict=True):
         plot([result.sel(features=name) for result in results], ax)
-    shared_legend(figure)
+    if not axes[0].images:
+        gtd.plot.legend(figure)
     report.figure(figure, f"figure_{number.replace('.', '_')}", f"**Figure {number}.** {caption}")
 
 
 def chapter_4(report: Report, results: Results) -> None:
-    best = {label: chosen_then_scored(result) for label, result in results.items()}
+    best = stats.held_out(results)
     sarsas, gradient = ["Sarsa", "Expected Sarsa"], [a.label for a in GRADIENT]
 
     def curves(results: list[xr.Dataset], ax: Any) -> None:
-        gtd.plot.learning_curves(results, ax, legend=False).set_yscale("linear")
+        gtd.plot.learning_curves(results, ax).set_yscale("linear")
         ax.set_ylim(0, 1.05 * ax.dataLim.y1)
 
     def along(name: str, labels: list[str]) -> tuple[Any, list[xr.Dataset]]:
-        kept = [
-            chosen_then_scored(r, keep=[name] if name in r.dims else [])
-            for r in (results[label] for label in labels)
-        ]
-        return functools.partial(gtd.plot.sensitivity, along=name, legend=False), kept
+        kept = stats.held_out({label: results[label] for label in labels}, keep=name)
+        return functools.partial(gtd.plot.sensitivity, along=name), list(kept.values())
 
     def heat_map(results: list[xr.Dataset], ax: Any) -> None:
         gtd.plot.heat_map(results[0], ax).tick_params(labelsize="x-small")
@@ -103,7 +95,7 @@ def chapter_4(report: Report, results: Results) -> None:
 
 def chapters_5_and_7(report: Report, slices: dict[str, Results]) -> None:
     def plot(along: str, results: list[xr.Dataset], ax: Any) -> None:
-        gtd.plot.problem_axis(results, ax, along=along, legend=False)
+        gtd.plot.problem_axis(results, ax, along=along)
         ax.set_xlabel(f"The {along}'s probability of going right")
 
     report.heading("Chapters 5 and 7: off-policy")
@@ -123,16 +115,9 @@ def chapters_5_and_7(report: Report, slices: dict[str, Results]) -> None:
 
 
 def summary(report: Report, scores: dict[str, xr.DataArray]) -> None:
-    features = next(iter(scores.values())).features.values
-    rows = [
-        [label]
-        + [
-            with_interval(gtd.stats.interval(own), 1000) + " †" * bool(own.on_edge)
-            for own in (score.sel(features=name) for name in features)
-        ]
-        for label, score in scores.items()
-    ]
-    report.table(["Mean RMSPBE × 1,000", *features], rows)
+    report.text("Mean RMSPBE × 1,000:")
+    scaled = {label: 1000 * own for label, own in scores.items()}
+    report.results(stats.table(scaled, columns="features", settings=False))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -144,7 +129,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     slices = {
         along: {
-            k: chosen_then_scored(r.sel({other: 0.5}), average=along) for k, r in off_policy.items()
+            k: stats.held_out(r.sel({other: 0.5}), average=along) for k, r in off_policy.items()
         }
         for along, other in [("target", "behaviour"), ("behaviour", "target")]
     }

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-import gtd_jax as gtd
-from experiments.report import Report, chosen_then_scored, number, with_interval
+from experiments.report import Report
+from gtd_jax import stats
 
 MARGIN = 0.05  # errors within this share of each other are alike
 FOR, AGAINST, UNDECIDED = "for", "against", "undecided"
@@ -33,7 +33,7 @@ def cases(name: str, a: xr.DataArray, b: xr.DataArray, low: float, high: float) 
     """At every point of their axes, test that (A − B) / B lies between `low` and `high`."""
     if not a.size:  # the small version lacks some feature sets
         return
-    differences = gtd.stats.compare(a, b)
+    differences = stats.compare(a, b)
     for index in itertools.product(*(range(size) for size in differences.sizes.values())):
         point = dict(zip(differences.sizes, index, strict=True))
         found, first, second = (
@@ -65,7 +65,7 @@ def alike(name: str, a: xr.DataArray, b: xr.DataArray, margin: float = MARGIN) -
 
 
 def score(result: xr.Dataset, **options: object) -> xr.DataArray:
-    return chosen_then_scored(result, **options).rmspbe_mean
+    return stats.held_out(result, **options).rmspbe_mean
 
 
 def only(values: xr.DataArray, *features: str) -> xr.DataArray:
@@ -107,7 +107,7 @@ def on_policy_claims(results: Results) -> dict[str, list[Case]]:
 
 def spread(result: xr.Dataset, along: str) -> xr.DataArray:
     """The hardest policy's error less the easiest's; the choosing seeds say which those are."""
-    chosen = gtd.stats.best(result.isel(seed=slice(result.sizes["seed"] // 2)), average=along)
+    chosen = stats.best(result.isel(seed=slice(result.sizes["seed"] // 2)), average=along)
     means, fresh = chosen.rmspbe_mean.mean("seed"), score(result, average=along)
     hardest, easiest = (
         fresh.sel({along: end.variable}, drop=True)
@@ -236,9 +236,9 @@ def write_evidence(report: Report, claims: dict[str, list[Case]]) -> None:
             [
                 [
                     c.name,
-                    number(1000 * c.a),
-                    number(1000 * c.b),
-                    with_interval(c.difference, 1000),
+                    stats.text(1000 * c.a),
+                    stats.text(1000 * c.b),
+                    stats.text(1000 * c.difference),
                     c.speaks,
                 ]
                 for c in shown

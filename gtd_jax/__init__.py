@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from gtd_jax import agents, deep, features, metrics, networks, policies, problems
 from gtd_jax.agents import Agent, agent
 from gtd_jax.algorithms import traces
+from gtd_jax.algorithms.differential import differential_gq, differential_td
 from gtd_jax.algorithms.factored import double_factored_gq, factored_gq
 from gtd_jax.algorithms.gradient import (
     bs_gtd,
@@ -21,7 +22,7 @@ from gtd_jax.algorithms.gradient import (
     tdrc,
 )
 from gtd_jax.algorithms.hybrid import ab, htd, hybrid_gq, tdgq
-from gtd_jax.algorithms.lstd import lstd
+from gtd_jax.algorithms.least_squares import fpkf, kalman_td, lspe, lstd
 from gtd_jax.algorithms.residual import brm, brm_double
 from gtd_jax.algorithms.td import abtd, etd, expected_sarsa, sarsa, td, tree_backup, vtrace
 from gtd_jax.algorithms.true_online import true_online_tdc
@@ -74,6 +75,8 @@ __all__ = [
     "bs_gtd",
     "bs_gtd2",
     "deep",
+    "differential_gq",
+    "differential_td",
     "double_factored_gq",
     "etd",
     "exact",
@@ -82,6 +85,7 @@ __all__ = [
     "factored_gq",
     "features",
     "fixed",
+    "fpkf",
     "from_parts",
     "gq",
     "gq2",
@@ -93,8 +97,10 @@ __all__ = [
     "htd",
     "hybrid_gq",
     "hyperparameters",
+    "kalman_td",
     "load",
     "log_uniform",
+    "lspe",
     "lstd",
     "merge",
     "metrics",

@@ -87,6 +87,7 @@ def agent(
         params=extended(learner.params, hyper),
         **functions,
         values="action",
+        differential=learner.differential,
         label=f"{learner.label} control",
         family=learner.family,
         variant=learner.variant,

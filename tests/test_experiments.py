@@ -8,17 +8,17 @@ import xarray as xr
 
 import gtd_jax as gtd
 from experiments import collision, off_policy_study, tdrc, thesis_claims
-from experiments.report import chosen_then_scored
 from tests.helpers import ROOT, near, sweep
 
 FIGURES = {
     "thesis": 12,
     "boyan": 1,
-    "baird": 1,
+    "baird": 2,
     "tdrc": 2,
-    "collision": 2,
+    "collision": 3,
     "rooms": 4,
-    "leaderboard": 1,
+    "leaderboard": 2,
+    "search": 0,
     "mountain_car": 1,
     "frozen_lake": 1,
     "deep_control": 2,
@@ -68,7 +68,7 @@ def test_the_bars_of_the_tdrc_paper(name):
         hyper = {"alpha": tdrc.ALPHAS} | tdrc.ETAS.get(algorithm.label, {})
         adagrad = gtd.with_optimizer(algorithm, optax.adagrad, initial_accumulator_value=0.0)
         result = sweep(adagrad, problem, hyper, seeds=400, steps=steps, curve_points=0)
-        return chosen_then_scored(result).rmspbe_mean.mean().item()
+        return gtd.stats.held_out(result).rmspbe_mean.mean().item()
 
     errors = {algorithm.label: error(algorithm) for algorithm in tdrc.ALGORITHMS}
     ratios = {label: errors[label] / errors["TDRC"] for label in tdrc.PUBLISHED[name]}
@@ -90,7 +90,7 @@ def test_the_curves_of_the_collision_paper(label, lam, published):
         metrics="rmsve",
         curve_points=0,
     )
-    errors = chosen_then_scored(result).rmsve_mean
+    errors = gtd.stats.held_out(result).rmsve_mean
     assert errors.mean() == near(published, abs=0.005 + 2 * errors.std().item() * np.sqrt(2 / 50))
 
 

@@ -4,6 +4,7 @@ from gtd_jax.exact.analysis import (
     Stability,
     expected_mspbe,
     expected_msve,
+    expected_weights,
     smallest_stable_eta,
     stability,
 )
@@ -13,6 +14,7 @@ __all__ = [
     "Stability",
     "expected_mspbe",
     "expected_msve",
+    "expected_weights",
     "smallest_stable_eta",
     "stability",
     "sweep",

@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from gtd_jax.checks import inputs
-from gtd_jax.exact import moments, spectra
+from gtd_jax.exact import memory, moments, spectra
 from gtd_jax.exact.affine import Linearizer, System
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.problem import Problem
@@ -20,7 +20,8 @@ class Stability:
     """How a learner behaves in the long run. Each attribute is computed when it is first read.
 
     Directions that no update moves, as with dependent features, are neutral: they have eigenvalue
-    0, and count towards neither verdict.
+    0, and count towards neither verdict. With traces, the two attributes in mean square are
+    unknown, which they say by being None.
     """
 
     _system: System
@@ -31,11 +32,14 @@ class Stability:
 
     @functools.cached_property
     def _modes(self) -> np.ndarray:
+        if self._system.endless:
+            return np.array([np.inf], complex)
         return spectra.eigenvalues(self._system, self._subspaces[1])
 
     @functools.cached_property
     def _rest(self) -> np.ndarray | None:
-        return spectra.rest_point(self._system, self._subspaces[0])
+        system = self._system
+        return None if system.endless else spectra.rest_point(system, self._subspaces[0])
 
     @property
     def _has_idle_modes(self) -> bool:
@@ -58,16 +62,32 @@ class Stability:
     @property
     def mean_stable(self) -> bool:
         """In the limit of small steps no mode grows, and the weights do not drift for ever."""
-        return spectra.is_stable(self._modes) and not (self._has_idle_modes and self._rest is None)
+        if self._system.endless or not spectra.is_stable(self._modes):
+            return False
+        return not (self._has_idle_modes and self._rest is None)
+
+    @property
+    def trace_radius(self) -> float:
+        """The factor by which the second moments of its traces grow per step; 0 without any."""
+        return self._system.trace_radius
+
+    @property
+    def trace_variance_finite(self) -> bool:
+        """Whether every trace has a bounded variance, which no number of seeds can show."""
+        return self.trace_radius < memory.BOUNDED
 
     @functools.cached_property
-    def mean_square_radius(self) -> float:
+    def mean_square_radius(self) -> float | None:
         """The factor by which second moments grow per step, at these step sizes."""
+        if self._system.maps is None:
+            return None
         return moments.mean_square_radius(self._system, self._subspaces[1])
 
     @property
-    def mean_square_stable(self) -> bool:
+    def mean_square_stable(self) -> bool | None:
         """The expected squared error stays bounded at these step sizes."""
+        if self.mean_square_radius is None:
+            return None
         if self.mean_square_radius > 1 + 1e-12:
             return False
         # An idle mode forgets nothing, so any noise that reaches it adds up.
@@ -79,19 +99,24 @@ class Stability:
         return None if self._rest is None else self._rest[self._system.theta]
 
     def __repr__(self) -> str:
+        rest = f"trace_variance_finite={self.trace_variance_finite}, mean_square_radius=unknown"
+        if self.mean_square_radius is not None:
+            rest = f"mean_square_radius={self.mean_square_radius:.6f}"
         return (
-            f"Stability(mean_stable={self.mean_stable}, growth_rate={self.growth_rate:.4g}, "
-            f"mean_square_radius={self.mean_square_radius:.6f})"
+            f"Stability(mean_stable={self.mean_stable}, growth_rate={self.growth_rate:.4g}, {rest})"
         )
 
 
 def stability(algorithm: Algorithm, params: GivenParams, problem: Problem) -> Stability:
-    """Whether a one-step linear learner converges on a finite problem, and to what.
+    """Whether a linear learner converges on a finite problem, and to what.
 
     Examples:
         >>> import gtd_jax as gtd
         >>> gtd.exact.stability(gtd.td, gtd.td.params(alpha=0.01), gtd.problems.baird()).mean_stable
         False
+        >>> found = gtd.exact.stability(gtd.etd, {"alpha": 0.01}, gtd.problems.baird())
+        >>> found.mean_stable, found.trace_variance_finite
+        (True, False)
     """
     system = Linearizer(
         algorithm, read_setting(algorithm, params), problem, second_moments=True
@@ -123,6 +148,14 @@ def expected_msve(
 ) -> np.ndarray:
     """[steps]. E[MSVE] after each update: the mean of RMSVE² over infinitely many seeds."""
     return _expected("rmsve", algorithm, params, problem, steps)
+
+
+def expected_weights(
+    algorithm: Algorithm, params: GivenParams, problem: Problem, *, steps: int
+) -> np.ndarray:
+    """[steps, n]. E[θ] after each update; with traces, to first order in the step sizes."""
+    steps, setting = inputs.count("steps", steps), read_setting(algorithm, params)
+    return moments.expected_weights(Linearizer(algorithm, setting, problem, False).system(), steps)
 
 
 def smallest_stable_eta(algorithm: Algorithm, params: GivenParams, problem: Problem) -> float:

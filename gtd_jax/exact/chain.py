@@ -12,6 +12,8 @@ from gtd_jax.problems.finite import markov
 from gtd_jax.problems.finite.mdp import FiniteProblem
 from gtd_jax.tracing.types import Array
 
+MOST_ENTRIES = 2**26  # of the maps, or of the moments on their way along the edges
+
 
 class Kinds(NamedTuple):
     """The distinct transitions, as indices into the problem's tables."""

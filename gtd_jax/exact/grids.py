@@ -31,7 +31,7 @@ def sweep(
     """The exact counterpart of `gtd.sweep`, with the same axes but no seeds.
 
     Args:
-        algorithm: One whose update is affine.
+        algorithm: One whose update is affine, in its weights and in its traces.
         problem_or_grid: Finite problems.
         hyper: As in `gtd.sweep`.
         steps: If given, add the expected errors over this many updates.
@@ -39,8 +39,11 @@ def sweep(
         mean_square: Set to False to skip the radius, which takes nearly all of the time.
 
     Returns:
-        A Dataset of `mean_stable`, `growth_rate`, `mean_square_radius` and `mean_square_stable`;
-        with `steps`, also the curve `<metric>`, `<metric>_mean` and `<metric>_final`.
+        A Dataset of `mean_stable`, `growth_rate`, `trace_radius`, `trace_variance_finite`,
+        `mean_square_radius` and `mean_square_stable`. With traces that radius is NaN, that verdict
+        is left out, and the attribute `unknown` names both. If all problems have as many features,
+        it has `fixed_point`, which is NaN where there is none. With `steps`, it has the curve
+        `<metric>`, `<metric>_mean` and `<metric>_final`.
     """
     grid, settings = as_grid(problem_or_grid), read_settings(algorithm, hyper)
     if shared := set(grid.axes) & set(settings.axes):
@@ -49,7 +52,7 @@ def sweep(
     roots = [inputs.one_of("metric", metric, _SQUARES) for metric in metrics]
     steps = 0 if steps is None else inputs.count("steps", steps)
     shape, second_moments = (*grid.shape, *settings.shape), mean_square or steps > 0
-    size = 16 * len(grid) * settings.count * (4 + len(metrics) * steps)
+    size = 16 * len(grid) * settings.count * (8 + len(metrics) * steps)
     fits_memory(size, "the result", "Lower steps, or thin the grid")
     work = []
     for batch in settings.batches():
@@ -58,15 +61,24 @@ def sweep(
             linearizer = Linearizer(algorithm, batch.one(), problem, second_moments, fitted)
             work.append((batch, cell, linearizer, [linearizer.problem.error(own) for own in roots]))
 
-    kinds = {"mean_stable": bool, "growth_rate": float}
+    kinds = {
+        "mean_stable": bool,
+        "growth_rate": float,
+        "trace_radius": float,
+        "trace_variance_finite": bool,
+    }
     kinds |= {"mean_square_radius": float, "mean_square_stable": bool} if mean_square else {}
     found = {name: np.empty((len(grid), settings.count), kind) for name, kind in kinds.items()}
+    sizes = {len(linearizer.problem.initial_weights) for _, _, linearizer, _ in work}
+    points = np.full((len(grid), settings.count, sizes.pop() if len(sizes) == 1 else 0), np.nan)
     curves = np.empty((len(metrics), len(grid), settings.count, steps))
     for batch, cell, linearizer, errors in work:
         for index, number in enumerate(batch.numbers):
             verdict = Stability(system := linearizer.system(**batch.one(index).numeric))
             for name, table in found.items():
                 table[cell, number] = getattr(verdict, name)
+            if points.size and verdict.fixed_point is not None:
+                points[cell, number] = verdict.fixed_point
             if metrics:
                 curves[:, cell, number] = expected_errors(system, errors, steps)
 
@@ -74,6 +86,12 @@ def sweep(
     variables = {
         name: xr.Variable(tuple(coords), own.reshape(shape)) for name, own in found.items()
     }
+    if points.size:
+        variables["fixed_point"] = xr.Variable((*coords, "feature"), points.reshape(*shape, -1))
+    about = grid_record(algorithm, grid, settings).attributes()
+    if mean_square and np.isnan(found["mean_square_radius"]).any():
+        del variables["mean_square_stable"]
+        about["unknown"] = "mean_square_radius, mean_square_stable"
     for metric, curve in zip(metrics, curves.reshape(len(metrics), *shape, steps), strict=True):
         attrs = {"metric": metric, "built_in": metric, "better": "lower"}
         variables[f"{metric}_mean"] = xr.Variable(
@@ -82,8 +100,4 @@ def sweep(
         variables[f"{metric}_final"] = xr.Variable(tuple(coords), curve[..., -1], attrs)
         variables[metric] = xr.Variable((*coords, "step"), curve, attrs)
     coords |= {"step": np.arange(1, steps + 1)} if metrics else {}
-    return xr.Dataset(
-        variables,
-        {**coords, **settings.coordinates},
-        grid_record(algorithm, grid, settings).attributes(),
-    )
+    return xr.Dataset(variables, {**coords, **settings.coordinates}, about)

@@ -1,9 +1,10 @@
-"""Second moments under Markov sampling (Hu and Syed 2019, arXiv:1906.06781).
+"""Moments of the weights under Markov sampling (Hu and Syed 2019, arXiv:1906.06781).
 
 Each node keeps Q = E[zzᵀ, given that the sampler is there], weighted by the chance that it is.
 A step sends MQMᵀ along every edge.
 """
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -14,22 +15,57 @@ from gtd_jax.checks.machine import fits_memory
 from gtd_jax.errors.quadratic import Quadratic
 from gtd_jax.exact.affine import System
 from gtd_jax.exact.chain import Chain
+from gtd_jax.exact.spectra import drift
 
 _ALWAYS_DENSE, _LARGEST_DENSE = 500, 5000  # unknowns
 
 
-def _stepper(chain: Chain, maps: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """One step on moments of shape [nodes, d, d]."""
+def _stepper(
+    chain: Chain, maps: np.ndarray, second: bool = True
+) -> Callable[[np.ndarray], np.ndarray]:
+    """One step on second moments, [nodes, d, d], or on first ones, [nodes, d, 1]."""
     nodes, edges = len(chain.start), np.arange(len(chain.source))
     gather = csr_array((chain.probability, (chain.destination, edges)), (nodes + 1, len(edges)))
     left = maps[chain.kind]
-    right = np.ascontiguousarray(left.mT)
+    right = np.ascontiguousarray(left.mT) if second else np.ones((1, 1))
 
     def step(moments: np.ndarray) -> np.ndarray:
         arrived = gather @ (left @ moments[chain.source] @ right).reshape(len(edges), -1)
         return (arrived[:-1] + chain.start[:, None] * arrived[-1]).reshape(moments.shape)
 
     return step
+
+
+def _maps(system: System) -> np.ndarray:
+    if system.maps is None:
+        raise ValueError(
+            "with traces, the weights' second moments are unknown, and so are expected errors. "
+            "gtd.exact.stability and expected_weights apply"
+        )
+    return system.maps
+
+
+def expected_weights(system: System, steps: int) -> np.ndarray:
+    """[steps, n]. With traces, this follows the drift, which is right for small steps."""
+    fits_memory(8 * len(system.theta) * steps, f"curves of {steps:,} steps", "Lower steps")
+    if system.endless:
+        raise ValueError("a trace has no mean here, and so neither have the weights")
+    if system.maps is None:
+        step: Callable[..., np.ndarray] = functools.partial(
+            np.matmul, np.eye(len(system.start)) + drift(system)
+        )
+        means = system.start[None, :, None]
+    else:
+        step = _stepper(system.chain, system.maps, second=False)
+        means = system.chain.start[:, None, None] * system.start[:, None]
+    curve = np.full((steps, len(system.theta)), np.inf)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for number in range(steps):
+            means = step(means)
+            if not np.isfinite(total := means.sum(axis=0)).all():
+                break
+            curve[number] = total[system.theta, 0]
+    return curve
 
 
 def expected_errors(system: System, errors: list[Quadratic], steps: int) -> np.ndarray:
@@ -41,7 +77,7 @@ def expected_errors(system: System, errors: list[Quadratic], steps: int) -> np.n
         rows[:, system.theta], rows[:, -1] = error.matrix(), -error.offset
         form += rows.T @ rows
         form[-1, -1] += error.floor
-    step, curves = _stepper(system.chain, system.maps), np.full((len(errors), steps), np.inf)
+    step, curves = _stepper(system.chain, _maps(system)), np.full((len(errors), steps), np.inf)
     moments = system.chain.start[:, None, None] * np.outer(system.start, system.start)
     with np.errstate(over="ignore", invalid="ignore"):
         for number in range(steps):
@@ -58,7 +94,7 @@ def mean_square_radius(system: System, active: np.ndarray) -> float:
     if not active.size:
         return 1.0
     chain, size = system.chain.recurrent(), active.shape[1]
-    step = _stepper(chain, active.T @ system.maps[:, :-1, :-1] @ active)
+    step = _stepper(chain, active.T @ _maps(system)[:, :-1, :-1] @ active)
     rows, columns = np.triu_indices(size)
     nodes = len(chain.start)
     unknowns = nodes * len(rows)

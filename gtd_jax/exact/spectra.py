@@ -19,8 +19,7 @@ def subspaces(system: System) -> tuple[np.ndarray, np.ndarray]:
 
     Along any other direction, the state either never changes or never affects a change.
     """
-    size = len(system.blocks)
-    changes = (system.maps[np.unique(system.chain.recurrent().kind)] - np.eye(size + 1))[:, :-1]
+    changes = system.changes[:, :-1]
     # No step size, feature's unit or transition's size may decide what counts as zero.
     own, widest = np.abs(changes[..., :-1]).max(axis=(0, 2)), np.zeros(system.blocks.max() + 1)
     np.maximum.at(widest, system.blocks, own)
@@ -70,6 +69,6 @@ def is_noiseless(system: System, point: np.ndarray | None) -> bool:
     """Whether every transition leaves the state z = `point` where it is."""
     if point is None:
         return False
-    changes = system.maps[np.unique(system.chain.recurrent().kind)] - np.eye(len(point))
+    changes = system.changes
     scale = (np.abs(changes) @ (np.abs(point) + np.abs(system.start))).max()
     return bool(np.abs(changes @ point).max() <= 1e-6 * scale)

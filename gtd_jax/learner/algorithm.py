@@ -67,6 +67,7 @@ class Algorithm:
         network: Gives the values, with `state.theta` for its weights. Default: they are linear.
         seeded: `init` also takes `key=`, a random key of the learner's own, and `example=`, a
             transition of the shapes to come.
+        differential: It is for average-reward problems, and only for those.
         parts: Set by `from_parts`; what the combinators transform.
     """
 
@@ -84,6 +85,7 @@ class Algorithm:
     doc: str = dataclasses.field(default="", compare=False)
     network: Network | None = None
     seeded: bool = False
+    differential: bool = False
 
     def __post_init__(self) -> None:
         inputs.one_of("values", self.values, _VALUES)

@@ -19,6 +19,7 @@ class Description(TypedDict, total=False):
     values: Values
     label: str
     ignores_policy: bool
+    differential: bool
     memory: tuple[str, ...]
     family: str
     variant: int

@@ -9,7 +9,17 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from gtd_jax.numerics.pairs import Pair, negative, over, plus, single, times, total, upright
+from gtd_jax.numerics.pairs import (
+    Pair,
+    negative,
+    over,
+    plus,
+    product,
+    single,
+    times,
+    total,
+    upright,
+)
 from gtd_jax.tracing.types import Array, Scalar, Weights
 
 
@@ -31,10 +41,15 @@ class Inverse(NamedTuple):
             single(jnp.zeros_like(theta, shape=2 * theta.shape)), jnp.full_like(theta, 1 / ridge)
         )
 
-    def plus(self, u: Array, v: Array) -> tuple["Inverse", Array]:
-        """(A + uvᵀ)⁻¹ and its product with u, by Sherman and Morrison's formula."""
+    def plus(self, u: Array, v: Array, weight: Scalar | None = None) -> tuple["Inverse", Array]:
+        """(A + uvᵀ)⁻¹ and its product with u, by Sherman and Morrison's formula.
+
+        A `weight` multiplies u without the rounding that would turn it a little.
+        """
         dtype = self.waiting.dtype
         left, right = single(jnp.asarray(u, dtype)), single(jnp.asarray(v, dtype))
+        if weight is not None:
+            left = times(left, single(jnp.asarray(weight, dtype).reshape(())))
         # A ridge that would be lost in the rounding of its feature's square is raised to that.
         size = jnp.maximum(left.rounded**2, right.rounded**2)
         least = size * (jnp.finfo(dtype).eps / 8)
@@ -42,7 +57,16 @@ class Inverse(NamedTuple):
         diagonal = jnp.eye(len(size), dtype=dtype) * entering
         old = self.matrix._replace(rounded=self.matrix.rounded + diagonal)
 
-        column, row = total(times(old, left), axis=1), total(times(upright(right), old), axis=0)
+        column, row = product(old, left), total(times(upright(right), old), axis=0)
         gain = over(column, plus(single(jnp.ones((), dtype)), total(times(row, left), axis=0)))
         new = plus(old, negative(times(upright(gain), row)))
         return Inverse(new, jnp.where(size > 0, 0, self.waiting)), gain.rounded
+
+    def times(self, vector: Pair) -> Array:
+        """A⁻¹ times a vector."""
+        return product(self.matrix, vector).rounded + self.waiting * vector.rounded
+
+    def widened(self, amount: Scalar) -> "Inverse":
+        """A⁻¹ + amount · I."""
+        eye = jnp.eye(len(self.waiting), dtype=self.waiting.dtype)
+        return self._replace(matrix=plus(self.matrix, single(eye * jnp.asarray(amount, eye.dtype))))

@@ -65,3 +65,7 @@ def total(a: Pair, axis: int) -> Pair:
     grid = 4 * lax.stop_gradient(jnp.abs(a.rounded).sum(axis, keepdims=True))
     coarse = (grid + a.rounded) - grid
     return _exact_sum(coarse.sum(axis), ((a.rounded - coarse) + a.rest).sum(axis))
+
+
+def product(matrix: Pair, vector: Pair) -> Pair:
+    return total(times(matrix, vector), axis=1)

@@ -168,7 +168,12 @@ def _line(
     y = values.values.ravel() if band is None else band.estimate.values
     failed = np.isinf(y)
     note = looks.DIVERGED if failed.all() or (is_curve and failed.any()) else ""
-    style = style | ({"marker": None} if is_curve else {"markersize": 3.5})
+    # On a curve, a few markers tell similar dashes apart. Each line has them at other places.
+    every = max(1, len(x) // 6) if is_curve else 1
+    style = style | {
+        "markersize": 3.5,
+        "markevery": (every * len(ax.lines) * 2 // 7 % every, every),
+    }
     ax.plot(
         x, np.where(failed, np.nan, y), label=wording.literal(label) + note, linewidth=1.5, **style
     )

@@ -7,6 +7,7 @@ from gtd_jax.problems.benchmarks.chains import (
     random_walk,
     random_walk_with_actions,
 )
+from gtd_jax.problems.benchmarks.differential import differential_counterexample
 from gtd_jax.problems.benchmarks.random_mdp import random_mdp
 from gtd_jax.problems.benchmarks.rooms import rooms
 from gtd_jax.problems.benchmarks.spiral import spiral
@@ -29,6 +30,7 @@ __all__ = [
     "baird",
     "boyan_chain",
     "collision",
+    "differential_counterexample",
     "from_arrays",
     "from_environment",
     "from_gymnasium",

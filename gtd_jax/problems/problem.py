@@ -22,6 +22,7 @@ from gtd_jax.tracing.fingerprints import digest
 from gtd_jax.tracing.types import Array, Flag, Key, Tree, Weights, Words
 
 T = TypeVar("T")
+ERRORS = "rmspbe", "rmsve", "rmsbe", "neu"
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -76,6 +77,8 @@ class Problem:
         estimated: The errors are estimates from samples.
         lacking: Why it has none of some errors, as (metric, reason) pairs.
         endless: Why it has no values for a learner to find; empty if it has.
+        differential: It is an average-reward problem: its discount is 1, and it never ends. None
+            where nothing shows whether it ends.
         code: A fingerprint of the caller's functions that it is made of.
         input_shape: A network gets the features in this shape, as those of an image.
         for_networks: It comes from `as_networks_see`, and has no `errors` of linear weights.
@@ -97,6 +100,7 @@ class Problem:
     estimated: bool = static(False)
     lacking: tuple[tuple[str, str], ...] = static(())
     endless: str = static("")
+    differential: bool | None = static(False)
     code: str = static("")
     input_shape: tuple[int, ...] | None = static(None)
     for_networks: bool = static(False)
@@ -130,6 +134,9 @@ class Problem:
         if self.for_networks and values == self.values:
             return self
         seen = dataclasses.replace(self, for_networks=True, errors={}, values=values)
+        if self.differential:
+            reason = "the errors of a network are not defined on an average-reward problem"
+            return dataclasses.replace(seen, lacking=tuple(dict.fromkeys(ERRORS, reason).items()))
         if not self.estimated or self.endless:
             return seen
         if not (self.recipe and self.recipe.held_out):
@@ -203,6 +210,12 @@ class Problem:
     @property
     def default_metrics(self) -> tuple[str, ...]:
         return ("rmspbe",)
+
+    def as_sampled_average_reward(self) -> Self:
+        """For a problem without a model that was seen never to end, at discount 1."""
+        reason = "it is an average-reward problem, whose errors need a model. Use 'average_reward'"
+        lacking = tuple(dict.fromkeys(ERRORS, reason).items())
+        return dataclasses.replace(self, differential=True, errors={}, lacking=lacking)
 
     def require(self, metric: str) -> None:
         """Raise a ValueError that says why, if it has no such error."""

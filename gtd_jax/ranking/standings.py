@@ -1,6 +1,6 @@
 """`gtd.rank`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
@@ -10,6 +10,7 @@ import xarray as xr
 
 from gtd_jax import stats
 from gtd_jax.agents import Agent
+from gtd_jax.algorithms.differential import differential_gq, differential_td
 from gtd_jax.algorithms.gradient import gq_plus, gtd2, tdc, tdrc
 from gtd_jax.algorithms.hybrid import hybrid_gq
 from gtd_jax.algorithms.td import td
@@ -33,7 +34,12 @@ from gtd_jax.tracing import flags
 Members: TypeAlias = Problems | Sequence[Problem]
 Outcome: TypeAlias = xr.Dataset | DoesNotApply
 
-RIVALS = td, gtd2, tdc, tdrc, gq_plus, hybrid_gq
+# By whether the rules are differential. The first is the baseline.
+_RIVALS = {
+    False: (td, gtd2, tdc, tdrc, gq_plus, hybrid_gq),
+    True: (differential_td, differential_gq),
+}
+_SUITES = {False: suite.standard, True: suite.average_reward}
 _STEPS, _MEMBERS = 1000, 10  # for the caller's problems, and of a `Family` among them
 
 
@@ -42,7 +48,7 @@ def rank(
     *,
     problems: Members | Mapping[str, Members] | Sequence[str] | None = None,
     rivals: Algorithm | Algorithms | None = None,
-    baseline: Algorithm = td,
+    baseline: Algorithm | None = None,
     hyper: Mapping[str, object] | None = None,
     metric: measures.OneMetric = "rmspbe",
     steps: int | None = None,
@@ -52,13 +58,14 @@ def rank(
     """Tune rules and their rivals alike, and find how fast and how safe each is on a suite.
 
     Each learner gets 128 settings on every problem. Some seeds choose one, and others score it.
+    Differential rules get average-reward problems, with Differential TD and GQ for rivals.
 
     Args:
         algorithm_or_list: The rules to rank; a dict gives them other names.
         problems: In place of the suite: a dict of families, each a problem, a list or a grid; or
             one such family; or the names of some of the suite's.
         rivals: In place of TD, GTD2, TDC, TDRC, GQ+ and Hybrid-GQ.
-        baseline: What errors are held against.
+        baseline: What errors are held against. Default: TD.
         hyper: By hyper-parameter, a range, values to choose from, or one value, for the learners
             that have it. `alpha`, `eta` and `ridge` have ranges, and others keep their defaults.
         metric: The error, whose mean over a run is the score.
@@ -74,12 +81,16 @@ def rank(
         why numbers are NaN: "no baseline" or "does not apply".
     """
     ranked = several.by_name(algorithm_or_list)
-    field = _field(ranked, RIVALS if rivals is None else rivals)
+    differential, *mixed = {own.differential for own in ranked.values()}
+    if mixed:
+        raise ValueError("rank discounted and differential rules apart: no problem suits both")
+    field = _field(ranked, _RIVALS[differential] if rivals is None else rivals)
+    baseline = baseline or _RIVALS[differential][0]
     everyone = dict.fromkeys([*field.values(), *several.by_name([baseline]).values()])
     _check(everyone, hyper := as_dict(hyper or {}), metric)
     with flags.plain_arithmetic():
         settings = {own: read_settings(own, budget.settings_for(own, hyper)) for own in everyone}
-        families = _families(problems, steps)
+        families = _families(problems, steps, _SUITES[differential])
         caller = flags.current(), jax.default_device.value
     folder = None if checkpoint is None else as_folder(checkpoint)
 
@@ -147,12 +158,14 @@ def _of_the_suite(problems: object) -> bool:
     return named or problems is None
 
 
-def _families(problems: object, steps: int | None) -> dict[str, ProblemSet]:
+def _families(
+    problems: object, steps: int | None, standard: Callable[[], dict[str, ProblemSet]]
+) -> dict[str, ProblemSet]:
     if problems is None:
-        found = suite.standard()
+        found = standard()
     elif isinstance(problems, Sequence) and _of_the_suite(problems):
         names = [problems] if isinstance(problems, str) else problems
-        found = {name: inputs.one_of("family", name, suite.standard()) for name in names}
+        found = {name: inputs.one_of("family", name, standard()) for name in names}
     else:
         given: Any = problems if isinstance(problems, Mapping) else {"problems": problems}
         found = {str(name): ProblemSet(_members(own), _STEPS) for name, own in given.items()}

@@ -65,6 +65,15 @@ def check_meaning(findings: Findings, problem: Problem) -> None:
     """Refuse a pairing that would run, but silently learn something else."""
     algorithm = findings.job.algorithm
     refusal = f"{algorithm.name} does not apply to {problem.name}"
+    if algorithm.differential and problem.differential is False:
+        raise DoesNotApply(
+            f"{refusal}: it is for average-reward problems, which have discount 1 and never end"
+        )
+    if problem.differential and not (algorithm.differential or findings.job.closed_loop):
+        raise DoesNotApply(
+            f"{refusal}: with discount 1 and no end, it is an average-reward problem. Use "
+            "gtd.differential_td or gtd.differential_gq, or lower the discount"
+        )
     if problem.endless and not findings.job.closed_loop:
         raise DoesNotApply(f"{refusal}: {problem.endless}")
     if _holds(problem.off_policy) and not (findings.reads_policy or algorithm.ignores_policy):
@@ -117,6 +126,8 @@ def make_job(findings: Findings, problem: Problem, options: Options) -> Job:
                 f"the metric {measure.name!r} is for agents: the episodes that "
                 f"{job.algorithm.name} learns from belong to the behaviour policy"
             )
+        if measure.built_in == "average_reward" and not hasattr(findings.state, "average_reward"):
+            raise ValueError(f"{job.algorithm.name} has no state.average_reward to measure")
         costly = measure.is_costly(problem, findings.state.theta)
         sparing = costly if options.errors_at == "auto" else options.errors_at == "curve_points"
         if measure.built_in in ("", "weights"):
@@ -124,6 +135,9 @@ def make_job(findings: Findings, problem: Problem, options: Options) -> Job:
         return dataclasses.replace(measure, sparing=sparing)
 
     default = ("episode_return", "episode_length") if job.closed_loop else problem.default_metrics
+    if job.algorithm.differential:
+        rate = ["average_reward"] * hasattr(findings.state, "average_reward")
+        default = (*(name for name in default if name not in dict(problem.lacking)), *rate)
     chosen = measures.resolve(default if options.metrics is None else options.metrics)
     return dataclasses.replace(
         job,

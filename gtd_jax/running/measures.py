@@ -107,6 +107,10 @@ class _OfState:
         return detached(lambda: jnp.asarray(self.function(now.problem, now.state, step), float))
 
 
+def _average_reward(now: Moment) -> Array:
+    return jnp.asarray(getattr(now.state, "average_reward"), float).mean()  # noqa: B009
+
+
 def _weights(now: Moment) -> Array:
     return jnp.asarray(ravel_pytree(now.state.theta)[0], float)
 
@@ -141,6 +145,7 @@ BUILT_IN = {
     for measure in [
         *(Measure(name, _OfWeights(own), "lower", name) for name, own in _ERRORS.items()),
         Measure("value", _start_value, built_in="value"),
+        Measure("average_reward", _average_reward, built_in="average_reward"),
         Measure("weights", _weights, built_in="weights"),
         _of_episodes("episode_return", 0, "higher"),
         _of_episodes("episode_length", 1, None),  # short is good in a maze, and bad for a pole

@@ -2,11 +2,20 @@
 
 from collections.abc import Iterable
 
-from gtd_jax.algorithms import factored, gradient, hybrid, lstd, residual, td, true_online
+from gtd_jax.algorithms import (
+    differential,
+    factored,
+    gradient,
+    hybrid,
+    least_squares,
+    residual,
+    td,
+    true_online,
+)
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.learner.combinators import recompute_td_error, regularize
 
-_FAMILIES = factored, gradient, hybrid, lstd, residual, td, true_online
+_FAMILIES = differential, factored, gradient, hybrid, least_squares, residual, td, true_online
 
 
 def is_built_in(algorithm: Algorithm, further: Iterable[object] = ()) -> bool:

@@ -12,7 +12,9 @@ from gtd_jax.sweeping import grid_sweep as sweeping
 from tests.helpers import UserState, mdp_arrays, sweep, user_algorithm, walk
 
 NAN = float("nan")
-ENDLESS = problems.from_arrays(**mdp_arrays(discount=1))
+# The behaviour's episodes end, but the target never takes the action that ends them.
+ENDING = np.broadcast_to(np.array([False, True])[:, None], (4, 2, 4))
+ENDLESS = problems.from_arrays(**mdp_arrays(discount=1, terminal=ENDING, target=[0] * 4))
 FORGETS_RHO = dataclasses.replace(
     user_algorithm(),
     name="forgetful",

@@ -128,8 +128,8 @@ def test_stop_gradient_does_not_hide_an_affine_update():
 @pytest.mark.parametrize(
     ("algorithm", "params"),
     [
-        (gtd.td, ALPHA | {"lam": 0.5}),
-        (gtd.etd, ALPHA),
+        (gtd.lspe, {}),
+        (gtd.with_optimizer(gtd.td, optax.rmsprop), ALPHA),
         (gtd.lstd, {}),
         (gtd.with_optimizer(gtd.td, optax.adam), ALPHA),
         (user_algorithm(lambda delta: jnp.clip(delta, -1e12, 1e12)), ALPHA),

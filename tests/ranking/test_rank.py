@@ -117,7 +117,7 @@ def test_bad_input_is_refused(algorithm, options, words):
 
 
 def test_the_suite_changes_only_with_its_version():
-    families = suite.standard()
+    families = suite.standard() | suite.average_reward()
     sizes = {name: (len(own.problems), own.steps, own.seeds) for name, own in families.items()}
     rewards = [np.float32(p.outcomes.reward) for own in families.values() for p in own.problems]
     found = digest([np.bytes_(repr([sizes, suite.BUDGET, suite.SPACE])), rewards])

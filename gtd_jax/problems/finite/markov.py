@@ -78,3 +78,15 @@ def state_values(discounted: np.ndarray, reward: np.ndarray) -> np.ndarray:
     system = np.eye(solved.sum()) - discounted[np.ix_(solved, solved)]
     values[solved] = np.linalg.solve(system, reward[solved])
     return values
+
+
+def differential_values(moves: np.ndarray, reward: np.ndarray) -> tuple[float, np.ndarray] | None:
+    """The rate r̄, and the v with v = r − r̄ + Pv whose long-run mean is 0.
+
+    None if the chain has several closed classes, each with a rate and an offset of its own.
+    """
+    visits = _limit(moves, np.full(len(moves), 1 / len(moves)))
+    if not reachable(moves.T > 0, np.arange(len(moves)) == visits.argmax()).all():
+        return None
+    rate = visits @ reward
+    return rate, np.linalg.solve(np.eye(len(moves)) - moves + visits, reward - rate)

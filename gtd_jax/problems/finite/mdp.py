@@ -73,6 +73,7 @@ class FiniteProblem(Interactive):
     available: Array | None
     visitation: Array
     exact_values: Array
+    exact_rate: Array
     mean_start_features: Array
 
     @property
@@ -80,9 +81,18 @@ class FiniteProblem(Interactive):
         """The target policy's values, [S] or [S, A].
 
         An unvisited state that has none gets inf, and an action that is not available −inf.
+        On an average-reward problem they are differential, with a long-run mean of 0.
         """
         self.require("rmsve")
         return self.exact_values
+
+    @property
+    def average_reward(self) -> np.ndarray:
+        """The target policy's long-run reward per step, on an average-reward problem."""
+        if not self.differential:
+            raise ValueError(f"{self.name} has no average_reward: it is discounted, or it ends")
+        self.require("rmsve")
+        return self.exact_rate
 
     @property
     def start_value(self) -> np.ndarray:

@@ -21,6 +21,10 @@ _NO_VALUES = (
     "its true values do not exist, because with discount 1 the target policy can collect "
     "rewards forever. Lower the discount, or mark where episodes end"
 )
+_NO_RATE = (
+    "it is an average-reward problem, but the target policy can get caught in several closed sets "
+    "of states, so it has no one rate and no differential values. Lower the discount"
+)
 _SMALL_TABLE = 2**20  # entries; a larger sparse table leaves out the features that it never uses
 
 
@@ -87,6 +91,22 @@ def _values(
     return np.where(discounted @ endless > 0, np.inf, finite)
 
 
+def _differential(
+    moves: np.ndarray, reward: np.ndarray, target: np.ndarray, by_action: bool, seen: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """The average reward and the differential values, of the states that are `seen`."""
+    values = np.full(reward.shape if by_action else len(seen), np.inf)
+    chain = np.einsum("sa,sat->st", target, moves)[np.ix_(seen, seen)]
+    if (found := markov.differential_values(chain, (target * reward).sum(1)[seen])) is None:
+        return np.inf, values
+    rate, of_states = found
+    if not by_action:
+        values[seen] = of_states
+        return rate, values
+    known = seen[:, None] & ~moves[..., ~seen].any(axis=-1)
+    return rate, np.where(known, reward - rate + moves[..., seen] @ of_states, np.inf)
+
+
 def build(
     outcomes: Outcomes,
     *,
@@ -131,7 +151,13 @@ def build(
 
     reward = (outcomes.probability * outcomes.reward).sum(axis=-1)
     discounted = _by_successor(outcomes, outcomes.probability * outcomes.discount)
-    values = _values(discounted, reward, pi, by_action)
+    seen = markov.reachable(np.einsum("sa,sat->st", mu + pi, going_on) > 0, start > 0)
+    possible = (seen[:, None] & (mu + pi > 0))[..., None] & (outcomes.probability > 0)
+    rate, differential = 0.0, bool((outcomes.discount[possible] == 1).all())
+    if differential:
+        rate, values = _differential(discounted, reward, pi, by_action, seen)
+    else:
+        values = _values(discounted, reward, pi, by_action)
     target_policy, phi = _policy(pi, features), _rows(features, columns)
     learned = (visitation > 0)[:, None] & ((mu if by_action else pi) > 0)
     if by_action:
@@ -145,7 +171,7 @@ def build(
     errors = {}
     if np.isfinite(values[visitation > 0]).all():
         next_phi = discounted.reshape(-1, states) @ state_phi
-        errors = exact_errors(visits, phi, next_phi, reward.ravel(), values.ravel())
+        errors = exact_errors(visits, phi, next_phi, reward.ravel(), values.ravel(), differential)
     scales = outcomes.reward[learned], phi[visits > 0] @ theta[columns]
 
     definition = [outcomes, mu, pi, features, start, theta, emphasis, mask]
@@ -171,6 +197,8 @@ def build(
         values="action" if by_action else "state",
         episodic=time_limit is not None or markov.always_ends(moves, ends, start),
         time_limit=time_limit,
-        endless="" if errors else _NO_VALUES,
+        endless="" if errors else _NO_RATE if differential else _NO_VALUES,
+        differential=differential,
+        exact_rate=np.float64(rate),
         recipe=Recipe(digest([definition, time_limit, available])),
     )

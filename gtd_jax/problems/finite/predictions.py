@@ -51,6 +51,8 @@ def many_predictions(members: Sequence[FiniteProblem]) -> FiniteProblem:
         return join(lambda m: fill if getattr(m, name) is None else getattr(m, name), 1)
 
     endless = max(member.endless for member in members)
+    if len({member.differential for member in members}) > 1:
+        raise ValueError("either all members or none must be average-reward problems")
     metrics = [] if endless else first.errors
     return dataclasses.replace(
         first,
@@ -68,6 +70,7 @@ def many_predictions(members: Sequence[FiniteProblem]) -> FiniteProblem:
         active=per_state("active", True),
         visitation=join(lambda m: m.visitation, 0),
         exact_values=join(lambda m: m.exact_values, 0),
+        exact_rate=join(lambda m: m.exact_rate, 0),
         mean_start_features=join(lambda m: m.mean_start_features, 0),
         initial_weights=join(lambda m: m.initial_weights, 0),
         errors={name: stacked([m.errors[name] for m in members]) for name in metrics},

@@ -30,9 +30,6 @@ from gtd_jax.tracing.fingerprints import digest
 from gtd_jax.tracing.types import Array, Numbers, Tree
 
 _NO_RMSVE = "logged returns belong to the behaviour policy, and not to the target; use rmspbe"
-_NO_VALUES = (
-    "no row of it terminates, so with discount 1 its values do not exist. Lower the discount"
-)
 _ENTRIES_AT_ONCE = 2**24
 _FOR_NETWORKS = 2000  # held-out rows, each of which takes a gradient
 _LARGEST_SIDE = 4096  # of the dense matrices behind the estimates
@@ -151,7 +148,7 @@ def _problem(
     problem = dataclasses.replace(problem, value_scale=_checked_scale(problem, log))
     lacking = {"rmsve": _NO_RMSVE, "rmsbe": estimates.NO_RMSBE}
     if discount == 1 and rows.reward.any() and not rows.terminated.any():
-        problem = dataclasses.replace(problem, endless=_NO_VALUES)
+        problem = problem.as_sampled_average_reward()
     elif scoring.any():
         scored = np.flatnonzero(scoring[np.cumsum(log.ends) - log.ends])
         problem = dataclasses.replace(problem, errors=_estimates(problem, scored))

@@ -21,6 +21,7 @@ from gtd_jax.problems.arguments import (
     observed,
     starting_weights,
 )
+from gtd_jax.problems.problem import ERRORS
 from gtd_jax.problems.recipe import amended, following_edits, once_per_values, recorded
 from gtd_jax.problems.sampling import as_key
 from gtd_jax.problems.simulated import rollouts
@@ -131,7 +132,8 @@ class Question:
             time_limit=self.time_limit,
             estimated=True,
             input_shape=input_shape(simulator.features, _first_place(simulator).observation),
-            lacking=tuple((name, _FOR_CONTROL) for name in ("rmspbe", "rmsve", "rmsbe", "neu")),
+            lacking=tuple((name, _FOR_CONTROL) for name in ERRORS),
+            differential=None if self.discount == 1 else False,
         )
         start = np.asarray(rollouts.mean_start_features(problem, 1000, shape[-1]), np.float64)
         _check_finite(start)
@@ -207,7 +209,16 @@ class Question:
         chosen = np.random.RandomState(0).permutation(len(found.action))[:_MONTE_CARLO_STATES]
         some = jax.tree.map(lambda column: column[chosen], found)
         values, left, lacking = self._returns(problem, some, endless)
+        scales = np.where(t.rho, t.reward, 0), t.phi @ problem.initial_weights
+        problem = dataclasses.replace(
+            problem,
+            value_scale=np.float64(max(np.abs(own).max() for own in scales)),
+            off_policy=(np.abs(found.target - found.behaviour) > 1e-6).any(),
+            differential=False,
+        )
         if self.discount == 1 and left >= 1 and values.any():
+            if np.all(t.discount == 1):
+                return problem.as_sampled_average_reward()
             return dataclasses.replace(
                 problem, endless=f"its true values seem not to exist: {self._unfinished}"
             )
@@ -215,14 +226,7 @@ class Question:
         if "rmsve" not in lacking:
             returns = inputs.numbers("returns", values)
             errors["rmsve"] = estimates.value_estimate(some.transition.phi, returns)
-        scales = np.where(t.rho, t.reward, 0), t.phi @ problem.initial_weights
-        return dataclasses.replace(
-            problem,
-            errors=errors,
-            lacking=tuple(lacking.items()),
-            value_scale=np.float64(max(np.abs(own).max() for own in scales)),
-            off_policy=(np.abs(found.target - found.behaviour) > 1e-6).any(),
-        )
+        return dataclasses.replace(problem, errors=errors, lacking=tuple(lacking.items()))
 
 
 def _first_place(simulator: Simulator) -> Place:

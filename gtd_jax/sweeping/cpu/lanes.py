@@ -23,7 +23,7 @@ from gtd_jax.sweeping.cpu.lane_rules import (
     Value,
     spread,
 )
-from gtd_jax.tracing.jaxprs import callee, opened, shape_of
+from gtd_jax.tracing.jaxprs import callee, dependent_outputs, opened, shape_of
 from gtd_jax.tracing.types import Array, Flag, Tree
 
 T = TypeVar("T")
@@ -122,24 +122,13 @@ def _arrays(values: Sequence[Value], batched: Sequence[bool], lanes: _Lanes) -> 
 
 def _depends(closed: Jaxpr | ClosedJaxpr, batched: Sequence[bool]) -> list[bool]:
     """Which outputs of a jaxpr `_evaluate` will batch, given which inputs are."""
-    jaxpr, _ = opened(closed)
-    marked = {var for var, flag in zip(jaxpr.invars, batched, strict=True) if flag}
 
-    def flags(variables: Sequence[Var | Literal]) -> list[bool]:
-        return [not isinstance(var, Literal) and var in marked for var in variables]
+    def within(equation: JaxprEqn, inputs: list[bool]) -> list[bool] | None:
+        if equation.primitive.name == "while" and _has_one_test(equation):
+            return _while_batching(equation, inputs)
+        return _cond_batching(equation, inputs) if equation.primitive.name == "cond" else None
 
-    for equation in jaxpr.eqns:
-        if not any(inputs := flags(equation.invars)):
-            continue
-        outputs = None
-        if (inner := callee(equation)) is not None:
-            outputs = _depends(inner, inputs)
-        elif equation.primitive.name == "while" and _has_one_test(equation):
-            outputs = _while_batching(equation, inputs)
-        elif equation.primitive.name == "cond":
-            outputs = _cond_batching(equation, inputs)
-        marked.update(v for i, v in enumerate(equation.outvars) if outputs is None or outputs[i])
-    return flags(jaxpr.outvars)
+    return dependent_outputs(closed, batched, within)
 
 
 def _batching(

@@ -1,0 +1,211 @@
+"""An update on a flat state, and its affine maps, found by differentiating it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from gtd_jax.exact.chain import Kinds
+from gtd_jax.learner.algorithm import LearnerState
+from gtd_jax.learner.sparse import densify
+from gtd_jax.learner.transition import Transition
+from gtd_jax.problems.acting import Outcome
+from gtd_jax.problems.finite.mdp import FiniteProblem
+from gtd_jax.running.job import Job, Numeric
+from gtd_jax.running.probing import Findings
+from gtd_jax.tracing.dtypes import is_float
+from gtd_jax.tracing.jaxprs import depends_on
+from gtd_jax.tracing.types import Array, Scalar, Tree
+
+Arrays: TypeAlias = tuple[int, ...]  # some of the state's, by their numbers
+MISFIT = 1e-9
+
+
+class NotAffine(ValueError):
+    def __init__(self, job: Job):
+        super().__init__(
+            f"the update of {job.algorithm.name} is not affine in its weights and in its traces, "
+            "so it has no exact analysis. Clipping, adaptive or decaying steps and least squares "
+            "all have that effect; sample them with gtd.sweep"
+        )
+
+
+class Maps(NamedTuple):
+    """[kinds, d + 1, d + 1], for d entries of the state followed by a 1."""
+
+    values: np.ndarray
+    slopes: np.ndarray  # their derivatives in the scale of the step sizes
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """A learner's step on each kind of transition, at one setting. z is its state as a vector.
+
+    Attributes:
+        findings: The learner, fitted to the problem.
+        problem: What `kinds` index.
+        kinds: The distinct transitions.
+        hyper: The setting.
+        step_sizes: The hyper-parameters that are taken to be 0.
+    """
+
+    findings: Findings
+    problem: FiniteProblem
+    kinds: Kinds
+    hyper: Numeric
+    step_sizes: Sequence[str] = ()
+
+    @functools.cached_property
+    def blocks(self) -> np.ndarray:
+        """For each entry of z, the number of its array."""
+        sizes = [leaf.size for leaf in jax.tree.leaves(self.findings.state)]
+        return np.repeat(range(len(sizes)), sizes)
+
+    @functools.cached_property
+    def theta(self) -> int:
+        """The number of θ's array."""
+        leaves, structure = jax.tree.flatten(self.findings.state)
+        return jax.tree.unflatten(structure, range(len(leaves))).theta
+
+    @functools.cached_property
+    def start(self) -> np.ndarray:
+        """The initial z."""
+        return np.asarray(_start(self.findings.job, self.hyper, self.problem.initial_weights))
+
+    def places(self, arrays: Arrays) -> np.ndarray:
+        """Where those lie in z."""
+        return np.flatnonzero(np.isin(self.blocks, arrays))
+
+    def _arguments(self, kinds: np.ndarray, points: np.ndarray) -> tuple[Tree, ...]:
+        padded = np.arange(1 << (len(kinds) - 1).bit_length()) % len(kinds)  # few shapes to compile
+        chosen = jax.tree.map(lambda column: column[kinds[padded]], self.kinds)
+        scaled = {name: name in self.step_sizes for name in self.hyper}
+        return self.problem, self.hyper, scaled, chosen, points[padded]
+
+    def step(self, kinds: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """Where each of those kinds takes its own z."""
+        return np.asarray(_step(self.findings.job, *self._arguments(kinds, points)))[: len(kinds)]
+
+    def maps(self, arrays: Arrays, kinds: np.ndarray, points: np.ndarray) -> Maps:
+        """The same as affine maps of some of the arrays, while the others are held."""
+        job, places = self.findings.job, tuple(self.places(arrays).tolist())
+        if not is_affine(self.findings, arrays):
+            raise NotAffine(job)
+        # `stop_gradient` hides part of an affine map from autodiff, but not from differences.
+        for by_differences in (False, True):
+            maps, misfit = _maps(job, places, by_differences, *self._arguments(kinds, points))
+            if misfit < MISFIT:
+                return Maps._make(np.asarray(own)[: len(kinds)] for own in maps)
+        raise NotAffine(job)
+
+
+def on_arrays(findings: Findings, arrays: Sequence[int]) -> Callable[..., list[Array]]:
+    """The update as `(those arrays, every array, hyper, transition) -> every array`."""
+    structure = jax.tree.structure(findings.state)
+
+    def update(own: list[Array], every: list[Array], hyper: Numeric, t: Transition) -> list[Array]:
+        leaves = dict(enumerate(every)) | dict(zip(arrays, own, strict=True))
+        state = jax.tree.unflatten(structure, leaves.values())
+        return jax.tree.leaves(findings.job.update(hyper, state, t))
+
+    return update
+
+
+@functools.lru_cache(maxsize=1024)
+def is_affine(findings: Findings, arrays: Arrays) -> bool:
+    """Whether the Jacobian of those arrays' new values in their old ones is free of them."""
+    every, update = jax.tree.leaves(findings.state), on_arrays(findings, arrays)
+
+    def tangent(point: list[Array], direction: list[Array], *rest: Tree) -> list[Array]:
+        changes = jax.jvp(lambda own: update(own, *rest), (point,), (direction,))[1]
+        return [changes[number] for number in arrays]
+
+    own = [every[number] for number in arrays]
+    floats = all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in every)
+    return floats and not depends_on(tangent, own, own, every, findings.hyper, findings.transition)
+
+
+def _flat(
+    job: Job, hyper: Numeric, weights: Array
+) -> tuple[Array, Callable[[Array], LearnerState]]:
+    return ravel_pytree(jax.tree.map(lambda own: jnp.asarray(own, float), job.init(hyper, weights)))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _start(job: Job, hyper: Numeric, weights: Array) -> Array:
+    return _flat(job, hyper, weights)[0]
+
+
+def _one_step(
+    job: Job, problem: FiniteProblem, hyper: Numeric, scaled: dict[str, bool]
+) -> Callable[[Scalar, Kinds, Array], Array]:
+    """`(scale of the step sizes, kind, z) -> z`"""
+    unravel = _flat(job, hyper, problem.initial_weights)[1]
+
+    def update(scale: Scalar, kind: Kinds, z: Array) -> Array:
+        outcome = problem.outcome(kind.state, kind.action, kind.outcome)
+        sample: Array | Outcome = kind.other_action
+        if problem.values == "state":
+            sample = problem.outcome(kind.state, kind.other_action, kind.other_outcome)
+        t = problem.transition(kind.state, kind.action, outcome, sample, kind.truncated)
+        own = {
+            k: jnp.where(scaled[k], scale * v, v) if is_float(v) else v for k, v in hyper.items()
+        }
+        return ravel_pytree(job.update(own, unravel(z), densify(t)))[0]
+
+    return update
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _step(
+    job: Job,
+    problem: FiniteProblem,
+    hyper: Numeric,
+    scaled: dict[str, bool],
+    kinds: Kinds,
+    points: Array,
+) -> Array:
+    return jax.vmap(functools.partial(_one_step(job, problem, hyper, scaled), 0.0))(kinds, points)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _maps(
+    job: Job,
+    places: tuple[int, ...],
+    by_differences: bool,
+    problem: FiniteProblem,
+    hyper: Numeric,
+    scaled: dict[str, bool],
+    kinds: Kinds,
+    points: Array,
+) -> tuple[tuple[Array, Array], Array]:
+    """Also how badly they fit."""
+    step, size, index = _one_step(job, problem, hyper, scaled), len(places), np.array(places)
+    # A sign or a rounding has derivative 0, so the maps are also tried on states of every size.
+    trials = 10.0 ** np.arange(-3, 10, 3)[:, None] * np.random.RandomState(0).normal(size=(5, size))
+
+    def one(kind: Kinds, z: Array, scale: Scalar) -> tuple[Array, Array]:
+        def update(own: Array) -> Array:
+            return step(scale, kind, z.at[index].set(own) if size < len(z) else own)[index]
+
+        found = jax.vmap(update)(
+            np.vstack([np.zeros(size), trials, np.eye(size)[: size * by_differences]])
+        )
+        linear = (found[6:] - found[0]).T if by_differences else jax.jacfwd(update)(jnp.zeros(size))
+        return jnp.vstack([jnp.column_stack([linear, found[0]]), jnp.eye(size + 1)[-1]]), found[1:6]
+
+    values, slopes = jax.jvp(
+        lambda s: jax.vmap(one, (0, 0, None))(kinds, points, s), (0.0,), (1.0,)
+    )
+    extended = np.column_stack([trials, np.ones(len(trials))])
+
+    def misfit(maps: Array, actual: Array) -> Array:
+        gaps = jnp.abs(actual.mT - (maps @ extended.T)[:, :-1]).max(axis=(0, 1))
+        return (gaps / jnp.maximum((abs(maps) @ abs(extended).T).max(axis=(0, 1)), 1e-300)).max()
+
+    return (values[0], slopes[0]), jnp.maximum(misfit(*values), misfit(*slopes))

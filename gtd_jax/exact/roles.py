@@ -1,0 +1,51 @@
+"""Which arrays of a learner's state are weights, and which only remember its experience."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from gtd_jax.exact.maps import Arrays, Update, on_arrays
+from gtd_jax.problems.finite import markov
+from gtd_jax.running.probing import Findings
+from gtd_jax.tracing.jaxprs import dependent_outputs
+
+
+class Roles(NamedTuple):
+    """The arrays, by what they do while the step sizes are 0.
+
+    Attributes:
+        weights: They hold still, or are computed from those that do.
+        traces: Of the rest, those that remember without end.
+        echoes: The others, such as the last discount, which a few transitions decide.
+    """
+
+    weights: Arrays
+    traces: Arrays
+    echoes: Arrays
+
+
+@functools.lru_cache(maxsize=256)
+def _links(findings: Findings) -> np.ndarray:
+    """[from, to]: whether an array's new value is computed from another's old one."""
+    every = jax.tree.leaves(findings.state)
+    update = on_arrays(findings, range(len(every)))
+    closed = jax.make_jaxpr(update)(every, every, findings.hyper, findings.transition)
+    inputs = np.eye(len(every), len(closed.in_avals), dtype=bool)
+    return np.array([dependent_outputs(closed, own.tolist()) for own in inputs])
+
+
+def roles_of(update: Update) -> Roles | None:
+    """None unless θ holds still."""
+    kinds = np.arange(len(update.kinds.state))
+    points = np.random.RandomState(0).uniform(0.5, 1, (len(kinds), len(update.blocks)))
+    moved, links = (update.step(kinds, points) != points).any(axis=0), _links(update.findings)
+    still = ~np.isin(np.arange(len(links)), update.blocks[moved])
+    if not still[update.theta]:
+        return None
+    weights = markov.reachable(links, still)
+    cyclic = np.array([markov.reachable(links, row)[own] for own, row in enumerate(links)])
+    traces = markov.reachable(links, cyclic) & ~weights
+    masks = weights, traces, ~weights & ~traces
+    return Roles._make(tuple(np.flatnonzero(own).tolist()) for own in masks)

@@ -43,6 +43,7 @@ nav:
       - algorithms.md
       - problems.md
       - sweeps.md
+      - ranking.md
       - control.md
       - networks.md
       - exact.md
@@ -70,6 +71,7 @@ nav:
       - Collision: results/collision/report.md
       - Rooms: results/rooms/report.md
       - Leaderboard: results/leaderboard/report.md
+      - Search: results/search/report.md
       - Mountain Car: results/mountain_car/report.md
       - FrozenLake: results/frozen_lake/report.md
       - Deep control: results/deep_control/report.md

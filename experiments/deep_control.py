@@ -127,8 +127,8 @@ def scores(
     figure = two_rows(gtd.plot.sensitivity, swept)
     for band in [own for ax in figure.axes for own in ax.collections]:
         band.remove()
-    caption = """Means of the few seeds that chose, whose intervals would fill the frames and are left
-        out. A cross marks divergence."""
+    caption = """Means of the few seeds that chose, whose intervals would fill the frames and are
+        left out. A cross marks divergence."""
     report.figure(figure, "sensitivity", caption)
 
 

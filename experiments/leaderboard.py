@@ -52,8 +52,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         times TD's error on each. These are small problems with linear features, constant steps and
         no traces, and say nothing beyond that.
 
-        It replaces a leaderboard on which GQ+ "won on both". That one's mix of MDPs had been changed
-        after a first run, which its report did not say, and the win rested on one kind of them."""
+        It replaces a leaderboard on which GQ+ "won on both". That one's mix of MDPs had been
+        changed after a first run, which its report did not say, and the win rested on one kind."""
     )
     for name, title, hyper in [
         ("leaderboard", "With η tuned for each problem", {}),

@@ -1,4 +1,4 @@
-"""A search for a rule that costs O(n) a step, is never unstable, and keeps up with TD everywhere."""
+"""A search for a rule that costs O(n) a step, is never unstable, and keeps up with TD."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -82,9 +82,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         most {SLACK} times TD's error on each.
 
         A name with η has it fixed; the others tune it for each problem. The rules are in
-        `experiments/candidates.py`. Sampling misses slow divergence, so its count is a lower bound."""
+        `experiments/candidates.py`.
+        Sampling misses slow divergence, and may count too few."""
     )
-    rules, rankings = {}, []
+    rules: dict[str, tuple[gtd.Algorithm, gtd.Algorithm]] = {}
+    rankings = []
     for aid, plain in candidates:
         own, baseline = {aided.label: aided for aided in map(aid, plain)}, aid(gtd.td)
         rankings.append(gtd.rank(own, problems=families, rivals=[], baseline=baseline))
@@ -99,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def conclude(report: Report, finalist: gtd.Algorithm, baseline: gtd.Algorithm) -> None:
-    options = (leaderboard.QUICK if report.quick else {}) | {"rivals": baseline}
+    options: Any = (leaderboard.QUICK if report.quick else {}) | {"rivals": baseline}
     ranking = gtd.rank({finalist.label: finalist}, baseline=baseline, **options)
     report.heading("The finalist on the suite")
     report.text(f"**{finalist.label} {'passes' if passes(ranking)[0] else 'does not pass'}.**")

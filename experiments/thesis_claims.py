@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -64,7 +64,7 @@ def alike(name: str, a: xr.DataArray, b: xr.DataArray, margin: float = MARGIN) -
     return list(cases(name, a, b, -margin, margin))
 
 
-def score(result: xr.Dataset, **options: object) -> xr.DataArray:
+def score(result: xr.Dataset, **options: Any) -> xr.DataArray:
     return stats.held_out(result, **options).rmspbe_mean
 
 

@@ -56,5 +56,5 @@ notebooks: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS:%=--constraint %) --editable ".[$(EXTRAS)]"
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python $(PINS:%=--constraint %) --editable ".[$(EXTRAS)]"
 	touch $@

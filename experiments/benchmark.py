@@ -6,6 +6,7 @@ import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -90,6 +91,13 @@ def cold_starts(report: Report) -> None:
     report.text(
         f"""The README's quick start takes {quick_start:.1f} s from starting Python to its exit, as
         the median of three."""
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        code = f"from experiments.workloads import ranking; ranking({folder!r}, {{}})"
+        first, edited = (in_fresh_process(code.format(share))[1] for share in (0.5, 0.7))
+    report.text(
+        f"""`gtd.rank` of one's own rule takes {first:.0f} s with its defaults, and {edited:.0f} s
+        from its checkpoint once that rule was edited."""
     )
 
 

@@ -92,9 +92,13 @@ def resumed(device: Any, steps: int = 50_000) -> float:
     return resumed(device, 4 * steps)  # it ended before anything was saved
 
 
-def main(argv: Sequence[str] | None = None, platform: str = "gpu") -> None:
-    if (device := jax.devices()[0]).platform != platform:
+def main(argv: Sequence[str] | None = None) -> None:
+    if (device := jax.devices()[0]).platform != "gpu":
         sys.exit(f"No GPU: this Python's jax {jax.__version__} sees only {jax.devices()}.")
+    check(device, argv)
+
+
+def check(device: Any, argv: Sequence[str] | None) -> None:
     report = Report("gpu_check", "A GPU against the CPU, and against plain vmap + scan", argv)
     checks = [*agreement(device), ("Resuming with replay", resumed(device), TOLERANCE[False])]
     failed = [name for name, found, allowed in checks if not found <= allowed]

@@ -67,6 +67,19 @@ class Drift:
         return state, state, state[0], False, False
 
 
+def ranking(folder: str, share: float) -> None:
+    """Ranks TDC with a share of its correction."""
+
+    def theta(params: Any, state: gtd.State, t: gtd.Transition, e: Any) -> Any:
+        correction = (e.vector @ state.w) * t.discount * t.next_phi
+        return gtd.td_error(state.theta, t) * e.vector - share * correction
+
+    def w(params: Any, state: gtd.State, t: gtd.Transition, e: Any) -> Any:
+        return gtd.td_error(state.theta, t) * e.vector - (t.phi @ state.w) * t.phi
+
+    gtd.rank(gtd.from_parts("own", theta=theta, w=w), checkpoint=folder, progress=False)
+
+
 def engine(work: Workload) -> Callable[[], Any]:
     """The same work through the public call, with its checks, sampling and labels."""
     problems = dict(enumerate(work.problems))
@@ -124,7 +137,7 @@ def sparse(name: str, tiles: int) -> Workload:
 
 def deep_prediction(name: str) -> Workload:
     learner, hyper = gtd.deep.tdrc(gtd.networks.mlp([32, 32])), alphas(4, 1e-3) | {"lam": [0.8]}
-    return Workload(name, learner, [gtd.problems.random_mdp()], hyper, 8, 20_000, None)
+    return Workload(name, learner, [gtd.problems.random_mdp()], hyper, 8, 40_000, None)
 
 
 def control(
@@ -143,7 +156,7 @@ def control(
 def tiled(name: str, agent: gtd.Agent, **fixed: list[float]) -> Workload:
     tiles = gtd.features.tile_coding([-1.2, -0.07], [0.6, 0.07], tiles=14, tilings=8)
     features = gtd.features.per_action(tiles, 3)
-    return control(name, agent, "MountainCar-v0", alphas(4, 0.02) | fixed, 8, 20_000, features)
+    return control(name, agent, "MountainCar-v0", alphas(4, 0.02) | fixed, 8, 30_000, features)
 
 
 def cartpole(name: str, make: Callable[[gtd.Network], gtd.Agent], steps: int) -> Workload:
@@ -152,7 +165,7 @@ def cartpole(name: str, make: Callable[[gtd.Network], gtd.Agent], steps: int) ->
 
 def breakout(name: str) -> Workload:
     agent = gtd.deep.qrc(gtd.networks.minatar())
-    return control(name, agent, "Breakout-MinAtar", {"alpha": [1e-4]}, 4, 4000)
+    return control(name, agent, "Breakout-MinAtar", {"alpha": [1e-4]}, 4, 10_000)
 
 
 _TABLE: list[tuple[Any, ...]] = [
@@ -183,8 +196,8 @@ if importlib.util.find_spec("gymnax"):
             gtd.agents.q_learning,
         ),
         ("QRC on Mountain Car, 4,704 tiles", tiled, gtd.agents.qrc),
-        ("QRC(λ) on CartPole, 32-32 networks", cartpole, gtd.deep.qrc, 20_000),
-        ("Replay QRC on CartPole, 32-32 networks", cartpole, gtd.deep.replay_qrc, 2000),
+        ("QRC(λ) on CartPole, 32-32 networks", cartpole, gtd.deep.qrc, 100_000),
+        ("Replay QRC on CartPole, 32-32 networks", cartpole, gtd.deep.replay_qrc, 10_000),
         ("QRC(λ) on MinAtar Breakout", breakout),
     ]
 WORKLOADS: dict[str, Callable[[], Workload]] = {

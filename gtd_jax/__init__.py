@@ -44,7 +44,6 @@ from gtd_jax.metrics import Metric
 from gtd_jax.problems.grid import problem_grid
 from gtd_jax.results.version import __version__
 from gtd_jax.running.single import experience, run
-from gtd_jax.sweeping.one_call import run_grid
 from gtd_jax.sweeping.ranges import log_uniform, random_settings, uniform
 
 if TYPE_CHECKING:
@@ -55,6 +54,7 @@ if TYPE_CHECKING:
     from gtd_jax.results.merging import merge
     from gtd_jax.results.storage import load, save
     from gtd_jax.sweeping.grid_sweep import sweep
+    from gtd_jax.sweeping.one_call import run_grid
 
 __all__ = [
     "Agent",
@@ -146,6 +146,7 @@ _LAZY_FUNCTIONS = {
     "merge": "results.merging",
     "rank": "ranking.standings",
     "rerun": "choosing.rerunning",
+    "run_grid": "sweeping.one_call",
     "save": "results.storage",
     "sweep": "sweeping.grid_sweep",
     "tune": "choosing.tuning",

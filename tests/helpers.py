@@ -136,7 +136,9 @@ def run(algorithm, hyper, problem, seed=0, **options):
 def python(*arguments, **environment):
     """The output of another process, which must succeed."""
     command, variables = [sys.executable, *arguments], os.environ | environment
-    done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=600
+    )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
     return done.stdout
 

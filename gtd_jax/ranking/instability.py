@@ -13,6 +13,7 @@ from gtd_jax.running import fitting
 from gtd_jax.running.options import Options
 from gtd_jax.running.probing import Findings
 from gtd_jax.running.single import summarised_run
+from gtd_jax.sweeping.legs import ALONE
 from gtd_jax.sweeping.study import Group, Study, stack
 
 _LONGER, _SEEDS, _POINTS = 20, 4, 50
@@ -56,11 +57,13 @@ def _by_sampling(
     options = Options(length, None, study.options.metrics, _POINTS + 1, "curve_points")
     job = fitting.make_job(group.findings, group.problems[0], options)
     run = functools.partial(summarised_run, job, length, options.schedule(job))
-    summary = jax.vmap(jax.vmap(run, (None, None, 0)), (0, 0, None))(
+    arguments = (
         stack([group.problems[member] for member in members]),
         {name: own[settings] for name, own in group.settings.numeric.items()},
         seed_keys(len(study.seeds) + np.arange(_SEEDS)),
     )
+    with ALONE:
+        summary = jax.device_get(jax.vmap(jax.vmap(run, (None, None, 0)), (0, 0, None))(*arguments))
     (curves,) = summary.curve.values()
     logarithms = np.log(np.clip(np.asarray(curves, float), 1e-300, 1e300)).mean(axis=1)
     fifths = logarithms[:, 1:].reshape(len(members), 5, -1).mean(axis=2)

@@ -38,11 +38,11 @@ class Findings:
         """Whether the update uses any of these fields of the transition."""
         return _reads(self.job, self.hyper, self.state, self.transition, fields)
 
-    def code(self) -> tuple[tuple[str, str], ...]:
-        """The fingerprints of the algorithm's functions, as they compute now."""
+    def code(self, init: str) -> tuple[tuple[str, str], ...]:
+        """The fingerprints of the algorithm's functions, as they compute now. `init` is known."""
         job, hyper = self.job, self.hyper
         code = {
-            "init function": _init_code(job, self.problem, hyper),
+            "init function": init,
             "update function": _code(job, job.algorithm.update, hyper, self.state, self.transition),
         }
         if job.closed_loop:
@@ -55,6 +55,7 @@ class _Shapes:
     """Arguments without their data, as the key of a cache."""
 
     key: Hashable
+    init: str  # the fingerprint of `init`
     problem: Problem = dataclasses.field(compare=False)
     hyper: Numeric = dataclasses.field(compare=False)
 
@@ -65,11 +66,11 @@ def probe(job: Job, problem: Problem, hyper: Numeric) -> Findings:
     try:
         # An edit to `init` may change the state's shapes, so it is looked at before anything else.
         init = _init_code(job, problem, hyper)
-        key = signature((problem, hyper)), flags.current(), init
-        known = _probe(job, _Shapes(key, problem, hyper))
-        if (code := known.code()) == known.job.code:
+        key = signature((problem, hyper)), flags.current()
+        known = _probe(job, _Shapes(key, init, problem, hyper))
+        if (code := known.code(init)) == known.job.code:
             return known
-        return _probe(job, _Shapes((key, code), problem, hyper))
+        return _probe(job, _Shapes((key, code), init, problem, hyper))
     except (TypeError, IndexError) as error:
         if "trace" in str(error).lower() or "integer" in str(error):
             error.add_note(
@@ -101,7 +102,9 @@ def _probe(job: Job, shapes: _Shapes) -> Findings:
     commit = job.closed_loop and found.reads("next_phi_sampled", "next_action")
     return dataclasses.replace(
         found,
-        job=dataclasses.replace(attempt, code=found.code(), dtypes=dtypes_of(state), commit=commit),
+        job=dataclasses.replace(
+            attempt, code=found.code(shapes.init), dtypes=dtypes_of(state), commit=commit
+        ),
         reads_policy=problem.values == "action" or found.reads(*_POLICY_FIELDS),
         reads_interest=found.reads("interest"),
     )

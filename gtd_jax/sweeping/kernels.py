@@ -18,6 +18,7 @@ from gtd_jax.running.loop import Carry, Summary
 from gtd_jax.running.origin import Origin, named_arrays
 from gtd_jax.sweeping.continuing import AGE
 from gtd_jax.sweeping.study import Keeps
+from gtd_jax.tracing.flags import BRIEF
 from gtd_jax.tracing.types import Tree, Words
 
 
@@ -111,4 +112,5 @@ class Programs(NamedTuple):
 def programs(layout: Wide) -> Programs:
     """A layout's three functions, jitted."""
     advance = jax.jit(layout.advance, donate_argnums=1, compiler_options=layout.compiler_options)
-    return Programs(jax.jit(layout.begin), advance, jax.jit(layout.finish))
+    begin, finish = (jax.jit(own, compiler_options=BRIEF) for own in (layout.begin, layout.finish))
+    return Programs(begin, advance, finish)

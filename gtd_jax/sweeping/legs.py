@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,8 @@ from gtd_jax.tracing.types import Array, Tree, Words
 
 _CALL_SECONDS = 0.25  # a compiled call cannot be interrupted
 _COMPILED: dict[int, object] = {}  # the first leg with new shapes puts its mark here
+# A batch of LAPACK calls waits for XLA's pool from one of its threads. Enough at once deadlock.
+ALONE = threading.Lock()
 
 
 class Progress(NamedTuple):
@@ -55,7 +58,7 @@ class Leg:
         self, progress: Progress, seconds: float, device: chex.Device | None = None
     ) -> Progress:
         """Go on from `progress` to the end, or for about this long."""
-        with self._settings(device):
+        with self._settings(device), ALONE if self.plan.alone else contextlib.nullcontext():
             key = (
                 self.layout,
                 self.plan.block_steps,
@@ -64,7 +67,7 @@ class Leg:
                 signature(self.tile),
             )
             first = _COMPILED.setdefault(hash(key), mine := object()) is mine
-            if first and not self.plan.whole_blocks:
+            if first and not (self.plan.whole_blocks or self.plan.alone):
                 self._compile(device)
             return self._run(progress, time.monotonic() + seconds)
 

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, Primitive
 
 from gtd_jax.problems.problem import Problem
 from gtd_jax.running import loop
@@ -32,6 +32,8 @@ _ACCELERATOR_BYTES = 2**29
 _PROBLEM_BYTES = 2**23  # of the problems in one tile
 _NOISE_BYTES = 2**22
 _TURNS_STEPS = 2**15  # of all runs in a tile, which is enough to hide what starting it costs
+_READING = "dot_general", "reduce_sum"
+_NO_PASS = "scatter", "dynamic_update_slice", "broadcast", "reshape", "squeeze", "stop_gradient"
 
 
 class Block(NamedTuple):
@@ -54,6 +56,7 @@ class Plan:
         first_steps: How many steps to take before their speed is known.
         whole_blocks: Loops have a length that is known when they are compiled, which spares an
             accelerator a round trip to the host after every step.
+        alone: Its tiles factorise matrices on a CPU, and so run one at a time; see `legs.ALONE`.
     """
 
     shape: tuple[int, int, int]
@@ -62,6 +65,7 @@ class Plan:
     block_steps: int
     first_steps: int
     whole_blocks: bool
+    alone: bool = False
 
     def layout(self, group: Group, keeps: Keeps) -> Wide:
         problems, seeds, settings = self.shape
@@ -112,15 +116,18 @@ def _one_step(job: Job, findings: Findings) -> Jaxpr:
     return loops[-1].params["body_jaxpr"].jaxpr
 
 
-def _operations(step: Jaxpr) -> int:
-    """A rough count."""
-    return sum(
-        max(
-            shape_of(v).size for v in (e.invars if e.primitive.name == "dot_general" else e.outvars)
-        )
+def operation_sizes(step: Jaxpr) -> list[int]:
+    """How many entries each operation of a step goes through, but for those in branches."""
+    return [
+        max(shape_of(v).size for v in (e.invars if e.primitive.name in _READING else e.outvars))
         for e in equations(step, branches=False)
-        if e.outvars and not e.primitive.name.startswith("scatter")
-    )
+        if e.outvars and not e.primitive.name.startswith(_NO_PASS)
+    ]
+
+
+def _factorises(step: Jaxpr) -> bool:
+    known = {own for own in vars(jax.lax.linalg).values() if isinstance(own, Primitive)}
+    return any(own.primitive in known for own in equations(step))
 
 
 def even(size: int, parts: int, unit: int = 1) -> int:
@@ -185,5 +192,5 @@ def plan(group: Group, workers: int, platform: str) -> Plan:
     steps = min(1 << most.bit_length() - 1, max(512, 1 << (wanted - 1).bit_length()))
     if job.by_episode and not in_kernel:
         steps = 512  # a wide batch idles to the end of its last block
-    first = (10**10 if in_kernel else 10**9) // (runs * _operations(step))
-    return Plan(shape, kind, width, steps, max(1, min(steps, first)), False)
+    first = (10**10 if in_kernel else 10**9) // (runs * sum(operation_sizes(step)))
+    return Plan(shape, kind, width, steps, max(1, min(steps, first)), False, _factorises(step))

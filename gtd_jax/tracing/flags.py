@@ -11,6 +11,8 @@ import numpy as np
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Flags = tuple[tuple[str, object], ...]
+# Compiler options for a program that would take longer to optimise than to run.
+BRIEF: dict[str, int | str] = {"xla_backend_optimization_level": 0}
 
 
 def x64() -> bool:

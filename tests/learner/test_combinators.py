@@ -19,7 +19,7 @@ from tests.helpers import (
 )
 
 THETA = np.array([0.3, -0.2, 0.5, 0.1])
-WITH_DIRECTIONS = {k: v for k, v in ALGORITHMS.items() if k not in ("lstd", "true_online_tdc")}
+WITH_DIRECTIONS = {k: v for k, v in ALGORITHMS.items() if v.parts and k != "true_online_tdc"}
 
 
 def theta_after(algorithm, stream=None, **hyper):

@@ -8,12 +8,11 @@ import pytest
 import xarray as xr
 
 import gtd_jax as gtd
+from experiments import gpu_check
 from gtd_jax import problems
 from gtd_jax.sweeping import kernels, legs, workers
 from gtd_jax.tracing.jaxprs import equations
-from tests.helpers import (
-    sweep,
-)
+from tests.helpers import python, sweep
 from tests.sweeping.test_any_input import Gamble
 
 
@@ -25,6 +24,13 @@ def test_the_accelerator_layout_agrees(length, plans, monkeypatch):
     xr.testing.assert_allclose(sweep(*arguments, seeds=3, **length), expected, rtol=1e-4)
     assert [plan.whole_blocks for plan in plans] == [False, True]
     assert plans[1].kind == "wide"
+
+
+NETWORK = gtd.networks.mlp([8])
+
+
+def gamble():
+    return problems.from_environment(Gamble(), discount=0.9, time_limit=20)
 
 
 def tiled_agent():
@@ -39,18 +45,30 @@ def tiled_agent():
         lambda: (gtd.tdc, problems.rooms(), {"steps": 64}),
         lambda: (gtd.lstd, problems.boyan_chain(), {"episodes": 5}),
         tiled_agent,
+        lambda: (gtd.gq, problems.random_walk_with_actions(), {"steps": 64, "metrics": "weights"}),
+        lambda: (gtd.td, problems.collision(), {"steps": 64}),
+        lambda: (gtd.deep.tdrc(NETWORK), problems.random_walk(), {"steps": 64, "metrics": "rmsve"}),
+        lambda: (gtd.deep.qrc(NETWORK), gamble(), {"steps": 64}),
+        lambda: (gtd.deep.dqn(NETWORK), gamble(), {"episodes": 5}),
     ],
-    ids=["horde", "episodes", "sparse agent"],
+    ids=[
+        "horde",
+        "episodes",
+        "sparse agent",
+        "linear",
+        "family",
+        "network",
+        "deep agent",
+        "replay",
+    ],
 )
 def test_a_leg_lowers_for_cuda_as_a_fixed_loop_that_never_calls_the_host(make, monkeypatch):
     def lower(leg, *_):
         begin, advance, _ = kernels.programs(leg.layout)
         block = jax.eval_shape(lambda: leg._words(0))
         arguments = leg.tile, jax.eval_shape(begin, leg.tile, block), block, np.int32(0), None
-        traced = advance.trace(*arguments)
-        raise Lowered(
-            leg.plan, traced.jaxpr.jaxpr, traced.lower(lowering_platforms=("cuda",)).as_text()
-        )
+        lowered = jax.export.export(advance, platforms=["cuda"])(*arguments)
+        raise Lowered(leg.plan, advance.trace(*arguments).jaxpr.jaxpr, lowered.mlir_module())
 
     class Lowered(Exception):
         pass
@@ -66,3 +84,28 @@ def test_a_leg_lowers_for_cuda_as_a_fixed_loop_that_never_calls_the_host(make, m
     assert plan.block_steps in [own.params["length"] for own in loops]
     assert "stablehlo.while" in text
     assert not re.search("callback|xla_cpu|lapack", text)
+
+
+def test_without_a_gpu_the_check_says_so_and_fails(tmp_path):
+    if jax.default_backend() == "gpu":
+        pytest.skip("there is one")
+    with pytest.raises(SystemExit, match="No GPU"):
+        gpu_check.main(["--out", str(tmp_path)])
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_the_check_runs_with_the_accelerators_layout_on_a_cpu(tmp_path):
+    code = """
+import sys, jax
+from experiments import gpu_check
+from gtd_jax.sweeping import workers
+second = jax.devices()[1]
+workers.cores = lambda: 1  # a real accelerator has no LAPACK to deadlock in
+workers.platform = lambda: "gpu" if jax.default_device.value == second else "cpu"
+gpu_check.check(second, ["--quick", "--out", sys.argv[1]])
+"""
+    python("-c", code, str(tmp_path), JAX_NUM_CPU_DEVICES="2")
+    report = (tmp_path / "report.md").read_text(encoding="utf-8")
+    assert report.count("| yes |") == 9
+    assert "Reference" in report

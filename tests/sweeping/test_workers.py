@@ -44,6 +44,31 @@ for steps in (100_000, 1_000_000):
     assert long < 1.15 * short  # the longer run's random words alone would add 320 MB
 
 
+@pytest.mark.slow
+def test_memory_does_not_grow_with_the_steps_of_an_agent_with_replay():
+    code = """
+import resource, gtd_jax as gtd
+agent, walk = gtd.deep.replay_qrc(gtd.networks.mlp([16])), gtd.problems.random_walk()
+for steps in (70_000, 700_000):
+    gtd.sweep(agent, walk, {"alpha": 1e-3}, seeds=2, steps=steps, progress=False)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+    short, long = map(int, python("-c", code).split())
+    assert long < 1.05 * short  # keeping every transition would add a tenth
+
+
+@pytest.mark.slow
+def test_batches_of_factorisations_do_not_deadlock():
+    code = """
+import faulthandler, gtd_jax as gtd
+faulthandler.dump_traceback_later(120, exit=True)
+learner, problem = gtd.deep.tdrc(gtd.networks.mlp([32, 32])), gtd.problems.random_mdp(states=30)
+result = gtd.sweep(learner, problem, {"alpha": [1e-4, 1e-3]}, seeds=16, steps=20, progress=False)
+print(result.diverged.sum().item())
+"""
+    assert python("-c", code).strip() == "0"
+
+
 def local_algorithm():
     """Defined in a function, as in a notebook, where no worker can import it from."""
 

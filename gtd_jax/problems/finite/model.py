@@ -93,12 +93,12 @@ def _values(
 
 def _differential(
     moves: np.ndarray, reward: np.ndarray, target: np.ndarray, by_action: bool, seen: np.ndarray
-) -> tuple[float, np.ndarray]:
+) -> tuple[float, np.ndarray] | None:
     """The average reward and the differential values, of the states that are `seen`."""
     values = np.full(reward.shape if by_action else len(seen), np.inf)
     chain = np.einsum("sa,sat->st", target, moves)[np.ix_(seen, seen)]
     if (found := markov.differential_values(chain, (target * reward).sum(1)[seen])) is None:
-        return np.inf, values
+        return None
     rate, of_states = found
     if not by_action:
         values[seen] = of_states
@@ -153,11 +153,15 @@ def build(
     discounted = _by_successor(outcomes, outcomes.probability * outcomes.discount)
     seen = markov.reachable(np.einsum("sa,sat->st", mu + pi, going_on) > 0, start > 0)
     possible = (seen[:, None] & (mu + pi > 0))[..., None] & (outcomes.probability > 0)
-    rate, differential = 0.0, bool((outcomes.discount[possible] == 1).all())
-    if differential:
-        rate, values = _differential(discounted, reward, pi, by_action, seen)
-    else:
-        values = _values(discounted, reward, pi, by_action)
+    rate, values = 0.0, _values(discounted, reward, pi, by_action)
+    # Rewards that stop for good, after some were paid, are as good as an end.
+    ceasing = np.isfinite(values[seen]).all() and values[seen].any()
+    if differential := bool((outcomes.discount[possible] == 1).all() and not ceasing):
+        found = _differential(discounted, reward, pi, by_action, seen)
+        if found is None and np.isfinite(values[seen]).all():
+            differential = False
+        else:
+            rate, values = found or (np.inf, np.full_like(values, np.inf))
     target_policy, phi = _policy(pi, features), _rows(features, columns)
     learned = (visitation > 0)[:, None] & ((mu if by_action else pi) > 0)
     if by_action:

@@ -1,42 +1,69 @@
-"""Whether a group's runs go in vector lanes, and how many of them."""
+"""Chooses the layout whose steps should take the fewest vector instructions.
+
+A layout takes `width` runs through a step together. Their shared work counts as one more register
+of lanes, or as one more run in a turn. Each cache that their states overflow makes it half as dear
+again.
+"""
 
 import math
+from collections.abc import Iterator
 
 from jax.extend.core import Jaxpr
 
 from gtd_jax.sweeping.cpu.fusing import can_fuse
-from gtd_jax.sweeping.cpu.lane_rules import is_long_product
-from gtd_jax.sweeping.planning import Kind, even
+from gtd_jax.sweeping.planning import Kind, even, operation_sizes
 from gtd_jax.sweeping.study import Group
 from gtd_jax.tracing.dtypes import bytes_of
-from gtd_jax.tracing.jaxprs import equations
+from gtd_jax.tracing.jaxprs import equations, shape_of
 
 _REGISTER = 16  # float32 lanes in an AVX-512 register
-_MOST_LANES = 128
-_FEW_SETTINGS = 3  # up to here, the lanes are better filled with seeds
-_SETTINGS_FOR_LONG_PRODUCTS = 48  # with fewer, the features make the better vectors
-_LARGEST_BATCH_BYTES = 2**26
+_CACHES = 2**15, 2**19, 2**22, 2**24  # bytes
+_LOOKUP = 6  # instructions, for an entry that each lane reads from a place of its own
 
 
 def choose(group: Group, step: Jaxpr) -> tuple[Kind, int]:
-    """How many lanes, or 0 for a wide batch, and whether they hold seeds."""
-    job, (_, seeds, settings) = group.job, group.sizes
-    if job.algorithm.seeded:
-        return "turns", 1
-    every_step = list(equations(step, branches=False))
-    fusable = can_fuse(step)
-    long_products = any(map(is_long_product, every_step))
-    sparse = any(equation.primitive.name.startswith("scatter") for equation in every_step)
-    if job.closed_loop:  # every run of an agent takes its own path
-        return "turns", 1
-    if not fusable or (long_products and settings < _SETTINGS_FOR_LONG_PRODUCTS):
+    """The kind of layout, and its width."""
+    if not can_fuse(step):
         return "wide", 1
-    room = _LARGEST_BATCH_BYTES // bytes_of(group.findings.state) // _REGISTER * _REGISTER
-    few = settings <= _FEW_SETTINGS
-    of_seeds = few and seeds >= 2 * _REGISTER and not (group.per_seed or job.by_episode or sparse)
-    if not room or (few and not of_seeds):
-        return "turns", 1
-    runs = seeds if of_seeds else settings
-    return "seeds" if of_seeds else "settings", even(
-        runs, math.ceil(runs / min(room, _MOST_LANES)), _REGISTER
+    sizes, state, (_, seeds, settings) = (
+        operation_sizes(step),
+        bytes_of(group.findings.state),
+        group.sizes,
     )
+    # Along a run's own array, what does not fill a register takes an instruction an entry.
+    along = sum(sum(divmod(size, _REGISTER)) for size in sizes if size > 1)
+    every = [(own.primitive.name, own.outvars) for own in equations(step, branches=False)]
+    looked_up = sum(
+        shape_of(out[0]).size for name, out in every if name in ("dynamic_slice", "gather")
+    )
+
+    def cost(layout: tuple[Kind, int]) -> float:
+        kind, width = layout
+        batches = seeds * math.ceil(settings / width)
+        instructions = sum(sizes) * (width // _REGISTER + 1)
+        if kind == "turns":
+            instructions = along * (width + 1) + sizes.count(1)
+        elif kind == "seeds":
+            batches = settings * math.ceil(seeds / width)
+            instructions += _LOOKUP * looked_up * width
+        return batches * instructions * 1.5 ** sum(width * state > cache for cache in _CACHES)
+
+    return min(_possible(group, any(name.startswith("scatter") for name, _ in every)), key=cost)
+
+
+def _possible(group: Group, scatters: bool) -> Iterator[tuple[Kind, int]]:
+    job, (_, seeds, settings) = group.job, group.sizes
+
+    def widths(runs: int, unit: int) -> list[int]:
+        return [even(runs, math.ceil(runs / (unit * most)), unit) for most in (16, 8, 4, 2, 1)]
+
+    yield "turns", 1
+    if job.algorithm.seeded:  # a network's products and a buffer's rows have no form in lanes
+        return
+    yield "settings", 1
+    if job.closed_loop:  # every run of an agent takes its own path
+        return
+    yield from (("turns", width) for width in widths(settings, 1))
+    yield from (("settings", width) for width in widths(settings, _REGISTER)[1:])
+    if not (group.per_seed or job.by_episode or scatters):  # lanes step and write together
+        yield from (("seeds", width) for width in widths(seeds, _REGISTER)[1:])

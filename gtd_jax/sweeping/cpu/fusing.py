@@ -30,10 +30,12 @@ _DTYPES = {"bool", "int32", "int64", "uint32", "uint64", "float32", "float64", "
 # kernel's arguments, which stay arguments as long as XLA folds no constants.
 _LARGEST_CONSTANT = 1024
 COMPILER_OPTIONS: dict[str, int | str] = {
-    "xla_disable_hlo_passes": "constant_folding",
+    # A sum is only vectorised if it is left whole, and branches serve to store values.
+    "xla_disable_hlo_passes": "constant_folding,tree_reduction_rewriter,simplify-conditional",
     "xla_cpu_experimental_ynn_fusion_type": "",  # a kernel cannot call that library
     "xla_cpu_copy_insertion_use_region_analysis": True,  # updates weights in place
     "xla_cpu_prefer_vector_width": 512,  # ignored where the CPU has none
+    "xla_backend_optimization_level": 2,  # level 3 unrolls short loops before vectorising them
 }
 
 T = TypeVar("T")

@@ -190,14 +190,6 @@ def _dot(
     return jnp.einsum(*operands, precision=equation.params["precision"])
 
 
-def is_long_product(equation: JaxprEqn) -> bool:
-    """Whether an equation is a product that is too long to write out."""
-    if equation.primitive.name != "dot_general":
-        return False
-    summed = equation.params["dimension_numbers"][0][0]
-    return math.prod(shape_of(equation.invars[0]).shape[axis] for axis in summed) > SHORT
-
-
 def picks_entries(equation: JaxprEqn) -> bool:
     """Whether a gather or scatter is `vector[indices]`, with indices that are in bounds."""
     vector, indices = (shape_of(var) for var in equation.invars[:2])

@@ -35,9 +35,7 @@ class Lanes(Wide):
     The lanes hold settings, which share their experience, or else seeds.
     """
 
-    compiler_options: ClassVar[dict[str, int | str] | None] = COMPILER_OPTIONS | {
-        "xla_backend_optimization_level": 2,  # level 3 unrolls short loops before vectorising them
-    }
+    compiler_options: ClassVar[dict[str, int | str] | None] = COMPILER_OPTIONS
 
     lanes: int
     of_seeds: bool

@@ -1,21 +1,44 @@
-"""Operations as loops of simpler ones, where XLA writes them badly or not at all in a kernel."""
+"""Other forms of operations, where XLA writes them badly or not at all in a kernel."""
 
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from gtd_jax.sweeping.cpu.lane_rules import ELEMENTWISE
+from gtd_jax.tracing.dtypes import is_float
 from gtd_jax.tracing.jaxprs import evaluate, shape_of
 from gtd_jax.tracing.types import Array
+
+_FEW = 8
+_LARGE = 2**14  # entries; for fewer, a branch costs more than it saves
 
 
 def as_loops(equation: JaxprEqn, inputs: Sequence[Array]) -> list[Array] | None:
     """A rule for `rewritten`."""
-    if equation.primitive.name == "dot_general":
+    name, outputs = equation.primitive.name, [shape_of(var).size for var in equation.outvars]
+    if (name in ELEMENTWISE or name in ("broadcast_in_dim", "dot_general")) and outputs[
+        0
+    ] >= _LARGE:
+        spread = [
+            _stored(own) if isinstance(own, jax.core.Tracer) and 0 < own.size < _LARGE else own
+            for own in inputs
+        ]
+        looped = _row_by_row(equation, spread) if name == "dot_general" else None
+        return looped or evaluate(equation, spread)
+    if name == "dot_general":
         return _row_by_row(equation, inputs)
     return _place_by_place(equation, inputs) if scatters_in_turn(equation) else None
+
+
+def _stored(array: Array) -> Array:
+    """XLA copies what leads to a small array into each loop that spreads it, but for a branch."""
+    if not is_float(array):
+        return array
+    return lax.cond(array.ravel()[0] > 0, lambda own: own, lambda own: own * 1, array)
 
 
 def scatters_in_turn(equation: JaxprEqn) -> bool:
@@ -57,12 +80,16 @@ def _row_by_row(equation: JaxprEqn, inputs: Sequence[Array]) -> list[Array] | No
 
     left, right = arranged(0), arranged(1)
     (stacks, rows, terms), columns = left.shape, right.shape[1]
+    if terms > 1 and max(rows, columns) <= _FEW:  # XLA would add each term to a sum in memory
+        return [(left[:, :, None] * right[:, None]).sum(-1).reshape(out.shape)]
     if terms <= 1 or (stacks == 1 and 1 in (rows, columns)) or not out.size:
         return None
 
     def product(left: Array, right: Array) -> Array:
-        if len(right) < min(len(left), 8):  # the longer side makes the better vectors
+        if len(right) < min(len(left), _FEW):  # the longer side makes the better vectors
             return product(right, left).T
+        if terms > len(right):  # along the terms, then
+            return lax.map(lambda row: right @ row, left)
         matrix = right.T
         return lax.map(lambda row: row @ matrix, left)
 

@@ -16,11 +16,14 @@ class Corrected(NamedTuple):
     descent: jax.Array | None  # a running mean of w·Aw, which is above 0 while TD lowers the MSPBE
 
 
-def corrected(eta: float, hybrid: bool = False, gated: bool = False) -> gtd.Algorithm:
+def corrected(
+    eta: float, hybrid: bool = False, gated: bool = False, faded: bool = False
+) -> gtd.Algorithm:
     """GQ+ at a fixed η, with a secondary step that is normalised so that it never overshoots.
 
     `hybrid` corrects only for the gap between the policies, as Hybrid-GQ and HTD do. `gated`
-    corrects only while TD's own direction seems to raise the MSPBE.
+    corrects only while TD's own direction seems to raise the MSPBE. `faded` lets the correction
+    fade on steps whose importance ratio is within a quarter of 1.
     """
 
     def update(params: Any, state: Corrected, t: gtd.Transition) -> Corrected:
@@ -30,6 +33,8 @@ def corrected(eta: float, hybrid: bool = False, gated: bool = False) -> gtd.Algo
             back = t.phi - t.discount * (t.need("next_phi_behaviour") if by_action else t.next_phi)
         step = params.alpha * eta / (1 + params.alpha * eta * jnp.abs(t.phi @ back))
         correction, descent = guess * (t.rho * difference - back), state.descent
+        if faded:
+            correction *= jnp.minimum(1, 4 * abs(t.rho * t.trace_rho - 1))
         if descent is not None:
             correction *= descent < 0
             descent += (
@@ -46,7 +51,8 @@ def corrected(eta: float, hybrid: bool = False, gated: bool = False) -> gtd.Algo
     def init(params: Any, theta: jax.Array) -> Corrected:
         return Corrected(theta, jnp.zeros_like(theta), jnp.zeros(()) if gated else None)
 
-    name = f"{'Gated' if gated else 'Normalised'} {'hybrid' if hybrid else 'GQ'}+, η = {eta:g}"
+    kind = "Gated" if gated else "Faded" if faded else "Normalised"
+    name = f"{kind} {'hybrid' if hybrid else 'GQ'}+, η = {eta:g}"
     return gtd.Algorithm(name, ALPHA, init, update)
 
 

@@ -14,6 +14,7 @@ from experiments.report import Report
 from gtd_jax import problems
 
 FIRST_SEED = 100_000  # the suite's are below 200
+HARDER = 3000
 
 
 def adagrad(rule: gtd.Algorithm) -> gtd.Algorithm:
@@ -31,6 +32,7 @@ CANDIDATES: list[tuple[Callable[[gtd.Algorithm], gtd.Algorithm], list[gtd.Algori
             gtd.proximal_gtd2,
             *(corrected(eta, hybrid) for hybrid in (False, True) for eta in (1, 4, 16)),
             *(corrected(eta, gated=True) for eta in (1, 4, 16)),
+            *(corrected(eta, faded=True) for eta in (1, 2)),
         ],
     ),
     (averaged, [corrected(4), corrected(4, hybrid=True)]),
@@ -64,6 +66,28 @@ def outside_the_suite() -> dict[str, Any]:
     }
 
 
+def harder(number: int) -> Any:
+    """Six kinds with opposite policies and deterministic moves, at γ = 0.99."""
+    states, actions, features, by_action = [
+        (2, 2, 3, True),
+        (3, 2, 5, True),
+        (3, 3, 4, True),
+        (2, 2, 1, False),
+        (4, 2, 3, False),
+        (4, 3, 3, False),
+    ][number % 6]
+    return problems.random_mdp(
+        2 * FIRST_SEED + number,
+        states=states,
+        actions=actions,
+        features=features,
+        branching=1,
+        policy_distance=1,
+        discount=0.99,
+        action_values=by_action,
+    )
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     report = Report(
         "search",
@@ -81,6 +105,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         suite, once. It ships if it applies to every family there, is never unstable, and has at
         most {SLACK} times TD's error on each.
 
+        **Added after a first round, and before any candidate ran the suite:** the two faded rules,
+        and one more condition. The finalist must also be exactly stable on {HARDER:,} further small
+        MDPs, since a few hundred say little about "never".
+
         A name with η has it fixed; the others tune it for each problem. The rules are in
         `experiments/candidates.py`.
         Sampling misses slow divergence, and may count too few."""
@@ -91,7 +119,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         own, baseline = {aided.label: aided for aided in map(aid, plain)}, aid(gtd.td)
         rankings.append(gtd.rank(own, problems=families, rivals=[], baseline=baseline))
         rules |= {name: (rule, baseline) for name, rule in own.items()}
-    found = xr.concat(rankings, "algorithm").sortby([count_unstable, worst])
+    found = xr.concat(rankings, "algorithm")
+    found = found.sortby([count_unstable(found), worst(found)])
     report.heading("Outside the suite")
     report.table(HEADER, summary(found))
     report.results(gtd.stats.table(found.isel(algorithm=slice(4))))
@@ -104,7 +133,15 @@ def conclude(report: Report, finalist: gtd.Algorithm, baseline: gtd.Algorithm) -
     options: Any = (leaderboard.QUICK if report.quick else {}) | {"rivals": baseline}
     ranking = gtd.rank({finalist.label: finalist}, baseline=baseline, **options)
     report.heading("The finalist on the suite")
-    report.text(f"**{finalist.label} {'passes' if passes(ranking)[0] else 'does not pass'}.**")
+    count = 3 if report.quick else HARDER
+    grid = gtd.problem_grid(harder, number=range(count))
+    verdicts = gtd.exact.sweep(finalist, grid, {"alpha": 1}, mean_square=False).mean_stable
+    lost, on_suite = (~verdicts).sum().item(), passes(ranking)[0]
+    report.text(
+        f"""**{finalist.label} {"ships" if on_suite and not lost else "does not ship"}.** It
+        {"passes" if on_suite else "does not pass"} on the suite, and is unstable on {lost} of the
+        {count:,} further MDPs."""
+    )
     report.table(HEADER, summary(ranking))
     report.results(gtd.stats.table(ranking))
 

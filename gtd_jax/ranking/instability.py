@@ -1,5 +1,6 @@
 """Whether a learner is unstable on each problem, at the setting that was chosen there."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable
 
@@ -14,6 +15,7 @@ from gtd_jax.running.options import Options
 from gtd_jax.running.probing import Findings
 from gtd_jax.running.single import summarised_run
 from gtd_jax.sweeping.legs import ALONE
+from gtd_jax.sweeping.planning import plan
 from gtd_jax.sweeping.study import Group, Study, stack
 
 _LONGER, _SEEDS, _POINTS = 20, 4, 50
@@ -62,7 +64,7 @@ def _by_sampling(
         {name: own[settings] for name, own in group.settings.numeric.items()},
         seed_keys(len(study.seeds) + np.arange(_SEEDS)),
     )
-    with ALONE:
+    with ALONE if plan(group, 1, "cpu").alone else contextlib.nullcontext():
         summary = jax.device_get(jax.vmap(jax.vmap(run, (None, None, 0)), (0, 0, None))(*arguments))
     (curves,) = summary.curve.values()
     logarithms = np.log(np.clip(np.asarray(curves, float), 1e-300, 1e300)).mean(axis=1)

@@ -142,7 +142,7 @@ def advance(
         return with_raw_keys(carry), slot + at_mark.astype(jnp.int32)
 
     elapsed = carry.stream.episodes_done if job.by_episode else steps_done
-    start = carry, jnp.searchsorted(schedule.marks, elapsed, side="right").astype(jnp.int32)
+    start = carry, _marks_up_to(schedule.marks, elapsed)
     if lockstep or not job.by_episode:
         return lax.fori_loop(0, count, lambda index, state: step(index, *state), start)[0]
     return lax.while_loop(
@@ -150,6 +150,18 @@ def advance(
         lambda state: (state[0] + 1, *step(*state)),
         (0, *start),
     )[1]
+
+
+def _marks_up_to(marks: Array, elapsed: Index) -> Array:
+    """By bisection. From jax 0.12, `searchsorted` would keep the loop from being one kernel."""
+
+    def narrow(_: Index, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        (low, high), middle = ends, ends[0] + lax.div(ends[1] - ends[0], jnp.int32(2))
+        passed = (low < high) & (pick(marks, middle) <= elapsed)
+        return jnp.where(passed, middle + 1, low), jnp.where(passed, high, middle)
+
+    ends = jnp.int32(0), jnp.int32(len(marks))
+    return lax.fori_loop(0, len(marks).bit_length(), narrow, ends)[0]
 
 
 def _watched(job: Job, old: LearnerState, new: LearnerState, t: Transition) -> Array:

@@ -1,10 +1,12 @@
 """Other forms of operations, where XLA writes them badly or not at all in a kernel."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -14,6 +16,7 @@ from gtd_jax.tracing.jaxprs import evaluate, shape_of
 from gtd_jax.tracing.types import Array
 
 _FEW = 8
+_VECTORISES_DOTS = jax.__version_info__ < (0, 11)  # later, a dot in a kernel is a scalar loop
 _LARGE = 2**14  # entries; for fewer, a branch costs more than it saves
 
 
@@ -82,17 +85,44 @@ def _row_by_row(equation: JaxprEqn, inputs: Sequence[Array]) -> list[Array] | No
     (stacks, rows, terms), columns = left.shape, right.shape[1]
     if terms > 1 and max(rows, columns) <= _FEW:  # XLA would add each term to a sum in memory
         return [(left[:, :, None] * right[:, None]).sum(-1).reshape(out.shape)]
-    if terms <= 1 or (stacks == 1 and 1 in (rows, columns)) or not out.size:
+    if terms <= 1 or not out.size or (_VECTORISES_DOTS and stacks == 1 and 1 in (rows, columns)):
         return None
+    # The longer side makes the better vectors, and the other is gone through row by row.
+    side = int(columns >= min(rows, _FEW))
+    matrices, vectors = (right, left) if side else (left, right)
+    terms_last = summed[side][-1] == np.ndim(inputs[side]) - 1
 
-    def product(left: Array, right: Array) -> Array:
-        if len(right) < min(len(left), _FEW):  # the longer side makes the better vectors
-            return product(right, left).T
-        if terms > len(right):  # along the terms, then
-            return lax.map(lambda row: right @ row, left)
-        matrix = right.T
-        return lax.map(lambda row: row @ matrix, left)
+    def product(matrix: Array, vectors: Array) -> Array:
+        along_terms = terms > len(matrix) if _VECTORISES_DOTS else terms_last or len(matrix) <= _FEW
+        stored = matrix if along_terms else matrix.T
+        found = _mapped(functools.partial(_along if along_terms else _across, stored), vectors)
+        return found if side else found.T
 
-    if stacks == 1:
-        return [product(left[0], right[0]).reshape(out.shape)]
-    return [lax.map(lambda pair: product(*pair), (left, right)).reshape(out.shape)]
+    return [_mapped(product, matrices, vectors).reshape(out.shape)]
+
+
+def _mapped(function: Callable[..., Array], *arrays: Array) -> Array:
+    if len(arrays[0]) == 1:
+        return function(*(own[0] for own in arrays))[None]
+    return lax.map(lambda rows: function(*rows), arrays)
+
+
+def _along(matrix: Array, vector: Array) -> Array:
+    return matrix @ vector if _VECTORISES_DOTS else (matrix * vector).sum(axis=1)
+
+
+def _across(matrix: Array, vector: Array) -> Array:
+    """vector @ matrix"""
+    if _VECTORISES_DOTS:
+        return vector @ matrix
+
+    def part(start: Array | int, length: int) -> Array:
+        cut = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+        factors, rows = cut(vector, start, length), cut(matrix, start, length)
+        return functools.reduce(jnp.add, [factors[i] * rows[i] for i in range(length)])
+
+    rounds, last = divmod(len(vector) - 1, _FEW)
+    rest = part(rounds * _FEW, last + 1)
+    if not rounds:
+        return rest
+    return lax.fori_loop(0, rounds, lambda i, total: total + part(i * _FEW, _FEW), rest)

@@ -7,7 +7,7 @@ import xarray as xr
 import gtd_jax as gtd
 from gtd_jax import problems
 from gtd_jax.sweeping import legs
-from gtd_jax.sweeping.cpu import choice
+from gtd_jax.sweeping.cpu import choice, fusing
 from tests.helpers import (
     ALGORITHMS,
     mdp_arrays,
@@ -106,6 +106,18 @@ def test_agents_on_the_fast_path_equal_plain_vmap(length, plans, x64):
     agent = gtd.agent(gtd.tdrc, gtd.policies.softmax)
     assert_sweep_equals_vmap(agent, problem, {"alpha": [0.02, 0.05]}, seeds=3, **length)
     assert plans[0].kind != "wide"
+
+
+@pytest.mark.parametrize(
+    "algorithm", [gtd.tdc, gtd.deep.replay_qrc(gtd.networks.mlp([20]))], ids=["linear", "deep"]
+)
+def test_the_whole_loop_is_one_kernel_in_this_jax(algorithm, monkeypatch):
+    verdicts, can_fuse = [], fusing.can_fuse
+    monkeypatch.setattr(
+        fusing, "can_fuse", lambda own: verdicts.append(can_fuse(own)) or verdicts[-1]
+    )
+    sweep(algorithm, problems.random_mdp(states=7, features=9), {"alpha": 0.01}, seeds=1, steps=3)
+    assert set(verdicts) == {True}
 
 
 WALK = gtd.problems.random_walk()

@@ -1,4 +1,5 @@
 import doctest
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -25,6 +26,15 @@ def test_the_quick_start_makes_its_figure(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(blocks(PAGES[0])[0], {})
     assert (tmp_path / "sensitivity.png").stat().st_size > 10_000
+
+
+@pytest.mark.slow
+def test_the_readme_ranks_its_rule(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(gtd, "rank", functools.partial(gtd.rank, rivals=gtd.td), raising=False)
+    exec(blocks(PAGES[0])[1], {"gtd": gtd})
+    assert "| tiny\\_mdps |" in capsys.readouterr().out
+    assert (tmp_path / "ranking.png").stat().st_size > 10_000
 
 
 @pytest.mark.slow

@@ -78,7 +78,8 @@ def _lspe_init(params: Params, initial_weights: Numbers) -> LspeState:
 def _lspe(params: Params, state: LspeState, t: Transition) -> LspeState:
     """θ += αN(ridge·(θ₀ − θ) + Σ e(r − d·θ)), which rests at LSTD's solution.
 
-    The ridge in that sum is ours. It holds the weights that no data reaches.
+    The ridge in that sum is ours. It holds the weights that no data reaches. At α = 1, the
+    first few off-policy steps can give a map that expands, and it is iterated before more arrive.
     """
     t = _dense(state, t)
     e, memory = traces.standard.advance(params, state, t)
@@ -151,7 +152,7 @@ lstd = Algorithm(
 )
 lspe = Algorithm(
     "lspe",
-    hyperparameters(ridge=_RIDGE, alpha=non_negative(1.0), **traces.LAM),
+    hyperparameters(ridge=_RIDGE, alpha=non_negative(0.1), **traces.LAM),
     _lspe_init,
     _lspe,
     label="LSPE",

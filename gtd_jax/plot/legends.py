@@ -1,5 +1,7 @@
 """Legends. They stand outside the axes, where they cannot cover data."""
 
+import math
+
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
@@ -40,11 +42,12 @@ def legend(figure: Figure, columns: int | None = None) -> Legend:
         raise ValueError("the figure has no labelled lines")
     figure.set_layout_engine("constrained")
     inches = 0.7 + 0.075 * max(map(len, entries))
+    rows = math.ceil(len(entries) / max(1, int(figure.get_figwidth() / inches)))
     return figure.legend(
         entries.values(),
         entries,
         loc="outside lower center",
-        ncols=columns or max(1, min(len(entries), int(figure.get_figwidth() / inches))),
+        ncols=columns or math.ceil(len(entries) / rows),
         handlelength=3.5,
         frameon=False,
         fontsize="small",

@@ -83,7 +83,9 @@ def distinct_look(ax: Axes, label: str, result: xr.Dataset) -> dict[str, Any]:
         taken = [(other["color"], other["linestyle"]) for other, _ in given.values()]
         foreign = {other["color"] for other, owner in given.values() if owner != family}
         colours = *_SPARE_COLOURS, *reversed(_FAMILY_COLOURS.values())
-        others = [_look(colour, line) for line in range(len(_DASHES)) for colour in colours]
+        others = [
+            _look(colour, line + len(given)) for line in range(len(_DASHES)) for colour in colours
+        ]
         others.sort(key=lambda each: each["color"] in dict(taken))
         options = [own] * (family in _FAMILY_COLOURS or own["color"] not in foreign) + others
         free = [each for each in options if (each["color"], each["linestyle"]) not in taken]

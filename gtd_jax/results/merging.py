@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import cast, overload
 
 import numpy as np
 import xarray as xr
@@ -13,15 +14,28 @@ _MUST_AGREE: list[Topic] = ["name", "code", "problems", "fixed", "length", "orig
 _ROUNDING = 1e-3
 
 
-def merge(*results: xr.Dataset | Sequence[xr.Dataset]) -> xr.Dataset:
+@overload
+def merge(*results: dict[str, xr.Dataset]) -> dict[str, xr.Dataset]: ...
+
+
+@overload
+def merge(*results: xr.Dataset | Sequence[xr.Dataset]) -> xr.Dataset: ...
+
+
+def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
     """One result from several sweeps that differ only in their seeds or swept values.
 
     Together they must fill a whole grid, since a missing cell has no honest value. Where they
-    overlap, they must agree. Axes keep the order in which their values first appear.
+    overlap, they must agree. Axes keep the order in which their values first appear. Dicts of
+    results are merged name by name.
     """
+    if named := [own for own in results if isinstance(own, dict)]:
+        if len(named) < len(results) or any(own.keys() != named[0].keys() for own in named):
+            raise ValueError("results by name can only be merged with others of the same names")
+        return {name: merge([own[name] for own in named]) for name in named[0]}
     parts: list[xr.Dataset] = []
     for own in results:
-        parts += own if isinstance(own, Sequence) else [own]
+        parts += own if isinstance(own, Sequence) else [cast(xr.Dataset, own)]
     if not parts:
         raise ValueError("there are no results to merge")
     first, records = parts[0], [record_of(part) for part in parts]

@@ -41,7 +41,7 @@ def lambda_return(theta, first, end, lam):
 
 @pytest.mark.parametrize("lam", [None, 0.6])
 def test_lspe_fits_the_returns_of_its_present_weights(lam, x64):
-    thetas = history(gtd.lspe, lam=lam)
+    thetas = history(gtd.lspe, lam=lam, alpha=1)
     for end in (1, 13, 30):
         targets = [lambda_return(thetas[end - 1], k, end, lam) for k in range(end)]
         np.testing.assert_allclose(thetas[end], fit(T.phi, targets), atol=1e-11)
@@ -96,3 +96,9 @@ def test_float32_keeps_up_with_a_tiny_ridge_and_dependent_features(name):
                 sweep(getattr(gtd, name), problem, {"ridge": 1e-6}, **options).theta.values
             )
     np.testing.assert_allclose(found[0] @ features.T, found[1] @ features.T, atol=1e-3)
+
+
+def test_the_defaults_survive_the_first_steps_on_baird():
+    rules = [gtd.lspe, gtd.fpkf, gtd.kalman_td]
+    for result in sweep(rules, problems.baird(), {}, seeds=30, steps=2000).values():
+        assert not result.diverged.any()

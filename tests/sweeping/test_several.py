@@ -41,6 +41,15 @@ def test_results_by_name_are_chosen_rerun_saved_and_drawn(both, gq, tmp_path):
     assert [own.get_text() for own in legend.get_texts()] == ["TD", "GQ"]
 
 
+def test_results_by_name_merge(both):
+    halves = [
+        {k: own.isel(seed=part) for k, own in both.items()} for part in (slice(5), slice(5, 20))
+    ]
+    xr.testing.assert_equal(gtd.merge(*halves)["gq"], both["gq"])
+    with pytest.raises(ValueError, match="same names"):
+        gtd.merge(both, {"td": both["td"]})
+
+
 def test_each_has_a_checkpoint_of_its_own(both, tmp_path):
     named = {"a/b": gtd.td, "a_b": gtd.gq}
     for _ in range(2):

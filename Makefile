@@ -22,7 +22,7 @@ test-newest:
 test-oldest:
 	mkdir -p .venv-oldest
 	sed -n 's/.*"\([a-z][a-z0-9]*\)[][a-z0-9]*>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml > .venv-oldest/pins.txt
-	$(MAKE) pytest VENV=.venv-oldest PINS=.venv-oldest/pins.txt OPTIONS="-W ignore::DeprecationWarning"
+	$(MAKE) pytest VENV=.venv-oldest PINS=.venv-oldest/pins.txt OPTIONS="--quick-compiler -W ignore::DeprecationWarning"
 
 pytest: $(VENV)/installed
 	$(PYTEST) -m "not slow" $(OPTIONS)

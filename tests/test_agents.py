@@ -14,6 +14,7 @@ from tests.problems.finite.test_gymnasium import action_values
     [gtd.agents.q_learning, gtd.agents.greedy_gq, gtd.agents.qrc, gtd.agents.hybrid_greedy_gq],
     ids=lambda agent: agent.name,
 )
+@pytest.mark.slow
 def test_control_finds_the_optimal_policy_on_cliff_walking(agent):
     env = gymnasium.make("CliffWalking-v1")
     problem = from_gymnasium(env, discount=1, features=gtd.features.one_hot(48, 4), time_limit=500)

@@ -37,6 +37,7 @@ CUE = problems.from_environment(Cue(), discount=0.5, time_limit=5)
 
 
 @pytest.mark.parametrize("make", AGENTS)
+@pytest.mark.slow
 def test_agents_learn_in_any_units_and_report_raw_returns(make):
     hyper = {"epsilon_steps": 1000, "epsilon": 0} | (
         {} if make is deep.stream_q else {"alpha": 3e-3}
@@ -133,6 +134,7 @@ def from_equinox():
 
 
 @pytest.mark.parametrize("make", [from_flax, from_equinox])
+@pytest.mark.slow
 def test_other_libraries_plug_in_even_with_a_head(make):
     if not importlib.util.find_spec(make.__name__.removeprefix("from_")):
         pytest.skip("an optional package")

@@ -116,10 +116,13 @@ def _one_step(job: Job, findings: Findings) -> Jaxpr:
     return loops[-1].params["body_jaxpr"].jaxpr
 
 
-def operation_sizes(step: Jaxpr) -> list[int]:
-    """How many entries each operation of a step goes through, but for those in branches."""
+def operation_shapes(step: Jaxpr) -> list[tuple[int, ...]]:
+    """What each operation of a step goes through, but for those in branches."""
     return [
-        max(shape_of(v).size for v in (e.invars if e.primitive.name in _READING else e.outvars))
+        max(
+            (shape_of(v).shape for v in (e.invars if e.primitive.name in _READING else e.outvars)),
+            key=math.prod,
+        )
         for e in equations(step, branches=False)
         if e.outvars and not e.primitive.name.startswith(_NO_PASS)
     ]
@@ -192,5 +195,5 @@ def plan(group: Group, workers: int, platform: str) -> Plan:
     steps = min(1 << most.bit_length() - 1, max(512, 1 << (wanted - 1).bit_length()))
     if job.by_episode and not in_kernel:
         steps = 512  # a wide batch idles to the end of its last block
-    first = (10**10 if in_kernel else 10**9) // (runs * sum(operation_sizes(step)))
+    first = (10**10 if in_kernel else 10**9) // (runs * sum(map(math.prod, operation_shapes(step))))
     return Plan(shape, kind, width, steps, max(1, min(steps, first)), False, _factorises(step))

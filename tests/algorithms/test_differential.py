@@ -62,6 +62,7 @@ def test_one_step_by_hand():
 
 @both_forms
 @pytest.mark.parametrize("learner", LEARNERS, ids=lambda own: own.name)
+@pytest.mark.slow
 def test_off_policy_both_find_the_targets_rate(learner, by_action):
     arrays = tabular(by_action)[1]
     rewards = 2.0 * (arrays["target"] > arrays["behaviour"])
@@ -100,6 +101,7 @@ class Seesaw:
         return 1 - state, 1 - state, action * 1.0, False, False
 
 
+@pytest.mark.slow
 def test_an_environment_that_never_ends_and_an_agent_in_it():
     options = {"discount": 1, "features": lambda seen: jnp.append(seen, 1 - seen)}
     problem = problems.from_environment(

@@ -77,6 +77,7 @@ def test_with_drift_it_is_the_posterior_mean_of_a_random_walk(x64):
         ("kalman_td", gtd.brm, {}),
     ],
 )
+@pytest.mark.slow
 def test_with_defaults_each_reaches_its_exact_fixed_point(name, same_limit, setting, by_action):
     problem = problems.from_arrays(**mdp_arrays(2, action_values=by_action))
     limit = exact.stability(same_limit, {"alpha": 1} | setting, problem).fixed_point
@@ -86,6 +87,7 @@ def test_with_defaults_each_reaches_its_exact_fixed_point(name, same_limit, sett
 
 
 @pytest.mark.parametrize("name", ["lspe", "fpkf", "kalman_td"])
+@pytest.mark.slow
 def test_float32_keeps_up_with_a_tiny_ridge_and_dependent_features(name):
     features = np.array([[1, 0, 1, 0], [0, 1, 1, 0], [1, 1, 2, 0], [2, 1, 3, 0]]) / 2
     problem, found = problems.from_arrays(**mdp_arrays(2, features=features)), []
@@ -98,6 +100,7 @@ def test_float32_keeps_up_with_a_tiny_ridge_and_dependent_features(name):
     np.testing.assert_allclose(found[0] @ features.T, found[1] @ features.T, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_defaults_survive_the_first_steps_on_baird():
     rules = [gtd.lspe, gtd.fpkf, gtd.kalman_td]
     for result in sweep(rules, problems.baird(), {}, seeds=30, steps=2000).values():

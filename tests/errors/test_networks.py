@@ -88,6 +88,7 @@ def ring_as_arrays(time_limit=None):
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.slow
 def test_estimates_on_an_environment_are_near_the_exact_errors(outputs):
     simulated = problems.from_environment(
         Ring(), discount=0.7, target=lambda _: jnp.array([0.2, 0.8])
@@ -123,6 +124,7 @@ def test_on_a_log_a_linear_network_has_the_linear_numbers():
     assert found.rmspbe.attrs["estimated"]
 
 
+@pytest.mark.slow
 def test_a_run_reports_the_errors_of_its_own_weights_and_a_sweep_agrees():
     network, problem, hyper = networks.mlp([8]), problems.boyan_chain(), {"alpha": 3e-3, "lam": 0.5}
     learner, chosen = deep.tdrc(network), ["rmspbe", "rmsve", "value"]

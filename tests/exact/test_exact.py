@@ -35,6 +35,7 @@ PROBLEMS = {
         ("two actions", "gq", 0.675),
     ],
 )
+@pytest.mark.slow
 def test_smallest_stable_eta(problem, name, eta):
     assert exact.smallest_stable_eta(named(name), ALPHA, PROBLEMS[problem]) == near(eta, rel=0.02)
 

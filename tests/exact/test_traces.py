@@ -71,6 +71,7 @@ def test_closed_forms(algorithm, form):
 
 
 @pytest.mark.parametrize("name", ["gtd2", "gq_plus", "htd", "proximal_gtd2", "true_online_tdc"])
+@pytest.mark.slow
 def test_gradient_rules_rest_where_td_does(name):
     found = exact.stability(getattr(gtd, name), SETTING, PROBLEM)
     np.testing.assert_allclose(found.fixed_point, np.linalg.solve(*closed_form()), rtol=1e-8)

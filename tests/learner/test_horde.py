@@ -36,6 +36,7 @@ def members(action_values=False, interest=False):
     [gtd.tdrc, gtd.htd, gtd.etd, gtd.lstd, gtd.hybrid_gq, user_algorithm()],
     ids=lambda algorithm: algorithm.name,
 )
+@pytest.mark.slow
 def test_a_horde_equals_its_members_run_alone(algorithm, x64):
     alone = members(algorithm.values == "action", interest=algorithm is gtd.etd)
     params, joined = some_params(algorithm), gtd.problems.many_predictions(alone)

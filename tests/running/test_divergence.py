@@ -72,6 +72,7 @@ def test_one_predictions_large_rewards_do_not_hide_anothers_divergence():
 
 
 @pytest.mark.parametrize("length", [{"steps": 60}, {"episodes": 8}])
+@pytest.mark.slow
 def test_a_cell_that_overflows_leaves_the_gradients_of_the_others(length):
     def error(shared, alphas):
         algorithm = user_algorithm(lambda delta: shared[1] * delta)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from jax.extend.core import Jaxpr
 
 from gtd_jax.sweeping.cpu.fusing import can_fuse
-from gtd_jax.sweeping.planning import Kind, even, operation_sizes
+from gtd_jax.sweeping.planning import Kind, even, operation_shapes
 from gtd_jax.sweeping.study import Group
 from gtd_jax.tracing.dtypes import bytes_of
 from gtd_jax.tracing.jaxprs import equations, shape_of
@@ -25,13 +25,11 @@ def choose(group: Group, step: Jaxpr) -> tuple[Kind, int]:
     """The kind of layout, and its width."""
     if not can_fuse(step):
         return "wide", 1
-    sizes, state, (_, seeds, settings) = (
-        operation_sizes(step),
-        bytes_of(group.findings.state),
-        group.sizes,
-    )
-    # Along a run's own array, what does not fill a register takes an instruction an entry.
-    along = sum(sum(divmod(size, _REGISTER)) for size in sizes if size > 1)
+    state, (_, seeds, settings) = bytes_of(group.findings.state), group.sizes
+    shapes = [[n for n in shape if n != 1] for shape in operation_shapes(step)]
+    sizes = [math.prod(shape) for shape in shapes]
+    # Along a row of a run's own, what does not fill a register takes an instruction an entry.
+    along = sum(math.prod(own[:-1]) * sum(divmod(own[-1], _REGISTER)) for own in shapes if own)
     every = [(own.primitive.name, own.outvars) for own in equations(step, branches=False)]
     looked_up = sum(
         shape_of(out[0]).size for name, out in every if name in ("dynamic_slice", "gather")

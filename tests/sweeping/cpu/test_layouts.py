@@ -84,12 +84,13 @@ def test_arrays_so_large_that_their_factors_are_stored(force, x64):
         (10, 1, 1000, "seeds"),
         (1000, 16, 16, "turns"),
         (1000, 1, 99, "turns"),
+        (None, 32, 50, "settings"),  # a horde, whose rows are short
     ],
 )
 def test_the_cost_model_chooses(features, settings, seeds, kind, plans, monkeypatch):
     monkeypatch.setattr(legs.Leg, "run", lambda *_: 1 / 0)
     problem, hyper = (
-        problems.random_mdp(features=features),
+        problems.random_mdp(features=features) if features else problems.rooms(),
         {"alpha": np.linspace(0.01, 0.1, settings)},
     )
     with pytest.raises(ZeroDivisionError):

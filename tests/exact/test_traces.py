@@ -125,7 +125,8 @@ def test_long_runs_follow_the_expected_weights_to_the_fixed_point(name, by_actio
         result.weights.mean("seed")[1:], expected[result.step[1:] - 1], atol=0.02
     )
     limit = exact.stability(algorithm, setting, problem).fixed_point
-    np.testing.assert_allclose(expected[-1], limit, atol=0.01)
+    later = exact.expected_weights(algorithm, setting | {"alpha": 0.05}, problem, steps=100_000)
+    np.testing.assert_allclose(later[-1], limit, atol=1e-6)
 
 
 def test_the_expected_weights_of_one_step_rules_are_exact_at_any_step_size():

@@ -12,7 +12,9 @@ from gtd_jax import networks, problems
 from tests.helpers import ALGORITHMS, mdp_arrays, run, some_params, user_algorithm
 
 KEY = jax.random.key(0)
-REFUSED = {"lstd": "opaque", "true_online_tdc": "more with features"}
+REFUSED = {name: "opaque" for name, own in ALGORITHMS.items() if not own.parts} | {
+    "true_online_tdc": "more with features"
+}
 ALIASES = {"expected_sarsa", "gq", "gq2", "gq_neu"}
 NET = networks.mlp([5, 4], activation=jnp.tanh)
 

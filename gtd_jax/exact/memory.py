@@ -88,9 +88,10 @@ def _operator(edges: Edges, matrices: np.ndarray) -> sparse.csr_array:
     size = matrices.shape[-1]
     entries = sparse.csr_array(matrices.reshape(len(matrices), -1))[edges.case].tocoo()
     (row, column), edge = np.divmod(entries.col, size), entries.row
-    places = edges.destination[edge] * size + row, edges.source[edge] * size + column
+    places = [edges.destination[edge] * size + row, edges.source[edge] * size + column]
+    rows, columns = np.array(places, np.int32)  # SciPy 1.14's graphs take no wider indices
     shape = (len(edges.frequency) * size,) * 2
-    return sparse.csr_array((entries.data * edges.probability[edge], places), shape)
+    return sparse.csr_array((entries.data * edges.probability[edge], (rows, columns)), shape)
 
 
 def _inflow(edges: Edges, offsets: np.ndarray) -> np.ndarray:

@@ -189,6 +189,7 @@ def test_on_the_spiral_td_diverges_and_maeis_rules_converge():
 
 
 @pytest.mark.parametrize("make", [deep.maei_gtd2, deep.maei_tdc])
+@pytest.mark.slow
 def test_off_policy_maeis_rules_descend_the_mspbe(make, x64):
     problem = problems.from_arrays(**mdp_arrays(states=7, n=2))
     network = gtd.Network(lambda *_: None, lambda w, x: (w[2] * jnp.tanh(x @ w[:2] + 0.3))[None])

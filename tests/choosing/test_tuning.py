@@ -9,6 +9,7 @@ from tests.helpers import one_state, sweep, user_algorithm, walk
 WALK = gtd.problems.random_walk()
 
 
+@pytest.mark.slow
 def test_tune_works_through_adam():
     adam = gtd.with_optimizer(gtd.td, optax.adam)
     tuned = gtd.tune(adam, WALK, {"alpha": 0.001}, seeds=4, steps=200, iterations=30)

@@ -124,6 +124,7 @@ def test_keys_and_loops_in_a_horde(update):
 
 
 @needs_gymnax
+@pytest.mark.slow
 def test_a_wrapped_environment_reaches_an_executor():
     import gymnax.wrappers
 

@@ -33,9 +33,14 @@ def force(monkeypatch):
 
 
 DISTINCT = {algorithm.update: algorithm for algorithm in ALGORITHMS.values()}.values()
+QUICK = "tdrc", "etd", "abtd", "tdgq", "lstd", "differential_gq"
 
 
-@pytest.mark.parametrize("algorithm", DISTINCT, ids=lambda algorithm: algorithm.name)
+@pytest.mark.parametrize(
+    "algorithm",
+    [own if own.name in QUICK else pytest.param(own, marks=pytest.mark.slow) for own in DISTINCT],
+    ids=lambda algorithm: algorithm.name,
+)
 @pytest.mark.parametrize(
     "layout", [("settings", 16), pytest.param(("turns", 3), marks=pytest.mark.slow)], ids=str
 )

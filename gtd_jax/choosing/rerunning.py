@@ -79,9 +79,10 @@ def rerun(
         if swept is None and len(named) > 1:
             raise ValueError(f"the result {name!r} is of none of the algorithms {list(named)}")
         earlier, swept = several.own_state(state, name), swept or next(iter(named.values()))
-        return _study(own, swept, as_grid(problem_or_grid), seeds, earlier, dict(changes))
+        return _study(own, swept, grid, seeds, earlier, dict(changes))
 
     with flags.plain_arithmetic():
+        grid = as_grid(problem_or_grid)
         if not isinstance(chosen, dict):
             return _like(chosen, carry_out(study(record_of(chosen).algorithm, chosen), **how))
         results = carry_out_all({name: study(name, own) for name, own in chosen.items()}, **how)

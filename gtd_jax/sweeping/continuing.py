@@ -53,7 +53,8 @@ def read_start(
     one = jax.tree.map(np.asarray, origin.single(state, age, findings.state, findings.transition))
     every = jax.tree.map(lambda own: np.broadcast_to(own, shape + own.shape), one)
     past = Past([f"{age:,} steps to a given state"], age if unit == "step" else 0)
-    return Start(every, past, digest(one), digest(one), stage=0)
+    identity = digest(one)
+    return Start(every, past, identity, identity, stage=0)
 
 
 def _from_result(

@@ -22,10 +22,9 @@ _LARGE = 2**14  # entries; for fewer, a branch costs more than it saves
 
 def as_loops(equation: JaxprEqn, inputs: Sequence[Array]) -> list[Array] | None:
     """A rule for `rewritten`."""
-    name, outputs = equation.primitive.name, [shape_of(var).size for var in equation.outvars]
-    if (name in ELEMENTWISE or name in ("broadcast_in_dim", "dot_general")) and outputs[
-        0
-    ] >= _LARGE:
+    name = equation.primitive.name
+    spreads = name in ELEMENTWISE or name in ("broadcast_in_dim", "dot_general")
+    if spreads and shape_of(equation.outvars[0]).size >= _LARGE:
         spread = [
             _stored(own) if isinstance(own, jax.core.Tracer) and 0 < own.size < _LARGE else own
             for own in inputs

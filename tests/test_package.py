@@ -1,11 +1,8 @@
 import ast
 import os
-import shutil
 import subprocess
 import sys
 import zipfile
-
-import pytest
 
 import gtd_jax as gtd
 from tests.helpers import ROOT
@@ -49,35 +46,6 @@ def test_only_public_namespaces_are_loose_and_tests_mirror_the_folders():
     assert {path.stem for path in package.glob("[!_]*.py")} <= set(gtd.__all__)
     for path in package.rglob("*/__init__.py"):
         assert list((ROOT / "tests" / path.parent.relative_to(package)).glob("test_*.py")), path
-
-
-@pytest.mark.slow
-def test_without_the_cpu_folder_the_results_hold(tmp_path):
-    for name in ("gtd_jax", "tests"):
-        shutil.copytree(
-            ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("cpu", "__pycache__")
-        )
-    shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    chosen = [
-        "running/test_rules_for_results.py",
-        "algorithms/test_reference_numbers.py",
-        "test_agents.py",
-    ]
-    code = (
-        "import gtd_jax, pytest, sys; print(gtd_jax.__file__); sys.exit(pytest.main(sys.argv[1:]))"
-    )
-    command = [
-        sys.executable,
-        "-c",
-        code,
-        "-q",
-        "-m",
-        "not slow",
-        *(f"tests/{own}" for own in chosen),
-    ]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
-    assert done.stdout.startswith(str(tmp_path))
 
 
 def test_experiments_use_the_public_api_only():

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.util
 import itertools
 import math
 import os
@@ -70,14 +69,7 @@ class Plan:
     def layout(self, group: Group, keeps: Keeps) -> Wide:
         problems, seeds, settings = self.shape
         common = group.job, (problems, seeds, settings), group.per_seed, keeps
-        if self.kind == "wide":
-            return Wide(*common)
-        from gtd_jax.sweeping.cpu.layout import Lanes
-        from gtd_jax.sweeping.cpu.turns import Turns
-
-        if self.kind == "turns":
-            return Turns(*common, self.width)
-        return Lanes(*common, self.width, self.kind == "seeds")
+        return Wide(*common)
 
     def blocks(self, sizes: tuple[int, int, int]) -> Iterator[Block]:
         cuts = [
@@ -88,15 +80,11 @@ class Plan:
 
 
 def cpu_tricks() -> bool:
-    """Whether `sweeping.cpu` is used. It is only ever imported behind this switch."""
+    """Whether the caller allows anything but plain `vmap` and `scan` on a CPU."""
     wanted = os.environ.get("GTD_JAX_CPU_TRICKS", "1")
     if wanted not in ("0", "1"):
         raise ValueError(f"the variable GTD_JAX_CPU_TRICKS must be 0 or 1, got {wanted!r}")
-    return (
-        wanted == "1"
-        and not flags.eager()
-        and bool(importlib.util.find_spec("gtd_jax.sweeping.cpu"))
-    )
+    return wanted == "1"
 
 
 @functools.lru_cache(maxsize=256)
@@ -167,10 +155,6 @@ def plan(group: Group, workers: int, platform: str) -> Plan:
     """The plan for so many workers on that kind of device."""
     job, findings, sizes, on_cpu = group.job, group.findings, group.sizes, platform == "cpu"
     step, kind, width = _one_step(job, findings), cast(Kind, "wide"), 1
-    if on_cpu and cpu_tricks():
-        from gtd_jax.sweeping.cpu.choice import choose
-
-        kind, width = choose(group, step)
     in_kernel = kind != "wide"
 
     points = len(group.schedule.marks) if job.curves else 0

@@ -1,1 +1,0 @@
-"""Every trick that makes XLA fast on a CPU. Without this folder, sweeps are only slower."""

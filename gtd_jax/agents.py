@@ -12,6 +12,7 @@ from gtd_jax.algorithms.td import td
 from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.building import fields_of
 from gtd_jax.learner.horde import Horde
+from gtd_jax.learner.network import unmasked
 from gtd_jax.learner.params import Params, build, extended
 from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import Transition
@@ -88,6 +89,7 @@ def agent(
         **functions,
         values="action",
         differential=learner.differential,
+        memory=learner.memory,
         label=f"{learner.label} control",
         family=learner.family,
         variant=learner.variant,
@@ -104,7 +106,9 @@ def _retargeted(
     theta = state.theta if state.target is None else state.target.theta
     if learner.network:
         values = learner.network.values(theta, t.next_phi)
-        behaviour, target = (own.among(params, values, t.next_available) for own in chosen)
+        available = unmasked(values, t.next_available)
+        values *= state.scaling.reward_unit if state.scaling else 1  # the units that it acts in
+        behaviour, target = (own.among(params, values, available) for own in chosen)
         return t.replace(next_policy=target, next_behaviour=behaviour)
     rows = t.need("next_phi_actions")
     behaviour, target = (own.among(params, rows @ theta, t.next_available) for own in chosen)

@@ -88,7 +88,7 @@ def mlp(
     return _mlp(sizes, norms, activation, inputs.fraction("sparsity", sparsity))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _mlp(hidden: tuple[int, ...], norms: int, activation: Activation, sparsity: float) -> Network:
     def init(key: Key, x: Array, outputs: int) -> list[Layer]:
         return _layers(key, list(itertools.pairwise([np.size(x), *hidden, outputs])), sparsity)
@@ -104,7 +104,7 @@ def minatar(*, sparsity: float = 0.9) -> Network:
     return _minatar(inputs.fraction("sparsity", sparsity))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _minatar(sparsity: float) -> Network:
     def init(key: Key, x: Array, outputs: int) -> list[Layer]:
         places, patch = jax.eval_shape(_patches, x).shape

@@ -21,6 +21,7 @@ from gtd_jax.learner.network import Network, check_is_network
 from gtd_jax.learner.params import Hyper, Params, non_negative
 from gtd_jax.learner.parts import Parts, Seed
 from gtd_jax.learner.state import State
+from gtd_jax.learner.trainable import trainable, zeros_like_weights
 from gtd_jax.learner.transition import Transition
 from gtd_jax.learner.vectors import Vector, gradient
 from gtd_jax.tracing.types import Array, Scalar, Tree, Weights
@@ -96,8 +97,8 @@ def _step(
 
 
 def _start(network: Network, parts: Parts, params: Params, theta: Weights, seed: Seed) -> State:
-    zero = jnp.zeros((), jnp.result_type(*jax.tree.leaves(theta)))
-    state, nothing = State(theta), Vector(jax.tree.map(jnp.zeros_like, theta))
+    zero = jnp.zeros((), jnp.result_type(*jax.tree.leaves(trainable(theta))))
+    state, nothing = State(theta), Vector(zeros_like_weights(theta))
     empty: dict[str, Any] = {"e": nothing}
     if parts.secondary:
         state = state._replace(w=secondary_start("network", network, "w", theta, seed))

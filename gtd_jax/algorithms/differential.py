@@ -52,6 +52,7 @@ def _weighted_error(
 @flags.with_plain_arithmetic
 def _td(params: Params, state: DifferentialState, t: Transition) -> DifferentialState:
     """θ += αρδφ and r̄ += αηρδ"""
+    t = t.with_float_features()
     step = params.alpha * _weighted_error(params, state, t)
     new = DifferentialState(state.theta + step * t.phi, state.average_reward + params.eta * step)
     return cast(new, dtypes_of(state))
@@ -60,6 +61,7 @@ def _td(params: Params, state: DifferentialState, t: Transition) -> Differential
 @flags.with_plain_arithmetic
 def _gq(params: Params, state: GradientState, t: Transition) -> GradientState:
     """With h = φ·w + b: θ += αρh(φ − φ′), r̄ += αρh, w += αη(ρδ − h)φ and b += αη(ρδ − h)"""
+    t = t.with_float_features()
     error, guess = _weighted_error(params, state, t), t.phi @ state.w + state.w_bias
     step, secondary = params.alpha * t.rho * guess, params.alpha * params.eta * (error - guess)
     new = GradientState(

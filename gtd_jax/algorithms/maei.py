@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.building import from_parts
@@ -16,8 +15,9 @@ from gtd_jax.learner.network import Network, check_is_network
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import Parts, Seed
 from gtd_jax.learner.state import State
+from gtd_jax.learner.trainable import trainable, zeros_like_weights
 from gtd_jax.learner.transition import Transition
-from gtd_jax.learner.vectors import Vector, gradient
+from gtd_jax.learner.vectors import Vector, gradient, of_trainable
 from gtd_jax.tracing.types import Array, Scalar, Tree, Weights
 
 _Rule = Callable[[Scalar, Array, Array, Vector, Vector, Vector], Vector]
@@ -39,7 +39,7 @@ def _regress(rho: Scalar, delta: Array, guess: Array, x: Vector, p: Vector, k: V
 
 
 def _start(parts: Parts, params: Params, theta: Weights, seed: Seed) -> State:
-    return State(theta, jax.tree.map(jnp.zeros_like, theta))
+    return State(theta, zeros_like_weights(theta))
 
 
 def _maei(name: str, network: Network, theta: _Rule, **rest: Any) -> Algorithm:
@@ -48,7 +48,8 @@ def _maei(name: str, network: Network, theta: _Rule, **rest: Any) -> Algorithm:
             def slope(theta: Tree) -> Vector:
                 return gradient(lambda own: network.value(own, t), theta)[1]
 
-            x, curvature = jax.jvp(slope, (state.theta,), (state.w,))
+            at = trainable(state.theta)
+            x, curvature = jax.jvp(of_trainable(slope, state.theta), (at,), (state.w,))
             p = gradient(lambda own: network.ahead(own, t), state.theta)[1]
             delta, guess = network.td_error(state.theta, t), x @ Vector(state.w)
             return rule(t.rho, delta, guess, x, p, curvature * (t.rho * delta - guess))

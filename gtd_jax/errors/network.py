@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.errors.quadratic import RANK_TOLERANCE
 from gtd_jax.learner.network import Input, Values, of_action, weighted
+from gtd_jax.learner.trainable import trainable, with_trainable
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.dtypes import bytes_of
 from gtd_jax.tracing.types import Array, Tree
@@ -51,12 +52,12 @@ class Gaps(NamedTuple):
 
         def of_input(x: Input, action: Array | None) -> Array:
             def value(flat: Array) -> Array:
-                values = predict(unravel(flat), x)
+                values = predict(with_trainable(theta, unravel(flat)), x)
                 return values if action is None else of_action(values, action)
 
             return jax.jacrev(value)(point)
 
-        point, unravel = ravel_pytree(theta)
+        point, unravel = ravel_pytree(trainable(theta))
         slopes = jax.vmap(of_input)(self.inputs, self.actions).reshape(-1, len(point))
         return jnp.sqrt(self.weights).reshape(-1, 1) * slopes
 

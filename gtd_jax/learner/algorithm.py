@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast
 
 import chex
+import jax
+import jax.numpy as jnp
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.eligibility import Values
@@ -26,7 +28,7 @@ Maker = TypeVar("Maker", bound=Callable[..., "Algorithm"])
 
 def cached(make: Maker) -> Maker:
     """Asking twice gives the same algorithm, which compiles nothing anew. The signature stays."""
-    remembered = functools.cache(make)
+    remembered = functools.lru_cache(maxsize=256, typed=True)(make)
 
     @functools.wraps(make)
     def ask(*args: object, **keywords: object) -> "Algorithm":
@@ -60,7 +62,9 @@ class Algorithm:
         values: What it can learn: "state", "action" or "both".
         label: Its name in plots. Default `name`.
         ignores_policy: Set this if it is meant to run off-policy without importance ratios.
-        memory: The fields of the state that keep advancing while a prediction is inactive.
+        memory: The fields of the state that belong to the running episode, such as "trace" or
+            "inner.trace". They keep advancing while a prediction is inactive, and start afresh
+            when a run goes on from a state.
         family: Algorithms of one family share a colour in plots. Default `name`.
         variant: Tells the members of a family apart by line style.
         doc: What `help` and the reference say of it.
@@ -112,11 +116,12 @@ class Algorithm:
         """The values at one input, or at linear features, from the state's weights or `theta`.
 
         A network gives [1] for a state, or [A]. What the learner scales is scaled here too, so
-        inputs and values are in the problem's own units.
+        inputs and values are in the problem's own units. A horde gives a last axis of predictions.
         """
         weights = cast(Weights, state.theta if theta is None else theta)
+        x = jnp.asarray(x) if type(x) in (list, tuple) else x
         if self.network is None:
-            return cast(Features, x) @ weights
+            return linear_values(weights, cast(Features, x))
         values = functools.partial(self.network.values, weights)
         scaling = getattr(state, "scaling", None)
         return values(cast(Input, x)) if scaling is None else scaling.raw_values(values, x)
@@ -126,8 +131,16 @@ class Algorithm:
         return dataclasses.replace(self, name=name, label=label, doc=doc or self.doc)
 
 
+def linear_values(theta: Weights, features: Features) -> Array:
+    """θ·φ, with a last axis for the rows of a horde's weights."""
+    if jnp.ndim(theta) > 1:
+        return jax.vmap(lambda row: features @ row, out_axes=-1)(theta)
+    return features @ theta
+
+
 def td_error(theta: chex.Array, t: Transition) -> Array:
     """δ = r + γ θ·φ′ − θ·φ, for weights `theta` of shape [n]."""
     if t.phi.ndim > 1:  # `@` would silently take as many transitions as there are weights
         t.check_single(theta)
+    t = t.with_float_features()
     return t.reward + theta @ (t.discount * t.next_phi - t.phi)

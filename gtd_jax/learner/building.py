@@ -76,6 +76,8 @@ def from_parts(
     rest: dict[str, Any] = {"values": trace.values, **options}
     own = {f.name: rest.pop(f.name) for f in dataclasses.fields(Parts) if f.name in rest}
     parts = Parts(directions, trace, **own)
+    if parts.inner:
+        rest.setdefault("memory", ("trace", "inner.trace"))
     params = hyperparameters(alpha=non_negative())
     if parts.secondary or (parts.inner and parts.inner.secondary):
         params = extended(params, {"eta": non_negative(1.0)})

@@ -63,10 +63,13 @@ class Trace:
 
     def advance(self, params: Params, state: Tree, t: Transition) -> tuple[Eligibility, Tree]:
         """`step`, but refusing an interest that it would ignore."""
+        self.check_interest(t)
+        return self.step(params, state, t)
+
+    def check_interest(self, t: Transition) -> None:
         known = not isinstance(t.interest, jax.core.Tracer)
         if known and not self.reads_interest and np.any(np.asarray(t.interest) != 1):
             raise ValueError(f"interest={t.interest} would be ignored: only emphatic traces use it")
-        return self.step(params, state, t)
 
 
 def untraced(params: Params, state: Tree, t: Transition) -> tuple[Eligibility, None]:

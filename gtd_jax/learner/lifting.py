@@ -33,8 +33,10 @@ from gtd_jax.learner.network import (
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import Parts, Seed
 from gtd_jax.learner.state import State
+from gtd_jax.learner.trainable import trainable, with_trainable, zeros_like_weights
 from gtd_jax.learner.transition import Transition
-from gtd_jax.learner.vectors import GradientOf, Vector, gradient
+from gtd_jax.learner.vectors import GradientOf, Vector, gradient, of_trainable
+from gtd_jax.tracing.dtypes import cast, dtypes_of
 from gtd_jax.tracing.types import Array, Tree, Weights
 
 Secondary: TypeAlias = Literal["network", "head", "tangent"]
@@ -58,7 +60,7 @@ def secondary_start(
 ) -> Tree | None:
     """The first secondary weights; None if their shape has to wait for an example."""
     if kind == "tangent":
-        return jax.tree.map(jnp.zeros_like, theta)
+        return zeros_like_weights(theta)
     if kind == "head":
         if seed.example is None:
             return None
@@ -68,13 +70,12 @@ def secondary_start(
         return jnp.zeros((hidden.size, outputs_for(seed.example)), hidden.dtype)
     key = seed.key(_WEIGHTS.index(name))
     if seed.example is not None:
-        drawn = network.draw(key, seed.example)
-        return jax.tree.map(lambda own, like: own.astype(like.dtype), drawn, theta)
+        return cast(network.draw(key, seed.example), dtypes_of(theta))
     # `init` needs an input. Shuffled, each array is still a draw from its own distribution.
-    leaves, structure = jax.tree.flatten(theta)
+    leaves = jax.tree.leaves(trainable(theta))
     pairs = zip(jax.random.split(key, len(leaves)), leaves, strict=True)
-    return jax.tree.unflatten(
-        structure, [jax.random.permutation(k, x.ravel()).reshape(x.shape) for k, x in pairs]
+    return with_trainable(
+        theta, [jax.random.permutation(k, x.ravel()).reshape(x.shape) for k, x in pairs]
     )
 
 
@@ -95,7 +96,8 @@ class _Lifted:
                 return self.network.values(weights, x)
             if self.secondary == "head":
                 return self.network.head(theta, weights, x)
-            return jax.jvp(lambda at: self.network.values(at, x), (theta,), (weights,))[1]
+            values = of_trainable(lambda at: self.network.values(at, x), theta)
+            return jax.jvp(values, (trainable(theta),), (weights,))[1]
 
         ahead, by_action = read(t.next_phi), t.action is not None
         readings: dict[str, Callable[[], Array]] = {
@@ -115,9 +117,9 @@ class _Lifted:
             name: secondary_start(self.secondary, self.network, name, theta, seed)
             for name in parts.secondary
         }
-        dtype = jnp.result_type(*jax.tree.leaves(theta))
+        dtype = jnp.result_type(*jax.tree.leaves(trainable(theta)))
         nothing = Remembered(
-            {name: Vector(jax.tree.map(jnp.zeros_like, own)) for name, own in weights.items()},
+            {name: Vector(zeros_like_weights(own)) for name, own in weights.items()},
             dict.fromkeys(weights, jnp.zeros((), dtype)),
         )
         memory = jax.tree.map(
@@ -173,7 +175,7 @@ class _Table:
         return self.t.replace(**{"next_phi_sampled": None, **features})  # type: ignore[arg-type]
 
     def products(self, name: str, theta: Tree, weights: Tree) -> Array:
-        old = [own.slopes[name] @ Vector(weights) + own.offsets[name] for own in self.remembered]
+        old = [own.slopes[name] @ Vector.of(weights) + own.offsets[name] for own in self.remembered]
         return jnp.hstack([self.lifted.outputs(name, theta, weights, self.t), *old])
 
     def state(self, state: State, memory: Tree) -> State:
@@ -199,7 +201,7 @@ class _Table:
         for other, marker in zip(_WEIGHTS, markers, strict=True):
             alike = self.lifted.secondary != "head" or (other == "theta") == (name == "theta")
             if alike and getattr(state, other) is not None:
-                total += marker * (Vector(getattr(state, other)) @ Vector(weights))
+                total += marker * (Vector.of(getattr(state, other)) @ Vector.of(weights))
         return total
 
     def remember(self, state: State, vector: Array) -> Remembered:
@@ -210,7 +212,7 @@ class _Table:
             value, slopes[name] = gradient(
                 functools.partial(self.along, name, state, vector), weights
             )
-            offsets[name] = value - slopes[name] @ Vector(weights)
+            offsets[name] = value - slopes[name] @ Vector.of(weights)
         return Remembered(slopes, offsets)
 
 

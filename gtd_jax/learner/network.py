@@ -1,17 +1,22 @@
 """What a network is, and how values are read from one."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gtd_jax.checks import inputs
+from gtd_jax.learner.trainable import as_network_weights
 from gtd_jax.learner.transition import Transition
-from gtd_jax.tracing.dtypes import as_floats
-from gtd_jax.tracing.jaxprs import last_factor
-from gtd_jax.tracing.types import Array, Key, Tree
+from gtd_jax.tracing.dtypes import is_float
+from gtd_jax.tracing.jaxprs import discretises, last_factor
+from gtd_jax.tracing.types import Array, Key, Scalar, Tree
+
+T = TypeVar("T")
 
 
 class PerAction(NamedTuple):
@@ -29,7 +34,8 @@ class Network:
     """A differentiable function from an input to a state's value, or to one per action.
 
     Attributes:
-        init: `(key, x, outputs) -> weights`, a pytree of float arrays. `x` is an example input.
+        init: `(key, x, outputs) -> weights`, a pytree of arrays. `x` is an example input. Integer
+            arrays, masks, random keys and Flax's other variables in it are not learned.
         apply: `(weights, x) -> [outputs]`, for one input.
         name: What it is called in errors.
         from_linear: `(initial_weights[n], outputs) -> weights`, for a network that can start where
@@ -58,7 +64,21 @@ class Network:
 
     def values(self, weights: Tree, x: Input) -> Array:
         """[1] for a state, or [A]."""
-        return _per_row(lambda row: jnp.atleast_1d(self.apply(weights, row)), x)
+
+        def outputs(row: Array) -> Array:
+            found = jnp.atleast_1d(self._outputs(weights, row))
+            return found.astype(jnp.promote_types(found.dtype, jnp.float32))
+
+        return _per_row(outputs, x)
+
+    def _outputs(self, weights: Tree, x: Array) -> Array:
+        outputs = _preferring_floats(functools.partial(self.apply, weights), x)
+        if not isinstance(outputs, jax.Array | np.ndarray | np.generic | float):
+            raise ValueError(
+                f"the apply of {self.name} must return one array of outputs, but returned a "
+                f"{type(outputs).__name__}. A network cannot have a recurrent or mutable state"
+            )
+        return outputs
 
     def value(self, weights: Tree, t: Transition) -> Array:
         """v(s), or q(s, a)."""
@@ -78,7 +98,7 @@ class Network:
 
     def last_hidden(self, weights: Tree, x: Array) -> Array:
         """[units]: what the last matrix product of `apply` gets from the input."""
-        found = last_factor(lambda x: self.apply(weights, x), x)
+        found = last_factor(functools.partial(self.apply, weights), self.as_input(weights, x))
         if found is None:
             raise ValueError(
                 f"{self.name} has no last layer for a head to share, since it takes no matrix "
@@ -88,14 +108,55 @@ class Network:
 
     def draw(self, key: Key, example: Transition) -> Tree:
         """Initial weights for transitions like `example`."""
-        return jax.tree.map(as_floats, self.init(key, one_input(example.phi), outputs_for(example)))
+        x, outputs = one_input(example.phi), outputs_for(example)
+        return as_network_weights(_preferring_floats(lambda x: self.init(key, x, outputs), x))
+
+    def as_input(self, weights: Tree, x: Array) -> Array:
+        """`x` in the dtype that `apply` gets."""
+
+        def accepted(x: Array) -> Array:
+            jax.eval_shape(functools.partial(self.apply, weights), x)
+            return x
+
+        return x if is_float(jnp.asarray(x)) else _preferring_floats(accepted, x)
+
+    def reads_codes(self, weights: Tree, x: Array) -> bool:
+        """Whether it takes its input for an index or a flag, which standardising would destroy."""
+        x = self.as_input(weights, x)
+        return not is_float(x) or discretises(self.apply, weights, x)
+
+    def prepared(self, weights: Tree, t: Transition) -> Transition:
+        """The transition without whatever stood after a termination, which may overflow.
+
+        Narrow integers, such as pixels, stay so for a buffer's sake. Wider ones may only be floats
+        that were written without a point, so they become what `apply` gets.
+        """
+        x = jnp.asarray(one_input(t.phi))
+        wide = x.dtype.itemsize >= 4
+        phi = (
+            jax.tree.map(lambda a: a.astype(self.as_input(weights, x).dtype), t.phi)
+            if wide
+            else t.phi
+        )
+
+        def successor(following: Input | None, discount: Scalar) -> Any:
+            def chosen(there: Array, here: Array) -> Array:
+                return jnp.where(discount == 0, here, there)
+
+            return None if following is None else jax.tree.map(chosen, following, phi)
+
+        return t.replace(
+            phi=phi,
+            next_phi=successor(t.next_phi, t.discount),
+            next_phi_sampled=successor(t.next_phi_sampled, t.discount_sampled),
+        )
 
     def check(self, weights: Tree, t: Transition) -> None:
         """Refuse outputs that are not the values that this transition is about."""
         t.check_scalars()
         if (t.action is None) != (t.next_policy is None):
             raise ValueError("action values need both Transition.action and Transition.next_policy")
-        shape = jax.eval_shape(lambda *own: self.apply(*own), weights, one_input(t.phi)).shape
+        shape = jax.eval_shape(functools.partial(self._outputs), weights, one_input(t.phi)).shape
         if (shape or (1,)) != (wanted := (outputs_for(t),)):
             reason = f"one for each of {wanted[0]} actions"
             if t.action is None or isinstance(t.phi, PerAction):
@@ -103,6 +164,16 @@ class Network:
             raise ValueError(
                 f"the outputs of {self.name} have shape {shape}, but must have {wanted}: {reason}"
             )
+
+
+def _preferring_floats(function: Callable[[Array], T], x: Array) -> T:
+    """Whole numbers are passed as floats, unless the function refuses those, as a lookup does."""
+    if is_float(x := jnp.asarray(x)):
+        return function(x)
+    try:
+        return function(x.astype(float))
+    except (TypeError, ValueError):
+        return function(x)
 
 
 def _per_row(function: Callable[[Array], Array], x: Input) -> Array:
@@ -127,8 +198,16 @@ def of_action(values: Array, action: Array | None) -> Array:
 
 
 def weighted(values: Array, policy: Array | None) -> Array:
-    """A state's value under a policy, which is held constant in a gradient."""
-    return values[0] if policy is None else jnp.sum(policy * values)
+    """A state's value under a policy, which is held constant in a gradient.
+
+    An action that the policy never takes adds nothing, even if its value is masked with −inf.
+    """
+    return values[0] if policy is None else jnp.sum(policy * jnp.where(policy != 0, values, 0))
+
+
+def unmasked(values: Array, available: Array | None) -> Array:
+    """The actions that the problem allows, and that the network has not given the value −inf."""
+    return (values != -jnp.inf) & (True if available is None else available)
 
 
 def check_is_network(network: object) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,10 @@ import numpy as np
 
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.learner.combinators import OPTIMIZED, parts_of, rebuilt
+from gtd_jax.learner.vectors import Vector
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.fingerprints import digest
-from gtd_jax.tracing.types import Array, Scalar
+from gtd_jax.tracing.types import Array, Scalar, Tree
 
 if TYPE_CHECKING:
     import optax
@@ -50,7 +51,7 @@ def with_optimizer(
         optimizer: A function from a learning rate to an optimiser, such as `optax.adagrad`. It
             gets α for θ and αη for w, so both can still be swept.
         schedule: An optax schedule that multiplies the step sizes; start it at 1.
-        **settings: Further keywords for `optimizer`.
+        **settings: Further keywords for `optimizer`. A mask is a tree like a network's weights.
 
     Examples:
         >>> import gtd_jax as gtd, optax
@@ -73,7 +74,7 @@ def with_optimizer(
     return _with_optimizer(algorithm, optimizer, schedule, _Settings.of(settings))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _with_optimizer(
     algorithm: Algorithm, optimizer: Optimizer, schedule: Schedule | None, settings: _Settings
 ) -> Algorithm:
@@ -81,10 +82,30 @@ def _with_optimizer(
         def scheduled(count: Array) -> Scalar:
             return step_size * jnp.asarray(schedule(count) if schedule else 1)
 
-        return optimizer(step_size if schedule is None else scheduled, **settings.values)
+        try:
+            made = optimizer(step_size if schedule is None else scheduled, **settings.values)
+        except jax.errors.ConcretizationTypeError as error:
+            raise ValueError(
+                f"optimizer {name} needs its learning rate as a Python number, but a run traces "
+                "it. For a warm-up or a decay, pass schedule= with a peak of 1"
+            ) from error
+
+        def init(weights: Tree) -> Tree:
+            state = made.init(weights)
+            if not tried:
+                shapes = jax.tree.flatten(jax.eval_shape(lambda: weights))
+                try_on(tuple(shapes[0]), shapes[1])
+            return state
+
+        return made._replace(init=init)
+
+    @functools.lru_cache(maxsize=8)
+    def try_on(shapes: tuple[jax.ShapeDtypeStruct, ...], structure: Any) -> None:
+        _check_descends(name, _steps(whole, jax.tree.unflatten(structure, shapes)))
 
     name = getattr(getattr(optimizer, "func", optimizer), "__name__", "optimizer").strip("<>")
-    _check_descends(name, functools.partial(optimizer, **settings.values), settings)
+    whole = functools.partial(optimizer, **settings.values)
+    tried = _tried_on_a_vector(name, whole, settings)
     parts = parts_of(algorithm, "with_optimizer")
     inner = parts.inner and dataclasses.replace(parts.inner, optimizer=make)
     return rebuilt(
@@ -96,20 +117,41 @@ def _with_optimizer(
     )
 
 
-@flags.with_plain_arithmetic
-def _check_descends(name: str, optimizer: Optimizer, settings: _Settings) -> None:
-    """Refuse a transformation that takes no learning rate, by trying one step of it."""
+def _tried_on_a_vector(name: str, optimizer: Optimizer, settings: _Settings) -> bool:
+    """Refuse a bad optimiser at once. One with a mask or labels has to wait for real weights."""
     sizes = [np.shape(x)[-1] for x in jax.tree.leaves(settings.values) if np.ndim(x)]
-
-    def step(rate: Scalar) -> Array:
-        ones, made = jnp.ones(max(sizes, default=1)), optimizer(rate)
-        return jnp.sum(jnp.asarray(made.update(ones, made.init(ones), ones)[0]))
-
+    vector = jax.ShapeDtypeStruct((max(sizes, default=1),), jnp.float32)
     try:
         with jax.core.eval_context():
-            small, large = np.asarray(jax.jit(lambda: jnp.stack([step(0.25), step(0.5)]))())
+            made = optimizer(0.25)
+        try:
+            jax.eval_shape(made.init, vector)
+        except Exception:  # a function of the weights may fail on a vector in any way
+            return False
+        steps = _steps(optimizer, vector)
     except TypeError as error:
         raise ValueError(f"optimizer {name} cannot follow a direction alone: {error}") from error
+    except (ValueError, KeyError, IndexError):
+        return False
+    _check_descends(name, steps)
+    return True
+
+
+@flags.with_plain_arithmetic
+def _steps(optimizer: Optimizer, shapes: Tree) -> np.ndarray:
+    """The sum of a first step down a gradient of ones, at a small rate and at a larger one."""
+
+    def step(rate: float) -> Array:
+        ones, made = jax.tree.map(jnp.ones_like, shapes), optimizer(rate)
+        return Vector(made.update(ones, made.init(ones), ones)[0]).sum()
+
+    with jax.core.eval_context():
+        return np.asarray(jax.jit(lambda: jnp.stack([step(0.25), step(0.5)]))())
+
+
+def _check_descends(name: str, steps: np.ndarray) -> None:
+    """Refuse a transformation that takes no learning rate."""
+    small, large = steps
     if not (large < small < 0 or small == large == 0):  # one that accumulates starts with no step
         raise ValueError(
             f"optimizer {name} does not descend at the learning rate that is its first argument. "

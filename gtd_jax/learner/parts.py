@@ -13,8 +13,9 @@ from gtd_jax.learner.network import Network
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.sparse import Features, as_array
 from gtd_jax.learner.state import State
+from gtd_jax.learner.trainable import as_network_weights, trainable, with_trainable
 from gtd_jax.learner.transition import Transition
-from gtd_jax.learner.vectors import AnyDirection, GradientOf, Vector, along
+from gtd_jax.learner.vectors import AnyDirection, GradientOf, Vector, along, gradient
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.differentiation import call_with_safe_roots
 from gtd_jax.tracing.dtypes import as_floats, cast, dtypes_of
@@ -55,10 +56,13 @@ class Stage(NamedTuple):
     Attributes:
         init: `(params, state, seed) -> the field`.
         step: `(params, state, transition) -> (the field, transition)`.
+        present: `(state before, state after, transition) -> transition`, as the rule is to see it.
+            It comes after the steps of all stages, so a buffer holds raw experience.
     """
 
     init: Callable[[Params, State, Seed], Tree]
     step: Callable[[Params, State, Transition], tuple[Tree, Transition]]
+    present: Callable[[State, State, Transition], Transition] | None = None
 
 
 _STAGES = ("scaling", "replay", "target")  # in this order, whichever was added first
@@ -119,7 +123,9 @@ class Parts:
         example: Transition | None = None,
     ) -> State:
         """Start θ at `initial_weights`: [n], or a network's pytree."""
-        theta = jax.tree.map(as_floats, initial_weights, is_leaf=lambda _: not self.network)
+        as_weights: Callable[..., Weights] = as_network_weights if self.network else as_floats
+        theta = as_weights(initial_weights)
+        example = example and self._prepared(theta, example)
         state = self.start(self, params, theta, seed := Seed(key, example))
         if self.inner:
             state = state._replace(inner=self.inner.init(params, theta, key=key, example=example))
@@ -129,7 +135,7 @@ class Parts:
             return State(state.theta, state.w, state.v, pending=later)
         if make := self.optimizer:
             states = {
-                name: make(self._step_size(name, params)).init(getattr(state, name))
+                name: _optimizer_state(make(self._step_size(name, params)), name, state)
                 for name in self.directions
             }
             state = state._replace(optimizer=states)
@@ -141,18 +147,34 @@ class Parts:
             self.network.check(state.theta, t)
         else:
             t.check_single(state.theta)
+        self.trace.check_interest(t)
         if state.pending:
             state = state.completed(t)
         with flags.plain_arithmetic():
-            new, batched = state, "replay" in self.stages
-            for name in filter(self.stages.__contains__, _STAGES):
-                own, t = self.stages[name].step(params, new, t)
-                new = new._replace(**{name: own})
-            if self.retarget:
-                retarget = functools.partial(self.retarget, params, new)
-                t = (jax.vmap(retarget) if batched else retarget)(t)
-            new = self.learn(params, new, t, batched)
+            new, t = self.through_stages(params, state, t)
+            new = self.learn(params, new, t, "replay" in self.stages)
         return cast(new, dtypes_of(state))  # as `lax.scan` insists, whatever the transition has
+
+    def _prepared(self, theta: Tree, t: Transition) -> Transition:
+        return self.network.prepared(theta, t) if self.network else t.with_float_features()
+
+    def through_stages(
+        self, params: Params, state: State, t: Transition
+    ) -> tuple[State, Transition]:
+        """The state with its stages advanced, and the transition or batch that the rule sees."""
+        new, t, batched = state, self._prepared(state.theta, t), "replay" in self.stages
+        stages = {name: self.stages[name] for name in _STAGES if name in self.stages}
+        for name, stage in stages.items():
+            field, t = stage.step(params, new, t)
+            new = new._replace(**{name: field})
+
+        def presented(t: Transition) -> Transition:
+            for stage in stages.values():
+                # A replayed transition has no moment of arrival, so it is seen as things stand.
+                t = stage.present(new if batched else state, new, t) if stage.present else t
+            return self.retarget(params, new, t) if self.retarget else t
+
+        return new, (jax.vmap(presented) if batched else presented)(t)
 
     def learn(self, params: Params, state: State, t: Transition, batched: bool = False) -> State:
         """Step along the directions of a transition, or along their means over a batch."""
@@ -189,9 +211,10 @@ class Parts:
         for name in self.directions:
             direction: Any = of(name, at)
             if isinstance(direction, GradientOf):
-                direction = self._vector(jax.grad(direction.function)(getattr(at, name)))
+                slope = gradient(direction.function, getattr(at, name))[1]
+                direction = slope if self.network else slope.tree
             if self.penalised and name != "theta":
-                weights = State._make(map(self._vector, at))
+                weights = at._replace(**{k: self._vector(getattr(at, k)) for k in self.directions})
                 direction = direction - params.reg * self.correction(weights)
             state = self._move(name, params, state, direction)
             if self.recompute:
@@ -200,17 +223,28 @@ class Parts:
 
     def _vector(self, weights: Tree) -> Any:
         """Weights in a form that has arithmetic."""
-        return Vector(weights) if self.network else weights
+        return Vector.of(weights) if self.network else weights
 
     def _move(self, name: str, params: Params, state: State, direction: Features | Vector) -> State:
-        weights, step_size = getattr(state, name), self._step_size(name, params)
+        old, step_size = getattr(state, name), self._step_size(name, params)
         if (make := self.optimizer) is None:
-            moved = self._vector(weights) + step_size * direction
-            return state._replace(**{name: moved.tree if self.network else moved})
+            moved = self._vector(old) + step_size * direction
+            return state._replace(**{name: with_trainable(old, moved) if self.network else moved})
+        weights = trainable(old)
         ascent = direction.tree if isinstance(direction, Vector) else as_array(direction)
-        gradient = jax.tree.map(lambda own, like: -jnp.asarray(own, like.dtype), ascent, weights)
+        descent = jax.tree.map(lambda part, like: -jnp.asarray(part, like.dtype), ascent, weights)
         change, moments = call_with_safe_roots(
-            lambda: make(step_size).update(gradient, state.optimizer[name], weights)
+            lambda: make(step_size).update(descent, state.optimizer[name], weights)
         )
-        moved = jax.tree.map(jnp.add, weights, change)
+        moved = with_trainable(old, jax.tree.map(jnp.add, weights, change))
         return state._replace(**{name: moved}, optimizer=state.optimizer | {name: moments})
+
+
+def _optimizer_state(optimizer: "optax.GradientTransformation", name: str, state: State) -> Tree:
+    try:
+        return optimizer.init(trainable(getattr(state, name)))
+    except ValueError as error:
+        raise ValueError(
+            f"the optimiser does not fit the weights state.{name} ({error}). A mask or labels "
+            "must be a tree like each set of weights, or a function that makes one from it"
+        ) from error

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Container
+from collections.abc import Iterable
 from typing import NamedTuple, TypeVar, cast
 
 import jax
@@ -14,15 +14,16 @@ from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.combinators import REPLAYED, parts_of, rebuilt
 from gtd_jax.learner.params import Hyper, Params, extended
 from gtd_jax.learner.parts import Seed, Stage
-from gtd_jax.learner.sparse import Sparse
-from gtd_jax.learner.state import State
-from gtd_jax.learner.transition import Transition
-from gtd_jax.tracing.dtypes import as_floats, bytes_of
+from gtd_jax.learner.state import State, is_among
+from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
+from gtd_jax.tracing.dtypes import as_floats, bytes_of, is_float
 from gtd_jax.tracing.types import Array, Flag, Key, Tree
 
 T = TypeVar("T")
 _SAMPLES = 3  # the purpose of the buffer's key
-_WHOLE = ("action", "next_action", "next_available", "truncated", "active")
+_FLAGS_AND_ACTIONS = "action", "next_action", "next_available", "truncated", "active"
+_AS_GIVEN = *FEATURE_FIELDS, "next_phi_actions", *_FLAGS_AND_ACTIONS
+_MOST = 2**31 - 1
 
 
 class _Rows(NamedTuple):
@@ -40,7 +41,7 @@ class Buffer:
     batch_size: int = dataclasses.field(metadata={"static": True})
 
 
-def either(chosen: Flag, new: T, old: T, but: Container[str] = ()) -> T:
+def either(chosen: Flag, new: T, old: T, but: Iterable[str] = ()) -> T:
     """The state `new` if it is `chosen`, and else `old`; the fields `but` are new either way.
 
     So are a buffer's rows, which would be slow to go through. A row that was written without being
@@ -48,10 +49,16 @@ def either(chosen: Flag, new: T, old: T, but: Container[str] = ()) -> T:
     """
 
     def one(path: tuple[object, ...], new: Array | _Rows, old: Array) -> Array | _Rows:
-        advances = isinstance(new, _Rows) or (path and getattr(path[0], "name", "") in but)
+        advances = isinstance(new, _Rows) or is_among(path, but)
         return new if advances else jnp.where(chosen, cast(Array, new), old)
 
     return jax.tree.map_with_path(one, new, old, is_leaf=lambda node: isinstance(node, _Rows))
+
+
+def without_rows(state: Tree) -> Tree:
+    """A state less its buffer's rows, which hold every field whether or not the rule reads it."""
+    leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _Rows))
+    return [leaf for leaf in leaves if not isinstance(leaf, _Rows)]
 
 
 def _check_sizes(buffer_size: int, batch_size: int) -> None:
@@ -64,7 +71,7 @@ def _check_sizes(buffer_size: int, batch_size: int) -> None:
 
 def _as_row(t: Transition) -> Transition:
     """With arrays for leaves. A first reward of 1 must not make all rewards integers."""
-    kept = {k: v for k, v in t.given.items() if k in _WHOLE or isinstance(v, Sparse)}
+    kept = {k: v for k, v in t.given.items() if k in _AS_GIVEN}
     return jax.tree.map(jnp.asarray, Transition(**jax.tree.map(as_floats, t.given) | kept))
 
 
@@ -85,12 +92,20 @@ def _add_and_sample(params: Params, state: State, t: Transition) -> tuple[Buffer
     size = jnp.size(buffer.rows.transitions.reward)
 
     def write(rows: Array, row: Array) -> Array:
+        if is_float(row) and not is_float(rows):
+            raise ValueError(
+                f"the buffer was made for {rows.dtype} numbers, and would round {row.dtype} ones. "
+                "Give init an example with the dtypes of the transitions to come"
+            )
         place, row = lax.rem(buffer.count, jnp.int32(size)), row.astype(rows.dtype)
         return lax.dynamic_update_index_in_dim(rows, row, place, 0, allow_negative_indices=False)
 
     # A plain write would be fused into the reads below as well, on a copy of the whole buffer. XLA
     # does not look into a loop, so the row is written twice.
-    row, count = _as_row(t), buffer.count + 1
+    row = _as_row(t)
+    count = jnp.where(
+        buffer.count == _MOST, min(_MOST, size + (_MOST + 1) % size), buffer.count + 1
+    )
     rows = lax.fori_loop(
         0, 2, lambda _, own: jax.tree.map(write, own, row), buffer.rows.transitions
     )
@@ -138,7 +153,7 @@ def with_replay(algorithm: Algorithm, buffer_size: int = 4000, batch_size: int =
     parts = parts_of(algorithm, "with_replay")
     if "replay" in parts.stages:
         raise ValueError(f"with_replay does not apply to {algorithm.name}: it has a buffer already")
-    size = functools.partial(Hyper, at_least=1, at_most=2**31 - 1, integer=True)
+    size = functools.partial(Hyper, at_least=1, at_most=_MOST, integer=True)
     params = extended(
         algorithm.params, {"buffer_size": size(buffer_size), "batch_size": size(batch_size)}
     )

@@ -7,15 +7,19 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.combinators import parts_of, rebuilt
-from gtd_jax.learner.network import Input, PerAction, Values
+from gtd_jax.learner.network import Network, PerAction, Values
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import Seed, Stage
 from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import Transition
 from gtd_jax.numerics.sums import Sum
+from gtd_jax.tracing.differentiation import root
 from gtd_jax.tracing.types import Array, Flag, Scalar
+
+_MOST = 2**31 - 2  # a count stays there, and does not wrap
 
 
 class Moments(NamedTuple):
@@ -30,18 +34,21 @@ class Moments(NamedTuple):
         return cls(jnp.int32(0), Sum.zero(*shape), Sum.zero(*shape))
 
     def plus(self, x: Scalar, counts: Flag = True) -> "Moments":
-        count, gap = self.count + jnp.int32(counts), jnp.where(counts, x - self.mean.total, 0)
+        count = jnp.minimum(self.count, _MOST) + jnp.int32(counts)
+        x = jnp.where(counts, x, self.mean.total)
+        gap = x - self.mean.total
         mean = self.mean.plus(gap / jnp.maximum(count, 1))
         return Moments(count, mean, self.squares.plus(gap * (x - mean.total)))
 
     @property
-    def spread(self) -> Array:
-        """The standard deviation. It is 1 until something has varied."""
-        squares = self.squares.total
-        return jnp.sqrt(jnp.where(squares > 0, squares / jnp.maximum(self.count - 1, 1), 1) + 1e-8)
+    def deviation(self) -> Array:
+        """The standard deviation, which is 0 until something has varied."""
+        return root(jnp.maximum(self.squares.total, 0) / jnp.maximum(self.count - 1, 1))
 
     def standardised(self, x: Array) -> Array:
-        return (x - self.mean.total) / self.spread
+        """A component that has never varied is 0. No constant is added, since that has units."""
+        varied = (deviation := self.deviation) > 0
+        return jnp.where(varied, (x - self.mean.total) / jnp.where(varied, deviation, 1), 0)
 
 
 class Scaling(NamedTuple):
@@ -52,41 +59,68 @@ class Scaling(NamedTuple):
     discounted: Array  # u = r + γu, or r on an episode's last step
     starting: Array  # the next observation is an episode's first, and is not yet counted
 
-    def raw_values(self, values: Values, x: Input) -> Array:
+    @property
+    def reward_unit(self) -> Scalar:
+        """What rewards are divided by. It is 1 while all of them have been 0."""
+        if self.returns is None:
+            return 1.0
+        deviation, size = self.returns.deviation, jnp.abs(self.returns.mean.total)
+        # Rewards that differ only by rounding would otherwise be magnified without bound.
+        unit = jnp.where(deviation > 0, jnp.maximum(deviation, size / 100), size)
+        return jnp.where(unit > 0, unit, 1)
+
+    def input(self, x: Array) -> Array:
+        """What the network gets for an observation from which the learner is about to step."""
+        if self.observations is None:
+            return x
+        shape = self.observations.mean.total.shape
+        inputs.shaped("the observation", x, shape, advice=". Map over a batch with jax.vmap")
+        return self.observations.plus(x, self.starting).standardised(x)
+
+    def raw_values(self, values: Values, x: Array) -> Array:
         """The values that the learner would give `x` now, in the rewards' own units."""
-        if self.observations and not isinstance(x, PerAction):
-            x = self.observations.plus(x, self.starting).standardised(x)
-        return values(x) * self.returns.spread if self.returns else values(x)
+        return values(self.input(x)) * self.reward_unit
 
 
-def _start(observations: bool, rewards: bool, params: Params, state: State, seed: Seed) -> Scaling:
+def _start(
+    network: Network, observations: bool, rewards: bool, params: Params, state: State, seed: Seed
+) -> Scaling:
     assert seed.example is not None  # a stage waits for one
     # Scaled apart, the features of all actions would come to look alike.
-    observations &= not isinstance(seed.example.phi, PerAction)
+    observations &= not isinstance(x := seed.example.phi, PerAction)
+    if observations and network.reads_codes(state.theta, x):
+        raise ValueError(
+            f"{network.name} takes its input for an index or a flag, which scaling would destroy. "
+            "Pass scale_observations=False to the agent, or observations=False to with_scaling"
+        )
     return Scaling(
-        Moments.none(jnp.shape(seed.example.phi)) if observations else None,
+        Moments.none(jnp.shape(x)) if observations else None,
         Moments.none(()) if rewards else None,
         jnp.zeros(()),
         jnp.bool_(True),
     )
 
 
-def _scale(params: Params, state: State, t: Transition) -> tuple[Scaling, Transition]:
+def _count(params: Params, state: State, t: Transition) -> tuple[Scaling, Transition]:
     seen, returns, discounted, starting = state.scaling
-    ended = jnp.logical_or(t.discount == 0, t.truncated)
+    ended = jnp.logical_or(t.discount == 0, t.truncated).reshape(())
     if seen:
-        before = seen.plus(t.phi, starting)
-        seen = before.plus(t.next_phi)
+        seen = seen.plus(t.phi, starting).plus(t.next_phi, jnp.reshape(t.discount != 0, ()))
+    if returns:
+        discounted = jnp.reshape(t.reward + jnp.where(ended, 0, t.discount * discounted), ())
+        returns = returns.plus(discounted)
+    return Scaling(seen, returns, discounted, ended), t
+
+
+def _scaled(before: State, after: State, t: Transition) -> Transition:
+    """On arrival, s is scaled as it was when the action was chosen there."""
+    if seen := after.scaling.observations:
         t = t.replace(
-            phi=before.standardised(t.phi),
+            phi=seen.standardised(t.phi) if before is after else before.scaling.input(t.phi),
             next_phi=seen.standardised(t.next_phi),
             next_phi_sampled=jax.tree.map(seen.standardised, t.next_phi_sampled),
         )
-    if returns:
-        discounted = t.reward + jnp.where(ended, 0, t.discount * discounted)
-        returns = returns.plus(discounted)
-        t = t.replace(reward=t.reward / returns.spread)
-    return Scaling(seen, returns, discounted, ended), t
+    return t.replace(reward=t.reward / after.scaling.reward_unit)
 
 
 @cached
@@ -97,7 +131,7 @@ def with_scaling(
 
     Args:
         algorithm: Made of parts, with a network.
-        observations: Standardise each component by its running mean and variance, on arrival.
+        observations: Standardise each component by its running mean and variance.
             Features per action are left as they are.
         rewards: Divide by the running standard deviation of the discounted sum of past rewards.
     """
@@ -105,11 +139,13 @@ def with_scaling(
     if not parts.network or "scaling" in parts.stages:
         cause = "it scales already" if parts.network else "it has no network"
         raise ValueError(f"with_scaling does not apply to {algorithm.name}: {cause}")
-    stage = Stage(functools.partial(_start, bool(observations), bool(rewards)), _scale)
+    start = functools.partial(_start, parts.network, bool(observations), bool(rewards))
+    stage = Stage(start, _count, _scaled)
     return rebuilt(
         algorithm,
         dataclasses.replace(parts, stages={**parts.stages, "scaling": stage}),
         0,
         name=f"scaled_{algorithm.name}",
         label=f"Scaled {algorithm.label}",
+        memory=(*algorithm.memory, "scaling.discounted", "scaling.starting"),
     )

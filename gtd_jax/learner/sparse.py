@@ -1,12 +1,14 @@
 """Feature vectors with few active entries."""
 
 import dataclasses
-from typing import TypeAlias, TypeVar
+from collections.abc import Iterator
+from typing import Any, TypeAlias, TypeVar
 
 import chex
 import jax
 import jax.numpy as jnp
 
+from gtd_jax.tracing.dtypes import as_floats
 from gtd_jax.tracing.types import Array, Numbers, Scalar
 
 
@@ -43,6 +45,16 @@ class Sparse:
             lambda i, v: jnp.zeros(self.size, v.dtype).at[i].add(v), signature="(k),(k)->(n)"
         )
         return add(self.indices, self.values)
+
+    def __getitem__(self, index: Any) -> "Features":
+        """Rows of a stack stay sparse. An index that reaches the last axis gives an array."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if len(parts) >= self.ndim or any(part is Ellipsis for part in parts):
+            return self.dense()[index]
+        return Sparse(jnp.asarray(self.indices)[index], jnp.asarray(self.values)[index], self.size)
+
+    def __iter__(self) -> Iterator["Features"]:
+        return (self[row] for row in range(self.shape[0]))  # JAX would clamp an index for ever
 
     def __mul__(self, scale: Scalar) -> "Sparse":
         if isinstance(scale, Sparse) or jnp.ndim(scale):
@@ -109,6 +121,13 @@ def densify(tree: T) -> T:
 def as_array(features: Features) -> Array:
     """Features as a plain array."""
     return features.dense() if isinstance(features, Sparse) else features
+
+
+def with_float_values(features: Features) -> Features:
+    """Whole numbers become floats, and floats keep their precision."""
+    if isinstance(features, Sparse):
+        return Sparse(features.indices, as_floats(features.values), features.size)
+    return as_floats(features)
 
 
 def as_features(features: Numbers | Sparse) -> Features:

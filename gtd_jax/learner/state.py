@@ -1,12 +1,21 @@
 """The state of an algorithm made of parts."""
 
 import typing
+from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+import jax
 
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.types import Weights
 
 _UNUSED = typing.cast(Weights, None)  # a rule reads only the weights that it has
+
+
+def is_among(path: tuple[object, ...], fields: Iterable[str]) -> bool:
+    """Whether the leaf at a path of a state lies in one of some fields, such as "inner.trace"."""
+    name = jax.tree_util.keystr(path, simple=True, separator=".")
+    return any(f"{name}.".startswith(f"{field}.") for field in fields)
 
 
 class State(NamedTuple):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.checks import inputs
-from gtd_jax.learner.sparse import Sparse
+from gtd_jax.learner.sparse import Sparse, with_float_values
 from gtd_jax.tracing.types import Array, Flag, Numbers, Scalar
 
 FEATURE_FIELDS = ("phi", "next_phi", "next_phi_behaviour", "next_phi_sampled")
@@ -153,6 +153,12 @@ class Transition:
     def replace(self, **changes: Unpack[_Changes]) -> "Transition":
         """A copy with some fields changed."""
         return Transition(**self.given | dict[str, Any](changes))
+
+    def with_float_features(self) -> "Transition":
+        """For linear rules, since the difference of two uint8 or boolean vectors is wrong."""
+        names = [name for name in (*FEATURE_FIELDS, "next_phi_actions") if name in vars(self)]
+        floats: dict[str, Any] = {name: with_float_values(getattr(self, name)) for name in names}
+        return self.replace(**floats)
 
     def check_single(self, theta: chex.Array) -> None:
         """Refuse a stack of transitions, or features that do not match the weights `theta`."""

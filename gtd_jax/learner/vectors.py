@@ -3,13 +3,16 @@
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from gtd_jax.learner.sparse import Features
+from gtd_jax.learner.trainable import trainable, with_trainable
 from gtd_jax.tracing.types import Array, Scalar, Tree
+
+T = TypeVar("T")
 
 
 @jax.tree_util.register_dataclass
@@ -20,6 +23,11 @@ class Vector:
     tree: Tree
 
     __array_ufunc__ = None  # makes NumPy leave `scalar * vector` to this class
+
+    @classmethod
+    def of(cls, network_weights: Tree) -> "Vector":
+        """From a network's pytree, without the leaves that are not weights."""
+        return cls(trainable(network_weights))
 
     def __add__(self, other: "Vector") -> "Vector":
         return jax.tree.map(operator.add, self, other)
@@ -44,8 +52,13 @@ class Vector:
 
 def gradient(function: Callable[[Tree], Array], weights: Tree) -> tuple[Array, Vector]:
     """A scalar function's value at `weights`, and its gradient."""
-    value, slope = jax.value_and_grad(function)(weights)
+    value, slope = jax.value_and_grad(of_trainable(function, weights))(trainable(weights))
     return value, Vector(slope)
+
+
+def of_trainable(function: Callable[[Tree], T], weights: Tree) -> Callable[[Tree], T]:
+    """The same as a function of `trainable(weights)`, which JAX can differentiate."""
+    return lambda varied: function(with_trainable(weights, varied))
 
 
 class GradientOf(NamedTuple):
@@ -65,5 +78,5 @@ def along(direction: AnyDirection, weights: Tree) -> Array:
     if isinstance(direction, GradientOf):
         return direction.function(weights)
     if isinstance(direction, Vector):
-        return direction @ Vector(weights)
+        return direction @ Vector.of(weights)
     return direction @ jnp.asarray(weights)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,17 @@ from gtd_jax.learner.combinators import parts_of, rebuilt
 from gtd_jax.learner.lifting import Secondary, lift
 from gtd_jax.learner.network import Network, PerAction, check_is_network
 from gtd_jax.learner.params import Hyper, Params, build
-from gtd_jax.learner.parts import Parts
+from gtd_jax.learner.parts import Parts, Seed
 from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.jaxprs import depends_on
-from gtd_jax.tracing.types import Array
+from gtd_jax.tracing.types import Array, Weights
 
 _STEPS, _ACTIONS, _FEATURES = 12, 3, 5
+# Of features and of rewards. A rule may clip or normalise only what is very large or very small.
+_UNITS = 2.0 ** np.array([(0, 0), (20, 0), (-12, 0), (0, 20)])
+_Switches = tuple[tuple[str, object], ...]
 _LINEAR = Network(lambda key, x, outputs: jnp.zeros((x.size, outputs)), lambda own, x: x @ own)
 
 
@@ -51,12 +54,20 @@ def with_network(
     refusal = f"with_network does not apply to {algorithm.name}"
     if parts.network:
         raise ValueError(f"{refusal}: it has a network already")
-    with jax.core.eval_context(), jax.enable_x64(True), flags.plain_arithmetic():
-        fields = _try_out(algorithm, _bare(parts), secondary, refusal)
+    if parts.retarget:
+        raise ValueError(f"{refusal}: it is an agent. Give its learner the network first")
+    try_out = functools.cache(functools.partial(_try_out, algorithm, secondary, refusal))
+    lifted = lift(parts, network, secondary, try_out(()))
+
+    def start(parts: Parts, params: Params, theta: Weights, seed: Seed) -> State:
+        if switches := _switches(algorithm, params):
+            try_out(switches)
+        return lifted.start(parts, params, theta, seed)
+
     kind = "" if secondary == "network" else f"_{secondary}"
     return rebuilt(
         algorithm,
-        lift(parts, network, secondary, fields),
+        dataclasses.replace(lifted, start=start),
         0,
         name=f"{algorithm.name}_{network.name}{kind}",
         label=f"{algorithm.label} ({network.name}{kind.replace('_', ', ')})",
@@ -67,6 +78,18 @@ def _bare(parts: Parts) -> Parts:
     """Without what comes before and after the directions."""
     inner = parts.inner and _bare(parts.inner)
     return dataclasses.replace(parts, optimizer=None, stages={}, retarget=None, inner=inner)
+
+
+def _switches(algorithm: Algorithm, params: Params) -> _Switches:
+    """The flags, text and functions that are not at their defaults, and may make another rule."""
+    found = []
+    for name, declared in algorithm.hyper.items():
+        value = getattr(params, name)
+        if isinstance(value, jax.Array) and value.dtype == bool:  # swept, so it takes both values
+            value = declared.default is not True
+        if (isinstance(value, bool | str) or callable(value)) and value != declared.default:
+            found.append((name, value))
+    return tuple(found)
 
 
 def _stand_in(declared: Hyper, number: int) -> object:
@@ -105,11 +128,20 @@ def _experience(by_action: bool) -> tuple[Transition, Transition]:
     )
 
 
+@flags.with_plain_arithmetic
 def _try_out(
-    algorithm: Algorithm, parts: Parts, secondary: Secondary, refusal: str
+    algorithm: Algorithm, secondary: Secondary, refusal: str, switches: _Switches
 ) -> tuple[str, ...]:
     """The feature vectors that a rule reads. With a linear network it must be the same rule."""
     hyper = {k: _stand_in(own, i) for i, (k, own) in enumerate(algorithm.hyper.items())}
+    with jax.core.eval_context(), jax.enable_x64(True):
+        return _compared(algorithm, hyper | dict(switches), secondary, refusal)
+
+
+def _compared(
+    algorithm: Algorithm, hyper: dict[str, Any], secondary: Secondary, refusal: str
+) -> tuple[str, ...]:
+    parts = _bare(parts_of(algorithm, "with_network"))
     params, theta = build(algorithm.params, hyper), np.linspace(-1, 2, _FEATURES)
     plain, for_network = _experience(algorithm.values != "state")
     first = jax.tree.map(lambda column: column[0], plain)
@@ -117,15 +149,23 @@ def _try_out(
     def step(changes: dict[str, Array]) -> State:
         return parts.update(params, parts.init(params, theta), Transition(**first.given | changes))
 
-    def last(own: Parts, theta: np.ndarray, stream: Transition) -> Array:
+    def last(rule: Parts, theta: np.ndarray, stream: Transition, units: Array) -> Array:
+        """θ after the stream, with features and rewards in other units and a step size to match."""
+        feature, reward = units
+        features = {k: v for k, v in stream.given.items() if k in FEATURE_FIELDS}
+        features = jax.tree.map(lambda vectors: feature * vectors, features)
+        stream = stream.replace(reward=reward * stream.reward, **features)
+        params = build(algorithm.params, hyper | {"alpha": hyper["alpha"] / feature**2})
         example = jax.tree.map(lambda column: column[0], stream)
-        state = own.init(params, theta, key=jax.random.key(0), example=example)
-        state = jax.lax.scan(lambda s, t: (own.update(params, s, t), None), state, stream)[0]
+        state = rule.init(params, theta * reward / feature, key=jax.random.key(0), example=example)
+        state = jax.lax.scan(lambda s, t: (rule.update(params, s, t), None), state, stream)[0]
         return state.theta.ravel()
 
     def both() -> tuple[Array, Array, bool | Array]:
-        lifted = last(lift(parts, _LINEAR, secondary, fields), theta[:, None], for_network)
-        return last(parts, theta, plain), lifted, _predicts(parts, params, first)
+        lifted = lift(parts, _LINEAR, secondary, fields)
+        expected = jax.vmap(functools.partial(last, parts, theta, plain))(_UNITS)
+        found = jax.vmap(functools.partial(last, lifted, theta[:, None], for_network))(_UNITS)
+        return expected, found, _predicts(parts, params, first)
 
     try:
         optional = (k for k in FEATURE_FIELDS[2:] if k in first.given)
@@ -136,7 +176,8 @@ def _try_out(
         expected, found, predicts = jax.device_get(jax.jit(both)())
     except (TypeError, ValueError, IndexError) as error:
         raise ValueError(f"{refusal}: it fails on features of another length ({error})") from error
-    if not np.allclose(found, expected, rtol=1e-9, atol=1e-11):
+    tolerance = 1e-9 * np.abs(expected).max(axis=1, keepdims=True)
+    if not (np.abs(found - expected) <= tolerance).all():
         raise ValueError(
             f"{refusal}: it does more with features than add them up and multiply them with "
             "weights, or mixes a head with θ, so a linear network would not give the rule back"

@@ -23,11 +23,18 @@ class Watch(NamedTuple):
     unsound: Array | None  # the problem gave NaN or infinity first; None where it cannot
 
     @classmethod
-    def start(cls, problem: Problem, first: Array) -> "Watch":
-        """`first` is the size of the initial values, one per prediction."""
-        scale = lax.stop_gradient(jnp.fmax(problem.value_scale, jnp.abs(first)))
+    def start(cls, problem: Problem, first: Array, inherited: Array | None = None) -> "Watch":
+        """`first` is the size of the initial values, one per prediction.
+
+        `inherited` is that of a state which the run goes on from. Within the limit, it does not
+        raise it, or a run in stages would never diverge. Beyond, it comes from a larger task.
+        """
+        scale = jnp.fmax(problem.value_scale, jnp.abs(first))
+        scale = jnp.where(scale > 0, scale, 1.0)
+        if inherited is not None:
+            scale = jnp.where(jnp.abs(inherited) > FACTOR * scale, jnp.abs(inherited), scale)
         unsound = None if problem.vetted else jnp.bool_(False)
-        return cls(FACTOR * jnp.where(scale > 0, scale, 1.0), jnp.zeros(()), unsound)
+        return cls(FACTOR * lax.stop_gradient(scale), jnp.zeros(()), unsound)
 
     @property
     def diverged(self) -> Array:

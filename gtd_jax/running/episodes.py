@@ -13,17 +13,19 @@ class Episodes(NamedTuple):
     """Undiscounted return and length, as [2] arrays."""
 
     running: Sum
+    first: Array  # the first one that finished; 0 if none has
     finished: Array  # the last one that did
     longest: Array  # the length of the longest that finished; 0 if none has
 
     @classmethod
     def none(cls) -> "Episodes":
-        return cls(Sum.zero(2), jnp.zeros(2), jnp.zeros(()))
+        return cls(Sum.zero(2), jnp.zeros(2), jnp.zeros(2), jnp.zeros(()))
 
     def after(self, reward: Scalar, ended: Flag) -> "Episodes":
         running = self.running.plus(jnp.array([reward, 1], self.finished.dtype))
         return Episodes(
             jax.tree.map(lambda own: jnp.where(ended, 0, own), running),
+            jnp.where(ended & (self.longest == 0), running.total, self.first),
             jnp.where(ended, running.total, self.finished),
             jnp.where(ended, jnp.maximum(self.longest, running.total[1]), self.longest),
         )

@@ -7,14 +7,14 @@ from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 from jax.typing import DTypeLike
 
 from gtd_jax.agents import Agent
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
-from gtd_jax.learner.network import Input, outputs_for
+from gtd_jax.learner.network import Input, outputs_for, unmasked
 from gtd_jax.learner.params import Params, build
 from gtd_jax.learner.sparse import Features, Sparse, densify
+from gtd_jax.learner.trainable import flattened
 from gtd_jax.learner.transition import Transition
 from gtd_jax.policies import Policy
 from gtd_jax.problems.acting import Interactive, Policies, Position
@@ -107,21 +107,22 @@ class Job:
         weights: Weights,
         words: Words | None = None,
         example: Transition | None = None,
+        theta: Tree = None,
     ) -> LearnerState:
-        """From a problem's initial weights. `words` are those of step 0, and seed the learner."""
-        algorithm, start = self.algorithm, jnp.asarray(weights)
+        """From `theta`, or else a problem's initial weights. `words` are those of step 0."""
+        algorithm, start = self.algorithm, jnp.asarray(weights) if theta is None else theta
         if words is None or example is None:
             return detached(algorithm.init, self.params(hyper), start)
         for_network, for_learner = jax.random.split(as_key(words[:2]))
 
         def seeded() -> LearnerState:
-            theta: Tree = start
-            if network := algorithm.network:
-                theta = network.draw(for_network, example)
+            first = start
+            if (network := algorithm.network) and theta is None:
+                first = network.draw(for_network, example)
                 if network.from_linear:
-                    theta = network.from_linear(start, outputs_for(example))
-                network.check(theta, example)
-            return algorithm.init(self.params(hyper), theta, key=for_learner, example=example)
+                    first = network.from_linear(jnp.asarray(weights), outputs_for(example))
+                network.check(first, example)
+            return algorithm.init(self.params(hyper), first, key=for_learner, example=example)
 
         return detached(seeded)
 
@@ -153,7 +154,7 @@ class Job:
 
     def weights(self, state: LearnerState) -> Array:
         """θ as a result keeps it: a network's pytree is flattened."""
-        return ravel_pytree(state.theta)[0] if self.algorithm.network else state.theta
+        return flattened(state.theta) if self.algorithm.network else state.theta
 
     def predict(self, state: LearnerState, x: Input | Sparse) -> Array:
         return detached(self.algorithm.predict, state, x)
@@ -165,7 +166,10 @@ class Job:
 
         def policies(place: Tree, features: Features) -> tuple[Array, Array]:
             values = self.predict(state, problem.as_input(features))
-            return self.policies(hyper, values, cast(Interactive, problem).available_at(place))
+            available = cast(Interactive, problem).available_at(place)
+            if self.algorithm.network:
+                available = unmasked(values, available)
+            return self.policies(hyper, values, available)
 
         return self._step(problem, policies, words, position)
 

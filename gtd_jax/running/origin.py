@@ -9,10 +9,13 @@ import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import LearnerState
-from gtd_jax.learner.state import State
+from gtd_jax.learner.state import State, is_among
 from gtd_jax.learner.transition import Transition
+from gtd_jax.running.kept import STEPS_DONE, is_result, kept_states, state_names
 from gtd_jax.tracing.dtypes import with_raw_keys
 from gtd_jax.tracing.types import Array, Tree
+
+MOST_STEPS = 2**31 - 1  # they are counted in 32 bits
 
 
 class Origin(NamedTuple):
@@ -26,7 +29,7 @@ class Origin(NamedTuple):
         """The run begins a new episode, so the traces are those of a `fresh` learner."""
 
         def one(path: tuple[object, ...], fresh: Array, given: Array) -> Array:
-            return fresh if path and getattr(path[0], "name", "") in memory else given
+            return fresh if is_among(path, memory) else given
 
         return jax.tree.map_with_path(one, with_raw_keys(fresh), self.learner)
 
@@ -78,13 +81,33 @@ def as_state(
 def read_age(state: object, steps_done: int) -> int:
     """The caller's `steps_done`."""
     age = inputs.count("steps_done", steps_done, least=0)
-    if age and (state is None or hasattr(state, "data_vars")):
+    if age and (state is None or is_result(state)):
         raise ValueError("steps_done goes with a learner's state; a result knows its own")
     return age
 
 
+def check_countable(steps_done: int, steps: int | None) -> None:
+    """Refuse more steps in all than can be counted. A run by episodes stops counting there."""
+    if steps_done + (steps or 0) > MOST_STEPS:
+        raise ValueError(
+            f"steps={steps:,} after {steps_done:,} earlier ones would pass the {MOST_STEPS:,} "
+            "steps that can be counted. Go on from the learner's state with a lower steps_done"
+        )
+
+
 def single(state: object, age: int, like: LearnerState, example: Transition) -> Origin:
-    """From one state of the caller's."""
-    arrays = arrays_of(state, example)
+    """From one state of the caller's, or from one cell of a result."""
+    diverged = np.False_
+    if is_result(state):
+        cell = kept_states(state, like)
+        if axes := [str(name) for name, size in cell.diverged.sizes.items() if size > 1]:
+            raise ValueError(
+                f"state is a result with a state for each {axes[0]}; choose one with .sel"
+            )
+        cell = cell.squeeze(cell.diverged.dims)
+        arrays = {name: cell[name].values for name in state_names(cell)}
+        age, diverged = int(cell[STEPS_DONE]), np.bool_(cell.diverged)
+    else:
+        arrays = arrays_of(state, example)
     shapes = {name: np.shape(own) for name, own in arrays.items()}
-    return Origin(as_state(arrays, shapes, like), np.int32(age), np.False_)
+    return Origin(as_state(arrays, shapes, like), np.int32(age), diverged)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.learner.algorithm import DoesNotApply, LearnerState
+from gtd_jax.learner.replay import without_rows
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.problems.acting import Interactive
 from gtd_jax.problems.problem import Problem
@@ -16,7 +17,7 @@ from gtd_jax.running.job import Job, Numeric
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import abstract, bytes_of, dtypes_of, settled, signature
 from gtd_jax.tracing.fingerprints import fingerprint
-from gtd_jax.tracing.jaxprs import depends_on
+from gtd_jax.tracing.jaxprs import depends_on, working_bytes
 from gtd_jax.tracing.types import Array, Tree, Weights, Words
 
 _POLICY_FIELDS = ("rho", "target_prob", "behaviour_prob")
@@ -80,7 +81,7 @@ def probe(job: Job, problem: Problem, hyper: Numeric) -> Findings:
         raise
 
 
-@functools.lru_cache(maxsize=512)
+@functools.lru_cache(maxsize=128)
 def _probe(job: Job, shapes: _Shapes) -> Findings:
     problem, hyper, name = shapes.problem, shapes.hyper, job.algorithm.name
     for attempt in (job, dataclasses.replace(job, dense=True)):
@@ -140,7 +141,10 @@ def _policies(job: Job, problem: Interactive, hyper: Numeric) -> tuple[Array, Ar
 
 
 def _next_state(job: Job, hyper: Numeric, t: Transition, state: LearnerState) -> LearnerState:
-    new = jax.eval_shape(lambda *own: job.update(*own), hyper, state, t)
+    update, new = jax.make_jaxpr(lambda *own: job.update(*own), return_shape=True)(hyper, state, t)
+    remedy = "Lower batch_size" if "batch_size" in job.algorithm.hyper else "Lower the features"
+    remedy += " or the network" * bool(job.algorithm.network)
+    fits_memory(working_bytes(update), f"one update of {job.algorithm.name}", remedy)
     before, after = (jax.tree.map(jnp.shape, own) for own in (state, new))
     if jax.tree.flatten(before) != jax.tree.flatten(after):
         raise ValueError(
@@ -156,7 +160,7 @@ def _reads(
     def update(
         chosen: dict[str, Array], hyper: Numeric, state: LearnerState, t: Transition
     ) -> Tree:
-        return job.update(hyper, state, Transition(**(t.given | chosen)))
+        return without_rows(job.update(hyper, state, Transition(**(t.given | chosen))))
 
     return depends_on(update, {k: t.given[k] for k in fields if k in t.given}, hyper, state, t)
 

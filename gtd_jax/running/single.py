@@ -1,8 +1,7 @@
 """One run, as a pure function."""
 
 import dataclasses
-import functools
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,11 @@ from gtd_jax.running.options import CurvePoints, ErrorsAt, GivenParams, Options,
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.differentiation import call_isolated
 from gtd_jax.tracing.dtypes import bytes_of
+from gtd_jax.tracing.programs import jit_recent
 from gtd_jax.tracing.types import Array, Key, Tree, Words
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 class Run(NamedTuple):
@@ -55,14 +58,15 @@ def run(
     metrics: Metrics | None = None,
     curve_points: CurvePoints = "all",
     errors_at: ErrorsAt = "auto",
-    state: LearnerState | None = None,
+    state: "LearnerState | xr.Dataset | None" = None,
     steps_done: int = 0,
 ) -> Run:
     """Run an algorithm on a problem. Pure: it works under `jit`, `vmap` and `grad`.
 
     Seed s of a sweep is this function with `jax.random.key(s)`. The keywords are those of `sweep`,
     but curves leave out the value before the first step. To go on from an earlier run, on this
-    problem or another, pass its `state` and a new key.
+    problem or another, pass its `state` and a new key. One cell of a sweep with `keep_state`
+    is such a state too.
 
     Examples:
         >>> import gtd_jax as gtd, jax
@@ -81,6 +85,7 @@ def run(
     start, age = None, origin.read_age(state, steps_done)
     if state is not None:
         start = origin.single(state, age, findings.state, findings.transition)
+        origin.check_countable(int(start.age), options.steps)
         job = dataclasses.replace(job, ages=True)
     summary = summarised_run(
         job, options.length, options.schedule(job), problem, setting.numeric, key_words(key), start
@@ -90,7 +95,7 @@ def run(
     return Run(summary.state, curves, summary.diverged, summary.mean, summary.final)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jit_recent(0, 1)
 def summarised_run(
     job: Job,
     length: int,
@@ -116,12 +121,15 @@ def experience(problem: Problem, key: Key, *, steps: int) -> tuple[Transition, A
     """What `run` learns from with this key: stacked transitions, and [steps] episode-end flags."""
     problem, words = fitting.read_problem(problem), key_words(key)
     steps = inputs.count("steps", steps)
-    size = bytes_of(_experience.eval_shape(problem, words, steps)) + 4 * problem.noise_width * steps
+    size = (
+        bytes_of(jax.eval_shape(lambda: _experience(problem, words, steps)))
+        + 4 * problem.noise_width * steps
+    )
     fits_memory(size, f"{steps:,} transitions", "Lower steps")
     return _experience(problem, words, steps)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit_recent(2)
 def _experience(problem: Problem, key: Words, steps: int) -> tuple[Transition, Array]:
     def step(position: Tree, words: Words) -> tuple[Tree, tuple[Transition, Array]]:
         position, transition, ended = problem.advance(words, position)

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from gtd_jax.numerics.sums import Sum
 from gtd_jax.running.measures import Measure, Moment
+from gtd_jax.tracing.batching import when
 from gtd_jax.tracing.types import Array, Flag
 
 
@@ -49,9 +51,18 @@ class Tally(NamedTuple):
         if not chosen:
             return self
         old = [self.readings[i] for i in chosen]
-        new = take(old) if due is None else lax.cond(due, take, lambda same: same, old)
+        new = take(old) if due is None else when(due, take, old)
         readings = dict(enumerate(self.readings)) | dict(zip(chosen, new, strict=True))
         return self._replace(readings=list(readings.values()))
+
+    def without_episodes(self, measures: Sequence[Measure], cleared: Array) -> "Tally":
+        """With the sums of episodes' returns and lengths back at 0, if they are `cleared`."""
+
+        def reading(measure: Measure, old: Reading) -> Reading:
+            total = jax.tree.map(lambda part: jnp.where(cleared, 0, part), old.sum)
+            return old._replace(sum=total) if measure.of_episodes else old
+
+        return self._replace(readings=list(map(reading, measures, self.readings)))
 
     def write_curves(self, measures: Sequence[Measure], slot: Array, diverged: Array) -> "Tally":
         """Put the latest values in the coming mark's row. The last to do so is the mark's own."""

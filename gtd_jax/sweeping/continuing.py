@@ -9,13 +9,15 @@ import numpy as np
 import xarray as xr
 
 from gtd_jax.results.datasets import problem_numbers, record_of
-from gtd_jax.results.record import Past
+from gtd_jax.results.record import SETTING, Past
 from gtd_jax.running import origin
+from gtd_jax.running.kept import STEPS_DONE, kept_states, state_names
 from gtd_jax.running.origin import Origin
 from gtd_jax.running.probing import Findings
+from gtd_jax.sweeping.settings import Settings
 from gtd_jax.tracing.fingerprints import digest
 
-AGE = "steps_done"
+AGE = STEPS_DONE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,12 +46,17 @@ class Start:
 
 
 def read_start(
-    state: object, age: int, axes: Mapping[str, np.ndarray], unit: str, findings: Findings
+    state: object,
+    age: int,
+    axes: Mapping[str, np.ndarray],
+    settings: Settings,
+    unit: str,
+    findings: Findings,
 ) -> Start:
     """From a learner's state with so many steps behind it, or from a result."""
     shape = tuple(map(len, axes.values()))
     if isinstance(state, xr.Dataset):
-        return _from_result(state, axes, unit, findings)
+        return _from_result(_with_labels_of(settings, state), axes, unit, findings)
     one = jax.tree.map(np.asarray, origin.single(state, age, findings.state, findings.transition))
     every = jax.tree.map(lambda own: np.broadcast_to(own, shape + own.shape), one)
     past = Past([f"{age:,} steps to a given state"], age if unit == "step" else 0)
@@ -57,14 +64,37 @@ def read_start(
     return Start(every, past, identity, identity, stage=0)
 
 
+def _with_labels_of(settings: Settings, result: xr.Dataset) -> xr.Dataset:
+    """The result's listed settings under the labels that they have in this list.
+
+    A label is only a place in a list, so settings are found by their values. A list of the same
+    length that shares none of them changes each setting, and is taken place by place.
+    """
+    if SETTING not in settings.axes or result.sizes.get(SETTING, 1) == 1:
+        return result
+    labels = settings.axes[SETTING]
+    listed = xr.Dataset(coords=settings.coordinates)
+    same = np.ones((len(labels), result.sizes[SETTING]), bool)
+    for name in set(record_of(result).listed) & set(listed.coords):
+        same &= listed[name].values[:, None] == result[name].values
+    if not same.any() and len(labels) == result.sizes[SETTING]:
+        return result.assign_coords({SETTING: labels})
+    in_place = same & (labels[:, None] == result[SETTING].values)
+    found = np.where(in_place.any(axis=1)[:, None], in_place, same)
+    if (unclear := found.sum(axis=1) != 1).any():
+        raise ValueError(
+            f"each run goes on from the state of its own setting, but setting "
+            f"{labels[unclear.argmax()]} of this list is not one of the result's. Choose the "
+            "states with .isel(setting=...), in the order of the list"
+        )
+    return result.isel({SETTING: found.argmax(axis=1)}).assign_coords({SETTING: labels})
+
+
 def _from_result(
     result: xr.Dataset, axes: Mapping[str, np.ndarray], unit: str, findings: Findings
 ) -> Start:
-    record = record_of(result)
-    if AGE not in result or record.runs is None:
-        raise ValueError("this result holds no states to go on from; sweep it with keep_state=True")
-    names = [str(name) for name in result.data_vars if str(name).startswith(("state.", "state["))]
-    kept = result[[*names, AGE, "diverged"]]
+    record, kept = record_of(result), kept_states(result, findings.state)
+    names = state_names(kept)
     for name in map(str, result.diverged.dims):
         if name in axes and np.isin(axes[name], result[name]).all():
             kept = kept.sel({name: axes[name]})
@@ -85,6 +115,7 @@ def _from_result(
     shapes = {name: own.shape[len(sizes) :] for name, own in arrays.items()}
     every = Origin(origin.as_state(arrays, shapes, findings.state), spread(AGE), spread("diverged"))
 
+    assert record.runs is not None  # an exact result keeps no states
     runs, earlier = record.runs, np.unique(problem_numbers(record, kept))
     problems = [record.problems[number] for number in earlier]
     on = problems[0] if len(problems) == 1 else f"problems {_hash([p.digest for p in problems])}"

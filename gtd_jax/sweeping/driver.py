@@ -45,7 +45,7 @@ def _padded(part: range, length: int) -> np.ndarray:
 
 
 def _legs(study: Study, group: Group, plan: Plan) -> Iterator[tuple[Block, Leg]]:
-    layout, keys = plan.layout(group, study.keeps), study.keys
+    layout, keys = plan.layout(group, study.keeps), study.keys(group)
     schedule = group.schedule._replace(length=np.int32(group.schedule.length))
 
     @functools.lru_cache(maxsize=1)

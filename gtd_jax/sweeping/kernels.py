@@ -19,6 +19,7 @@ from gtd_jax.running.origin import Origin, named_arrays
 from gtd_jax.sweeping.continuing import AGE
 from gtd_jax.sweeping.study import Keeps
 from gtd_jax.tracing.flags import BRIEF
+from gtd_jax.tracing.programs import KEPT
 from gtd_jax.tracing.types import Tree, Words
 
 
@@ -65,7 +66,7 @@ class Wide:
 
     @property
     def _by_setting(self) -> Carry:
-        return prefix(stream=0 if self.job.closed_loop else None, rest=0)
+        return prefix(stream=0 if self.job.closed_loop or self.job.ages else None, rest=0)
 
     def begin(self, tile: Tile, block: Words) -> Carry:
         def one(problem: Problem, hyper: Numeric, block: Words, origin: Origin | None) -> Carry:
@@ -108,7 +109,7 @@ class Programs(NamedTuple):
     finish: Callable[..., Summary]
 
 
-@functools.lru_cache(maxsize=128)
+@functools.lru_cache(maxsize=KEPT)
 def programs(layout: Wide) -> Programs:
     """A layout's three functions, jitted."""
     advance = jax.jit(layout.advance, donate_argnums=1, compiler_options=layout.compiler_options)

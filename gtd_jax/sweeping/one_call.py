@@ -19,6 +19,7 @@ from gtd_jax.sweeping.settings import Grid, Seeds, read_seeds, read_settings
 from gtd_jax.sweeping.study import Study, stack
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import bytes_of, signature
+from gtd_jax.tracing.programs import jit_recent
 from gtd_jax.tracing.types import Words
 
 
@@ -58,7 +59,7 @@ def run_grid(
     return Run(summary.state, summary.curve, summary.diverged, summary.mean, summary.final)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@jit_recent(0, 1, 2, 3)
 def _grid(
     job: Job,
     length: int,

@@ -18,9 +18,8 @@ from gtd_jax.running.job import Job, Numeric, Schedule
 from gtd_jax.running.probing import Findings
 from gtd_jax.sweeping.kernels import Wide
 from gtd_jax.sweeping.study import Group, Keeps
-from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import bytes_of
-from gtd_jax.tracing.jaxprs import equations, shape_of
+from gtd_jax.tracing.jaxprs import equations, shape_of, working_bytes
 from gtd_jax.tracing.types import Array, Words
 
 Kind: TypeAlias = Literal["wide", "turns", "settings", "seeds"]
@@ -87,7 +86,7 @@ def cpu_tricks() -> bool:
     return wanted == "1"
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=32)
 def _one_step(job: Job, findings: Findings) -> Jaxpr:
     """The body of a run's loop."""
 
@@ -158,7 +157,7 @@ def plan(group: Group, workers: int, platform: str) -> Plan:
     in_kernel = kind != "wide"
 
     points = len(group.schedule.marks) if job.curves else 0
-    run_bytes = bytes_of(findings.state) + 4 * job.entries * (3 + points) + 16
+    run_bytes = bytes_of(findings.state) + working_bytes(step) + 4 * job.entries * (3 + points) + 16
     budget = _LANES_BYTES if in_kernel else _WIDE_BYTES if on_cpu else _ACCELERATOR_BYTES
     problems = max(1, _PROBLEM_BYTES // bytes_of(findings.problem))
     limits = (

@@ -18,7 +18,7 @@ from gtd_jax.problems.sampling import seed_keys
 from gtd_jax.running import fitting
 from gtd_jax.running.job import Job, Schedule
 from gtd_jax.running.options import Options
-from gtd_jax.running.origin import shapes_of
+from gtd_jax.running.origin import check_countable, shapes_of
 from gtd_jax.running.probing import Findings
 from gtd_jax.sweeping.continuing import Start, read_start
 from gtd_jax.sweeping.settings import Batch, Settings
@@ -92,12 +92,15 @@ class Study:
             return None
         self.check_one_shape("going on from a state")
         findings = self.groups[0].findings
-        return read_start(self.state, self.steps_done, self.axes, self.options.unit, findings)
+        arguments = self.steps_done, self.axes, self.settings, self.options.unit, findings
+        start = read_start(self.state, *arguments)
+        check_countable(int(start.origins.age.max()), self.options.steps)
+        return start
 
-    @property
-    def keys(self) -> np.ndarray:
-        """[seeds, 2]"""
-        return seed_keys(self.seeds, self.start.stage if self.start else 0)
+    def keys(self, group: Group) -> np.ndarray:
+        """[seeds, 2]. Each stage has new experience, but a seed keeps its resample of a log."""
+        later = self.start and not group.problems[0].resampled
+        return seed_keys(self.seeds, self.start.stage if self.start and later else 0)
 
     def check_one_shape(self, purpose: str) -> None:
         """Refuse runs whose states differ in shape."""

@@ -1,5 +1,6 @@
 """Reading jaxprs in a way that holds across JAX versions."""
 
+import collections
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
+from gtd_jax.tracing.dtypes import bytes_of
 from gtd_jax.tracing.types import Array, Tree
 
 T = TypeVar("T")
@@ -165,6 +167,56 @@ def dependent_outputs(
             )
             reached.update(v for i, v in enumerate(equation.outvars) if not outputs or outputs[i])
     return flags(jaxpr.outvars)
+
+
+def discretises(function: Callable[[Tree, Array], Array], weights: Tree, x: Array) -> bool:
+    """Whether `x` is compared with a number or cast to an integer before it meets any weight."""
+
+    def follow(closed: Jaxpr | ClosedJaxpr, sources: list[set[str]]) -> list[set[str]]:
+        jaxpr, _ = opened(closed)
+        known = dict(zip(jaxpr.invars, sources, strict=True))
+
+        def read(variables: Sequence[Var | Literal]) -> list[set[str]]:
+            return [set() if isinstance(v, Literal) else known.get(v, set()) for v in variables]
+
+        for equation in jaxpr.eqns:
+            inputs, inner = read(equation.invars), callee(equation)
+            if inner is not None:
+                known.update(zip(equation.outvars, follow(inner, inputs), strict=True))
+                continue
+            reached = set().union(*inputs)
+            # A test for NaN or infinity means the same on a standardised input.
+            literals = [var.val for var in equation.invars if isinstance(var, Literal)]
+            guards = equation.primitive.name in ("ne", "is_finite") or np.isinf(literals).any()
+            floats = [jnp.issubdtype(shape_of(v).dtype, jnp.floating) for v in equation.outvars]
+            if reached == {"input"} and not (all(floats) or guards):
+                reached = {"discretised"}
+            known.update(
+                dict.fromkeys(equation.outvars, set() if guards and not all(floats) else reached)
+            )
+        return read(jaxpr.outvars)
+
+    sources = [{"weights"}] * len(jax.tree.leaves(weights)) + [{"input"}]
+    return "discretised" in set().union(*follow(jax.make_jaxpr(function)(weights, x), sources))
+
+
+def working_bytes(closed: Jaxpr | ClosedJaxpr) -> int:
+    """The most memory that a jaxpr's results hold at one time, if none of them is fused away."""
+    jaxpr, _ = opened(closed)
+    last_use = {
+        var: number
+        for number, variables in enumerate([*(e.invars for e in jaxpr.eqns), jaxpr.outvars])
+        for var in variables
+        if not isinstance(var, Literal)
+    }
+    live, peak, freed = 0, 0, collections.Counter[int]()
+    for number, equation in enumerate(jaxpr.eqns):
+        peak = max([peak, *(live + working_bytes(j) for j in jaxprs_in_params(equation.params))])
+        for var in equation.outvars:
+            live += (size := bytes_of(shape_of(var)))
+            freed[last_use.get(var, number)] += size
+        peak, live = max(peak, live), live - freed[number]
+    return peak
 
 
 def last_factor(function: Callable[[Array], Array], x: Array) -> Array | None:

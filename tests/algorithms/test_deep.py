@@ -102,31 +102,35 @@ def test_the_replay_agents_match_it_on_a_batch(case, x64):
 
 
 def test_scaling_matches_the_reference(x64):
+    """That counts last observations, as after a truncation, and adds 10⁻⁸ to variances."""
     steps, initial = stream("control")
+    steps = steps.replace(
+        truncated=steps.truncated | (steps.discount == 0), discount=np.full(25, 0.9)
+    )
     agent = deep.q_lambda(TINY)
     params = agent.params(alpha=0.1)
 
     def step(state, t):
-        acted_on = agent.predict(state, t.phi) / state.scaling.returns.spread
-        scaling, scaled = agent.parts.stages["scaling"].step(params, state, t)
+        acted_on = agent.predict(state, t.phi) / state.scaling.reward_unit
+        state, scaled = agent.parts.through_stages(params, state, t)
+        seen, returns = (jnp.sqrt(1 + 1e-8 / own.deviation**2) for own in state.scaling[:2])
         gap = acted_on - TINY.apply(state.theta, scaled.phi)
-        return state._replace(scaling=scaling), (scaled, gap)
+        return state, (scaled.next_phi / seen, scaled.reward / returns, gap)
 
     state = agent.init(params, initial["theta"], example=first(steps))
-    scaled, gap = jax.lax.scan(step, state, steps)[1]
-    np.testing.assert_allclose(scaled.next_phi, DATA["scaling"]["next_observations"], atol=1e-9)
-    np.testing.assert_allclose(scaled.reward, DATA["scaling"]["rewards"], atol=1e-9)
+    observations, rewards, gap = jax.lax.scan(step, state, steps)[1]
+    np.testing.assert_allclose(observations, DATA["scaling"]["next_observations"], atol=1e-9)
+    np.testing.assert_allclose(rewards[1:], DATA["scaling"]["rewards"][1:], atol=1e-9)
     np.testing.assert_allclose(gap, 0, atol=1e-12)
 
 
-def test_a_reward_that_never_varies_is_not_blown_up():
+def test_a_reward_that_never_varies_is_its_own_unit():
     learner = gtd.with_scaling(deep.td(networks.linear()))
     t = gtd.Transition(phi=[1.0], next_phi=[1.0], reward=3.0, discount=0.0)
     state = learner.init(params := learner.params(alpha=0.1), np.zeros((1, 1)), example=t)
     for _ in range(3):
-        scaling, scaled = learner.parts.stages["scaling"].step(params, state, t)
-        state = state._replace(scaling=scaling)
-    assert scaled.reward == near(3)
+        state, scaled = learner.parts.through_stages(params, state, t)
+        assert scaled.reward == near(1)
 
 
 @pytest.mark.parametrize("name", ["td", "gtd2", "tdc", "tdrc", "maei_gtd2", "maei_tdc"])

@@ -88,3 +88,12 @@ def test_members_must_share_their_stream():
     other = gtd.problems.from_arrays(**mdp_arrays(behaviour=np.full((4, 2), 0.5)))
     with pytest.raises(ValueError, match="behaviour"):
         gtd.problems.many_predictions([members()[0], other])
+
+
+@pytest.mark.parametrize("predictions", [2, 3])
+def test_predict_gives_a_value_for_each_prediction(predictions):
+    many, weights = gtd.horde(gtd.td), np.arange(2.0 * predictions).reshape(-1, 2)
+    state = many.init(gtd.td.params(alpha=0.1), weights)
+    sparse = gtd.Sparse(np.array([1]), np.array([2.0]), 2)
+    for features in ([0, 2], sparse):
+        np.testing.assert_array_equal(many.predict(state, features), 2 * weights[:, 1])

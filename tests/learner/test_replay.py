@@ -123,3 +123,14 @@ def test_the_buffer_is_not_copied_at_each_step():
 def test_bad_sizes_and_traces_are_refused(hyper, cause):
     with pytest.raises(ValueError, match=cause):
         sweep(gtd.with_replay(gtd.td), walk(), {"alpha": 0.1, **hyper}, seeds=1, steps=5)
+
+
+def test_storing_a_field_is_not_reading_it():
+    naive = gtd.from_parts("naive", theta=lambda p, s, t, e: gtd.td_error(s.theta, t) * t.phi)
+    with pytest.raises(ValueError, match="off-policy"):
+        run(gtd.with_replay(naive), {"alpha": 0.1}, problems.random_walk(), steps=1)
+    plain, replayed = (
+        run(gtd.agent(rule), {"alpha": 0.5}, walk(), steps=60).state.theta
+        for rule in (gtd.td, gtd.with_replay(gtd.td, buffer_size=1, batch_size=1))
+    )
+    np.testing.assert_allclose(replayed, plain, atol=1e-6)  # so it acts after each update too

@@ -129,3 +129,33 @@ def normalised(params, state, t, e):
 def test_a_rule_that_means_nothing_with_a_network_is_refused_by_name(rule, secondary, cause):
     with pytest.raises(ValueError, match=f"{rule.name}.*{cause}"):
         gtd.with_network(rule, NET, secondary)
+
+
+def clipped(params, state, t, e):
+    return (gtd.td_error(state.theta, t) * e.vector).clip(-1e4, 1e4)
+
+
+def shortened(params, state, t, e):
+    return gtd.td_error(state.theta, t) * e.vector / jnp.maximum(1, t.phi @ t.phi / 1e4)
+
+
+@pytest.mark.parametrize("direction", [clipped, shortened])
+def test_a_rule_that_differs_only_for_large_numbers_is_refused(direction):
+    with pytest.raises(ValueError, match="more with features"):
+        gtd.with_network(gtd.from_parts("large", theta=direction), NET)
+
+
+def test_a_flag_that_makes_it_another_rule_is_refused_once_it_is_set():
+    def direction(params, state, t, e):
+        return gtd.td_error(state.theta, t) * e.vector / (t.phi @ t.phi if params.unit else 1)
+
+    learner = gtd.with_network(gtd.from_parts("flag", theta=direction, hyper={"unit": False}), NET)
+    weights = NET.init(KEY, np.ones(3), 1)
+    learner.init(learner.params(alpha=0.1), weights)
+    with pytest.raises(ValueError, match="more with features"):
+        learner.init(learner.params(alpha=0.1, unit=True), weights)
+
+
+def test_an_agent_is_told_to_give_its_learner_the_network():
+    with pytest.raises(ValueError, match="it is an agent"):
+        gtd.with_network(gtd.agent(gtd.with_replay(gtd.td)), NET)

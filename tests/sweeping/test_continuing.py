@@ -1,12 +1,15 @@
 """Going on from a state, and metrics that see it."""
 
+import functools
+
+import chex
 import jax
 import numpy as np
 import pytest
 import xarray as xr
 
 import gtd_jax as gtd
-from tests.helpers import run, sweep
+from tests.helpers import one_state, run, sweep
 
 BEFORE, AFTER = (gtd.problems.random_walk("inverted", target=own) for own in (0.8, 0.2))
 SETTING, HYPER = {"alpha": 0.05, "lam": 0.5}, {"alpha": [0.05, 0.1], "lam": 0.5}
@@ -151,3 +154,64 @@ def test_a_state_that_does_not_fit_is_refused(changes, words, first):
     arguments = {"algorithm": gtd.tdc, "problem_or_grid": AFTER, "hyper": HYPER, **SIZES}
     with pytest.raises(ValueError, match=words):
         sweep(**arguments | changes(first))
+
+
+def test_stages_do_not_raise_the_limit_of_divergence_but_a_larger_task_does():
+    options = {"seeds": 1, "steps": 8, "keep_state": True, "metrics": "value", "curve_points": 0}
+    doubling = one_state(0.0, 0.0, initial_weights=[1.0])  # α = 3 multiplies θ by −2
+    stages = [None]
+    for _ in range(3):
+        stages.append(sweep(gtd.td, doubling, {"alpha": 3}, state=stages[-1], **options))
+    assert [stage.diverged.item() for stage in stages[1:]] == [False, False, True]
+    large = sweep(gtd.td, one_state(1e9, 0.0), {"alpha": 0.5}, **options)
+    assert not sweep(gtd.td, doubling, {"alpha": 0.5}, state=large, **options).diverged
+
+
+def test_stages_on_a_log_go_through_one_resample_as_one_run_does():
+    ends = np.ones(50, bool)
+    columns = {"observations": 0 * ends, "next_observations": 0 * ends, "actions": 0 * ends}
+    log = gtd.problems.from_log(
+        **columns, rewards=np.arange(50.0), terminated=ends, features=np.eye(1), discount=1
+    )
+    call = functools.partial(sweep, gtd.td, log, {"alpha": [0.1, 0.2]}, seeds=3, keep_state=True)
+    np.testing.assert_allclose(
+        call(steps=25, state=call(steps=25)).value_final, call(steps=50).value_final, rtol=1e-6
+    )
+
+
+def test_listed_settings_find_their_states_by_their_values():
+    listed = [{"alpha": alpha, "lam": 0.5} for alpha in (0.01, 0.05, 0.1)]
+    first = sweep(gtd.tdc, BEFORE, listed, keep_state=True, **SIZES)
+    later = sweep(gtd.tdc, AFTER, listed[:0:-1], keep_state=True, state=first, **SIZES)
+    np.testing.assert_array_equal(later.weights.isel(step=0), first.weights_final[[2, 1]])
+    with pytest.raises(ValueError, match="setting 1 of this list is not one of the result's"):
+        sweep(gtd.tdc, AFTER, [listed[2], {"alpha": 0.3, "lam": 0.5}], state=first, **SIZES)
+
+
+def test_a_run_goes_on_from_one_cell_of_a_sweep(first, single):
+    options = {"steps": 50, "metrics": METRICS}
+    expected = run(gtd.tdc, SETTING, AFTER, 7, state=single.state, steps_done=50, **options)
+    found = run(gtd.tdc, SETTING, AFTER, 7, state=first.sel(alpha=0.05, seed=2), **options)
+    chex.assert_trees_all_close(found.final, expected.final, atol=1e-5)
+    with pytest.raises(ValueError, match="a state for each seed"):
+        run(gtd.tdc, SETTING, AFTER, state=first.sel(alpha=0.05), **options)
+
+
+def test_an_agent_forgets_what_its_learner_declares_as_memory():
+    def count(params, state, t):
+        return state._replace(w=state.w + 1)
+
+    def init(params, theta):
+        return gtd.State(theta, 0.0)
+
+    agent = gtd.agent(gtd.Algorithm("count", gtd.hyperparameters(), init, count, memory=("w",)))
+    walk, state = gtd.problems.random_walk_with_actions(), gtd.State(np.zeros(10), 40.0)
+    assert run(agent, {}, walk, steps=2, state=state).state.w == 2
+
+
+def test_more_steps_than_can_be_counted_are_refused(single):
+    options = {"state": single.state, "steps_done": 2**31 - 20, "steps": 50}
+    with pytest.raises(ValueError, match="steps that can be counted"):
+        run(gtd.tdc, SETTING, AFTER, **options)
+    with pytest.raises(ValueError, match="steps that can be counted"):
+        sweep(gtd.tdc, AFTER, SETTING, seeds=1, **options)

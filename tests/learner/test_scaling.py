@@ -1,0 +1,97 @@
+"""Scaling, alone and with a buffer."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gtd_jax as gtd
+from gtd_jax import deep, networks
+from tests.helpers import one_state, random_stream, rows, run
+
+KEY = jax.random.key(0)
+TD = deep.td(networks.linear())
+
+
+def trained(learner, stream, alpha=0.05):
+    params, theta = learner.params(alpha=alpha), np.zeros((stream.phi.shape[1], 1))
+    state = learner.init(params, theta, key=KEY, example=rows(stream)[0])
+    return jax.lax.scan(lambda s, t: (learner.update(params, s, t), None), state, stream)[0]
+
+
+@pytest.mark.parametrize("unit", [2.0**-30, 2.0**30])
+def test_other_units_give_the_same_weights(unit):
+    learner, stream = gtd.with_scaling(TD), random_stream().replace(next_phi_sampled=None)
+    converted = stream.replace(
+        phi=stream.phi / unit, next_phi=stream.next_phi / unit, reward=stream.reward * unit
+    )
+    usual, other = trained(learner, stream), trained(learner, converted)
+    np.testing.assert_array_equal(other.theta, usual.theta)
+    expected = unit * learner.predict(usual, stream.phi[0])
+    np.testing.assert_array_equal(learner.predict(other, converted.phi[0]), expected)
+
+
+def test_what_stands_after_a_termination_is_not_counted():
+    learner, stream = gtd.with_scaling(gtd.with_replay(TD, 8, 4)), random_stream()
+    filled = stream.replace(next_phi=np.where(stream.discount[:, None] == 0, 1e30, stream.next_phi))
+    chex.assert_trees_all_equal(trained(learner, filled), trained(learner, stream))
+
+
+def test_a_buffer_holds_raw_rows_and_the_rule_sees_them_in_the_present_units():
+    learner, stream = gtd.with_scaling(gtd.with_replay(TD, 64, 1)), random_stream()
+    stream = stream.replace(reward=np.append(np.ones(39), 500))
+    state = trained(learner, stream)
+    np.testing.assert_allclose(state.replay.rows.transitions.phi[:40], stream.phi, rtol=1e-6)
+    params = learner.params(alpha=0)
+    state, batch = learner.parts.through_stages(params, state, rows(stream)[0])
+    assert state.scaling.reward_unit > 50
+    np.testing.assert_allclose(batch.reward * state.scaling.reward_unit, 1, rtol=1e-6)
+
+
+def test_pixels_stay_bytes_in_a_buffer_and_floats_are_not_rounded_to_them():
+    learner, pixels = gtd.with_replay(TD, 4, 2), np.uint8([3, 200])
+    t = gtd.Transition(phi=pixels, next_phi=pixels[::-1], reward=1, discount=0)
+    params = learner.params(alpha=1e-3)
+    state = learner.update(params, learner.init(params, np.zeros((2, 1)), key=KEY, example=t), t)
+    assert state.replay.rows.transitions.phi.dtype == np.uint8
+    np.testing.assert_allclose(state.theta[:, 0], [0.003, 0.2], rtol=1e-6)
+    with pytest.raises(ValueError, match="made for uint8"):
+        learner.update(params, state, t.replace(phi=pixels / 2))
+
+
+def test_a_run_that_goes_on_begins_a_new_discounted_sum():
+    learner, options = gtd.with_scaling(TD), {"metrics": [], "curve_points": 0}
+    first = run(learner, {"alpha": 0.01}, one_state(1.0), steps=30, **options).state
+    later = run(learner, {"alpha": 0.01}, one_state(2.0), steps=1, state=first, **options).state
+    assert (first.scaling.discounted > 9, later.scaling.discounted) == (True, 2)
+    assert later.scaling.returns.count == 31
+
+
+def test_predict_takes_one_observation_in_any_spelling():
+    learner, stream = gtd.with_scaling(TD), random_stream()
+    state, x = trained(learner, stream), np.float32(stream.phi[0])
+    assert learner.predict(state, x.tolist()) == learner.predict(state, x)
+    for wrong in (x[:1], np.stack([x, x])):
+        with pytest.raises(ValueError, match=r"must have shape \(4,\)"):
+            learner.predict(state, wrong)
+
+
+@pytest.mark.parametrize(
+    "apply",
+    [
+        lambda table, x: table[x],
+        lambda table, x: table[x.astype(int)],
+        lambda table, x: (jnp.arange(3) == x[0]) @ table[:, None],
+        lambda table, x: jnp.where(x > 0, table[:1], -jnp.inf),
+    ],
+)
+def test_an_input_that_is_an_index_or_a_flag_is_not_standardised(apply):
+    learner = deep.td(gtd.Network(lambda *_: jnp.zeros(3), apply))
+    t = gtd.Transition(phi=[2], next_phi=[1], reward=1.0, discount=0.0)
+    params = learner.params(alpha=0.5)
+    with pytest.raises(ValueError, match="scale_observations=False"):
+        gtd.with_scaling(learner).init(params, jnp.zeros(3), example=t)
+    raw = gtd.with_scaling(learner, observations=False)
+    state = raw.update(params, raw.init(params, jnp.zeros(3), example=t), t)
+    assert raw.predict(state, [2]) == 0.5

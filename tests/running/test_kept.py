@@ -1,0 +1,42 @@
+"""States that release 0.2.0 kept go on today."""
+
+import numpy as np
+import pytest
+
+import gtd_jax as gtd
+from tests.helpers import DATA, run
+from tests.running.format_2_sources import OPTIONS, SWEEPS
+
+ROWS = "state.replay.rows.transitions."
+
+
+@pytest.fixture(scope="module")
+def old():
+    return gtd.load(DATA / "format_2_states.nc")
+
+
+@pytest.mark.parametrize("name", SWEEPS)
+def test_each_goes_on_from_where_it_ended(name, old):
+    learner, problem, hyper = SWEEPS[name]
+    still = hyper if name == "scaled_replay" else hyper | {"alpha": 0}
+    later = gtd.sweep(learner, problem, still, steps=2, state=old[name], **OPTIONS)
+    assert (later.steps_done == 402).all()
+    for array in (own for own in later if own.startswith("state.theta")):
+        np.testing.assert_allclose(later[array], old[name][array], atol=0.05 * (still is hyper))
+
+
+def test_a_buffer_of_scaled_rows_is_given_back_its_units(old):
+    learner, problem, _ = SWEEPS["scaled_replay"]
+    cell = old["scaled_replay"].sel(alpha=0.01, seed=1)
+    rows = run(learner, {"alpha": 0}, problem, steps=1, state=cell).state.replay.rows.transitions
+    assert abs(cell[ROWS + "phi"]).max() > 1.5  # the features themselves are 0 or ½
+    np.testing.assert_allclose(abs(rows.phi - 0.25), 0.25, atol=0.03)
+    np.testing.assert_allclose(abs(rows.reward[rows.reward != 0]), 1, atol=0.1)
+
+
+def test_a_stored_dqn_keeps_the_target_period_that_it_ran_with(old):
+    agent, problem, _ = SWEEPS["dqn"]
+    assert agent.params(alpha=1).target_period > 1
+    again = gtd.rerun(old["dqn"], agent, problem, keep_state=True, progress=False)
+    assert (again["state.target.age"] == 0).all()
+    assert '"target_period": 1.0' in again.attrs["fixed"]

@@ -1,0 +1,205 @@
+"""What must hold for every composition of a rule with the combinators, on every kind of problem.
+
+`python -m tests.test_compositions FIRST LAST` tries the compositions with those seeds.
+"""
+
+import dataclasses
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import xarray as xr
+from jax.flatten_util import ravel_pytree
+
+import gtd_jax as gtd
+from gtd_jax import deep, problems
+from tests.helpers import mdp_arrays, run, sweep
+
+STEPS, SEED = 25, 3
+NETWORK = gtd.networks.mlp([3], activation=jnp.tanh, layer_norm=False)
+NAIVE = gtd.from_parts("naive", theta=lambda p, state, t, e: gtd.td_error(state.theta, t) * t.phi)
+RULES = [
+    gtd.td,
+    gtd.tdrc,
+    gtd.gq_plus,
+    gtd.gtd2,
+    gtd.etd,
+    gtd.hybrid_gq,
+    gtd.sarsa,
+    gtd.tdgq,
+    NAIVE,
+]
+DEEP_RULES = [deep.td, deep.tdrc, deep.maei_tdc]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """Four places, the last of which ends the episode and shows `filler`."""
+
+    unit: float
+    pay: float
+    filler: float
+    num_actions = 2
+
+    def seen(self, place):
+        return jnp.where(place == 3, self.filler, self.unit * jnp.cos(place + jnp.arange(3.0)))
+
+    def reset(self, key):
+        place = jax.random.randint(key, (), 0, 2)
+        return place, self.seen(place)
+
+    def step(self, key, place, action):
+        place = jnp.maximum(place + 2 * action - 1, 0)
+        return place, self.seen(place), self.pay * (place - 1.5), place == 3, False
+
+
+@dataclasses.dataclass(frozen=True)
+class Composition:
+    rule: gtd.Algorithm
+    wrappers: tuple
+    traced: bool
+    acts: bool
+    kind: str
+    by_action: bool
+
+    @classmethod
+    def drawn(cls, seed):
+        random = np.random.RandomState(seed)
+        acts, has_network, has_replay = random.uniform(size=3) < (0.3, 0.6, 0.35)
+        rule, wrappers = RULES[random.randint(len(RULES))], []
+        if has_network and random.uniform() < 0.5:
+            rule = DEEP_RULES[random.randint(len(DEEP_RULES))](NETWORK)
+        elif has_network:
+            wrappers += [lambda inner: gtd.with_network(inner, NETWORK)]
+        wrappers += [lambda inner: gtd.with_replay(inner, 7, 3)] * int(has_replay)
+        wrappers += [lambda inner: gtd.with_optimizer(inner, optax.adam)] * random.randint(2)
+        wrappers = [wrappers[i] for i in random.permutation(len(wrappers))]
+        wrappers += [gtd.with_scaling] * int(has_network and random.uniform() < 0.7)
+        kinds = ["finite", "environment"] + ["log"] * (not acts)
+        kind = random.choice(kinds + ["horde"] * (not (acts or has_network or has_replay)))
+        by_action = rule.values == "action" or (rule.values == "both" and random.uniform() < 0.4)
+        traced = not has_replay and "lam" in rule.hyper and random.uniform() < 0.5
+        return cls(
+            rule, tuple(wrappers), traced, acts, kind, by_action or (acts and not has_network)
+        )
+
+    def algorithm(self, wrapped=True):
+        made = self.rule
+        for wrap in self.wrappers if wrapped else ():
+            made = wrap(made)
+        return gtd.agent(made) if self.acts else made
+
+    @property
+    def hyper(self):
+        return {"alpha": 0.01} | ({"lam": 0.5} if self.traced else {})
+
+    def problem(self, unit=1.0, pay=1.0, filler=0.0):
+        if self.kind in ("finite", "horde"):
+            arrays = mdp_arrays(action_values=self.by_action, terminal=np.arange(4) == 3)
+            arrays |= {"start": 0, "time_limit": 6, "rewards": pay * arrays["rewards"]}
+            arrays["features"] = unit * arrays["features"]
+            arrays["features"][3] = filler
+            members = [problems.from_arrays(**arrays | {"discount": own}) for own in (0.8, 0.5)]
+            return problems.many_predictions(members) if self.kind == "horde" else members[0]
+        features = gtd.features.per_action(lambda x: x, 2) if self.by_action else None
+        shared = {"discount": 0.9, "features": features, "target": lambda x: jnp.array([0.3, 0.7])}
+        ring = Ring(unit, pay, filler)
+        if self.kind == "environment":
+            few = {"samples": 100, "rollouts_per_state": 1, "horizon": 5}
+            return problems.from_environment(ring, time_limit=6, **shared, **few)
+        places, actions = np.tile([0, 1, 0, 1, 2], 9), np.tile([1, 0, 1, 1, 1], 9)
+        after = places + 2 * actions - 1
+        return problems.from_log(
+            observations=jax.vmap(ring.seen)(places),
+            next_observations=jax.vmap(ring.seen)(after),
+            actions=actions,
+            rewards=pay * (after - 1.5) * np.linspace(1, 2, len(after)),
+            terminated=after == 3,
+            behaviour_prob=0.5,
+            **shared,
+        )
+
+
+def final_weights(algorithm, hyper, problem):
+    done = run(algorithm, hyper, problem, SEED, steps=STEPS, metrics=[], curve_points=0)
+    assert not done.diverged
+    return ravel_pytree(done.state.theta)[0]
+
+
+def refusal(make, hyper, problem):
+    try:
+        jax.eval_shape(lambda: run(make(), hyper, problem, steps=1, metrics=[]))
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def check_plain_loop(algorithm, hyper, problem, expected):
+    """From the state of a run that has learned nothing, since a seed draws a network's weights."""
+    key, params = jax.random.key(SEED), algorithm.params(**hyper)
+    seen = problem.as_networks_see(algorithm.values == "action") if algorithm.network else problem
+    stream = gtd.experience(seen, key, steps=STEPS)[0]
+    learner = gtd.horde(algorithm) if problem.predictions else algorithm
+    if algorithm.seeded:
+        theta = run(algorithm, hyper | {"alpha": 0}, problem, SEED, steps=1, metrics=[]).state.theta
+        state = learner.init(params, theta, key=key, example=jax.tree.map(lambda x: x[0], stream))
+        expected = run(algorithm, hyper, problem, SEED, steps=STEPS, metrics=[], state=state)
+        expected = ravel_pytree(expected.state.theta)[0]
+    else:
+        state = learner.init(params, problem.initial_weights)
+    state = jax.lax.scan(lambda s, t: (learner.update(params, s, t), None), state, stream)[0]
+    np.testing.assert_allclose(ravel_pytree(state.theta)[0], expected, atol=1e-9)
+
+
+def check_storage(result):
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(2):
+            gtd.save(loaded := result, path := Path(folder, "result.nc"))
+            result = gtd.load(path)
+            xr.testing.assert_identical(result, loaded)
+
+
+def check(seed):
+    """Returns what happened, in a word."""
+    drawn = Composition.drawn(seed)
+    hyper, problem = drawn.hyper, drawn.problem()
+    if cause := refusal(drawn.algorithm, hyper, problem):
+        assert drawn.rule.name in cause or "Transition." in cause, cause
+        return "refused"
+    # A network is the one wrapper that gives a rule more to work with: action values from states.
+    if drawn.by_action or not drawn.acts:
+        assert not refusal(lambda: drawn.algorithm(wrapped=False), hyper, problem)
+
+    algorithm = drawn.algorithm()
+    expected = final_weights(algorithm, hyper, problem)
+    grid = hyper | {"alpha": [0.02, hyper["alpha"]]}
+    kept = {"metrics": [], "weights": True, "keep_state": True}
+    result = sweep(algorithm, problem, grid, seeds=[0, SEED], steps=STEPS, **kept)
+    np.testing.assert_allclose(result.theta[1, 1].values.ravel(), expected, atol=1e-9)
+    check_storage(result)
+    if not drawn.acts:
+        check_plain_loop(algorithm, hyper, problem, expected)
+    filled = final_weights(algorithm, hyper, drawn.problem(filler=-999.0))
+    np.testing.assert_allclose(filled, expected, atol=1e-9)
+    if gtd.with_scaling in drawn.wrappers:
+        unit = 1.0 if drawn.by_action else 2.0**-20  # features per action are not scaled
+        converted = final_weights(algorithm, hyper, drawn.problem(unit=unit, pay=2.0**20))
+        np.testing.assert_allclose(converted, expected, atol=1e-9)
+    return "holds"
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_composition_holds_or_is_refused_by_name(seed, x64):
+    assert check(seed) in ("holds", "refused")
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    for number in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
+        print(number, check(number), flush=True)
+        jax.clear_caches()

@@ -87,8 +87,12 @@ def _squared(problem: Problem, metric: str, theta: Tree, network: Network | None
     check_is_network(network)
     if problem.predictions:
         raise ValueError(f"a network's {metric} needs a problem with one prediction")
-    x = jnp.zeros(problem.input_shape or problem.initial_weights.shape)
-    by_action = jax.eval_shape(lambda: network.values(theta, x)).size > 1
+    seen, key = dataclasses.replace(problem, for_networks=True), jax.random.key(0)
+
+    def first_values() -> Array:
+        return network.values(theta, seen.step(key, seen.reset(key)).transition.phi)
+
+    by_action = jax.eval_shape(first_values).size > 1
     return problem.as_networks_see(by_action).network_error(metric, network.values, theta)
 
 

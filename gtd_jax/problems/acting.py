@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
-from gtd_jax.problems.problem import Problem, Step, finite_at_the_end, pytree
+from gtd_jax.problems.problem import Problem, Step, pytree
 from gtd_jax.problems.sampling import draw_from, pick
 from gtd_jax.tracing.types import Array, Flag, Tree, Words
 
@@ -103,8 +103,6 @@ class Interactive(Problem):
         # The policy may have moved away from an action that it committed to a step ago.
         ratio = jnp.where(mu > 0, pi / jnp.where(mu > 0, mu, 1), 1)
         next_phi, next_action = self.features_at(outcome.place), jnp.int32(UNDECIDED)
-        if not self.vetted:
-            next_phi = finite_at_the_end(next_phi, outcome.terminated)
         fields: dict[str, Any]
         if self.values == "state":
             fields = {"phi": self.as_input(phi), "next_phi": self.as_input(next_phi), "rho": ratio}

@@ -9,8 +9,9 @@ import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.errors.quadratic import from_matrix
-from gtd_jax.learner.sparse import Features, Sparse, as_array, as_features
+from gtd_jax.learner.sparse import Features, Sparse, as_features
 from gtd_jax.tracing.closures import detached
+from gtd_jax.tracing.dtypes import is_float
 from gtd_jax.tracing.types import Array, Numbers, Tree
 
 
@@ -29,27 +30,35 @@ FeatureFunction: TypeAlias = Callable[[Any], Numbers | Sparse]
 PolicyFunction: TypeAlias = Callable[[Any], Numbers]
 
 
-def observed(observation: Tree) -> Array:
+def observed(observation: Tree, dtype: type[float] | None = float) -> Array:
     """The features where none are given. The arrays of a dict or a tuple are joined."""
-    parts = [jnp.atleast_1d(jnp.asarray(leaf, float)) for leaf in jax.tree.leaves(observation)]
+    parts = [jnp.atleast_1d(jnp.asarray(leaf, dtype)) for leaf in jax.tree.leaves(observation)]
     return parts[0] if len(parts) == 1 else jnp.concatenate([part.ravel() for part in parts])
 
 
-def _is_image(function: FeatureFunction, features: Features) -> bool:
-    """Whether the result of a feature function is one input with several axes, and no [A, n]."""
-    return not isinstance(features, Sparse) and features.ndim > (1 if function is observed else 2)
+def as_network_input(features: Numbers | Sparse) -> Features:
+    """Like `as_features`, but integers and flags keep their dtype, so a buffer stores them raw."""
+    if isinstance(features, Sparse) or is_float(array := jnp.asarray(features)):
+        return as_features(features)
+    return array
 
 
-def flattened(function: FeatureFunction, observation: Tree) -> Features:
-    """The features of an observation, [n] or [A, n]."""
-    features = detached(lambda: as_features(function(observation)))
-    return as_array(features).ravel() if _is_image(function, features) else features
+def features_from(function: FeatureFunction, observation: Tree, for_networks: bool) -> Features:
+    """What a feature function gives, in the dtype that the kind of learner takes."""
+    if for_networks and function is observed:
+        return as_network_input(observed(observation, dtype=None))
+    convert = as_network_input if for_networks else as_features
+    return detached(lambda: convert(function(observation)))
 
 
-def input_shape(function: FeatureFunction, observation: Tree) -> tuple[int, ...] | None:
-    """The shape that `flattened` takes away, if any."""
-    features = jax.eval_shape(lambda own: as_features(function(own)), observation)
-    return features.shape if _is_image(function, features) else None
+def image_shape(
+    function: FeatureFunction, features: Features, actions: int
+) -> tuple[int, ...] | None:
+    """The shape of what a function gave, if that is one input with several axes, and no [A, n]."""
+    if isinstance(features, Sparse) or features.ndim < 2:
+        return None
+    by_action = function is not observed and features.shape[:-1] == (actions,)
+    return None if by_action else features.shape
 
 
 def feature_table(features: FeatureTable, *leading: tuple[int, ...]) -> Features:

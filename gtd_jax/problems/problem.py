@@ -17,7 +17,6 @@ from gtd_jax.problems.recipe import Recipe, amended
 from gtd_jax.problems.sampling import key_words, noise
 from gtd_jax.results.record import ProblemRecord
 from gtd_jax.tracing import flags
-from gtd_jax.tracing.dtypes import is_float
 from gtd_jax.tracing.fingerprints import digest
 from gtd_jax.tracing.types import Array, Flag, Key, Tree, Weights, Words
 
@@ -49,13 +48,6 @@ class Step(NamedTuple):
     state: Any
     transition: Transition
     episode_end: Flag
-
-
-def finite_at_the_end(features: T, terminated: Array) -> T:
-    """The observation that ends an episode need not have features, but 0 · NaN would be NaN."""
-    return jax.tree.map(
-        lambda x: jnp.where(terminated & ~jnp.isfinite(x), 0, x) if is_float(x) else x, features
-    )
 
 
 @pytree

@@ -3,7 +3,7 @@
 import difflib
 import re
 import reprlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -54,10 +54,13 @@ def known_columns(table: Any, given: Collection[str]) -> dict[str, Tree]:
     return found
 
 
-def read(name: str, cells: Any) -> Column:
-    """A column as numbers. Integers stay integers, floats stay floats, and empty cells are 0."""
+def read(name: str, cells: Any, excused: Container[int] = ()) -> Column:
+    """A column as numbers. Integers keep their dtype, floats stay floats, and empty cells are 0.
+
+    In the `excused` rows, a cell that cannot be read counts as empty.
+    """
     if isinstance(cells, Mapping):
-        parts = {key: read(f"{name}[{key!r}]", own) for key, own in cells.items()}
+        parts = {key: read(f"{name}[{key!r}]", part, excused) for key, part in cells.items()}
         if len(lengths := {len(part.blank) for part in parts.values()}) != 1:
             raise ValueError(f"the arrays in {name} must have one length, but have {lengths}")
         blank = np.all([part.blank for part in parts.values()], axis=0)
@@ -71,21 +74,24 @@ def read(name: str, cells: Any) -> Column:
         array = np.fromiter(cells, object)
     if array.dtype.kind in "biuf":
         blank = np.isnan(array).all(axis=tuple(range(1, array.ndim)))
-        array = array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
+        array = array.astype(np.float64 if array.dtype.kind == "f" else array.dtype)
         array[blank] = 0
         return Column(array, blank)
     if template := next((cell for cell in array if isinstance(cell, Mapping)), None):
         rows = [cell if isinstance(cell, Mapping) else {} for cell in array]
-        return read(name, {key: [row.get(key) for row in rows] for key in template})
-    return _stacked(name, [_cell(name, row, cell) for row, cell in enumerate(array.tolist())])
+        return read(name, {key: [row.get(key) for row in rows] for key in template}, excused)
+    rows = enumerate(array.tolist())
+    return _stacked(name, [_cell(name, row, cell, row in excused) for row, cell in rows], excused)
 
 
-def _cell(name: str, row: int, cell: object) -> np.ndarray | None:
+def _cell(name: str, row: int, cell: object, excused: bool) -> np.ndarray | None:
     try:
         number = np.asarray(_parsed(cell))
         if number.dtype.kind == "O":  # some of it is empty
             number = number.astype(float)
     except (TypeError, ValueError):
+        if excused:
+            return None
         raise ValueError(
             f"{name} must be numbers, but row {row} holds {reprlib.repr(cell)}"
         ) from None
@@ -109,11 +115,14 @@ def _parsed(cell: Any) -> Tree:
     return cell
 
 
-def _stacked(name: str, cells: list[np.ndarray | None]) -> Column:
-    zero = np.zeros_like(next((cell for cell in cells if cell is not None), 0))
-    for row, cell in enumerate(cells):
-        if cell is not None and cell.shape != zero.shape:
-            raise ValueError(f"{name} has shape {cell.shape} in row {row}, after {zero.shape}")
+def _stacked(name: str, cells: list[np.ndarray | None], excused: Container[int]) -> Column:
+    filled = {row: cell for row, cell in enumerate(cells) if cell is not None}
+    zero = np.zeros_like(filled[min(filled, key=excused.__contains__)] if filled else 0)
+    for row, cell in filled.items():
+        if cell.shape != zero.shape:
+            if row not in excused:
+                raise ValueError(f"{name} has shape {cell.shape} in row {row}, after {zero.shape}")
+            cells[row] = None
     values = np.array([zero if cell is None else cell for cell in cells])
     return Column(read(name, values).values, np.array([cell is None for cell in cells]))
 

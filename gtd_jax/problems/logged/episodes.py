@@ -15,11 +15,22 @@ from gtd_jax.tracing.types import Tree
 
 @dataclasses.dataclass(frozen=True)
 class Log:
-    """Checked rows, each with the number that it had before empty ones were left out."""
+    """Checked rows.
+
+    Attributes:
+        rows: Once `read_log` is done, a terminated row's next observation is its own observation.
+        numbers: Those that the rows had before any were left out.
+        starts: Observations that stand in for the episodes' first ones, or None.
+        dtype: The one that whole observations were logged in. They are held as int32, in which the
+            caller's functions do not wrap around.
+        fillers: What the terminated rows were logged with as their next observations.
+    """
 
     rows: Rows
     numbers: np.ndarray
     starts: Tree = None
+    dtype: np.dtype | None = None
+    fillers: Tree = None
 
     @property
     def ends(self) -> np.ndarray:
@@ -33,7 +44,8 @@ class Log:
         return dataclasses.replace(self, rows=self.rows._replace(**changes))
 
     def only(self, kept: np.ndarray) -> "Log":
-        return Log(jax.tree.map(lambda x: x[kept], self.rows), self.numbers[kept], self.starts)
+        rows = jax.tree.map(lambda column: column[kept], self.rows)
+        return dataclasses.replace(self, rows=rows, numbers=self.numbers[kept])
 
     def observed_as(self, convert: Callable[[np.ndarray], np.ndarray]) -> "Log":
         """With every array of observations converted."""
@@ -46,20 +58,29 @@ class Log:
 
 def whole_as_integers(array: np.ndarray) -> np.ndarray:
     """int32 if that loses nothing, and else float64."""
-    whole = not (array % 1).any() and np.abs(array).max(initial=0) < 2**31
-    return array.astype(np.int32 if whole else np.float64)
+    return array.astype(np.int32 if _holds(np.dtype(np.int32), array) else np.float64)
+
+
+def _holds(dtype: np.dtype, array: np.ndarray) -> bool:
+    with np.errstate(invalid="ignore"):
+        return np.array_equal(array.astype(dtype), array)
 
 
 def read_log(given: Mapping[str, Tree], starts: Tree, reset_rows: bool | None) -> Log:
     """The log in some columns, which are named as `from_log`'s arguments."""
     if missing := [name for name in cells.REQUIRED if name not in given]:
         raise ValueError(f"the log lacks the column {missing[0]}; it needs {cells.REQUIRED}")
-    log = _without_reset_rows(_checked_cells(given, starts), reset_rows)
+    log, dtypes = _checked_cells(given, starts, bool(reset_rows))
+    if reset_rows is None:
+        _refuse_reset_rows(log)
     rows = log.rows
     truncated = np.append(rows.truncated[:-1], True) & ~rows.terminated
     log = log.with_rows(truncated=truncated)
-    continues = _same(flat(rows.next_observation)[:-1], flat(rows.observation)[1:])
-    if (broken := ~continues & ~log.ends[:-1]).any():
+    continues, going_on = np.zeros_like(truncated), np.flatnonzero(~rows.terminated[:-1])
+    continues[going_on] = _same(
+        flat(rows.next_observation)[going_on], flat(rows.observation)[going_on + 1]
+    )
+    if (broken := ~continues & ~log.ends).any():
         row, following = log.numbers[broken.argmax() :][:2]
         raise ValueError(
             f"row {following} of the log does not go on from next_observations[{row}], yet row "
@@ -71,18 +92,59 @@ def read_log(given: Mapping[str, Tree], starts: Tree, reset_rows: bool | None) -
             "every row of the log ends an episode, so it does not show where episodes start. Pass "
             "starts=, the observations whose value is wanted"
         )
-    return log
+    return _in_dtypes(_without_fillers(log), dtypes)
+
+
+def _without_fillers(log: Log) -> Log:
+    """Nothing is learned from where an episode terminated, so anything may have stood there."""
+    rows = log.rows
+    following = jax.tree.map(
+        lambda seen, after: np.where(rows.terminated, seen.T, after.T).T,
+        rows.observation,
+        rows.next_observation,
+    )
+    fillers = jax.tree.map(lambda after: after[rows.terminated], rows.next_observation)
+    return dataclasses.replace(log.with_rows(next_observation=following), fillers=fillers)
+
+
+def _in_dtypes(log: Log, logged: list[np.dtype]) -> Log:
+    """With int32 for the arrays of an observation that were `logged` as integers or flags."""
+    trees = [log.rows.observation, log.rows.next_observation]
+    trees += [] if log.starts is None else [log.starts]
+    converted, dtypes = [], []
+    for first, *arrays in zip(logged, *map(jax.tree.leaves, trees), strict=True):
+        choices = [first] * (first.itemsize < 4) + [np.dtype(np.int32)]
+        fitting = (d for d in choices if first.kind != "f" and all(_holds(d, a) for a in arrays))
+        dtypes.append(dtype := next(fitting, np.dtype(float)))
+        converted.append([a if dtype.kind == "f" else a.astype(np.int32) for a in arrays])
+    unflatten = jax.tree.structure(trees[0]).unflatten
+    seen, following, *starts = map(unflatten, zip(*converted, strict=True))
+    joined = np.result_type(*dtypes)
+    return dataclasses.replace(
+        log.with_rows(observation=seen, next_observation=following),
+        starts=starts[0] if starts else None,
+        dtype=None if joined.kind == "f" else joined,
+    )
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    if a.dtype.kind == "i":
+    """Which rows are equal: whole numbers exactly, and others but for rounding."""
+    if all(_holds(np.dtype(np.int32), side) for side in (a, b)):
         return (a == b).all(axis=1)
     return np.isclose(a, b, rtol=1e-5, atol=1e-8).all(axis=1)
 
 
-def _checked_cells(given: Mapping[str, Tree], starts: Tree) -> Log:
+def _checked_cells(
+    given: Mapping[str, Tree], starts: Tree, reset_rows: bool
+) -> tuple[Log, list[np.dtype]]:
+    """The rows that are steps, in float64, and the dtypes of an observation's arrays."""
     constants = {k: v for k, v in given.items() if k not in cells.REQUIRED and np.isscalar(v)}
-    columns = {k: cells.read(k, v) for k, v in given.items() if k not in constants}
+    over = set(np.flatnonzero(cells.read("terminated", given["terminated"]).values).tolist())
+    columns = {
+        name: cells.read(name, column, over if name == "next_observations" else ())
+        for name, column in given.items()
+        if name not in constants
+    }
     lengths = {name: len(column.blank) for name, column in columns.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"the columns of the log must have one length, but they have {lengths}")
@@ -97,6 +159,12 @@ def _checked_cells(given: Mapping[str, Tree], starts: Tree) -> Log:
         for name, own in columns.items()
         if "observations" not in name
     }
+    if reset_rows:  # the step after an episode's end only stands for the reset
+        steps, spent = np.flatnonzero(~empty), np.zeros_like(empty)
+        spent[steps[1:]] = ((scalars["terminated"] == 1) | (scalars["truncated"] == 1))[steps[:-1]]
+        rule = "must be 0 in the rows that reset_rows leaves out"
+        inputs.refuse("rewards", scalars["rewards"], spent & (scalars["rewards"] != 0), rule)
+        empty |= spent
     for name, own in columns.items():
         excused = empty | ((name == "next_observations") & (scalars["terminated"] == 1))
         if (holes := own.blank & ~excused).any():
@@ -110,16 +178,17 @@ def _checked_cells(given: Mapping[str, Tree], starts: Tree) -> Log:
     if chance is not None:
         wrong = ((chance <= 0) | (chance > 1)) & ~empty
         inputs.refuse("behaviour_prob", chance, wrong, "must lie in (0, 1]")
-    seen, following, first = _observations(columns, terminated, starts)
+    seen, following, first = _observations(columns, terminated, empty, starts)
     rewards, numbers = scalars["rewards"], np.arange(len(empty))
     rows = Rows(seen, np.int32(actions), rewards, following, terminated, truncated, chance)
-    return Log(rows, numbers, first).only(~empty)
+    dtypes = [leaf.dtype for leaf in jax.tree.leaves(columns["observations"].values)]
+    return Log(rows, numbers, first).only(~empty), dtypes
 
 
 def _observations(
-    columns: Mapping[str, cells.Column], terminated: np.ndarray, starts: Tree
+    columns: Mapping[str, cells.Column], terminated: np.ndarray, empty: np.ndarray, starts: Tree
 ) -> tuple[Tree, Tree, Tree]:
-    """The observations, the next ones and the starts, all in the dtypes of the first."""
+    """The observations, the next ones and the starts, all finite and of one shape."""
     seen, following = columns["observations"].values, columns["next_observations"]
     others = {"next_observations": seen if following.blank.all() else following.values}
     if starts is not None:
@@ -134,14 +203,10 @@ def _observations(
         arrays = dict(zip(others, rest, strict=True))
         for name, array in arrays.items():
             inputs.shaped(name, array, (len(array), *seen.shape[1:]))
-        # Nothing is learned from where an episode terminated, so anything may stand there.
-        after = arrays["next_observations"]
-        absent = terminated & (following.blank | ~np.isfinite(flat(after)).all(axis=1))
+        after, seen = arrays["next_observations"], np.where(empty, 0, seen.T).T
+        absent = empty | terminated & (following.blank | ~np.isfinite(flat(after)).all(axis=1))
         arrays["next_observations"] = np.where(absent, seen.T, after.T).T
-        arrays = {k: inputs.numbers(k, v) for k, v in {"observations": seen, **arrays}.items()}
-        whole = all(whole_as_integers(own).dtype == np.int32 for own in arrays.values())
-        dtype = np.int32 if whole and seen.dtype.kind == "i" else np.float64
-        return tuple(own.astype(dtype) for own in arrays.values())
+        return tuple(inputs.numbers(k, v) for k, v in {"observations": seen, **arrays}.items())
 
     leaves = zip(*map(jax.tree.leaves, (seen, *others.values())), strict=True)
     trees = zip(*(alike(*own) for own in leaves), strict=True)
@@ -149,15 +214,11 @@ def _observations(
     return seen, after, rest[0] if rest else None
 
 
-def _without_reset_rows(log: Log, declared: bool | None) -> Log:
+def _refuse_reset_rows(log: Log) -> None:
     """Gymnasium's vector environments spend the step after an episode's end on the reset."""
     rows, after_end = log.rows, np.append(False, log.ends[:-1])
     seen, following = flat(rows.observation), flat(rows.next_observation)
-    if declared:
-        paid = after_end & (rows.reward != 0)
-        log.refuse("rewards", rows.reward, paid, "must be 0 in the rows that reset_rows leaves out")
-        return log.only(~after_end)
-    if declared is None and after_end.any():
+    if after_end.any():
         alike = _same(following[:-1], seen[1:])[after_end[1:]].all()
         idle = not (rows.reward[after_end].any() or log.ends[after_end].any())
         # The log's first observation is a true start. Do these rows leave from such, or lead there?
@@ -170,4 +231,3 @@ def _without_reset_rows(log: Log, declared: bool | None) -> Log:
                 "looks like the filler of a next-step auto-reset. Pass reset_rows=True to leave "
                 "these out, or reset_rows=False if they are real steps"
             )
-    return log

@@ -11,7 +11,13 @@ import numpy as np
 from gtd_jax.checks import inputs
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.learner.sparse import Features, Sparse, as_features
-from gtd_jax.problems.arguments import FeatureFunction, FeatureTable, PolicyFunction, feature_table
+from gtd_jax.problems.arguments import (
+    FeatureFunction,
+    FeatureTable,
+    PolicyFunction,
+    feature_table,
+    image_shape,
+)
 from gtd_jax.problems.logged.cells import flat
 from gtd_jax.problems.logged.episodes import Log, whole_as_integers
 from gtd_jax.tracing.dtypes import abstract, bytes_of
@@ -47,45 +53,87 @@ class Lookups:
             calls = lambda x: [as_features(function(x)) for function in self.functions]  # noqa: E731
             return fingerprint(calls, abstract(_row(seen, 0)))
         spots = np.unique(np.linspace(0, len(self.log.numbers) - 1, _SPOT_CHECKS).astype(int))
-        return digest([_evaluated(own, seen, spots) for own in self.functions])
+        return digest([_evaluated(function, seen, spots, spots < 0) for function in self.functions])
+
+    @property
+    def input_shape(self) -> tuple[int, ...] | None:
+        """That of the features, if they are an image."""
+        features, target, rows = self.by_name["features"], self.by_name.get("target"), self.log.rows
+        if not callable(features):
+            return None
+
+        def first(function: Callable[[Any], Any]) -> Features:
+            if self.on_host:
+                return as_features(function(_row(rows.observation, 0)))
+            return jax.eval_shape(lambda x: as_features(function(x)), _row(rows.observation, 0))
+
+        actions = int(rows.action.max()) + 1
+        if target is not None:
+            actions = (first(target) if callable(target) else _row(target, 0)).size
+        return image_shape(features, first(features), actions)
 
     def traceable(self) -> "Lookups":
         """The same, or else tables, with each observation replaced by the number of its row."""
         if not self.on_host:
             return self
-        rows, starts = self.log.rows, self.log.starts
-        parts = [
-            own for own in (rows.observation, rows.next_observation, starts) if own is not None
-        ]
+        log, rows = self.log, self.log.rows
+        parts = [rows.observation, rows.next_observation, log.fillers]
+        parts += [] if log.starts is None else [log.starts]
         every = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
         _, distinct, numbers = np.unique(
             flat(every), axis=0, return_index=True, return_inverse=True
         )
+        edges = np.cumsum([len(rows.reward), len(rows.reward), rows.terminated.sum()])
+        seen, following, fillers, first = np.split(np.int32(numbers.ravel()), edges)
+        unused = ~np.isin(np.arange(len(distinct)), np.concatenate([seen, following, first]))
+        with np.errstate(invalid="ignore"):
+            every = jax.tree.map(lambda x, like: x.astype(like.dtype), every, rows.observation)
         tables = {
-            name: _evaluated(own, every, distinct) if callable(own) else _row(own, every[distinct])
-            for name, own in self.by_name.items()
+            name: _evaluated(lookup, every, distinct, unused)
+            if callable(lookup)
+            else _row(lookup, every[distinct])
+            for name, lookup in self.by_name.items()
         }
-        seen, following, first = np.split(
-            np.int32(numbers.ravel()), len(rows.reward) * np.array([1, 2])
-        )
-        log = self.log.with_rows(observation=seen, next_observation=following)
-        return Lookups(dataclasses.replace(log, starts=None if starts is None else first), tables)
+        log = log.with_rows(observation=seen, next_observation=following)
+        starts = None if log.starts is None else first
+        return Lookups(dataclasses.replace(log, starts=starts, fillers=fillers), tables)
 
 
 def _row(tree: Any, index: int | np.ndarray) -> Any:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def _evaluated(function: Callable[[Any], Any], observations: Tree, rows: np.ndarray) -> Features:
+def _evaluated(
+    function: Callable[[Any], Any], observations: Tree, rows: np.ndarray, unused: np.ndarray
+) -> Features:
+    """A table of the function's results. It need have none at the `unused` ones among the rows."""
+
     def at(row: int) -> Features:
         result = function(_row(observations, row))
         if isinstance(result, Sparse):
             return Sparse(np.int32(result.indices), np.asarray(result.values, float), result.size)
-        return inputs.floats("the result of features or target", result)
+        numbers, dtype = (
+            inputs.floats("the result of features or target", result),
+            np.asarray(result).dtype,
+        )
+        if dtype.kind not in "biu":
+            return numbers
+        return numbers.astype(dtype) if dtype.itemsize < 4 else whole_as_integers(numbers)
 
-    size = 2 * len(rows) * bytes_of(at(rows[0]))
+    def if_any_at(row: int) -> Features:
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):
+            return jax.tree.map(
+                lambda x, like: x.reshape(like.shape).astype(like.dtype), at(row), first
+            )
+        return first
+
+    first = at(0)
+    size = 2 * len(rows) * bytes_of(first)
     fits_memory(size, f"features at {len(rows):,} observations", "Write them with jax.numpy")
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *map(at, rows))
+    results = (
+        if_any_at(row) if spare else at(row) for row, spare in zip(rows, unused, strict=True)
+    )
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
 
 
 def read_lookups(
@@ -127,9 +175,8 @@ def _numbered(log: Log, states: int, table: str) -> Log:
         return (column % 1 != 0) | (column < 0) | (column >= states)
 
     log.refuse("observations", rows.observation, outside(rows.observation), rule)
-    lost = outside(rows.next_observation)
-    log.refuse("next_observations", rows.next_observation, lost & ~rows.terminated, rule)
+    log.refuse("next_observations", rows.next_observation, outside(rows.next_observation), rule)
     if log.starts is not None:
         inputs.refuse("starts", log.starts, outside(log.starts), rule)
-    following = np.where(lost, rows.observation, rows.next_observation)
-    return log.with_rows(next_observation=following).observed_as(whole_as_integers)
+    fillers = np.where(outside(log.fillers), rows.observation[rows.terminated], log.fillers)
+    return dataclasses.replace(log, fillers=fillers).observed_as(whole_as_integers)

@@ -17,7 +17,6 @@ from gtd_jax.problems.arguments import (
     FeatureFunction,
     FeatureTable,
     PolicyFunction,
-    input_shape,
     observed,
     starting_weights,
 )
@@ -72,7 +71,7 @@ def from_log(
         behaviour_prob: [N]. The probability with which each action was taken. A `target` needs it.
         target: An [S, A] table, or `observation -> [A]`. Default: the policy that made the log.
         features: An [S, n] or [S, A, n] table, or `observation -> [n]` or `-> [A, n]`.
-            Default: the observation itself.
+            Any other shape from a function is an image. Default: the observation itself.
         discount: γ.
         held_out: The share of episodes that is never learned from, and gives the errors.
         starts: [M, ...] observations to average the value over. Default: the episodes' first.
@@ -96,7 +95,7 @@ def from_log(
     )
 
     def make() -> LoggedProblem:
-        return _problem(lookups.traceable(), discount, scoring, weights)
+        return _problem(lookups, discount, scoring, weights)
 
     if lookups.functions:
         return following_edits(make, lookups.fingerprint)
@@ -114,12 +113,12 @@ def _held_out_episodes(episodes: int, share: float) -> np.ndarray:
 
 
 def _problem(
-    lookups: Lookups, discount: float, scoring: np.ndarray, weights: np.ndarray | None
+    given: Lookups, discount: float, scoring: np.ndarray, weights: np.ndarray | None
 ) -> LoggedProblem:
+    lookups = given.traceable()
     log, rows = lookups.log, lookups.log.rows
     features: Any = lookups.by_name["features"]
     target: Any = lookups.by_name.get("target")
-    first = jax.tree.map(lambda column: column[0], rows.observation)
     problem = LoggedProblem(
         rows=rows,
         first_rows=np.int32(np.flatnonzero(np.append(True, log.ends[:-1]))[~scoring]),
@@ -127,7 +126,7 @@ def _problem(
         discount=np.float64(discount),
         feature_table=None if callable(features) else features,
         feature_function=features if callable(features) else None,
-        target_table=None if callable(target) else target,
+        target_table=None if target is None or callable(target) else target.astype(float),
         target_function=target if callable(target) else None,
         initial_weights=np.zeros(0),
         errors={},
@@ -136,7 +135,8 @@ def _problem(
         values="state",
         episodic=True,
         estimated=True,
-        input_shape=input_shape(features, first) if callable(features) else None,
+        input_shape=given.input_shape,
+        input_dtype=log.dtype if given.by_name["features"] is observed else None,
     )
     ratio, shape = _checked_ratios(problem, log)
     problem = dataclasses.replace(

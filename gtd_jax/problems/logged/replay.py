@@ -5,13 +5,14 @@ from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from gtd_jax.learner.network import Values, weighted
-from gtd_jax.learner.sparse import Features
+from gtd_jax.learner.sparse import Features, as_array, as_features
 from gtd_jax.learner.transition import Transition
-from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction, flattened
-from gtd_jax.problems.problem import Problem, Step, finite_at_the_end, pytree, static
+from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction, as_network_input
+from gtd_jax.problems.problem import Problem, Step, pytree, static
 from gtd_jax.problems.sampling import pick
 from gtd_jax.tracing.closures import detached
 from gtd_jax.tracing.types import Array, Tree, Words
@@ -58,6 +59,7 @@ class LoggedProblem(Problem):
     target_table: Array | None
     feature_function: FeatureFunction | None = static()
     target_function: PolicyFunction | None = static()
+    input_dtype: np.dtype | None = static(None)  # of whole observations that are the features
 
     @property
     def episodes(self) -> int:
@@ -76,9 +78,15 @@ class LoggedProblem(Problem):
         return state.start_features
 
     def features_of(self, observation: Any) -> Features:
+        """[n] or [A, n]."""
+        convert = as_network_input if self.for_networks else as_features
         if (function := self.feature_function) is None:
-            return pick(cast(Features, self.feature_table), observation)
-        return flattened(function, observation)
+            features = convert(pick(cast(Features, self.feature_table), observation))
+        else:
+            features = detached(lambda: convert(function(observation)))
+        if self.for_networks and self.input_dtype is not None:
+            features = as_array(features).astype(self.input_dtype)
+        return as_array(features).ravel() if self.input_shape else features
 
     def target_of(self, observation: Any) -> Array | None:
         if (function := self.target_function) is None:
@@ -101,12 +109,11 @@ class LoggedProblem(Problem):
         fields: dict[str, Any]
         following = row.next_observation
         if self.for_networks:
-            ahead = self.features_of(following), self.target_of(following)
-            next_phi, next_policy = finite_at_the_end(ahead, row.terminated)
+            next_phi, next_policy = self.features_of(following), self.target_of(following)
             fields = {"phi": self.as_input(phi), "next_phi": self.as_input(next_phi)}
             fields |= {"action": row.action, "next_policy": next_policy} if by_action else {}
         else:
-            next_phi = finite_at_the_end(self._expected_features(following), row.terminated)
+            next_phi = self._expected_features(following)
             fields = {"phi": pick(phi, row.action) if by_action else phi, "next_phi": next_phi}
         return Transition(
             reward=row.reward,

@@ -17,7 +17,6 @@ from gtd_jax.problems.acting import UNDECIDED
 from gtd_jax.problems.arguments import (
     FeatureFunction,
     PolicyFunction,
-    input_shape,
     observed,
     starting_weights,
 )
@@ -64,7 +63,7 @@ def from_environment(
         env: Has `num_actions`, `reset(key)` and `step(key, state, action)`.
         discount: γ.
         features: `observation -> [n]` for state values, or `-> [A, n]` for action values.
-            For a network it may be an image. Default: the observation itself.
+            Any other shape is an image, which a network gets as it is. Default: the observation itself.
         behaviour: `observation -> [A]` probabilities. Default: uniform.
         target: Likewise. Default: the behaviour.
         time_limit: Truncate episodes after this many steps. Running by episodes needs one.
@@ -131,7 +130,7 @@ class Question:
             episodic=self.time_limit is not None,
             time_limit=self.time_limit,
             estimated=True,
-            input_shape=input_shape(simulator.features, _first_place(simulator).observation),
+            input_shape=simulator.input_shape,
             lacking=tuple((name, _FOR_CONTROL) for name in ERRORS),
             differential=None if self.discount == 1 else False,
         )

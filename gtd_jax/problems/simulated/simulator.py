@@ -10,9 +10,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from gtd_jax.learner.network import Values, weighted
-from gtd_jax.learner.sparse import Features
+from gtd_jax.learner.sparse import Features, as_array, as_features
 from gtd_jax.problems.acting import Interactive, Outcome, Position
-from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction, flattened
+from gtd_jax.problems.arguments import (
+    FeatureFunction,
+    PolicyFunction,
+    as_network_input,
+    image_shape,
+)
 from gtd_jax.problems.problem import Step, pytree, static
 from gtd_jax.problems.sampling import as_key
 from gtd_jax.tracing.closures import detached
@@ -96,8 +101,21 @@ class Simulator:
         terminated, truncated = (jnp.asarray(flag, bool).reshape(()) for flag in ends)
         return place, jnp.asarray(reward, float).reshape(()), terminated, truncated
 
-    def features_at(self, place: Place) -> Features:
-        return flattened(self.features, place.observation)
+    @functools.cached_property
+    def input_shape(self) -> tuple[int, ...] | None:
+        """That of the features, if they are an image."""
+
+        def first(words: Words) -> Features:
+            return as_features(self.features(self.reset(as_key(words)).observation))
+
+        features = jax.eval_shape(first, jax.ShapeDtypeStruct((2,), jnp.uint32))
+        return image_shape(self.features, features, int(self.env.num_actions))
+
+    def features_at(self, place: Place, for_networks: bool = False) -> Features:
+        """[n] or [A, n]."""
+        convert = as_network_input if for_networks else as_features
+        features = detached(lambda: convert(self.features(place.observation)))
+        return as_array(features).ravel() if self.input_shape else features
 
     def policies(self, place: Place) -> tuple[Array, Array]:
         def probabilities(policy: PolicyFunction) -> Array:
@@ -159,14 +177,18 @@ class SimulatedProblem(Interactive):
         return self.simulator.reset(as_key(words[4:6]))
 
     def act(self, words: Words, place: Place, action: Array) -> Outcome:
-        place, reward, terminated, truncated = self.simulator.step(
+        reached, reward, terminated, truncated = self.simulator.step(
             as_key(words[6:8]), place, action
         )
+        # Anything may stand after a termination, even NaN, so the observation before it stays.
+        observation = jax.tree.map(
+            functools.partial(jnp.where, terminated), place.observation, reached.observation
+        )
         discount = jnp.where(terminated, 0.0, self.discount)
-        return Outcome(place, reward, discount, terminated, truncated)
+        return Outcome(Place(reached.state, observation), reward, discount, terminated, truncated)
 
     def features_at(self, place: Place) -> Features:
-        return self.simulator.features_at(place)
+        return self.simulator.features_at(place, self.for_networks)
 
     def policies(self, place: Place, features: Features | None = None) -> tuple[Array, Array]:
         """The behaviour's and the target's probabilities, each [A]."""

@@ -1,7 +1,7 @@
 """Finite problems from arrays."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 
@@ -38,8 +38,8 @@ def from_arrays(
     and pays nothing ends the episode.
 
     Args:
-        transitions: [S, A, S] probabilities, or a list of one sparse [S, S] matrix per action.
-            The rows of terminal states are not read.
+        transitions: [S, A, S] probabilities, or a list of one [S, S] matrix per action, which
+            must be sparse where S = A. The rows of terminal states are not read.
         rewards: Likewise, or [S, A], or one number.
         discount: In the forms of `rewards`. A discount of 0 does not end an episode.
         behaviour: [S, A] probabilities of the policy that acts, or [S] actions.
@@ -57,7 +57,11 @@ def from_arrays(
     if len(shape) != 3 or shape[0] != shape[2] or not chances.size:
         raise ValueError(f"transitions has shape {shape}, but must have shape (S, A, S)")
     states, first = shape[0], start_table(start, shape[0])
-    ends = np.zeros(states, bool) if terminal is None else inputs.flags("terminal", terminal)
+    ends = (
+        np.zeros(states, bool)
+        if terminal is None
+        else inputs.flags("terminal", _dense("terminal", terminal))
+    )
     if inputs.shaped("terminal", ends, (states,), shape).ndim == 1:
         chances[ends] = 0
     chances = inputs.numbers("transitions", chances)
@@ -93,16 +97,29 @@ def from_arrays(
 
 
 def _dense(name: str, table: PerTransition) -> np.ndarray:
-    """The table as an array, with the actions of a list of sparse matrices as its second axis."""
+    """The table as an array, with the actions of a list of matrices as its second axis."""
     if isinstance(table, SparseMatrix):
         check_size(table.shape[0], 1)
         return inputs.floats(name, table.tocsr().toarray())
+    if getattr(table, "dtype", None) == np.dtype(object) and np.ndim(table) == 1:
+        table = list(cast(np.ndarray, table))  # as MDP toolboxes hold their matrices
     if isinstance(table, list | tuple) and any(isinstance(own, SparseMatrix) for own in table):
         check_size(np.shape(table[0])[0], len(table))
         return inputs.floats(name, [_dense(name, own) for own in table]).swapaxes(0, 1)
     if len(shape := getattr(table, "shape", ())) == 3:
         check_size(*shape[:2])
-    return inputs.floats(name, table)
+    array = inputs.floats(name, table)
+    if not isinstance(table, list | tuple) or array.ndim != 3 or array.shape[1] != array.shape[2]:
+        return array
+    by_action = array.swapaxes(0, 1)
+    if len(array) != array.shape[1]:
+        return by_action
+    if hasattr(table[0], "shape") and not np.array_equal(array, by_action, equal_nan=True):
+        raise ValueError(
+            f"{name} is a list of {len(array)} square matrices, which could be one per action or "
+            f"one per state. Pass np.stack({name}, axis=1) for the first, or axis=0 for the second"
+        )
+    return array
 
 
 def _per_transition(name: str, table: PerTransition, chances: np.ndarray) -> np.ndarray:

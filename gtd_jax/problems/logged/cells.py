@@ -3,7 +3,7 @@
 import difflib
 import re
 import reprlib
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,12 @@ from gtd_jax.tracing.types import Tree
 REQUIRED = ("observations", "actions", "rewards", "next_observations", "terminated")
 COLUMNS = (*REQUIRED, "truncated", "behaviour_prob")
 _WORDS = {"true": 1, "false": 0, **dict.fromkeys(("", "nan", "none", "null"))}
+# How NumPy, JAX and PyTorch print numbers: np.float32(0.5), array([1, 2], dtype=uint8), np.True_.
+_KEYWORD = re.compile(r",\s*(?:dtype|device|weak_type|requires_grad)=[^,()]*")
+_TYPED = re.compile(r"(?:np\.)?(?:u?int\d+|float\d+|array|tensor)\(([^()]*)\)|np\.(true|false)_")
+_TOKEN = re.compile(r"[\[\]()]|[^\s,\[\]()]+")
+_BRACKETS = {"[": "]", "(": ")"}
+_BRACKETED_NUMBER = re.compile(r"\(\s*([^\s,()]+)\s*\)")  # no tuple, which would have a comma
 # How like a known header another may be, if the known one is missing and if it is there as well.
 _NEAR_MISS, _NEAR_DOUBLE = 0.7, 0.9
 
@@ -51,7 +57,19 @@ def known_columns(table: Any, given: Collection[str]) -> dict[str, Tree]:
                 f"the table's column {unknown[near[0]]!r} is nearly {name!r}. Rename it, to that "
                 "or to something unlike it"
             )
+    require_columns({*found, *given}, unknown.values())
     return found
+
+
+def require_columns(names: Collection[str], other_headers: Collection[object] = ()) -> None:
+    """Refuse a log that lacks a column, and show the headers that it has in its place."""
+    if missing := [name for name in REQUIRED if name not in names]:
+        message = f"the log lacks the column {missing[0]}; it needs {REQUIRED}"
+        if other_headers:
+            message += f". Its other headers are {str(list(other_headers))[:300]}"
+        if other_headers and len(missing) > 1:
+            message += ". If pandas misread a file, pass it sep= and decimal=, or skiprows="
+        raise ValueError(message)
 
 
 def read(name: str, cells: Any, excused: Container[int] = ()) -> Column:
@@ -80,13 +98,13 @@ def read(name: str, cells: Any, excused: Container[int] = ()) -> Column:
     if template := next((cell for cell in array if isinstance(cell, Mapping)), None):
         rows = [cell if isinstance(cell, Mapping) else {} for cell in array]
         return read(name, {key: [row.get(key) for row in rows] for key in template}, excused)
-    rows = enumerate(array.tolist())
-    return _stacked(name, [_cell(name, row, cell, row in excused) for row, cell in rows], excused)
+    parsed = [_cell(name, row, cell, row in excused) for row, cell in enumerate(array.tolist())]
+    return _stacked(name, parsed, excused)
 
 
 def _cell(name: str, row: int, cell: object, excused: bool) -> np.ndarray | None:
     try:
-        number = np.asarray(_parsed(cell))
+        number = np.asarray(_parsed(_signed(cell) if name == "rewards" else cell))
         if number.dtype.kind == "O":  # some of it is empty
             number = number.astype(float)
     except (TypeError, ValueError):
@@ -98,14 +116,42 @@ def _cell(name: str, row: int, cell: object, excused: bool) -> np.ndarray | None
     return None if np.isnan(number).all() else number
 
 
+def _signed(cell: object) -> object:
+    """A spreadsheet's accounting format writes -2.50 as (2.50)."""
+    cost = isinstance(cell, str) and _BRACKETED_NUMBER.fullmatch(cell.strip())
+    return f"-{cost[1]}" if cost else cell
+
+
+def _number(word: str) -> float | None:
+    if word in _WORDS:
+        return _WORDS[word]
+    return int(word) if word.lstrip("+-").isdigit() else float(word)
+
+
+def _nested(tokens: Iterator[str], closing: str) -> list[Tree]:
+    entries: list[Tree] = []
+    for token in tokens:
+        if token == closing:
+            return entries
+        entries.append(_nested(tokens, _BRACKETS[token]) if token in _BRACKETS else _number(token))
+    raise ValueError
+
+
+def _from_text(cell: str) -> Tree:
+    """A number, or an array as Python prints one, which is how a CSV file has it."""
+    text = cell.strip().casefold().replace("\N{MINUS SIGN}", "-")
+    if _BRACKETED_NUMBER.fullmatch(text):
+        raise ValueError  # a negative number to a spreadsheet, and a positive one to Python
+    text = _TYPED.sub(r"\1\2", _KEYWORD.sub("", text))
+    if text[:1] not in _BRACKETS:
+        return _number(text)
+    (array,) = _nested(iter([*_TOKEN.findall(text), "\n"]), closing="\n")
+    return array
+
+
 def _parsed(cell: Any) -> Tree:
     if isinstance(cell, str):
-        text = cell.strip().casefold()
-        if text[:1] in ("[", "(") and text.count(text[0]) == 1:  # a vector, as a CSV file has it
-            return [_parsed(word) for word in text[1:-1].replace(",", " ").split()]
-        if text in _WORDS:
-            return _WORDS[text]
-        return int(text) if text.lstrip("+-").isdigit() else float(text)
+        return _from_text(cell)
     if cell is None or repr(cell) == "<NA>":
         return None
     if isinstance(cell, list | tuple):

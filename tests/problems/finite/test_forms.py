@@ -29,6 +29,16 @@ def test_forms_of_the_same_mdp(states):
     np.testing.assert_allclose(sparse.td_fixed_point, from_arrays(**clean).td_fixed_point)
 
 
+def test_dense_matrices_per_action_are_read_unless_they_could_be_per_state():
+    def from_lists(arrays):
+        lists = {k: list(arrays[k].swapaxes(0, 1)) for k in ("transitions", "rewards")}
+        return from_arrays(**arrays | lists)
+
+    assert from_lists(mdp_arrays(states=3)).identity == from_arrays(**mdp_arrays(states=3)).identity
+    with pytest.raises(ValueError, match=r"np.stack\(transitions, axis=1\)"):
+        from_lists(mdp_arrays(states=2))
+
+
 def with_a_missing_action(how, **changes):
     moves, rewards = np.tile(np.eye(2), (2, 1, 1)), np.ones((2, 2, 2))
     (moves if how == "empty" else rewards)[1, 1] = 0 if how == "empty" else -np.inf

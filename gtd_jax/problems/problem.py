@@ -22,6 +22,7 @@ from gtd_jax.tracing.types import Array, Flag, Key, Tree, Weights, Words
 
 T = TypeVar("T")
 ERRORS = "rmspbe", "rmsve", "rmsbe", "neu"
+_MANY_FEATURES = 1024
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -50,6 +51,12 @@ class Step(NamedTuple):
     episode_end: Flag
 
 
+def few_columns(used: np.ndarray, size: int) -> np.ndarray | None:
+    """The `used` ones of `size` features, or None if picking them out would save little."""
+    columns = np.unique(used).astype(np.int32)
+    return columns if size > _MANY_FEATURES and 0 < 4 * len(columns) < size else None
+
+
 @pytree
 class Problem:
     """A source of experience, with the errors of weights learned from it.
@@ -63,6 +70,7 @@ class Problem:
             telling when a run has diverged.
         off_policy: Whether target and behaviour differ.
         varied_interest: Whether the interest is anything but 1.
+        start_columns: The features that can be on at an episode's start, if they are few of many.
         values: "state" or "action".
         episodic: Every episode under the behaviour policy ends.
         time_limit: Episodes are truncated after this many steps.
@@ -86,6 +94,7 @@ class Problem:
     value_scale: Array
     off_policy: Flag
     varied_interest: Flag = np.False_
+    start_columns: Array | None = None
     values: Literal["state", "action"] = static()
     episodic: bool = static()
     time_limit: int | None = static(None)
@@ -184,6 +193,11 @@ class Problem:
         """The mean features at an episode's start under the target policy, [n]."""
         raise NotImplementedError
 
+    def start_entries(self, state: Any) -> Array:
+        """`start_features`, in the `start_columns` alone if it has those."""
+        features = jnp.asarray(self.start_features(state))
+        return features if self.start_columns is None else features[..., self.start_columns]
+
     @classmethod
     def aligned(cls, problems: Sequence[Self]) -> Sequence[Self]:
         """The problems, padded to one shape wherever padding can do that."""
@@ -229,7 +243,7 @@ class Problem:
 
     @property
     def identity(self) -> str:
-        """A hash of its definition."""
+        """A hash of the arrays that it was given. Its `record` also tells functions apart."""
         return self.recipe.digest if self.recipe else digest(self)
 
     @property
@@ -237,7 +251,13 @@ class Problem:
         """What a result says of it."""
         recipe = self.recipe or Recipe()
         return ProblemRecord(
-            self.identity, recipe.factory, recipe.arguments, self.code, resampled=self.resampled
+            self.identity,
+            recipe.factory,
+            recipe.arguments,
+            self.code,
+            resampled=self.resampled,
+            sketch=recipe.sketch,
+            former_digest=recipe.former_digest,
         )
 
     def __repr__(self) -> str:

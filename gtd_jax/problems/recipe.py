@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ParamSpec, Protocol, TypeVar
 import jax
 import numpy as np
 
-from gtd_jax.results.record import Json
+from gtd_jax.results.record import Json, Sketch
 from gtd_jax.tracing import flags
 
 if TYPE_CHECKING:
@@ -24,12 +24,14 @@ class Recipe:
     """What stays on the host when a problem goes into a compiled call.
 
     Attributes:
-        digest: A hash of the arrays that define it. Saved results hold it, so it cannot change.
+        digest: A hash of the arrays that it was given. Saved results hold it, so it cannot change.
         factory: The function that made it.
         arguments: That function's, as JSON values, which hold on to none of the caller's data.
         latest: For a problem made of the caller's functions, the one that they define by now.
         held_out: From the problem as networks see it, the samples behind their estimated errors,
             and why those lack some errors.
+        sketch: What tells it from other problems, on any hardware.
+        former_digest: The digest by which results up to release 0.2.0 name it, if that is another.
     """
 
     digest: str = ""
@@ -37,6 +39,8 @@ class Recipe:
     arguments: Mapping[str, Json] = dataclasses.field(default_factory=dict)
     latest: "Callable[[], Problem] | None" = None
     held_out: "Callable[[Problem], tuple[HeldOut, dict[str, str]]] | None" = None
+    sketch: Sketch | None = None
+    former_digest: str = ""
 
 
 class _HasRecipe(Protocol):

@@ -15,7 +15,20 @@ Topic: TypeAlias = Literal[
 
 SETTING = "setting"
 MEAN_POINTS = 100  # those of a default curve, with the start, which a mean leaves out
+_ROUNDING = 1e-5  # how far the projections of one problem may lie apart on two machines
 _FORMAT_1_METRICS = ("rmspbe", "rmsve", "rmsbe", "neu", "value", "episode_return", "episode_length")
+
+
+class Sketch(NamedTuple):
+    """A problem, but for rounding.
+
+    Attributes:
+        outline: A hash of all in its definition that no hardware computes.
+        projections: Weighted sums of the rest, such as features and sampled rewards.
+    """
+
+    outline: str
+    projections: Sequence[float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,12 +36,14 @@ class ProblemRecord:
     """One problem of a grid.
 
     Attributes:
-        digest: A hash of the arrays that define it; for a family, its member 0.
+        digest: A hash of the arrays that it was given; for a family, its member 0.
         factory: The function that made it.
         arguments: That function's. Large arrays and functions are only named.
         code: The precision and a fingerprint of the caller's functions, if it has any.
         per_seed: It is a family.
         resampled: Its seeds are resamples of one log, and no independent runs.
+        sketch: What tells it from other problems. Results up to release 0.2.0 have none.
+        former_digest: The digest by which those results name it, if that is another.
     """
 
     digest: str
@@ -37,6 +52,15 @@ class ProblemRecord:
     code: str = ""
     per_seed: bool = False
     resampled: bool = False
+    sketch: Sketch | None = None
+    former_digest: str = ""
+
+    @classmethod
+    def read(cls, fields: Mapping[str, Any]) -> "ProblemRecord":
+        """From the JSON of any format."""
+        sketch = Sketch(*fields["sketch"]) if fields.get("sketch") else None
+        resampled = fields.get("resampled", fields.get("factory") == "from_log")
+        return cls(**{**fields, "sketch": sketch, "resampled": resampled})
 
     def __str__(self) -> str:
         return f"{self.factory or 'problem'}{' per seed' * self.per_seed} {self.digest[:8]}"
@@ -44,8 +68,27 @@ class ProblemRecord:
     def same_as(self, other: "ProblemRecord", by_code: bool) -> bool:
         """`by_code` says whether the two were recorded with the same versions."""
         by_code &= self.code.partition(" ")[0] == other.code.partition(" ")[0]
-        same_data = (self.digest, self.per_seed) == (other.digest, other.per_seed)
-        return same_data and (self.code == other.code or not by_code)
+        if self.per_seed != other.per_seed or (by_code and self.code != other.code):
+            return False
+        # The same functions define the same problem, even where chaos makes their samples differ.
+        same_functions = bool(self.code) and self.code == other.code
+        if self.sketch and other.sketch:
+            gaps = (
+                abs(a - b)
+                for a, b in zip(self.sketch.projections, other.sketch.projections, strict=True)
+            )
+            return self.sketch.outline == other.sketch.outline and (
+                same_functions or all(gap <= _ROUNDING for gap in gaps)
+            )
+        if (self.former_digest or self.digest) == (other.former_digest or other.digest):
+            return True
+        return same_functions and self._arguments_are_whole and self.arguments == other.arguments
+
+    @property
+    def _arguments_are_whole(self) -> bool:
+        """Whether they say all that its functions do not. Large arrays are only named."""
+        abridged = isinstance(self.arguments.get("initial_weights"), str)
+        return self.factory in ("from_environment", "from_gymnax") and not abridged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,10 +214,7 @@ class Record:
     @classmethod
     def read(cls, attrs: Mapping[str, Any]) -> "Record":
         """From the attributes of any format."""
-        problems = [
-            ProblemRecord(**{"resampled": own.get("factory") == "from_log", **own})
-            for own in json.loads(attrs["problems"])
-        ]
+        problems = [ProblemRecord.read(fields) for fields in json.loads(attrs["problems"])]
         return cls(
             algorithm=attrs["algorithm"],
             label=attrs["label"],
@@ -215,7 +255,8 @@ class Record:
 
     def differences(self, other: "Record", *topics: Topic) -> list[str]:
         """In words, each way in which `other` is not the same experiment, as far as `topics` go."""
-        old, new = (own._facts(topics) for own in (self, other))
+        aliases = self._aliases(other) if "origin" in topics else {}
+        old, new = (record._facts(topics, aliases) for record in (self, other))
         if "measurement" in topics and self.defines_metrics and other.defines_metrics:
             old, new = old | self._metric_definitions(), new | other._metric_definitions()
         if self.runs and other.runs and self.code_compares_with(other):
@@ -244,7 +285,17 @@ class Record:
                 return [f"problems (the environment, features or policies of {old})"]
         return []
 
-    def _facts(self, topics: Sequence[Topic]) -> dict[str, object]:
+    def _aliases(self, other: "Record") -> dict[str, str]:
+        """Our name for each of the short digests that a problem of both has gone by."""
+        return {
+            digest[:8]: ours.digest[:8]
+            for ours, theirs in zip(self.problems, other.problems, strict=False)
+            if ours.same_as(theirs, by_code=False)
+            for digest in (ours.former_digest, theirs.former_digest, theirs.digest)
+            if digest
+        }
+
+    def _facts(self, topics: Sequence[Topic], aliases: Mapping[str, str]) -> dict[str, object]:
         facts: dict[Topic, dict[str, object]] = {
             "name": {"algorithm": self.algorithm},
             "fixed": {f"fixed hyper-parameters: {k}": v for k, v in self.fixed.items()},
@@ -254,7 +305,11 @@ class Record:
         if runs := self.runs:
             metrics = runs.metrics.items()
             facts["length"] = {f"{runs.unit}s": runs.length}
-            facts["origin"] = {"what they went on from": list(runs.past.stages)}
+            stages = [
+                " ".join(aliases.get(word, word) for word in stage.split(" "))
+                for stage in runs.past.stages
+            ]
+            facts["origin"] = {"what they went on from": stages}
             facts["measurement"] = {
                 "curve_points": runs.curve_points,
                 "precision": runs.precision,

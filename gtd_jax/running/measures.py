@@ -127,8 +127,9 @@ def _start_value(now: Moment) -> Array:
     if now.problem.for_networks:
         values = functools.partial(now.algorithm.predict, now.state)
         return jnp.asarray(detached(now.problem.start_value_of, values, now.position), float)
-    features = now.problem.start_features(now.position)
-    return jnp.einsum("...i,...i->...", features, now.state.theta).mean()
+    columns, theta = now.problem.start_columns, now.state.theta
+    weights = theta if columns is None else theta[..., columns]
+    return jnp.einsum("...i,...i->...", now.problem.start_entries(now.position), weights).mean()
 
 
 def _of_episodes(name: str, index: int, better: Better | None) -> Measure:

@@ -116,12 +116,25 @@ def test_on_a_log_a_linear_network_has_the_linear_numbers():
         discount=0.7,
     )
     found, expected = (
-        sweep(own, log, {"alpha": 0.02}, seeds=2, steps=500, curve_points=5)
+        sweep(
+            own,
+            log,
+            {"alpha": 0.02},
+            seeds=2,
+            steps=500,
+            curve_points=5,
+            metrics=["rmspbe", "value"],
+        )
         for own in (deep.td(LINEAR), gtd.td)
     )
     np.testing.assert_allclose(found.value, expected.value, rtol=1e-4)
     np.testing.assert_allclose(found.rmspbe, expected.rmspbe, rtol=1e-3)
     assert found.rmspbe.attrs["estimated"]
+    # With many weights it would mostly measure noise, so a network has to ask for it.
+    assert (log.as_networks_see(False).default_metrics, log.default_metrics) == (
+        ("value",),
+        ("rmspbe", "value"),
+    )
 
 
 @pytest.mark.slow

@@ -106,6 +106,6 @@ def test_nothing_after_an_environments_termination_is_seen():
 def test_nothing_after_a_logs_termination_is_seen(filler, library):
     def made(filler):
         log = two_step_log(np.atleast_1d, filler, features=lambda x: library.eye(2)[x[0]])
-        return stream(log), log.errors, log.identity
+        return stream(log), log.errors, log.identity, log.record.sketch, log.identity
 
     jax.tree.map(np.testing.assert_array_equal, made(filler), made([1]))

@@ -12,8 +12,10 @@ from gtd_jax.learner.sparse import Features, Sparse
 from gtd_jax.problems.arguments import FeatureTable, feature_table, policy_table, starting_weights
 from gtd_jax.problems.finite import markov
 from gtd_jax.problems.finite.mdp import FiniteProblem, Outcomes, Policy
+from gtd_jax.problems.problem import few_columns
 from gtd_jax.problems.recipe import Recipe
 from gtd_jax.problems.sampling import tails
+from gtd_jax.problems.sketching import sketch
 from gtd_jax.tracing.fingerprints import digest
 from gtd_jax.tracing.types import Numbers
 
@@ -178,7 +180,14 @@ def build(
         errors = exact_errors(visits, phi, next_phi, reward.ravel(), values.ravel(), differential)
     scales = outcomes.reward[learned], phi[visits > 0] @ theta[columns]
 
+    # Smaller tables keep one shape whatever their entries, as the members of a family must.
+    start_columns = None
+    if isinstance(features, Sparse) and np.prod(features.shape) > _SMALL_TABLE:
+        start_columns = few_columns(np.asarray(features.indices)[start > 0], size)
+
     definition = [outcomes, mu, pi, features, start, theta, emphasis, mask]
+    # Tables of features and policies are often computed, as by `features.table` or a softmax.
+    exact = [outcomes, start, theta, emphasis, mask, time_limit, available]
     return FiniteProblem(
         outcomes=outcomes,
         behaviour=_policy(mu, features),
@@ -193,6 +202,7 @@ def build(
         visitation=visitation,
         exact_values=values,
         mean_start_features=np.bincount(columns, start @ state_phi, size),
+        start_columns=start_columns,
         initial_weights=theta,
         errors={name: on_columns(own, columns, size) for name, own in errors.items()},
         value_scale=max(np.abs(own).max() for own in scales),
@@ -204,5 +214,7 @@ def build(
         endless="" if errors else _NO_RATE if differential else _NO_VALUES,
         differential=differential,
         exact_rate=np.float64(rate),
-        recipe=Recipe(digest([definition, time_limit, available])),
+        recipe=Recipe(
+            digest([definition, time_limit, available]), sketch=sketch(exact, [mu, pi, features])
+        ),
     )

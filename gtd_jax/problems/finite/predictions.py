@@ -10,6 +10,7 @@ import numpy as np
 from gtd_jax.errors.quadratic import stacked
 from gtd_jax.problems.finite.mdp import FiniteProblem
 from gtd_jax.problems.recipe import Recipe
+from gtd_jax.problems.sketching import joined
 from gtd_jax.tracing.fingerprints import digest
 from gtd_jax.tracing.types import Array, Tree
 
@@ -53,6 +54,7 @@ def many_predictions(members: Sequence[FiniteProblem]) -> FiniteProblem:
     endless = max(member.endless for member in members)
     if len({member.differential for member in members}) > 1:
         raise ValueError("either all members or none must be average-reward problems")
+    sketches = [sketch for member in members if (sketch := member.record.sketch)]
     metrics = [] if endless else first.errors
     return dataclasses.replace(
         first,
@@ -82,5 +84,6 @@ def many_predictions(members: Sequence[FiniteProblem]) -> FiniteProblem:
             digest([np.bytes_(member.identity) for member in members]),
             "many_predictions",
             {"members": [dataclasses.asdict(member.record) for member in members]},
+            sketch=joined(sketches) if len(sketches) == len(members) else None,
         ),
     )

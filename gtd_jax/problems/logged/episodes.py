@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from gtd_jax.checks import inputs
 from gtd_jax.problems.logged import cells
 from gtd_jax.problems.logged.cells import flat
+from gtd_jax.problems.logged.jumps import are_jumps
 from gtd_jax.problems.logged.replay import Rows
 from gtd_jax.tracing.types import Tree
 
@@ -30,7 +32,7 @@ class Log:
     numbers: np.ndarray
     starts: Tree = None
     dtype: np.dtype | None = None
-    fillers: Tree = None
+    fillers: Any = None
 
     @property
     def ends(self) -> np.ndarray:
@@ -46,6 +48,17 @@ class Log:
     def only(self, kept: np.ndarray) -> "Log":
         rows = jax.tree.map(lambda column: column[kept], self.rows)
         return dataclasses.replace(self, rows=rows, numbers=self.numbers[kept])
+
+    def with_fillers(self) -> "Log":
+        """With the next observations as they were logged."""
+
+        def restored(following: np.ndarray, fillers: np.ndarray) -> np.ndarray:
+            following = following.astype(float)
+            following[self.rows.terminated] = fillers
+            return following
+
+        following = jax.tree.map(restored, self.rows.next_observation, self.fillers)
+        return self.with_rows(next_observation=following)
 
     def observed_as(self, convert: Callable[[np.ndarray], np.ndarray]) -> "Log":
         """With every array of observations converted."""
@@ -66,13 +79,19 @@ def _holds(dtype: np.dtype, array: np.ndarray) -> bool:
         return np.array_equal(array.astype(dtype), array)
 
 
-def read_log(given: Mapping[str, Tree], starts: Tree, reset_rows: bool | None) -> Log:
+def read_log(
+    given: Mapping[str, Tree],
+    starts: Tree,
+    reset_rows: bool | None,
+    reset_observations: bool | None,
+) -> Log:
     """The log in some columns, which are named as `from_log`'s arguments."""
-    if missing := [name for name in cells.REQUIRED if name not in given]:
-        raise ValueError(f"the log lacks the column {missing[0]}; it needs {cells.REQUIRED}")
+    cells.require_columns(given)
     log, dtypes = _checked_cells(given, starts, bool(reset_rows))
     if reset_rows is None:
         _refuse_reset_rows(log)
+    if reset_observations:
+        log = _without_truncated_rows(log)
     rows = log.rows
     truncated = np.append(rows.truncated[:-1], True) & ~rows.terminated
     log = log.with_rows(truncated=truncated)
@@ -87,6 +106,8 @@ def read_log(given: Mapping[str, Tree], starts: Tree, reset_rows: bool | None) -
             f"{row} is neither terminated nor truncated. Mark where episodes end; if the rows are "
             "shuffled, mark every one as truncated and pass starts="
         )
+    if reset_observations is None and (suspects := continues & truncated).any():
+        _refuse_reset_observations(log, suspects)
     if starts is None and log.ends.all() and truncated[:-1].any():
         raise ValueError(
             "every row of the log ends an episode, so it does not show where episodes start. Pass "
@@ -117,8 +138,10 @@ def _in_dtypes(log: Log, logged: list[np.dtype]) -> Log:
         fitting = (d for d in choices if first.kind != "f" and all(_holds(d, a) for a in arrays))
         dtypes.append(dtype := next(fitting, np.dtype(float)))
         converted.append([a if dtype.kind == "f" else a.astype(np.int32) for a in arrays])
-    unflatten = jax.tree.structure(trees[0]).unflatten
-    seen, following, *starts = map(unflatten, zip(*converted, strict=True))
+    structure = jax.tree.structure(trees[0])
+    seen, following, *starts = (
+        jax.tree.unflatten(structure, leaves) for leaves in zip(*converted, strict=True)
+    )
     joined = np.result_type(*dtypes)
     return dataclasses.replace(
         log.with_rows(observation=seen, next_observation=following),
@@ -231,3 +254,23 @@ def _refuse_reset_rows(log: Log) -> None:
                 "looks like the filler of a next-step auto-reset. Pass reset_rows=True to leave "
                 "these out, or reset_rows=False if they are real steps"
             )
+
+
+def _refuse_reset_observations(log: Log, suspects: np.ndarray) -> None:
+    """The `suspects` are truncated and go on in the next row, as they also do in a cut stream."""
+    if are_jumps(flat(log.rows.observation), flat(log.rows.next_observation), suspects, ~log.ends):
+        raise ValueError(
+            f"truncated rows, such as row {log.numbers[suspects.argmax()]}, lead to the next "
+            "episode's first observation by moves that other rows do not make, as after a "
+            "same-step auto-reset. Log the real last observations, or pass "
+            "reset_observations=True to leave these rows out, or False if they are real steps"
+        )
+
+
+def _without_truncated_rows(log: Log) -> Log:
+    """Where those led is lost, so their episodes are cut a step earlier."""
+    rows = log.rows
+    lost = rows.truncated & ~rows.terminated
+    if lost.all():
+        raise ValueError("every row of the log is truncated, so reset_observations leaves none")
+    return log.with_rows(truncated=np.append(lost[1:], False)).only(~lost)

@@ -178,5 +178,6 @@ def _numbered(log: Log, states: int, table: str) -> Log:
     log.refuse("next_observations", rows.next_observation, outside(rows.next_observation), rule)
     if log.starts is not None:
         inputs.refuse("starts", log.starts, outside(log.starts), rule)
-    fillers = np.where(outside(log.fillers), rows.observation[rows.terminated], log.fillers)
+    last = np.asarray(rows.observation)[rows.terminated]
+    fillers = np.where(outside(log.fillers), last, log.fillers)
     return dataclasses.replace(log, fillers=fillers).observed_as(whole_as_integers)

@@ -24,13 +24,16 @@ from gtd_jax.problems.logged import cells
 from gtd_jax.problems.logged.episodes import Log, read_log, whole_as_integers
 from gtd_jax.problems.logged.lookups import Lookups, read_lookups
 from gtd_jax.problems.logged.replay import LoggedProblem, Rows
+from gtd_jax.problems.problem import few_columns
 from gtd_jax.problems.recipe import amended, following_edits, once_per_values, recorded
+from gtd_jax.problems.sketching import sketch
 from gtd_jax.tracing.fingerprints import digest
 from gtd_jax.tracing.types import Array, Numbers, Tree
 
 _NO_RMSVE = "logged returns belong to the behaviour policy, and not to the target; use rmspbe"
 _ENTRIES_AT_ONCE = 2**24
 _FOR_NETWORKS = 2000  # held-out rows, each of which takes a gradient
+_SKETCHED = 64  # rows at which a feature function's results are recorded
 _LARGEST_SIDE = 4096  # of the dense matrices behind the estimates
 
 
@@ -51,6 +54,7 @@ def from_log(
     held_out: float = 0.2,
     starts: Tree = None,
     reset_rows: bool | None = None,
+    reset_observations: bool | None = None,
     initial_weights: Numbers | None = None,
 ) -> LoggedProblem:
     """Policy evaluation from N recorded transitions, in the order in which they happened.
@@ -77,12 +81,15 @@ def from_log(
         starts: [M, ...] observations to average the value over. Default: the episodes' first.
         reset_rows: Whether the row after each episode's end only stands for the reset, as from
             Gymnasium's vector environments. A log that looks like that must say so.
+        reset_observations: Whether a truncated row's next observation is the next episode's first,
+            as after a same-step auto-reset. Such rows are left out, and the ones before them are
+            truncated. A log that looks like that must say so.
         initial_weights: [n]. Default 0.
     """
     columns = {k: v for k, v in locals().items() if k in cells.COLUMNS and v is not None}
     if table is not None:
         columns |= cells.known_columns(table, columns)
-    log = read_log(columns, starts, reset_rows)
+    log = read_log(columns, starts, reset_rows, reset_observations)
     if target is not None and log.rows.behaviour_prob is None:
         raise ValueError(
             "behaviour_prob is required with a target: each logged action's probability"
@@ -145,7 +152,9 @@ def _problem(
         initial_weights=starting_weights(weights, shape[-1]),
         off_policy=(np.abs(ratio - 1) > 1e-6).any(),
     )
-    problem = dataclasses.replace(problem, value_scale=_checked_scale(problem, log))
+    problem = dataclasses.replace(
+        problem, value_scale=_checked_scale(problem, log), start_columns=_start_columns(problem)
+    )
     lacking = {"rmsve": _NO_RMSVE, "rmsbe": estimates.NO_RMSBE}
     if discount == 1 and rows.reward.any() and not rows.terminated.any():
         problem = problem.as_sampled_average_reward()
@@ -160,11 +169,37 @@ def _problem(
     else:
         lacking |= dict.fromkeys(("rmspbe", "neu"), "held_out=0 leaves no episodes to score on")
 
-    same = log.observed_as(whole_as_integers)
-    summary = problem.initial_weights, np.abs(rows.reward).max(), problem.off_policy, np.False_
-    question = problem.discount, problem.feature_table, problem.target_table, np.float32(ratio)
-    identity = digest([summary, same.rows, problem.first_rows, same.starts, question])
-    return amended(dataclasses.replace(problem, lacking=tuple(lacking.items())), digest=identity)
+    problem = dataclasses.replace(problem, lacking=tuple(lacking.items()))
+    former = _former_digest(problem, log, ratio)
+    return amended(_identified(problem, given, ratio), former_digest=former)
+
+
+def _identified(problem: LoggedProblem, given: Lookups, ratio: np.ndarray) -> LoggedProblem:
+    """With a digest of the data that it was given, and a sketch of the features and the target."""
+    log, seen = given.log.observed_as(whole_as_integers), problem.rows.observation
+    exact = [log.rows, log.starts, problem.first_rows, problem.discount, problem.initial_weights]
+    computed: list[Tree] = [ratio[:, None]]
+    if problem.feature_function:
+        spots = np.linspace(0, len(ratio) - 1, _SKETCHED).astype(int)
+        some = jax.tree.map(lambda column: column[spots], seen)
+        computed.append(jax.jit(jax.vmap(problem.features_of))(some))
+    if tables := [t for t in (problem.feature_table, problem.target_table) if t is not None]:
+        used = np.unique(
+            np.concatenate(jax.tree.leaves([seen, problem.rows.next_observation, problem.starts]))
+        )
+        computed.append(jax.tree.map(lambda table: table[used], tables))
+    given_tables = [lookup for lookup in given.by_name.values() if not callable(lookup)]
+    return amended(problem, digest=digest([exact, given_tables]), sketch=sketch(exact, computed))
+
+
+def _former_digest(problem: LoggedProblem, log: Log, ratio: np.ndarray) -> str:
+    """That of release 0.2.0, which took in the fillers and the last digits of the ratios."""
+    same, features = log.with_fillers().observed_as(whole_as_integers), problem.feature_table
+    summary = problem.initial_weights, np.abs(log.rows.reward).max(), problem.off_policy, np.False_
+    if isinstance(features, np.ndarray):
+        features = features.astype(float)
+    question = problem.discount, features, problem.target_table, np.float32(ratio)
+    return digest([summary, same.rows, problem.first_rows, same.starts, question])
 
 
 def _checked_ratios(problem: LoggedProblem, log: Log) -> tuple[np.ndarray, tuple[int, ...]]:
@@ -196,6 +231,16 @@ def _checked_ratios(problem: LoggedProblem, log: Log) -> tuple[np.ndarray, tuple
     if not shape or shape[:-1] not in ((), (actions,)):
         raise ValueError(f"features must have shape (n,) or ({actions}, n) per state, got {shape}")
     return taken / rows.behaviour_prob, shape
+
+
+def _start_columns(problem: LoggedProblem) -> np.ndarray | None:
+    starts = problem.starts
+    if starts is None:
+        starts = jax.tree.map(lambda column: column[problem.first_rows], problem.rows.observation)
+    at_starts = jax.vmap(problem.features_of)
+    if not isinstance(jax.eval_shape(at_starts, starts), Sparse):
+        return None
+    return few_columns(np.asarray(jax.jit(at_starts)(starts).indices), problem.initial_weights.size)
 
 
 def _entries_per_row(problem: LoggedProblem) -> int:

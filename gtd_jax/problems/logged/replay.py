@@ -1,5 +1,6 @@
 """Off-policy evaluation from recorded transitions."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self, cast
 
@@ -9,11 +10,17 @@ import numpy as np
 from jax import lax
 
 from gtd_jax.learner.network import Values, weighted
-from gtd_jax.learner.sparse import Features, as_array, as_features
+from gtd_jax.learner.sparse import Features, Sparse, as_array, as_features
 from gtd_jax.learner.transition import Transition
-from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction, as_network_input
+from gtd_jax.problems.arguments import (
+    FeatureFunction,
+    PolicyFunction,
+    as_network_input,
+    features_from,
+)
 from gtd_jax.problems.problem import Problem, Step, pytree, static
 from gtd_jax.problems.sampling import pick
+from gtd_jax.results.record import ProblemRecord
 from gtd_jax.tracing.closures import detached
 from gtd_jax.tracing.types import Array, Tree, Words
 
@@ -38,7 +45,7 @@ class Cursor(NamedTuple):
     row: Array
     episode: Array
     salt: tuple[Words, Words]
-    start_features: Array
+    start_features: Array  # their mean, in the problem's `start_columns` if it has those
 
 
 @pytree
@@ -68,22 +75,35 @@ class LoggedProblem(Problem):
 
     @property
     def default_metrics(self) -> tuple[str, ...]:
-        return ("rmspbe", "value") if self.errors or self.held_out else ("value",)
+        # A network has no such `errors`. Its RMSPBE keeps more noise the more weights it uses.
+        return ("rmspbe", "value") if self.errors else ("value",)
+
+    @property
+    def record(self) -> ProblemRecord:
+        if self.feature_function or self.target_function:
+            return super().record
+        # The `code` of NumPy functions hashes their results. The sketch has those, less rounding.
+        return dataclasses.replace(super().record, code="")
 
     @property
     def noise_width(self) -> int:
         return 2
 
     def start_features(self, state: Cursor) -> Array:
+        if self.start_columns is None:
+            return state.start_features
+        return Sparse(self.start_columns, state.start_features, self.initial_weights.size).dense()
+
+    def start_entries(self, state: Cursor) -> Array:
         return state.start_features
 
     def features_of(self, observation: Any) -> Features:
         """[n] or [A, n]."""
-        convert = as_network_input if self.for_networks else as_features
         if (function := self.feature_function) is None:
+            convert = as_network_input if self.for_networks else as_features
             features = convert(pick(cast(Features, self.feature_table), observation))
         else:
-            features = detached(lambda: convert(function(observation)))
+            features = features_from(function, observation, self.for_networks)
         if self.for_networks and self.input_dtype is not None:
             features = as_array(features).astype(self.input_dtype)
         return as_array(features).ravel() if self.input_shape else features
@@ -171,6 +191,7 @@ class LoggedProblem(Problem):
         salt, start = (words[0], words[1]), jnp.zeros(())
         if not self.for_networks:
             start = self._mean_at_starts(self._expected_features, self.initial_weights.shape, salt)
+            start = start if self.start_columns is None else start[self.start_columns]
         return Cursor(self._first_row(salt, 0), jnp.int32(0), salt, start)
 
     def advance(self, words: Words, state: Cursor) -> Step:

@@ -20,7 +20,7 @@ from gtd_jax.problems.arguments import (
     observed,
     starting_weights,
 )
-from gtd_jax.problems.problem import ERRORS
+from gtd_jax.problems.problem import ERRORS, few_columns
 from gtd_jax.problems.recipe import amended, following_edits, once_per_values, recorded
 from gtd_jax.problems.sampling import as_key
 from gtd_jax.problems.simulated import rollouts
@@ -31,6 +31,7 @@ from gtd_jax.problems.simulated.simulator import (
     Simulator,
     in_32_bits,
 )
+from gtd_jax.problems.sketching import sketch
 from gtd_jax.tracing.dtypes import bytes_of
 from gtd_jax.tracing.fingerprints import digest
 from gtd_jax.tracing.types import Array, Numbers, Tree
@@ -63,7 +64,7 @@ def from_environment(
         env: Has `num_actions`, `reset(key)` and `step(key, state, action)`.
         discount: γ.
         features: `observation -> [n]` for state values, or `-> [A, n]` for action values.
-            Any other shape is an image, which a network gets as it is. Default: the observation itself.
+            Any other shape is an image. Default: the observation itself.
         behaviour: `observation -> [A]` probabilities. Default: uniform.
         target: Likewise. Default: the behaviour.
         time_limit: Truncate episodes after this many steps. Running by episodes needs one.
@@ -137,16 +138,23 @@ class Question:
         start = np.asarray(rollouts.mean_start_features(problem, 1000, shape[-1]), np.float64)
         _check_finite(start)
         scale = np.maximum(1, np.abs(start) @ np.abs(weights))
-        problem = dataclasses.replace(problem, mean_start_features=start, value_scale=scale)
-        definition: list[Tree] = [np.float32(start), problem.discount, weights, self.time_limit]
+        columns = few_columns(np.flatnonzero(start), len(start))
+        problem = dataclasses.replace(
+            problem, mean_start_features=start, start_columns=columns, value_scale=scale
+        )
+        given: list[Tree] = [problem.discount, weights, self.time_limit]
+        sampled: list[np.ndarray] = []
         if self.behaviour or self.target:
             found = self._held_out(problem, int(np.clip(2**22 // shape[-1], 2000, 50_000)))
             problem = self._with_estimates(problem, found, self.simulator(endless))
-            sampled = found.transition.reward, found.behaviour, found.target
-            definition += [found.action, *map(np.float32, sampled)]
+            numbers = found.transition.reward, found.behaviour, found.target
+            sampled = [np.asarray(found.action), *(np.asarray(x, np.float32) for x in numbers)]
             for_networks = functools.partial(self._for_networks, self.simulator(endless))
             problem = amended(problem, held_out=once_per_values(for_networks))
-        return amended(problem, digest=digest(definition))
+        # A mean at the start may be near 0, where only the largest gives rounding its scale.
+        summary = sketch(given, [start[:, None], [x.reshape(len(x), -1) for x in sampled]])
+        former = digest([np.float32(start), given, sampled])
+        return amended(problem, digest=summary.outline, sketch=summary, former_digest=former)
 
     def _held_out(self, problem: SimulatedProblem, by_default: int) -> rollouts.Samples:
         samples = self.samples or by_default

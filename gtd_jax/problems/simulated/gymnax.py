@@ -1,6 +1,7 @@
 """Problems from gymnax."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Required, TypedDict, Unpack
 
 import jax
@@ -8,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.checks.extras import require
-from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction
+from gtd_jax.features import dense, state_aggregation
+from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction, observed
 from gtd_jax.problems.recipe import amended, brief, following_edits
 from gtd_jax.problems.sampling import as_key
 from gtd_jax.problems.simulated.environment import Question
-from gtd_jax.problems.simulated.simulator import SimulatedProblem, in_32_bits
+from gtd_jax.problems.simulated.simulator import SimulatedProblem, in_32_bits, is_environment
+from gtd_jax.problems.sketching import joined, sketch
 from gtd_jax.tracing.fingerprints import digest
 from gtd_jax.tracing.types import Array, Key, Numbers, Tree
 
@@ -32,7 +35,7 @@ class _Arguments(TypedDict, total=False):
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Adapter:
     env: Any
-    params: Tree
+    params: Any
     num_actions: int
 
     def reset(self, key: Key) -> tuple[Tree, Tree]:
@@ -40,26 +43,57 @@ class _Adapter:
         return state, observation
 
     def step(self, key: Key, state: Tree, action: Array) -> tuple[Tree, Tree, Array, Array, Array]:
-        _, state, reward, terminated, truncated, info = self.env.step(
-            key, state, action, self.params
-        )
-        return state, info["final_observation"], reward, terminated, truncated
+        _, state, reward, terminated, truncated, final = self._step(key, state, action)
+        return state, final, reward, terminated, truncated
+
+    def _step(
+        self, key: Key, state: Tree, action: Array
+    ) -> tuple[Tree, Tree, Array, Array, Array, Tree]:
+        """As in gymnax 1.0, with the observation from before any reset in place of `info`."""
+        seen, state, reward, *flags, info = self.env.step(key, state, action, self.params)
+        if len(flags) == 1 and {"terminated", "truncated"} <= info.keys():
+            # A wrapper may have ended the episode on its own, which only `done` shows.
+            done, cut = jnp.asarray(flags[0], bool), jnp.asarray(info["truncated"], bool)
+            flags = [done & jnp.logical_or(info["terminated"], ~cut), done & cut]
+        if len(flags) != 2 or "final_observation" not in info:
+            raise ValueError(
+                f"the step of {type(self.env).__name__} must tell terminated from truncated, and "
+                "give the observation from before a reset. As in gymnax 1.0, return (observation, "
+                "state, reward, terminated, truncated, info), with info['final_observation']"
+            )
+        return seen, state, reward, flags[0], flags[1], info["final_observation"]
 
     def endless(self) -> "_Adapter":
         """Without the reset at the time limit, which a Monte Carlo return has to run past."""
-        env = core = in_32_bits(self.env)
-        while "_env" in vars(core):
-            core = core._env
-        core.is_truncated = lambda state, params: jnp.zeros((), bool)
+        layers = [env := in_32_bits(self.env)]
+        for layer in layers:
+            layers += filter(is_environment, vars(layer).values())
+            vars(layer)["is_truncated"] = lambda state, params: jnp.zeros((), bool)
         return dataclasses.replace(self, env=env)
+
+    def check_endless(self) -> None:
+        """Refuse a wrapper in which `endless` does not reach the time limit."""
+        hurried = dataclasses.replace(
+            self.endless(), params=self.params.replace(max_steps_in_episode=1)
+        )
+        with jax.enable_x64(False):
+            step = jax.jit(lambda key: hurried.step(key, hurried.reset(key)[0], jnp.int32(0))[-1])
+            truncated = step(as_key(np.zeros(2, np.uint32)))
+        if truncated:
+            raise ValueError(
+                f"the time limit of {type(self.env).__name__} cannot be lifted, as Monte Carlo "
+                "returns and time_limit=None need. Hold a wrapped environment in an attribute, and "
+                "leave the limit to its is_truncated"
+            )
 
     def check_observations(self) -> None:
         """Refuse a wrapper that changes observations, but not the last one of an episode."""
 
         def step(key: Key) -> tuple[Tree, Tree, Array]:
-            state, action = self.reset(key)[0], jnp.int32(0)
-            seen, _, _, terminated, truncated, info = self.env.step(key, state, action, self.params)
-            return seen, info["final_observation"], terminated | truncated
+            seen, _, _, terminated, truncated, final = self._step(
+                key, self.reset(key)[0], jnp.int32(0)
+            )
+            return seen, final, terminated | truncated
 
         with jax.enable_x64(False):
             seen, final, ended = jax.jit(step)(as_key(np.zeros(2, np.uint32)))
@@ -71,6 +105,39 @@ class _Adapter:
             )
 
 
+def _tabular(space: Any, observation: Any) -> FeatureFunction | None:
+    """Features that are one-hot in each discrete part of a space, if it has any.
+
+    `observation` has the shapes of a real one, since a wrapper may have left the space as it was.
+    """
+    spaces = require("gymnax").environments.spaces
+    if isinstance(space, spaces.Discrete):
+        numbered = getattr(observation, "size", 0) == 1 and observation.dtype.kind in "biu"
+        return state_aggregation(np.arange(space.n)) if numbered else None
+    if isinstance(space, spaces.Dict) and isinstance(observation, Mapping):
+        members = {key: space.spaces.get(key) for key in sorted(observation)}
+    elif isinstance(space, spaces.Tuple) and isinstance(observation, tuple | list):
+        members = dict(enumerate(space.spaces))
+    else:
+        return None
+    parts: dict[Any, Any] = {key: _tabular(part, observation[key]) for key, part in members.items()}
+
+    def features(seen: Any) -> Array:
+        return observed([dense(part or observed)(seen[key]) for key, part in parts.items()])
+
+    return features if any(parts.values()) else None
+
+
+def _default_features(adapter: _Adapter) -> FeatureFunction | None:
+    try:
+        space = adapter.env.observation_space(adapter.params)
+    except (AttributeError, NotImplementedError):
+        return None
+    with jax.enable_x64(False):
+        observation = jax.eval_shape(lambda: adapter.reset(as_key(np.zeros(2, np.uint32)))[1])
+    return _tabular(space, observation)
+
+
 def from_gymnax(env: Any, params: Any = None, **arguments: Unpack[_Arguments]) -> SimulatedProblem:
     """A problem on a gymnax environment with discrete actions.
 
@@ -78,10 +145,13 @@ def from_gymnax(env: Any, params: Any = None, **arguments: Unpack[_Arguments]) -
         env: The environment, wrapped or not, or its id.
         params: Its parameters, which hold its time limit. Default: its own.
         **arguments: `discount` and the other keywords of `from_environment`. A
-            `time_limit` takes the place of the one in `params`.
+            `time_limit` takes the place of the one in `params`, and None lifts it. A discrete
+            observation has tabular features by default.
     """
     gymnax = require("gymnax")
-    env = gymnax.make(env)[0] if isinstance(env, str) else env
+    if isinstance(env, str):
+        with jax.enable_x64(False):  # some draw their layout as they are made
+            env = gymnax.make(env)[0]
     if not hasattr(env, "default_params"):
         raise ValueError(f"env must be a gymnax environment or its id, got {env!r}")
     params = env.default_params if params is None else params
@@ -95,13 +165,25 @@ def from_gymnax(env: Any, params: Any = None, **arguments: Unpack[_Arguments]) -
         params = params.replace(max_steps_in_episode=question.time_limit)
 
     def adapter() -> _Adapter:
-        return _Adapter(in_32_bits(env), jax.tree.map(in_32_bits, params), int(space.n))
+        limited = _Adapter(in_32_bits(env), jax.tree.map(in_32_bits, params), int(space.n))
+        return limited if question.time_limit else limited.endless()
+
+    question.features = question.features or _default_features(adapter())
+    bare = isinstance(env, gymnax.environments.environment.Environment)
 
     def make() -> SimulatedProblem:
-        if not env.step.__module__.startswith("gymnax.") or "_env" in vars(env):
+        if not (bare and getattr(env.step, "__module__", "").startswith("gymnax.")):
             adapter().check_observations()
+            if question.behaviour or question.target or not question.time_limit:
+                adapter().check_endless()
         problem = question.on(adapter(), adapter().endless())
-        return amended(problem, digest=digest(np.bytes_(f"{described}{problem.identity}")))
+        record, named = problem.record, [np.bytes_(env.name), np.bytes_(repr(adapter().params))]
+        assert record.sketch is not None
+        summary = joined([sketch(named, []), record.sketch])
+        # Up to release 0.2.0, time_limit=None kept the limit, and so named another problem.
+        former = digest(np.bytes_(f"{described}{record.former_digest}"))
+        former = former if question.time_limit else ""
+        return amended(problem, digest=summary.outline, sketch=summary, former_digest=former)
 
     problem = following_edits(make, lambda: question.simulator(adapter()).fingerprint())
     recorded = described | {name: brief(own) for name, own in vars(question).items()}

@@ -15,7 +15,7 @@ from gtd_jax.problems.acting import Interactive, Outcome, Position
 from gtd_jax.problems.arguments import (
     FeatureFunction,
     PolicyFunction,
-    as_network_input,
+    features_from,
     image_shape,
 )
 from gtd_jax.problems.problem import Step, pytree, static
@@ -43,6 +43,14 @@ class Environment(Protocol):
         """Returns (state, observation, reward, terminated, truncated), without resetting."""
 
 
+def is_environment(value: object) -> bool:
+    """Whether it is an instance with `reset` and `step`, which a wrapper may only forward."""
+    if inspect.isclass(value) or inspect.ismodule(value) or not hasattr(value, "__dict__"):
+        return False
+    declared = any(hasattr(type(value), name) for name in ("step", "__getattr__"))
+    return declared and all(callable(getattr(value, name, None)) for name in ("reset", "step"))
+
+
 def in_32_bits(value: T) -> T:
     """A pytree, or a copy of an environment and of those that it wraps, without 64-bit JAX arrays.
 
@@ -50,8 +58,7 @@ def in_32_bits(value: T) -> T:
     """
     if isinstance(value, jax.Array) and value.dtype.name in ("float64", "int64"):
         return cast(value, [value.dtype.name.replace("64", "32")])
-    is_environment = all(callable(getattr(type(value), name, None)) for name in ("reset", "step"))
-    if not (is_environment and hasattr(value, "__dict__")) or inspect.isclass(value):
+    if not is_environment(value):
         return value
     fresh = object.__new__(type(value))  # copy.copy would recurse in a wrapper's __getattr__
     vars(fresh).update({name: in_32_bits(own) for name, own in vars(value).items()})
@@ -80,7 +87,13 @@ class Simulator:
         """Of a place after some steps; `reset` may be looser, as with a velocity of 0."""
 
         def step(place: Place) -> Place:
-            return Place(*self.env.step(key(), place.state, jnp.int32(0))[:2])
+            results = self.env.step(key(), place.state, jnp.int32(0))
+            if len(results) != 5:
+                raise ValueError(
+                    "env.step must return (state, observation, reward, terminated, truncated), but "
+                    f"returns {len(results)} values"
+                )
+            return Place(*results[:2])
 
         def key() -> Key:
             return as_key(jnp.zeros(2, jnp.uint32))
@@ -113,8 +126,7 @@ class Simulator:
 
     def features_at(self, place: Place, for_networks: bool = False) -> Features:
         """[n] or [A, n]."""
-        convert = as_network_input if for_networks else as_features
-        features = detached(lambda: convert(self.features(place.observation)))
+        features = features_from(self.features, place.observation, for_networks)
         return as_array(features).ravel() if self.input_shape else features
 
     def policies(self, place: Place) -> tuple[Array, Array]:
@@ -151,8 +163,10 @@ class SimulatedProblem(Interactive):
     @property
     def default_metrics(self) -> tuple[str, ...]:
         # With about as many weights as samples, a projection keeps most of the noise.
-        valued = self.for_networks and "rmsve" not in dict(self.lacking)
-        return ("rmsve",) if valued else ("rmspbe",)
+        lacking = dict(self.lacking)
+        if not self.for_networks or "rmspbe" in lacking:
+            return ("rmspbe",)
+        return ("value",) if "rmsve" in lacking else ("rmsve",)
 
     @property
     def noise_width(self) -> int:

@@ -73,6 +73,9 @@ def test_tables(table):
         (lambda: from_log(csv(damage="n.a."), **QUESTION), "rewards.*row 13 holds ' n.a.'"),
         (lambda: from_log(csv(damage=" "), **QUESTION), r"rewards\[13\]"),
         (lambda: from_log(csv(damage="inf"), **QUESTION), r"rewards\[13\] is inf"),
+        (lambda: from_log(csv(damage="(-2.5)"), **QUESTION), r"rewards.*row 13.*\(-2.5\)"),
+        (lambda: from_log(csv(sep=";"), **QUESTION), "headers are .*Episode, OBS.*sep="),
+        (lambda: from_log(CLEAN | {"observations": ["(1)"] * 20}, discount=1), r"holds '\(1\)'"),
         (lambda: from_log("log.csv", **QUESTION), "read_csv"),
         (lambda: from_log(CLEAN, truncated=True, **QUESTION), "starts="),
         (
@@ -133,3 +136,62 @@ def test_the_rows_of_an_auto_reset_are_no_experience():
     assert from_log(columns, reset_rows=False, **question).identity != real.identity
     same_step = CLEAN | {"next_observations": 1 - STAGE}  # its terminal rows show the next start
     assert from_log(same_step, **QUESTION).episodes == 8
+
+
+def test_the_row_of_a_reset_may_hold_anything():
+    seen = np.tile([0, 1, np.nan], 10)
+    columns = {"observations": seen, "next_observations": np.roll(seen, -1), "actions": [0] * 30}
+    columns |= {"rewards": seen == 1, "terminated": seen == 1, "behaviour_prob": 1 + 0 * seen}
+    log = from_log(columns, reset_rows=True, **QUESTION)
+    assert log.identity == from_log(CLEAN, **QUESTION).identity
+
+
+@pytest.mark.parametrize(
+    ("text", "reward"), [("(2.50)", -2.5), ("\N{MINUS SIGN}3", -3), ("np.float32(4.0)", 4)]
+)
+def test_rewards_as_they_are_printed(text, reward):
+    assert from_log(csv(damage=text), **QUESTION).rows.reward[11] == reward
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        tuple,
+        lambda x: list(np.float32(x)),
+        lambda x: list(x == 1),
+        lambda x: repr(np.uint8(x)),
+        lambda x: repr(jnp.asarray(x)),
+        lambda x: x[None, :, None],
+        lambda x: (x[:1], x[1:]),
+    ],
+)
+def test_arrays_as_they_are_printed(written):
+    cells = [written(row) for row in np.eye(2, dtype=int)[STAGE]]
+    frame = pd.DataFrame(CLEAN | {"observations": cells, "next_observations": [cells[1]] * 20})
+    log = from_log(pd.read_csv(io.StringIO(frame.to_csv())), discount=0.5, held_out=0)
+    np.testing.assert_array_equal(log.rows.observation.reshape(20, 2), np.eye(2)[STAGE])
+
+
+def wandering(rounded, resets):
+    """A walk in the plane that is truncated every ten steps, and perhaps put back at 0 then."""
+    moves = np.random.default_rng(0).uniform(-1.4, 1.4, (60, 10, 2))
+    moves = np.rint(moves) if rounded else moves
+    following = (moves.cumsum(1) if resets else moves.reshape(-1, 2).cumsum(0)).reshape(-1, 2)
+    truncated = np.arange(600) % 10 == 9
+    following[truncated & resets] = 0
+    columns = {"observations": np.r_[[[0, 0]], following[:-1]], "next_observations": following}
+    idle = dict.fromkeys(["actions", "rewards", "terminated"], np.zeros(600))
+    return columns | idle | {"truncated": truncated}
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_a_truncation_into_the_next_start_is_no_step_but_a_cut_in_a_stream_is(rounded):
+    options = {"discount": 0.5, "held_out": 0}
+    assert len(from_log(wandering(rounded, resets=False), **options).rows.reward) == 600
+    columns = wandering(rounded, resets=True)
+    with pytest.raises(ValueError, match=r"row 9.*reset_observations=True"):
+        from_log(columns, **options)
+    assert len(from_log(columns, reset_observations=False, **options).rows.reward) == 600
+    shorter = {name: column[~columns["truncated"]] for name, column in columns.items()}
+    expected = from_log(shorter | {"truncated": np.arange(540) % 9 == 8}, **options)
+    assert from_log(columns, reset_observations=True, **options).identity == expected.identity

@@ -1,0 +1,46 @@
+"""Whether some rows of a log move in ways that its ordinary steps do not."""
+
+import numpy as np
+
+_MOST_ROWS = 4000
+_MOST_DIMENSIONS = 32
+_RARE = 0.01  # the share of ordinary steps that count as unusual
+_LEAST_SHARE = 0.2  # of the suspects; a reset may also land where a step could have
+_CHANCE = 1e-4  # of calling ordinary steps jumps
+
+
+def are_jumps(
+    seen: np.ndarray, following: np.ndarray, suspects: np.ndarray, ordinary: np.ndarray
+) -> bool:
+    """Whether more suspects lie far from every ordinary step than chance explains.
+
+    Args:
+        seen: [N, d] observations.
+        following: [N, d] next observations.
+        suspects: [N] mask.
+        ordinary: [N] mask of the rows that are known to be steps.
+    """
+    from scipy.spatial import KDTree  # slow to import, and rarely needed
+    from scipy.special import bdtrc
+
+    if ordinary.sum() < 2:
+        return False
+    generator = np.random.RandomState(0)
+
+    def moves(mask: np.ndarray) -> np.ndarray:
+        rows = generator.permutation(np.flatnonzero(mask))[:_MOST_ROWS]
+        return np.hstack([seen[rows], following[rows] - seen[rows]])
+
+    steps, doubted = moves(ordinary), moves(suspects)
+    spread = np.where(np.ptp(steps, axis=0) > 0, steps.std(axis=0), 1)
+    steps, doubted = steps / spread, doubted / spread
+    if len(spread) > _MOST_DIMENSIONS:  # a random projection roughly keeps distances
+        projection = generator.normal(size=(len(spread), _MOST_DIMENSIONS))
+        steps, doubted = steps @ projection, doubted @ projection
+
+    tree = KDTree(steps)
+    to_another_step = tree.query(steps, k=2)[0][:, 1]
+    far = np.quantile(to_another_step, 1 - _RARE, method="higher") + 1e-6  # and not by rounding
+    unusual = int((tree.query(doubted)[0] > far).sum())
+    by_chance = bdtrc(unusual - 1, len(doubted), _RARE + 1 / len(steps))
+    return bool(unusual >= _LEAST_SHARE * len(doubted) and by_chance < _CHANCE)

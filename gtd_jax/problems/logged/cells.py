@@ -3,7 +3,7 @@
 import difflib
 import re
 import reprlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,12 @@ from gtd_jax.tracing.types import Tree
 REQUIRED = ("observations", "actions", "rewards", "next_observations", "terminated")
 COLUMNS = (*REQUIRED, "truncated", "behaviour_prob")
 _WORDS = {"true": 1, "false": 0, **dict.fromkeys(("", "nan", "none", "null"))}
+# How NumPy, JAX and PyTorch print numbers: np.float32(0.5), array([1, 2], dtype=uint8), np.True_.
+_KEYWORD = re.compile(r",\s*(?:dtype|device|weak_type|requires_grad)=[^,()]*")
+_TYPED = re.compile(r"(?:np\.)?(?:u?int\d+|float\d+|array|tensor)\(([^()]*)\)|np\.(true|false)_")
+_TOKEN = re.compile(r"[\[\]()]|[^\s,\[\]()]+")
+_BRACKETS = {"[": "]", "(": ")"}
+_BRACKETED_NUMBER = re.compile(r"\(\s*([^\s,()]+)\s*\)")  # no tuple, which would have a comma
 # How like a known header another may be, if the known one is missing and if it is there as well.
 _NEAR_MISS, _NEAR_DOUBLE = 0.7, 0.9
 
@@ -51,13 +57,28 @@ def known_columns(table: Any, given: Collection[str]) -> dict[str, Tree]:
                 f"the table's column {unknown[near[0]]!r} is nearly {name!r}. Rename it, to that "
                 "or to something unlike it"
             )
+    require_columns({*found, *given}, unknown.values())
     return found
 
 
-def read(name: str, cells: Any) -> Column:
-    """A column as numbers. Integers stay integers, floats stay floats, and empty cells are 0."""
+def require_columns(names: Collection[str], other_headers: Collection[object] = ()) -> None:
+    """Refuse a log that lacks a column, and show the headers that it has in its place."""
+    if missing := [name for name in REQUIRED if name not in names]:
+        message = f"the log lacks the column {missing[0]}; it needs {REQUIRED}"
+        if other_headers:
+            message += f". Its other headers are {str(list(other_headers))[:300]}"
+        if other_headers and len(missing) > 1:
+            message += ". If pandas misread a file, pass it sep= and decimal=, or skiprows="
+        raise ValueError(message)
+
+
+def read(name: str, cells: Any, excused: Container[int] = ()) -> Column:
+    """A column as numbers. Integers keep their dtype, floats stay floats, and empty cells are 0.
+
+    In the `excused` rows, a cell that cannot be read counts as empty.
+    """
     if isinstance(cells, Mapping):
-        parts = {key: read(f"{name}[{key!r}]", own) for key, own in cells.items()}
+        parts = {key: read(f"{name}[{key!r}]", part, excused) for key, part in cells.items()}
         if len(lengths := {len(part.blank) for part in parts.values()}) != 1:
             raise ValueError(f"the arrays in {name} must have one length, but have {lengths}")
         blank = np.all([part.blank for part in parts.values()], axis=0)
@@ -71,35 +92,66 @@ def read(name: str, cells: Any) -> Column:
         array = np.fromiter(cells, object)
     if array.dtype.kind in "biuf":
         blank = np.isnan(array).all(axis=tuple(range(1, array.ndim)))
-        array = array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
+        array = array.astype(np.float64 if array.dtype.kind == "f" else array.dtype)
         array[blank] = 0
         return Column(array, blank)
     if template := next((cell for cell in array if isinstance(cell, Mapping)), None):
         rows = [cell if isinstance(cell, Mapping) else {} for cell in array]
-        return read(name, {key: [row.get(key) for row in rows] for key in template})
-    return _stacked(name, [_cell(name, row, cell) for row, cell in enumerate(array.tolist())])
+        return read(name, {key: [row.get(key) for row in rows] for key in template}, excused)
+    parsed = [_cell(name, row, cell, row in excused) for row, cell in enumerate(array.tolist())]
+    return _stacked(name, parsed, excused)
 
 
-def _cell(name: str, row: int, cell: object) -> np.ndarray | None:
+def _cell(name: str, row: int, cell: object, excused: bool) -> np.ndarray | None:
     try:
-        number = np.asarray(_parsed(cell))
+        number = np.asarray(_parsed(_signed(cell) if name == "rewards" else cell))
         if number.dtype.kind == "O":  # some of it is empty
             number = number.astype(float)
     except (TypeError, ValueError):
+        if excused:
+            return None
         raise ValueError(
             f"{name} must be numbers, but row {row} holds {reprlib.repr(cell)}"
         ) from None
     return None if np.isnan(number).all() else number
 
 
+def _signed(cell: object) -> object:
+    """A spreadsheet's accounting format writes -2.50 as (2.50)."""
+    cost = isinstance(cell, str) and _BRACKETED_NUMBER.fullmatch(cell.strip())
+    return f"-{cost[1]}" if cost else cell
+
+
+def _number(word: str) -> float | None:
+    if word in _WORDS:
+        return _WORDS[word]
+    return int(word) if word.lstrip("+-").isdigit() else float(word)
+
+
+def _nested(tokens: Iterator[str], closing: str) -> list[Tree]:
+    entries: list[Tree] = []
+    for token in tokens:
+        if token == closing:
+            return entries
+        entries.append(_nested(tokens, _BRACKETS[token]) if token in _BRACKETS else _number(token))
+    raise ValueError
+
+
+def _from_text(cell: str) -> Tree:
+    """A number, or an array as Python prints one, which is how a CSV file has it."""
+    text = cell.strip().casefold().replace("\N{MINUS SIGN}", "-")
+    if _BRACKETED_NUMBER.fullmatch(text):
+        raise ValueError  # a negative number to a spreadsheet, and a positive one to Python
+    text = _TYPED.sub(r"\1\2", _KEYWORD.sub("", text))
+    if text[:1] not in _BRACKETS:
+        return _number(text)
+    (array,) = _nested(iter([*_TOKEN.findall(text), "\n"]), closing="\n")
+    return array
+
+
 def _parsed(cell: Any) -> Tree:
     if isinstance(cell, str):
-        text = cell.strip().casefold()
-        if text[:1] in ("[", "(") and text.count(text[0]) == 1:  # a vector, as a CSV file has it
-            return [_parsed(word) for word in text[1:-1].replace(",", " ").split()]
-        if text in _WORDS:
-            return _WORDS[text]
-        return int(text) if text.lstrip("+-").isdigit() else float(text)
+        return _from_text(cell)
     if cell is None or repr(cell) == "<NA>":
         return None
     if isinstance(cell, list | tuple):
@@ -109,11 +161,14 @@ def _parsed(cell: Any) -> Tree:
     return cell
 
 
-def _stacked(name: str, cells: list[np.ndarray | None]) -> Column:
-    zero = np.zeros_like(next((cell for cell in cells if cell is not None), 0))
-    for row, cell in enumerate(cells):
-        if cell is not None and cell.shape != zero.shape:
-            raise ValueError(f"{name} has shape {cell.shape} in row {row}, after {zero.shape}")
+def _stacked(name: str, cells: list[np.ndarray | None], excused: Container[int]) -> Column:
+    filled = {row: cell for row, cell in enumerate(cells) if cell is not None}
+    zero = np.zeros_like(filled[min(filled, key=excused.__contains__)] if filled else 0)
+    for row, cell in filled.items():
+        if cell.shape != zero.shape:
+            if row not in excused:
+                raise ValueError(f"{name} has shape {cell.shape} in row {row}, after {zero.shape}")
+            cells[row] = None
     values = np.array([zero if cell is None else cell for cell in cells])
     return Column(read(name, values).values, np.array([cell is None for cell in cells]))
 

@@ -1,18 +1,26 @@
 """Off-policy evaluation from recorded transitions."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from gtd_jax.learner.network import Values, weighted
-from gtd_jax.learner.sparse import Features
+from gtd_jax.learner.sparse import Features, Sparse, as_array, as_features
 from gtd_jax.learner.transition import Transition
-from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction, flattened
-from gtd_jax.problems.problem import Problem, Step, finite_at_the_end, pytree, static
+from gtd_jax.problems.arguments import (
+    FeatureFunction,
+    PolicyFunction,
+    as_network_input,
+    features_from,
+)
+from gtd_jax.problems.problem import Problem, Step, pytree, static
 from gtd_jax.problems.sampling import pick
+from gtd_jax.results.record import ProblemRecord
 from gtd_jax.tracing.closures import detached
 from gtd_jax.tracing.types import Array, Tree, Words
 
@@ -37,7 +45,7 @@ class Cursor(NamedTuple):
     row: Array
     episode: Array
     salt: tuple[Words, Words]
-    start_features: Array
+    start_features: Array  # their mean, in the problem's `start_columns` if it has those
 
 
 @pytree
@@ -58,6 +66,7 @@ class LoggedProblem(Problem):
     target_table: Array | None
     feature_function: FeatureFunction | None = static()
     target_function: PolicyFunction | None = static()
+    input_dtype: np.dtype | None = static(None)  # of whole observations that are the features
 
     @property
     def episodes(self) -> int:
@@ -66,19 +75,38 @@ class LoggedProblem(Problem):
 
     @property
     def default_metrics(self) -> tuple[str, ...]:
-        return ("rmspbe", "value") if self.errors or self.held_out else ("value",)
+        # A network has no such `errors`. Its RMSPBE keeps more noise the more weights it uses.
+        return ("rmspbe", "value") if self.errors else ("value",)
+
+    @property
+    def record(self) -> ProblemRecord:
+        if self.feature_function or self.target_function:
+            return super().record
+        # The `code` of NumPy functions hashes their results. The sketch has those, less rounding.
+        return dataclasses.replace(super().record, code="")
 
     @property
     def noise_width(self) -> int:
         return 2
 
     def start_features(self, state: Cursor) -> Array:
+        if self.start_columns is None:
+            return state.start_features
+        return Sparse(self.start_columns, state.start_features, self.initial_weights.size).dense()
+
+    def start_entries(self, state: Cursor) -> Array:
         return state.start_features
 
     def features_of(self, observation: Any) -> Features:
+        """[n] or [A, n]."""
         if (function := self.feature_function) is None:
-            return pick(cast(Features, self.feature_table), observation)
-        return flattened(function, observation)
+            convert = as_network_input if self.for_networks else as_features
+            features = convert(pick(cast(Features, self.feature_table), observation))
+        else:
+            features = features_from(function, observation, self.for_networks)
+        if self.for_networks and self.input_dtype is not None:
+            features = as_array(features).astype(self.input_dtype)
+        return as_array(features).ravel() if self.input_shape else features
 
     def target_of(self, observation: Any) -> Array | None:
         if (function := self.target_function) is None:
@@ -101,12 +129,11 @@ class LoggedProblem(Problem):
         fields: dict[str, Any]
         following = row.next_observation
         if self.for_networks:
-            ahead = self.features_of(following), self.target_of(following)
-            next_phi, next_policy = finite_at_the_end(ahead, row.terminated)
+            next_phi, next_policy = self.features_of(following), self.target_of(following)
             fields = {"phi": self.as_input(phi), "next_phi": self.as_input(next_phi)}
             fields |= {"action": row.action, "next_policy": next_policy} if by_action else {}
         else:
-            next_phi = finite_at_the_end(self._expected_features(following), row.terminated)
+            next_phi = self._expected_features(following)
             fields = {"phi": pick(phi, row.action) if by_action else phi, "next_phi": next_phi}
         return Transition(
             reward=row.reward,
@@ -164,6 +191,7 @@ class LoggedProblem(Problem):
         salt, start = (words[0], words[1]), jnp.zeros(())
         if not self.for_networks:
             start = self._mean_at_starts(self._expected_features, self.initial_weights.shape, salt)
+            start = start if self.start_columns is None else start[self.start_columns]
         return Cursor(self._first_row(salt, 0), jnp.int32(0), salt, start)
 
     def advance(self, words: Words, state: Cursor) -> Step:

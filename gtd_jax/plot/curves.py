@@ -1,5 +1,6 @@
 """Line plots: a mean over seeds with its 95% interval, a line per algorithm."""
 
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -12,6 +13,7 @@ from gtd_jax.plot import frames, legends, looks, wording
 from gtd_jax.plot.frames import Panel
 from gtd_jax.results import naming
 from gtd_jax.results.record import SETTING
+from gtd_jax.stats.uncertainty import TiedSeedsWarning
 
 Results: TypeAlias = xr.Dataset | Sequence[xr.Dataset] | Mapping[str, xr.Dataset]
 _DIVERGED = "diverged"
@@ -164,7 +166,9 @@ def _line(
 ) -> None:
     x = values[along].values
     x = x if x.dtype.kind in "iuf" else np.array([wording.literal(entry) for entry in x])
-    band = stats.interval(values) if values.sizes.get("seed", 1) > 1 else None
+    # Where seeds tie, the rest of the line is there to show how far scores vary.
+    with warnings.catch_warnings(action="ignore", category=TiedSeedsWarning):
+        band = stats.interval(values) if values.sizes.get("seed", 1) > 1 else None
     y = values.values.ravel() if band is None else band.estimate.values
     failed = np.isinf(y)
     note = looks.DIVERGED if failed.all() or (is_curve and failed.any()) else ""

@@ -6,6 +6,9 @@ import numpy as np
 from scipy.special import stdtrit
 
 _ENTRIES_AT_ONCE = 2**21
+# With so many seeds, even skewed scores all lie on one side of their mean only 1% of the time.
+_ENCLOSING_SEEDS = 10
+_OUTLIER = 1.35  # times as far from the mean as the end of Student's interval
 
 
 def _resample_weights(seeds: int, resamples: int) -> Iterator[np.ndarray]:
@@ -24,7 +27,8 @@ def of_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.ndar
     """For independent runs: the mean of the sum of `terms`, by the studentised bootstrap.
 
     The percentile bootstrap is far too narrow with few seeds, and Student's t with skewed scores.
-    An infinite score makes the mean infinite, and so that end of the interval.
+    An infinite score makes the mean infinite, and so that end of the interval. Where all seeds tie,
+    there is nothing to resample; see `of_tie`.
     """
     width = max(1, _ENTRIES_AT_ONCE // max(resamples, len(terms[0])))
     cuts = range(0, terms[0].shape[1], width)
@@ -33,8 +37,22 @@ def of_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.ndar
     )
 
 
+def _unseen_share(seeds: int, tail: float) -> float:
+    """The largest share of runs that so many seeds could well all miss (Clopper and Pearson)."""
+    return 1 - tail ** (1 / seeds)
+
+
+def of_tie(
+    score: np.ndarray, lowest: np.ndarray, highest: np.ndarray, seeds: int, tail: float
+) -> np.ndarray:
+    """For seeds that all have one `score`, where others may score from `lowest` to `highest`."""
+    share = _unseen_share(seeds, tail)
+    return np.stack([score, score + share * (lowest - score), score + share * (highest - score)])
+
+
 def _of_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.ndarray:
     values = np.sum([np.where(np.isinf(term), 0, term) for term in terms], axis=0)
+    values.sort(axis=0)  # or the resamples would depend on the order of the seeds
     up, down = (np.any([term == end for term in terms], axis=0) for end in (np.inf, -np.inf))
     seeds, mean = len(values), values.mean(axis=0)
     rises, falls = up.any(axis=0), down.any(axis=0)
@@ -50,20 +68,35 @@ def _of_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.nda
     for weights in _resample_weights(seeds, resamples):
         shift = weights @ centred
         variance = weights @ centred**2 - shift**2
-        # A resample of one value has no spread to go by.
-        pivots.append(shift / np.sqrt(np.where(variance > 1e-12, variance, np.inf) / (seeds - 1)))
-    student = stdtrit(seeds - 1, 1 - tail)
+        # A resample of one value has no spread, and so a pivot beyond all the others.
+        pivots.append(shift / np.sqrt(np.maximum(variance, 1e-12) / (seeds - 1)))
     below, above = np.quantile(np.vstack(pivots), [tail, 1 - tail], axis=0)
-    # Resamples of nearly tied seeds have boundless pivots. So an end goes past Student's only as
-    # far as one range of the scores beyond them.
-    least, most = values.min(axis=0), values.max(axis=0)
-    low = np.minimum(mean - student * error, np.maximum(mean - above * error, 2 * least - most))
-    high = np.maximum(mean + student * error, np.minimum(mean - below * error, 2 * most - least))
+    are_scores = len(terms) == 1
+    low = 0 - _upper_end(-values[::-1], error, above, tail, are_scores)
+    high = _upper_end(values, error, -below, tail, are_scores)
 
     # An end stays finite while a resample could well miss all the infinite scores.
     surely_up, surely_down = ((1 - own.mean(axis=0)) ** seeds < tail for own in (up, down))
     low = np.select([falls, surely_up], [-np.inf, np.inf], low)
     return np.stack([estimate, low, np.select([rises, surely_down], [np.inf, -np.inf], high)])
+
+
+def _upper_end(
+    values: np.ndarray, error: np.ndarray, pivot: np.ndarray, tail: float, are_scores: bool
+) -> np.ndarray:
+    """From sorted scores or differences, their standard error, and the bootstrap's quantile."""
+    seeds, mean, least, most = len(values), values.mean(axis=0), values[0], values[-1]
+    student = stdtrit(seeds - 1, 1 - tail)
+    # One outlier or a tie makes pivots boundless. Beyond Student's end, allow for no more than
+    # the unseen runs, each off by the range of those that were seen.
+    furthest = student * error + _unseen_share(seeds, tail) * (most - least)
+    end = mean + np.clip(pivot * error, student * error, furthest)
+    # The mean of few seeds does at times lie above them all. It does not where the top ones
+    # huddle together, nor where the top one is an outlier.
+    beyond = student * (most - np.median(values, axis=0))
+    beyond *= (seeds < _ENCLOSING_SEEDS) & (most - mean < _OUTLIER * student * error)
+    # A shared top score is a cap. A shared top difference, as where both sides are capped, is none.
+    return np.minimum(end, most + np.where(values[-2] == most, 0 if are_scores else np.inf, beyond))
 
 
 def of_spread(terms: Sequence[np.ndarray], tail: float) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Intervals over seeds, and paired comparisons."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Literal, TypeAlias, TypedDict, Unpack, overload
 
@@ -7,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from gtd_jax.checks import inputs
-from gtd_jax.results import intervals
+from gtd_jax.results import intervals, naming
 from gtd_jax.results.comparing import differences
 from gtd_jax.results.datasets import (
     Result,
@@ -17,10 +18,19 @@ from gtd_jax.results.datasets import (
 from gtd_jax.stats.choosing import scores
 
 Across: TypeAlias = Literal["problems", "steps"]
+Bounds: TypeAlias = tuple[float, float]
+
+
+class TiedSeedsWarning(UserWarning):
+    """All seeds have one score, and other runs could lie further from it than is assumed."""
 
 
 def _interval(
-    terms: Sequence[xr.DataArray], confidence: float, resamples: int, spread: bool = False
+    terms: Sequence[xr.DataArray],
+    confidence: float,
+    resamples: int,
+    spread: bool = False,
+    bounds: Bounds | None = None,
 ) -> xr.Dataset:
     """Of the sum of `terms`; by their `spread` if asked, or where seeds are resamples of a log."""
     tail = (1 - inputs.fraction("confidence", confidence)) / 2
@@ -39,8 +49,69 @@ def _interval(
         rows[:, logged] = intervals.of_spread([own[:, logged] for own in columns], tail)
     if not logged.all():
         rows[:, ~logged] = intervals.of_mean([own[:, ~logged] for own in columns], tail, resamples)
+    tied = np.all([(x == x[0]) & np.isfinite(x) for x in columns], axis=(0, 1))
+    tied &= ~logged & ~_at_common_start(tied, template) & (len(columns[0]) > 1)
+    if tied.any():
+        shared = np.array([x[0, tied] for x in columns])
+        lowest, highest = _range_of_unseen_runs(shared, len(columns) > 1, bounds)
+        rows[:, tied] = intervals.of_tie(shared.sum(0), lowest, highest, len(columns[0]), tail)
+        if bounds is None and len(columns) == 1:
+            _warn_if_contradicted(columns[0], lowest, highest)
+    if bounds is None and len(terms) == 1 and naming.is_error(terms[0]):
+        bounds = (0, np.inf) if (columns[0] >= 0).all() else None  # arithmetic keeps attributes
+    if bounds is not None:
+        rows[1:] = np.where(np.isinf(rows[0]), rows[1:], rows[1:].clip(*bounds))
     named = zip(("estimate", "low", "high"), rows.reshape(3, *template.shape), strict=True)
     return xr.Dataset({name: (template.dims, row) for name, row in named}, template.coords)
+
+
+def _at_common_start(tied: np.ndarray, cells: xr.DataArray) -> np.ndarray:
+    """For each cell, whether it is a point of a curve before the runs part. That tie is no luck."""
+    for unit in {"step", "episode"} & set(cells.coords):
+        if unit in cells.dims:
+            axis = cells.get_axis_num(unit)
+            return np.logical_and.accumulate(tied.reshape(cells.shape), axis).ravel()
+        return (cells[unit] == 0).broadcast_like(cells).values.ravel()
+    return np.zeros_like(tied)
+
+
+def _range_of_unseen_runs(
+    shared: np.ndarray, is_difference: bool, bounds: Bounds | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """What other runs may score in all, from the scores of tied seeds, [terms, cells].
+
+    Without bounds, a positive score is taken for a cap on scores that can fall to 0. A negative
+    one is as often a floor as a cap, so others may lie as far from it as 0, on either side.
+    """
+    if bounds is not None:
+        return np.full(shared.shape[1], bounds[0]), np.full(shared.shape[1], bounds[1])
+    signs = np.array([[1], [-1]] if is_difference else [[1]])
+    scores = signs * shared
+    ends = signs * np.stack([np.minimum(2 * scores, 0), np.maximum(scores, 0)])
+    return ends.min(axis=0).sum(axis=0), ends.max(axis=0).sum(axis=0)
+
+
+def _warn_if_contradicted(seen: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> None:
+    """The scores of other cells may show that the range assumed for a tie is too narrow."""
+    seen = seen[np.isfinite(seen)]
+    if seen.min() < lowest.max() or seen.max() > highest.min():
+        warnings.warn(
+            "some cells have all their seeds tied, so nothing shows how far other runs may lie, "
+            "and their intervals may be too narrow. Use more seeds, or pass the lowest and the "
+            "highest possible score to gtd.stats.interval as bounds=",
+            TiedSeedsWarning,
+            stacklevel=4,
+        )
+
+
+def _read_bounds(bounds: Bounds, values: xr.DataArray) -> Bounds:
+    ends = inputs.numbers("bounds", bounds, infinite=True)
+    if ends.shape != (2,) or ends[0] >= ends[1]:
+        raise ValueError(f"bounds must be the lowest and the highest possible score, got {bounds}")
+    seen = inputs.floats("scores", values.values)
+    outside = np.isfinite(seen) & ((seen < ends[0]) | (seen > ends[1]))
+    inputs.refuse("scores", seen, outside, f"must lie within bounds={bounds}")
+    return ends[0], ends[1]
 
 
 def _resampled(values: xr.DataArray, cells: xr.DataArray) -> np.ndarray:
@@ -55,6 +126,7 @@ def _resampled(values: xr.DataArray, cells: xr.DataArray) -> np.ndarray:
 class _Level(TypedDict, total=False):
     confidence: float
     resamples: int
+    bounds: Bounds | None
 
 
 @overload
@@ -73,17 +145,24 @@ def interval(
     *,
     confidence: float = 0.95,
     resamples: int = 2000,
+    bounds: Bounds | None = None,
 ) -> xr.Dataset | dict[str, xr.Dataset]:
     """The mean over seeds, `estimate`, with its interval from `low` to `high`.
 
     Takes a result, any variable of it, or results by name. One seed gives an unbounded interval.
     The seeds of a log are no independent runs, so there it is the median and the spread, as in
     `value_interval`.
+
+    `bounds` are the lowest and the highest score that a run can have. The interval stays within
+    them, and they decide its width where all seeds tie. Without them, other runs are taken to lie
+    between 0 and a positive tied score, or between 0 and twice a negative one.
     """
     if isinstance(result, dict):
-        level: _Level = {"confidence": confidence, "resamples": resamples}
+        level: _Level = {"confidence": confidence, "resamples": resamples, "bounds": bounds}
         return {name: interval(own, metric, **level) for name, own in result.items()}
-    return _interval([scores(result, metric)], confidence, resamples)
+    values = scores(result, metric)
+    bounds = None if bounds is None else _read_bounds(bounds, values)
+    return _interval([values], confidence, resamples, bounds=bounds)
 
 
 def compare(

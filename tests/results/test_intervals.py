@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import scipy.stats
 import xarray as xr
 
 import gtd_jax as gtd
@@ -68,4 +69,79 @@ def test_memory_does_not_grow_with_seeds_times_resamples():
 def test_nearly_tied_seeds_give_no_boundless_interval():
     returns = xr.DataArray([500, 499.9, 500, 499.8, 20.0], dims="seed")
     found = gtd.stats.interval(returns)
-    assert 20 - 480 <= found.low < found.estimate < found.high <= 500 + 480
+    assert 20 <= found.low < found.estimate < found.high <= 500
+
+
+def ends(*scores, **options):
+    found = stats.interval(xr.DataArray(np.array(scores, float), dims="seed"), **options)
+    return found.low.item(), found.high.item()
+
+
+def capped(rng, seeds, usual=200, others=(20, 120)):
+    """Returns of which four in five have one value, and their true mean."""
+    returns = np.where(
+        rng.random((TRIALS, seeds)) < 0.8, usual, rng.uniform(*others, (TRIALS, seeds))
+    )
+    return xr.DataArray(returns, dims=["trial", "seed"]), 0.8 * usual + 0.2 * np.mean(others)
+
+
+@pytest.mark.parametrize("seeds", [3, 8, 30])
+@pytest.mark.parametrize(
+    ("usual", "others"), [(200, (20, 120)), (-200, (-180, -90)), (-13, (-25, -15))]
+)
+def test_scores_that_mostly_tie_are_covered(usual, others, seeds):
+    returns, mean = capped(np.random.default_rng(0), seeds, usual, others)
+    found = stats.interval(returns)
+    assert covered(found, mean) > 0.93
+    assert (found.low < found.high).all()
+
+
+@pytest.mark.parametrize("seeds", [3, 8, 30])
+def test_two_sets_of_capped_returns_are_not_told_apart(seeds):
+    rng = np.random.default_rng(0)
+    found = stats.compare(capped(rng, seeds)[0], capped(rng, seeds, others=(0, 60))[0])
+    assert covered(found, 0.2 * (70 - 30)) > 0.93
+
+
+def test_a_tie_gets_the_exact_binomial_interval():
+    exact = scipy.stats.binomtest(6, 6).proportion_ci().low
+    assert ends(*[1] * 6) == pytest.approx((exact, 1))
+    assert ends(*[0] * 6, bounds=(0, 1)) == pytest.approx((0, 1 - exact))
+    with pytest.raises(ValueError, match="within bounds"):
+        ends(1, 2, bounds=(0, 1))
+
+
+def test_a_tie_warns_where_other_cells_show_that_its_interval_is_too_narrow():
+    successes = xr.DataArray([[0, 0, 0], [0, 1, 0]], dims=["alpha", "seed"])
+    with pytest.warns(UserWarning, match="bounds="):
+        stats.interval(successes)
+    assert stats.interval(successes, bounds=(0, 1)).high[0] > 0.5
+
+
+def test_what_is_equal_by_construction_has_no_width(td):
+    errors = td.rmspbe.isel(alpha=0)
+    for start in (stats.interval(errors).sel(step=0), stats.interval(errors.sel(step=0))):
+        np.testing.assert_allclose(start.low, start.high)
+    final = errors.isel(step=-1)
+    assert not stats.compare(final, final).to_dataarray().any()
+    assert ends(0, 0, 0) == (0, 0)
+
+
+def test_the_order_of_the_seeds_plays_no_part():
+    rng = np.random.default_rng(0)
+    a, b = (xr.DataArray(rng.lognormal(size=12), {"seed": range(12)}) for _ in range(2))
+    order = rng.permutation(12)
+    xr.testing.assert_equal(stats.interval(a), stats.interval(a[order]))
+    xr.testing.assert_equal(stats.compare(a, b), stats.compare(a[order], b))
+
+
+@pytest.mark.parametrize("seeds", [10, 25])
+def test_one_bad_run_among_many_takes_no_end_outside_the_scores(seeds):
+    returns = [*np.linspace(90, 100, seeds - 1), 1]
+    low, high = ends(*returns)
+    assert 1 < low < np.mean(returns) < high <= 100
+
+
+def test_the_interval_of_an_error_is_never_negative():
+    errors = xr.DataArray([0.1, 0.3], dims="seed", attrs={"built_in": "rmspbe"})
+    assert stats.interval(errors).low == 0

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -29,17 +31,18 @@ def _limits(controller: str, *files: str) -> Iterator[list[int]]:
 
 def memory() -> float:
     """In bytes."""
+    limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
+    return min(psutil.virtual_memory().total, _address_space(), *(limit for (limit,) in limits))
+
+
+def _address_space() -> float:
+    """The limit that `ulimit -v` sets."""
     if sys.platform == "win32":
         return math.inf
     import resource
 
-    limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
-    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return min(
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-        math.inf if address_space == resource.RLIM_INFINITY else address_space,
-        *(limit for (limit,) in limits),
-    )
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return math.inf if limit == resource.RLIM_INFINITY else limit
 
 
 def cores() -> int:

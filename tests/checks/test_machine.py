@@ -1,3 +1,5 @@
+import types
+
 import jax
 import numpy as np
 import pytest
@@ -78,3 +80,14 @@ def wide():
 def test_what_is_too_large_is_refused_with_what_to_lower(call):
     with pytest.raises(ValueError, match=r"GB of memory.*Lower"):
         call()
+
+
+def test_the_memory_is_known_on_windows(monkeypatch):
+    monkeypatch.setattr(machine, "sys", types.SimpleNamespace(platform="win32"))
+    with pytest.raises(ValueError, match="GB of memory"):
+        machine.fits_memory(1e15, "a petabyte", "Lower it")
+
+
+def test_a_limit_on_the_address_space_counts(monkeypatch):
+    monkeypatch.setattr("resource.getrlimit", lambda kind: (10**6, 10**6))
+    assert machine.memory() == 10**6

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from gtd_jax.results.datasets import record_of, with_record
-from gtd_jax.results.record import Axis, Json, Label, Record, Topic, named_differences
+from gtd_jax.results.record import SETTING, Axis, Json, Label, Record, Topic, named_differences
 
 _MUST_AGREE: list[Topic] = ["name", "code", "problems", "fixed", "length", "origin", "measurement"]
 _ROUNDING = 1e-3
@@ -26,8 +26,9 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
     """One result from several sweeps that differ only in their seeds or swept values.
 
     Together they must fill a whole grid, since a missing cell has no honest value. Where they
-    overlap, they must agree. Axes keep the order in which their values first appear. Dicts of
-    results are merged name by name.
+    overlap, they must agree. Axes keep the order in which their values first appear. Listed
+    settings are known by their values, and get a new label where theirs is taken. Dicts of results
+    are merged name by name.
     """
     if named := [own for own in results if isinstance(own, dict)]:
         if len(named) < len(results) or any(own.keys() != named[0].keys() for own in named):
@@ -38,6 +39,8 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
         parts += own if isinstance(own, Sequence) else [cast(xr.Dataset, own)]
     if not parts:
         raise ValueError("there are no results to merge")
+    if record_of(parts[0]).listed and all(SETTING in part.dims for part in parts):
+        parts = _with_common_setting_labels(parts)
     first, records = parts[0], [record_of(part) for part in parts]
     axes = [name for name in (*records[0].swept, "seed") if name in first.dims]
     for number, (part, record) in enumerate(zip(parts, records, strict=True)):
@@ -50,7 +53,11 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
             )
 
     labels = {a: list(dict.fromkeys(x for p in parts for x in p[a].values.tolist())) for a in axes}
-    merged = first.reindex(labels, fill_value=dict.fromkeys(first.data_vars, False)).copy(deep=True)
+    blanks = {name: np.zeros((), values.dtype) for name, values in first.data_vars.items()}
+    merged = first.reindex(labels, fill_value=blanks).copy(deep=True)
+    for hyper in _listed_coordinates(first):
+        known = {k: v for p in parts for k, v in p[hyper].to_series().items()}
+        merged.coords[hyper] = SETTING, np.array([known[label] for label in labels[SETTING]])
     filled = np.zeros([len(own) for own in labels.values()], bool)
     for number, part in enumerate(parts):
         cells = np.ix_(*(merged.indexes[a].get_indexer(part.indexes[a]) for a in axes))
@@ -78,15 +85,42 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
 
 def agree(old: np.ndarray, new: np.ndarray) -> bool:
     """Whether two computations of the same runs differ by rounding only."""
-    return np.allclose(old, new, rtol=_ROUNDING, atol=1e-6)
+    return np.allclose(old, new, rtol=_ROUNDING, atol=1e-6, equal_nan=True)
+
+
+def _with_common_setting_labels(parts: list[xr.Dataset]) -> list[xr.Dataset]:
+    """Every list numbers its settings from 0, so that a label says nothing outside its result."""
+    settings: dict[Label, Json] = {}
+    relabelled = []
+    for part in parts:
+        record, new_labels = record_of(part), dict[Label, Label]()
+        if not record.listed:
+            return parts
+        axis, unmatched = record.swept[SETTING], dict(settings)  # a list may repeat a setting
+        for label, value in zip(axis.labels, axis.values, strict=True):
+            free = max(map(int, settings)) + 1 if label in settings else label
+            new_labels[label] = next((k for k, v in unmatched.items() if v == value), free)
+            unmatched.pop(new_labels[label], None)
+            settings[new_labels[label]] = value
+        swept = {SETTING: Axis(list(new_labels.values()), axis.values)}
+        part = part.assign_coords({SETTING: [new_labels[k] for k in part[SETTING].values.tolist()]})
+        relabelled.append(with_record(part, dataclasses.replace(record, swept=swept)))
+    return relabelled
+
+
+def _listed_coordinates(result: xr.Dataset) -> list[str]:
+    """Those that give each listed setting's hyper-parameters."""
+    listed = [name for name in record_of(result).listed if name in result.coords]
+    return [name for name in listed if result[name].dims == (SETTING,)]
 
 
 def _layout(result: xr.Dataset, axes: list[str]) -> dict[str, object]:
     """What has to be the same in the Datasets themselves, which may be selections."""
+    joined = [*axes, *_listed_coordinates(result)]
     return {
         "axes": set(result.dims),
         "variables": set(result.data_vars),
-        **{str(k): own.values.tolist() for k, own in result.coords.items() if k not in axes},
+        **{str(k): own.values.tolist() for k, own in result.coords.items() if k not in joined},
     }
 
 

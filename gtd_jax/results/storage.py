@@ -1,68 +1,90 @@
 """Results in NetCDF files, which plain xarray opens too."""
 
-import hashlib
 import io
 import json
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+import ml_dtypes
+import numpy as np
 import xarray as xr
 
+from gtd_jax.results import checksums
 from gtd_jax.results.datasets import find_record, with_marked_seeds
 from gtd_jax.results.files import replacing
 
 FORMAT = 2
 _VERSION, _RESULTS, _RENAMED = "gtd_jax_format", "gtd_jax_results", "gtd_jax_renamed"
-_SEAL = b"gtd_jax sha256 "
-_SEAL_BYTES = len(_SEAL) + 64
+_CHECKSUM, _DTYPE = "gtd_jax_checksum", "gtd_jax_dtype"
 _ALLOWED_NAME = re.compile(r"\w([^/\x00-\x1f\x7f]*[^/\x00-\x20\x7f])?")
 
 
-def save(result: xr.Dataset | Mapping[str, xr.Dataset], path: str | os.PathLike[str]) -> None:
+def save(
+    result: xr.Dataset | Mapping[str, xr.Dataset] | xr.DataTree, path: str | os.PathLike[str]
+) -> None:
     """Write a result, or a dict of named ones. An existing file is replaced whole or not at all.
 
     A single result is the file's root, for `xarray.open_dataset`. Named results are its groups,
-    for `xarray.open_datatree`.
+    for `xarray.open_datatree`. What those two give can be saved again.
     """
-    if isinstance(result, xr.Dataset):
-        groups = {"/": result.assign_attrs({_VERSION: FORMAT})}
+    given: Any = _contents(result) if isinstance(result, xr.DataTree) else result
+    if isinstance(given, xr.Dataset):
+        groups = {"/": _storable(given)}
     elif (
-        isinstance(result, Mapping)
-        and result
-        and all(isinstance(k, str) and isinstance(v, xr.Dataset) for k, v in result.items())
+        isinstance(given, Mapping)
+        and given
+        and all(isinstance(k, str) and isinstance(v, xr.Dataset) for k, v in given.items())
     ):
-        names = {k: k if k.isidentifier() else f"{i}" for i, k in enumerate(map(str, result))}
-        groups = {"/": xr.Dataset(attrs={_VERSION: FORMAT, _RESULTS: json.dumps(names)})}
-        groups |= {group: cast(xr.Dataset, result[name]) for name, group in names.items()}
+        names = {k: k if k.isidentifier() else f"{i}" for i, k in enumerate(map(str, given))}
+        groups = {"/": xr.Dataset(attrs={_RESULTS: json.dumps(names)})}
+        groups |= {group: _storable(given[name]) for name, group in names.items()}
     else:
         raise ValueError(f"result must be a Dataset or a dict of them by name, got {type(result)}")
+    groups["/"] = groups["/"].assign_attrs({_VERSION: FORMAT, _CHECKSUM: "sha256"})
     # HDF5 handles a full disk badly, so it writes to memory, and the file is written plainly.
-    tree = xr.DataTree.from_dict({name: _storable(own) for name, own in groups.items()})
-    content = bytes(tree.to_netcdf(engine="h5netcdf"))
+    content = bytes(xr.DataTree.from_dict(groups).to_netcdf(engine="h5netcdf"))
     path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
-        scratch.write_bytes(content + _seal(content))
-
-
-def _seal(content: bytes) -> bytes:
-    """Ends the file. HDF5 ignores what lies beyond its own end, and has no checksum of it all."""
-    return _SEAL + hashlib.sha256(content).hexdigest().encode()
+        scratch.write_bytes(checksums.with_checksum(content))
 
 
 def _storable(result: xr.Dataset) -> xr.Dataset:
-    """With stand-ins for the names that NetCDF cannot hold."""
+    """With stand-ins for the names and the dtypes that NetCDF cannot hold."""
+    if _RESULTS in result.attrs:
+        raise ValueError(
+            "this is only the root of a file of named results, and saving it would lose "
+            f"{', '.join(json.loads(result.attrs[_RESULTS]))}. Open that file with gtd.load or "
+            "xarray.load_datatree"
+        )
+    result = _restored(result)  # plain xarray may have read it from a file
+    result = result.assign({k: _widened(result[k].variable) for k in result.data_vars})
     names = dict.fromkeys(map(str, [*result.variables, *result.dims]))
     renamed = {
         name: re.sub(r"\W", "_", name) + f"_gtd_jax_{number}"
         for number, name in enumerate(names)
         if not _ALLOWED_NAME.fullmatch(name) or (" " in name and name in result.coords)
     }
-    result = result.drop_encoding().rename(renamed)
+    result = result.rename(renamed)
     return result.assign_attrs({_RENAMED: json.dumps(renamed)}) if renamed else result
+
+
+def _widened(variable: xr.Variable) -> xr.Variable:
+    """bfloat16, int4 and their like, in a dtype that NetCDF has and that holds them exactly."""
+    name = variable.dtype.name
+    if name != "float16" and not hasattr(ml_dtypes, name):
+        return variable
+    wide = np.int8 if "int" in name else np.complex64 if "complex" in name else np.float32
+    return xr.Variable(variable.dims, variable.values.astype(wide), variable.attrs | {_DTYPE: name})
+
+
+def _narrowed(variable: xr.Variable) -> xr.Variable:
+    attrs = dict(variable.attrs)
+    name = attrs.pop(_DTYPE)
+    return xr.Variable(variable.dims, variable.values.astype(getattr(ml_dtypes, name, name)), attrs)
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -72,8 +94,8 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise FileNotFoundError(f"there is no file {str(path)!r}")
     content = path.read_bytes()
     damaged = f"{str(path)!r} is damaged, or was changed after gtd.save wrote it"
-    sealed = content[-_SEAL_BYTES:].startswith(_SEAL)
-    if sealed and content[-_SEAL_BYTES:] != _seal(content[:-_SEAL_BYTES]):
+    checked = checksums.has_checksum(content)
+    if checked and not checksums.checksum_holds(content):
         raise ValueError(f"{damaged}: its checksum is wrong")
     try:
         with xr.open_datatree(io.BytesIO(content), engine="h5netcdf") as tree:
@@ -82,29 +104,47 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise
     except Exception as error:  # HDF5 has no one kind of error for a broken file
         raise ValueError(f"{str(path)!r} is damaged, or no NetCDF file: {error}") from error
-    version = tree.attrs.pop(_VERSION, None)
+    version = tree.attrs.get(_VERSION)
     if version is None:
         raise ValueError(f"{str(path)!r} was not written by gtd.save: it has no format version")
     if version > FORMAT:
         raise ValueError(
             f"{str(path)!r} has format {version}; upgrade gtd_jax, which reads {FORMAT}"
         )
-    if version > 1 and not sealed:
-        raise ValueError(f"{damaged}: its checksum is missing")
-    if _RESULTS not in tree.attrs:
-        return _restored(tree.to_dataset(), version)
-    groups = json.loads(tree.attrs[_RESULTS])
-    return {
-        name: _restored(tree.children[own].to_dataset(), version) for name, own in groups.items()
-    }
+    # Without the attribute, the checksum lay beyond HDF5's end, where merely opening cuts it off.
+    cut_off = _CHECKSUM not in tree.attrs and checksums.has_stated_length(content)
+    if version > 1 and not (checked or cut_off):
+        raise ValueError(
+            f"{damaged}: its checksum is missing. If you changed it on purpose, pass "
+            "xarray.load_datatree(path) to gtd.save"
+        )
+    return _contents(tree)
 
 
-def _restored(stored: xr.Dataset, version: int) -> xr.Dataset:
-    renamed = json.loads(stored.attrs.get(_RENAMED, "{}"))
-    result = stored.drop_encoding().rename({own: name for name, own in renamed.items()})
-    attrs = {name: value for name, value in result.attrs.items() if name != _RENAMED}
+def _contents(tree: xr.DataTree) -> xr.Dataset | dict[str, xr.Dataset]:
+    """The result or the named results in a file's groups."""
+    if not tree.children and _RESULTS not in tree.attrs:
+        return _restored(tree.to_dataset())
+    if tree.data_vars or tree.depth > 1:
+        raise ValueError("results must be either the root alone, or the groups right below it")
+    names = {group: name for name, group in json.loads(tree.attrs.get(_RESULTS, "{}")).items()}
+    groups = [group for group in {**names, **tree.children} if group in tree.children]
+    return {names.get(group, group): _restored(tree[group].to_dataset()) for group in groups}
+
+
+def _restored(stored: xr.Dataset) -> xr.Dataset:
+    """Without all that only a file needs. It may be a part of what was stored."""
+    renamed, present = (
+        json.loads(stored.attrs.get(_RENAMED, "{}")),
+        {*stored.variables, *stored.dims},
+    )
+    result = stored.drop_encoding().rename({v: k for k, v in renamed.items() if v in present})
+    widened = [name for name, values in result.data_vars.items() if _DTYPE in values.attrs]
+    result = result.assign({name: _narrowed(result[name].variable) for name in widened})
+    attrs = {k: v for k, v in result.attrs.items() if k not in (_RENAMED, _VERSION, _CHECKSUM)}
     result.attrs = {k: v.item() if getattr(v, "ndim", 1) == 0 else v for k, v in attrs.items()}
     record = find_record(result)
-    if version == 1 and record and any(problem.resampled for problem in record.problems):
+    unmarked = record and "swept" in result.attrs and not record.defines_metrics  # as in format 1
+    if record and unmarked and any(problem.resampled for problem in record.problems):
         return with_marked_seeds(result)  # or a variable's seeds would pass for independent runs
     return result

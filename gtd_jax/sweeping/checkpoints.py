@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 import filelock
+import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.results.files import as_folder, replacing
@@ -23,7 +24,7 @@ from gtd_jax.running.loop import Summary
 from gtd_jax.sweeping.legs import Progress
 from gtd_jax.sweeping.planning import Plan
 
-FORMAT = 2
+FORMAT = 3
 _BY_NAME = ("mean", "final", "curve", "state")
 _PER_RUN = ("diverged", "unsound")
 
@@ -58,7 +59,9 @@ class Checkpoint:
                 }
             arrays |= {k: v for k in _PER_RUN if (v := getattr(summary, k)) is not None}
         archive = io.BytesIO()
-        np.savez(archive, **arrays)
+        dtypes = {name: np.asarray(array).dtype.name for name, array in arrays.items()}
+        raw = {name: _savable(array) for name, array in arrays.items()}
+        np.savez(archive, dtypes=json.dumps(dtypes), **raw)
         with replacing(self._path(tile)) as scratch:
             scratch.write_bytes(self._checksum(tile, archive.getvalue()) + archive.getvalue())
 
@@ -68,7 +71,9 @@ class Checkpoint:
         checksum, content = stored[:32], stored[32:]
         if checksum != self._checksum(tile, content):
             return Progress()
-        arrays = dict(np.load(io.BytesIO(content)))
+        archive = np.load(io.BytesIO(content))
+        dtypes = json.loads(archive["dtypes"].item())
+        arrays = {name: archive[name].view(jnp.dtype(dtype)) for name, dtype in dtypes.items()}
 
         def part(kind: str) -> dict[str, np.ndarray]:
             return {k.partition(" ")[2]: v for k, v in arrays.items() if k.startswith(f"{kind} ")}
@@ -81,6 +86,12 @@ class Checkpoint:
             fields[kind] = {bytes.fromhex(k).decode(): v for k, v in part(kind).items()}
         summary = Summary(**fields)
         return progress._replace(summary=summary)
+
+
+def _savable(array: np.ndarray) -> np.ndarray:
+    """As plain bytes, since NumPy's files know neither bfloat16 nor float8."""
+    array = np.asarray(array)
+    return array.view(f"V{array.itemsize}")
 
 
 @contextlib.contextmanager
@@ -134,8 +145,14 @@ def _read_manifest(path: Path) -> Manifest | None:
 
 def _differences(stored: Manifest, wanted: Manifest) -> list[str]:
     """A function may be renamed, so the algorithm's name is no difference."""
-    if (old := stored["sweep"]["checkpoint format"]) != FORMAT:
-        return [f"checkpoint format (was {old}, is {FORMAT})"]
+    if (version := stored["sweep"]["checkpoint format"]) != FORMAT:
+        return [f"checkpoint format (was {version}, is {FORMAT})"]
     topics: list[Topic] = ["code", "problems", "fixed", "swept", "length", "origin", "measurement"]
-    found = Record.read(stored["record"]).differences(Record.read(wanted["record"]), *topics)
+    old, new = Record.read(stored["record"]), Record.read(wanted["record"])
+    found = old.differences(new, *topics)
+    # Records compare the fingerprints that they file under one name, and a function that is a
+    # hyper-parameter may be part of that name.
+    before, now = (list(record.runs.code.values()) if record.runs else [] for record in (old, new))
+    if not found and old.code_compares_with(new) and before != now:
+        found = ["what the algorithm's functions compute"]
     return found + named_differences(stored["sweep"], wanted["sweep"])

@@ -1,15 +1,18 @@
 """Hashes of arrays, and of what functions compute. Names and source positions play no part."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from gtd_jax.tracing.dtypes import is_key
-from gtd_jax.tracing.jaxprs import callee, opened
-from gtd_jax.tracing.types import Tree
+from gtd_jax.tracing import host_code
+from gtd_jax.tracing.dtypes import is_float, is_key
+from gtd_jax.tracing.jaxprs import callee, evaluate, opened, shape_of
+from gtd_jax.tracing.types import Array, Tree
 
 
 def digest(arrays: Tree) -> str:
@@ -24,13 +27,14 @@ def digest(arrays: Tree) -> str:
 def fingerprint(function: Callable[..., Tree], *args: Tree) -> str:
     """A hash of the operations and constants that `function` applies to such arguments.
 
+    It takes in the caller's rules for derivatives and batches, and the Python code of callbacks.
     It holds for one version of JAX and one precision.
     """
     closed = jax.make_jaxpr(lambda *own: function(*own))(*args)  # JAX would reuse an old trace
     return hashlib.sha256("\n".join(_describe(closed)).encode()).hexdigest()[:16]
 
 
-def _describe(closed: Jaxpr | ClosedJaxpr) -> Iterator[str]:
+def _describe(closed: Jaxpr | ClosedJaxpr, with_rules: bool = True) -> Iterator[str]:
     jaxpr, constants = opened(closed)
     numbers: dict[Var, int] = {}
 
@@ -49,13 +53,63 @@ def _describe(closed: Jaxpr | ClosedJaxpr) -> Iterator[str]:
         yield " ".join([equation.primitive.name, *map(name, [*equation.invars, *equation.outvars])])
         if equation.primitive.name.startswith("random_"):
             yield str(jax.threefry_partitionable.value)
+        if with_rules:
+            yield from _custom_rule(equation)
+        if "callback" in equation.params and equation.outvars:  # one that only prints has none
+            yield from host_code.describe(equation.params["callback"])
         if (inner := callee(equation)) is not None:
-            yield from _describe(inner)
+            yield from _describe(inner, with_rules)
             continue
         for key, value in sorted(equation.params.items()):
             if not any(True for _ in jaxprs_in_params({key: value})):
                 yield f"{key}={'' if ' at 0x' in repr(value) else repr(value)}"
                 continue
             for inner in value if isinstance(value, tuple) else [value]:
-                yield from _describe(inner)
+                yield from _describe(inner, with_rules)
     yield " ".join(map(name, jaxpr.outvars))
+
+
+def _derivative(equation: JaxprEqn, *inputs: Array, backward: bool = False) -> Tree:
+    # A function may not be differentiated in what it closes over, and those inputs come first.
+    first = equation.params.get("num_consts", 0)
+    varied = {i: x for i, x in enumerate(inputs) if i >= first and is_float(x)}
+
+    def call(varied: dict[int, Array]) -> list[Array]:
+        outputs = evaluate(equation, [varied.get(i, x) for i, x in enumerate(inputs)])
+        return list(filter(is_float, outputs))
+
+    if not backward:
+        return jax.jvp(call, (varied,), (varied,))
+    outputs, pull_back = jax.vjp(call, varied)
+    return outputs, pull_back(outputs)
+
+
+def _batch(equation: JaxprEqn, *inputs: Array) -> Tree:
+    first = equation.params["in_tree"].children()[0].num_leaves  # what it closes over
+    pairs = [jnp.stack([x, x]) for x in inputs[first:]]
+    return jax.vmap(lambda *rows: evaluate(equation, [*inputs[:first], *rows]))(*pairs)
+
+
+# By primitive: the parameter that holds its rule, and a transformation that calls the rule.
+_CUSTOM_RULES: dict[str, tuple[str, Callable[..., Tree]]] = {
+    "custom_jvp_call": ("jvp_jaxpr_fun", _derivative),
+    "custom_vjp_call": ("bwd", functools.partial(_derivative, backward=True)),
+    "custom_vmap_call": ("rule", _batch),
+}
+
+
+def _custom_rule(equation: JaxprEqn) -> Iterator[str]:
+    """A jaxpr leaves such a rule untraced until a sweep or an exact analysis needs it."""
+    if equation.primitive.name not in _CUSTOM_RULES:
+        return
+    parameter, transformed = _CUSTOM_RULES[equation.primitive.name]
+    source = getattr(equation.params.get(parameter), "debug_info", None)
+    if host_code.is_library_file(getattr(source, "func_filename", None) or ""):
+        return
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(shape_of, equation.invars)]
+    try:
+        closed = jax.make_jaxpr(functools.partial(transformed, equation))(*shapes)
+    except Exception as error:  # a rule that fails has decided no numbers
+        yield type(error).__name__
+    else:
+        yield from _describe(closed, with_rules=False)  # a rule usually calls its own function

@@ -1,3 +1,4 @@
+import functools
 import resource
 import signal
 import subprocess
@@ -190,3 +191,25 @@ def test_the_same_computation_resumes_under_another_name(tmp_path, started):
     started.clear()
     xr.testing.assert_equal(small(tmp_path, clipped(1000.0, "renamed")), first)
     assert not started
+
+
+def test_an_edit_to_a_function_in_a_list_of_settings_is_refused(tmp_path):
+    def direction(params, state, t, e):
+        return params.squash(gtd.td_error(state.theta, t)) * e.vector
+
+    rule = gtd.from_parts("squashed", theta=direction, hyper={"squash": jnp.tanh})
+
+    def clipping(limit):
+        settings = [{"alpha": 0.1, "squash": functools.partial(jnp.minimum, limit)}]
+        return sweep(rule, walk(), settings, seeds=1, steps=20, checkpoint=tmp_path)
+
+    xr.testing.assert_equal(clipping(1.0).rmspbe, clipping(1.0).rmspbe)
+    with pytest.raises(ValueError, match="different sweep"):
+        clipping(0.01)
+
+
+def test_a_kept_state_comes_out_of_a_checkpoint_in_its_dtypes(tmp_path):
+    learner = gtd.with_optimizer(gtd.td, optax.adam, mu_dtype=jnp.bfloat16)
+    first, second = (small(tmp_path, learner, 0.1, keep_state=True) for _ in range(2))
+    xr.testing.assert_identical(second.astype(float), first.astype(float))
+    assert second.dtypes == first.dtypes

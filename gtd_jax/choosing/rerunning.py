@@ -4,19 +4,20 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Unpack, overload
 
+import jax
 import numpy as np
 import xarray as xr
 
 from gtd_jax.agents import Agent
-from gtd_jax.checks.axes import fixed
+from gtd_jax.checks.axes import fixed, split_axes
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.metrics import Metric
 from gtd_jax.problems.grid import ProblemGrid, Problems, as_grid
 from gtd_jax.results.datasets import record_of
 from gtd_jax.results.merging import agree
-from gtd_jax.results.record import Json, Record, Runs
+from gtd_jax.results.record import Json, Record, Runs, named_differences
 from gtd_jax.running.measures import OneMetric
-from gtd_jax.running.options import Options
+from gtd_jax.running.options import Options, read_setting
 from gtd_jax.running.origin import read_age
 from gtd_jax.sweeping import labels, several
 from gtd_jax.sweeping.grid_sweep import Keywords, carry_out, carry_out_all
@@ -112,14 +113,34 @@ def _study(
     study = Study(algorithm, grid, settings, fresh, options, keeps, state, age)
 
     now = labels.record(study)
-    if found := record.differences(now, "problems", "code", "origin"):
+    found = record.differences(now, "problems", "code", "origin")
+    proven = record.proves_same_algorithm(now)
+    if not (found or proven) and isinstance(algorithm, Agent):
+        # Rounding can change an action, so an agent need not repeat its numbers.
+        found, proven = _agent_differences(record, now, study), True
+    if found:
         raise ValueError(
             "this is not the algorithm and the problem that the result was swept on. They differ "
             f"in: {'; '.join(found)}"
         )
-    if not record.proves_same_algorithm(now):
+    if not proven:
         _check_by_repeating(chosen, dataclasses.replace(study, options=same))
     return study
+
+
+def _agent_differences(then: Record, now: Record, study: Study) -> list[str]:
+    """As far as they can be told where the precision or a version has changed."""
+    assert then.runs is not None
+    assert now.runs is not None
+    if then.versions == now.versions:
+        with jax.enable_x64(then.runs.precision == "float64"):
+            as_then = labels.record(dataclasses.replace(study, state=None))
+        return then.differences(as_then, "code")
+    # Another release of this library may lay out the rest of the state differently.
+    same_release = then.versions[0] == now.versions[0]
+    kinds = (labels.WEIGHT_SHAPES, *[labels.STATE_SHAPES] * same_release)
+    names = [name for name in then.runs.code if name.startswith(kinds) and name in now.runs.code]
+    return named_differences(*({k: runs.code[k] for k in names} for runs in (then.runs, now.runs)))
 
 
 def _settings(algorithm: Algorithm, chosen: xr.Dataset, record: Record) -> Settings:
@@ -133,9 +154,24 @@ def _settings(algorithm: Algorithm, chosen: xr.Dataset, record: Record) -> Setti
         wanted = np.unique(chosen[name].values).tolist()
         values: dict[Any, Any] = {own: axis.values[axis.labels.index(own)] for own in wanted}
         if isinstance(axis.values[0], dict):
-            return read_list(algorithm, {label: given(own) for label, own in values.items()})
+            return _listed(algorithm, {label: given(own) for label, own in values.items()}, hyper)
         hyper[name] = values
     return read_settings(algorithm, hyper)
+
+
+def _listed(
+    algorithm: Algorithm, entries: Mapping[int, dict[str, object]], others: dict[str, object]
+) -> Settings:
+    """A list of settings. What none of them names keeps its value, whatever the default is now."""
+    listed = read_list(algorithm, entries)
+    numeric, constants = read_setting(
+        algorithm, split_axes(others | next(iter(entries.values())))[1]
+    )
+    return dataclasses.replace(
+        listed,
+        values={name: value for name, value in numeric.items() if name in listed.fixed},
+        constants={name: value for name, value in constants.items() if name in listed.fixed},
+    )
 
 
 def _options(runs: Runs, changes: dict[str, Any]) -> Options:
@@ -175,12 +211,7 @@ def _like(chosen: xr.Dataset, result: xr.Dataset) -> xr.Dataset:
 
 
 def _check_by_repeating(chosen: xr.Dataset, study: Study) -> None:
-    """Fingerprints hold for one version only, so across versions an old seed must repeat itself.
-
-    An agent's need not, since rounding can change an action.
-    """
-    if isinstance(study.algorithm, Agent):
-        return
+    """Fingerprints hold for one version only, so across versions an old seed must repeat itself."""
     old = chosen.isel(seed=0) if "seed" in chosen.dims else chosen
     again = carry_out(dataclasses.replace(study, seeds=old.seed.values[None]), progress=False)
     again = _like(chosen, again).isel(seed=0)

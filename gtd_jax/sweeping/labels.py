@@ -21,6 +21,9 @@ from gtd_jax.sweeping.study import Study
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.fingerprints import digest
 
+# Unlike fingerprints, the shapes of a learner's arrays hold across precisions and versions of JAX.
+WEIGHT_SHAPES, STATE_SHAPES = "the shapes of the weights", "the shapes of the state"
+
 
 def check_names(study: Study) -> None:
     """Refuse a sweep whose axes and variables could not stand in one Dataset."""
@@ -74,6 +77,17 @@ def grid_record(
     )
 
 
+def _shapes(study: Study) -> dict[str, str]:
+    """Of each agent, which across versions cannot show itself by its numbers."""
+    found: dict[str, set[str]] = {}
+    for group in (group for group in study.groups if group.job.closed_loop):
+        state = group.findings.state
+        for name, arrays in {WEIGHT_SHAPES: state.theta, STATE_SHAPES: state}.items():
+            shapes = sorted(leaf.shape for leaf in jax.tree.leaves(arrays))
+            found.setdefault(name + group.settings.where, set()).add(str(shapes))
+    return {name: " or ".join(sorted(shapes)) for name, shapes in found.items()}
+
+
 def record(study: Study) -> Record:
     """The record of a sweep."""
     options, code = study.options, dict[str, list[np.bytes_]]()
@@ -97,7 +111,7 @@ def record(study: Study) -> Record:
         errors_at=options.errors_at,
         precision="float64" if flags.x64() else "float32",
         metrics={own.name: metric(number) for number, own in enumerate(each[0].job.measures)},
-        code={name: digest(own) for name, own in code.items()},
+        code={name: digest(own) for name, own in code.items()} | _shapes(study),
         past=study.start.past if study.start else Past(),
     )
     return grid_record(study.algorithm, study.grid, study.settings, runs)

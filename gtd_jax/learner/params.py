@@ -121,8 +121,22 @@ def extended(
     return _params_type(tuple(sorted(known.items(), key=lambda pair: not pair[1].required)))
 
 
-@functools.cache
 def _params_type(declared: tuple[tuple[str, Hyper], ...]) -> type[Any]:
+    """Equal declarations share a type, so that algorithms made of them share compiled programs."""
+    try:
+        hash(declared)
+    except TypeError:  # a default is an array
+        return _new_params_type(declared)
+    return _shared_params_type(declared, repr(declared))
+
+
+@functools.lru_cache(maxsize=512)
+def _shared_params_type(declared: tuple[tuple[str, Hyper], ...], spelling: str) -> type[Any]:
+    """`spelling` tells apart what Python takes for equal, such as 1, 1.0 and True."""
+    return _new_params_type(declared)
+
+
+def _new_params_type(declared: tuple[tuple[str, Hyper], ...]) -> type[Any]:
     defaults = [own.default for _, own in declared if not own.required]
     base = collections.namedtuple("Params", dict(declared), defaults=defaults)  # type: ignore[misc]
 

@@ -32,9 +32,14 @@ def negative(a: Pair) -> Pair:
 
 
 def _exact_sum(x: Array, y: Array) -> Pair:
-    rounded = x + y
-    share = rounded - x
-    return Pair(rounded, (x - (rounded - share)) + (y - share))
+    """Dekker's sum, which takes the larger term first.
+
+    Knuth's needs no order, but computes (x + y) − x, which XLA folds to y if x is a constant.
+    """
+    in_order = jnp.abs(x) >= jnp.abs(y)
+    larger, smaller = jnp.where(in_order, x, y), jnp.where(in_order, y, x)
+    rounded = larger + smaller
+    return Pair(rounded, smaller - (rounded - larger))
 
 
 def plus(a: Pair, b: Pair) -> Pair:

@@ -40,6 +40,14 @@ def predicting(work: Workload) -> Run:
     return run
 
 
+def scheduled(agent: gtd.Agent, params: Any, steps_done: jax.Array) -> Any:
+    """The hyper-parameters after so many steps, such as a falling ε."""
+    changes: dict[str, jax.Array] = {}
+    for policy in (agent.behaviour, agent.target):
+        changes |= policy.schedule(params, steps_done) if policy.schedule else {}
+    return params._replace(**changes)
+
+
 def acting(work: Workload) -> Run:
     import gymnax
 
@@ -48,7 +56,7 @@ def acting(work: Workload) -> Run:
     features: Any = work.features or jnp.asarray
 
     def run(problem: Any, key: jax.Array, hyper: dict[str, jax.Array]) -> jax.Array:
-        params = agent.params(**hyper)
+        initial = agent.params(**hyper)
 
         def transition(x: Any, action: Any, ahead: Any, policy: Any, **rest: Any) -> gtd.Transition:
             if agent.network:
@@ -58,8 +66,10 @@ def acting(work: Workload) -> Run:
             taken = jax.tree.map(lambda rows: rows[action], x)
             return gtd.Transition(phi=taken, next_phi=policy @ ahead, **rest)
 
-        def step(carry: Any, key: jax.Array) -> tuple[Any, jax.Array]:
-            (seen, place, state), (choice, key) = carry, jax.random.split(key)
+        def step(carry: Any, moment: tuple[jax.Array, jax.Array]) -> tuple[Any, jax.Array]:
+            (seen, place, state), (key, steps_done) = carry, moment
+            choice, key = jax.random.split(key)
+            params = scheduled(agent, initial, steps_done)
             values = agent.predict(state, x := features(seen))
             mu, pi = (own.probabilities(params, values) for own in (agent.behaviour, agent.target))
             action = jax.random.choice(choice, len(mu), p=mu)
@@ -75,12 +85,11 @@ def acting(work: Workload) -> Run:
             rest = {"reward": 0.0, "discount": 0.0, "truncated": False, "trace_rho": 0.0}
             example = transition(seen, 0, seen, jnp.zeros(env.num_actions), **rest)
             weights = agent.network.init(key, seen, env.num_actions)
-            state = agent.init(params, weights, key=key, example=example)
+            state = agent.init(initial, weights, key=key, example=example)
         else:
-            state = agent.init(params, problem.initial_weights)
-        (_, _, state), rewards = jax.lax.scan(
-            step, (seen, place, state), jax.random.split(key, work.steps)
-        )
+            state = agent.init(initial, problem.initial_weights)
+        moments = jax.random.split(key, work.steps), jnp.arange(work.steps)
+        (_, _, state), rewards = jax.lax.scan(step, (seen, place, state), moments)
         return sum(map(jnp.sum, jax.tree.leaves(state.theta)), rewards.mean())
 
     return run

@@ -36,8 +36,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         the last tenth, the return's 95% interval lies above {CLEAR} times the top of a random
         policy's.
 
-        A return is that of the latest episode at evenly spread steps. gymnax has no sticky actions
-        and stops an episode after 1,000 steps, so the scores cannot be set beside the papers'."""
+        A return is that of the latest episode at evenly spread steps. This run leaves out gymnax's
+        `StickyActionWrapper`, and gymnax stops an episode after 1,000 steps, so the scores cannot
+        be set beside the papers'."""
     )
     rows = [[label, stats.text(own)] for label, own in late.items()]
     report.table(["Policy", "Return over the last tenth"], rows)

@@ -105,6 +105,7 @@ def _fpkf(params: Params, state: LeastSquaresState, t: Transition) -> LeastSquar
 
     At k = 1 the error falls only as fast as t^(γ − 1). tdlearn has a schedule for k; ours is
     g / (1 + (g − 1)ρφᵀNφ), with g = `gain`, so that no step overshoots its own target.
+    Our ρ weights the whole TD error, and theirs only its target.
     """
     t = _dense(state, t)
     inverse, change = _with_features(state.inverse, t)

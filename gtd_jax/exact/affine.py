@@ -36,9 +36,9 @@ class System:
         changes: Each recurrent map less I. With traces, its expectation for small steps.
         drift: [d + 1, d + 1]. The part of E[map] − I that is of first order in the step sizes;
             None if no hyper-parameters act as step sizes.
+        drift_terms: The same mean of absolute values, which tells cancellation from small units.
         start: The initial z.
         theta: Where θ lies in z.
-        blocks: [d]. The number of the state's array that each entry comes from.
         trace_radius: The factor by which the second moments of the traces grow per step.
         endless: The update reads a trace whose very mean is infinite, and `drift` means nothing.
     """
@@ -47,9 +47,9 @@ class System:
     maps: np.ndarray | None
     changes: np.ndarray
     drift: np.ndarray | None
+    drift_terms: np.ndarray | None
     start: np.ndarray
     theta: np.ndarray
-    blocks: np.ndarray
     trace_radius: float = 0.0
     endless: bool = False
 
@@ -118,14 +118,20 @@ class Linearizer:
         )
         candidates = (own.maps(*arguments) for own in at_rest)
         still = next((own for own in candidates if (own.values == identity).all()), None)
+        changes, drift, terms = maps - identity, None, None
+        if still is not None:
+            # A small change is lost when it is added to the diagonal's 1, but its slope is not.
+            lost = identity * (np.abs(changes - still.slopes) < 1e-15) > 0
+            changes = np.where(lost, still.slopes, changes)
+            drift, terms = (np.tensordot(weights, x, 1) for x in (still.slopes, abs(still.slopes)))
         return System(
             chain,
             maps,
-            maps[np.unique(chain.recurrent().kind)] - identity,
-            None if still is None else np.tensordot(weights, still.slopes, 1),
+            changes[np.unique(chain.recurrent().kind)],
+            drift,
+            terms,
             np.append(update.start, 1),
             update.places((update.theta,)),
-            update.blocks,
         )
 
 
@@ -161,16 +167,17 @@ def _with_traces(chain: Chain, update: Update, roles: Roles) -> System | None:
         if differ(2 * near, expected + far, abs(near) + abs(expected)):
             raise NotAffine(update.findings.job)
     places = update.places(roles.weights)
+    nudged = found.means + found.endless * abs(found.means).max(initial=1)
     return System(
         chain,
         None,
         expected,
         np.tensordot(edges.weights, expected, 1),
+        np.tensordot(edges.weights, abs(expected), 1),
         settle @ np.append(update.start[places], 1),
         np.flatnonzero(update.blocks[places] == update.theta),
-        update.blocks[places],
         found.radius,
-        differ(changes(found.means + found.endless), expected, abs(expected)),
+        differ(changes(nudged), expected, abs(expected)),
     )
 
 

@@ -13,6 +13,7 @@ from gtd_jax.problems.problem import Problem
 from gtd_jax.running.options import GivenParams, read_setting
 
 _ETA_POWERS = range(16, -17, -1)
+_RESOLUTION = 1e-12  # of the mean-square radius
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -27,31 +28,29 @@ class Stability:
     _system: System
 
     @functools.cached_property
-    def _subspaces(self) -> tuple[np.ndarray, np.ndarray]:
-        return spectra.subspaces(self._system)
+    def _directions(self) -> spectra.Directions:
+        return spectra.directions(self._system)
 
     @functools.cached_property
     def _modes(self) -> np.ndarray:
         if self._system.endless:
             return np.array([np.inf], complex)
-        return spectra.eigenvalues(self._system, self._subspaces[1])
+        return spectra.eigenvalues(self._system, self._directions)
 
     @functools.cached_property
     def _rest(self) -> np.ndarray | None:
         system = self._system
-        return None if system.endless else spectra.rest_point(system, self._subspaces[0])
+        return None if system.endless else spectra.rest_point(system, self._directions)
 
     @property
     def _has_idle_modes(self) -> bool:
         """Whether updates move the state in a direction from which nothing pulls it back."""
-        sizes = np.abs(self._modes)
-        unread = len(sizes) < self._subspaces[0].shape[1]
-        return unread or bool((sizes <= 1e-13 * sizes.max(initial=0)).any())
+        return bool(np.count_nonzero(self._modes) < len(self._directions.moved.pivots))
 
     @property
     def eigenvalues(self) -> np.ndarray:
         """[d], of the expected change per step, to first order in the step sizes; highest first."""
-        padded = np.pad(self._modes, (0, len(self._system.blocks) - len(self._modes)))
+        padded = np.pad(self._modes, (0, len(self._system.start) - 1 - len(self._modes)))
         return np.sort_complex(padded)[::-1]
 
     @property
@@ -81,17 +80,22 @@ class Stability:
         """The factor by which second moments grow per step, at these step sizes."""
         if self._system.maps is None:
             return None
-        return moments.mean_square_radius(self._system, self._subspaces[1])
+        return moments.mean_square_radius(self._system, self._directions)
 
     @property
     def mean_square_stable(self) -> bool | None:
         """The expected squared error stays bounded at these step sizes."""
         if self.mean_square_radius is None:
             return None
-        if self.mean_square_radius > 1 + 1e-12:
+        if self.mean_square_radius > 1 + _RESOLUTION:
+            return False
+        # A mode can grow too slowly to show in a number that is so close to 1.
+        if not spectra.is_stable(self._modes[self._modes.real < _RESOLUTION]):
             return False
         # An idle mode forgets nothing, so any noise that reaches it adds up.
-        return not self._has_idle_modes or spectra.is_noiseless(self._system, self._rest)
+        if self._has_idle_modes:
+            return spectra.is_noiseless(self._system, self._directions, self._rest)
+        return True
 
     @property
     def fixed_point(self) -> np.ndarray | None:

@@ -25,6 +25,8 @@ from gtd_jax.tracing.types import Array, Scalar, Tree
 
 Arrays: TypeAlias = tuple[int, ...]  # some of the state's, by their numbers
 MISFIT = 1e-9
+_TRIAL_SIZES = np.array([1e-30, 1e-3, 1, 1e3, 1e6, 1e9, 1e30])
+_FAR = 2.0**150  # a difference over this distance is not lost beside a reward in any unit
 
 
 class NotAffine(ValueError):
@@ -188,17 +190,18 @@ def _maps(
     """Also how badly they fit."""
     step, size, index = _one_step(job, problem, hyper, scaled), len(places), np.array(places)
     # A sign or a rounding has derivative 0, so the maps are also tried on states of every size.
-    trials = 10.0 ** np.arange(-3, 10, 3)[:, None] * np.random.RandomState(0).normal(size=(5, size))
+    trials = _TRIAL_SIZES[:, None] * np.random.RandomState(0).normal(size=(len(_TRIAL_SIZES), size))
 
     def one(kind: Kinds, z: Array, scale: Scalar) -> tuple[Array, Array]:
         def update(own: Array) -> Array:
             return step(scale, kind, z.at[index].set(own) if size < len(z) else own)[index]
 
         found = jax.vmap(update)(
-            np.vstack([np.zeros(size), trials, np.eye(size)[: size * by_differences]])
+            np.vstack([np.zeros(size), trials, _FAR * np.eye(size)[: size * by_differences]])
         )
-        linear = (found[6:] - found[0]).T if by_differences else jax.jacfwd(update)(jnp.zeros(size))
-        return jnp.vstack([jnp.column_stack([linear, found[0]]), jnp.eye(size + 1)[-1]]), found[1:6]
+        offset, tried, far = jnp.split(found, [1, 1 + len(trials)])
+        linear = (far - offset).T / _FAR if by_differences else jax.jacfwd(update)(jnp.zeros(size))
+        return jnp.vstack([jnp.hstack([linear, offset.T]), jnp.eye(size + 1)[-1]]), tried
 
     values, slopes = jax.jvp(
         lambda s: jax.vmap(one, (0, 0, None))(kinds, points, s), (0.0,), (1.0,)

@@ -15,7 +15,7 @@ from gtd_jax.checks.machine import fits_memory
 from gtd_jax.errors.quadratic import Quadratic
 from gtd_jax.exact.affine import System
 from gtd_jax.exact.chain import Chain
-from gtd_jax.exact.spectra import drift
+from gtd_jax.exact.spectra import Directions, drift
 
 _ALWAYS_DENSE, _LARGEST_DENSE = 500, 5000  # unknowns
 
@@ -89,12 +89,12 @@ def expected_errors(system: System, errors: list[Quadratic], steps: int) -> np.n
     return curves
 
 
-def mean_square_radius(system: System, active: np.ndarray) -> float:
-    """The spectral radius of a step on the moments of the `active` directions."""
-    if not active.size:
+def mean_square_radius(system: System, directions: Directions) -> float:
+    """The spectral radius of a step on the moments of the active directions."""
+    if not directions.active.size:
         return 1.0
-    chain, size = system.chain.recurrent(), active.shape[1]
-    step = _stepper(chain, active.T @ _maps(system)[:, :-1, :-1] @ active)
+    chain, size = system.chain.recurrent(), directions.active.shape[1]
+    step = _stepper(chain, directions.restricted(_maps(system)))
     rows, columns = np.triu_indices(size)
     nodes = len(chain.start)
     unknowns = nodes * len(rows)

@@ -1,37 +1,63 @@
-"""The modes of a learner's mean, and the directions that count."""
+"""The modes of a learner's mean, and the directions that count.
+
+No step size, and no unit of a feature or a reward, may decide what counts as zero. So every
+tolerance here applies to rows and columns that have been brought to one scale.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from gtd_jax.errors.quadratic import RANK_TOLERANCE
+from gtd_jax.exact import graded
 from gtd_jax.exact.affine import System
 
-_GROWTH_TOLERANCE = 1e-10  # as a share of the largest eigenvalue
+_GROWTH_TOLERANCE = 1e-10  # of a mode's real part, as a share of its modulus
+_ROUNDING = 1e-13
 
 
-def _span(columns: np.ndarray, tolerance: float) -> np.ndarray:
-    square = np.asarray(np.linalg.qr(columns.T, mode="r"))
-    _, strengths, basis = np.linalg.svd(square, full_matrices=False)
-    return basis[strengths > tolerance * strengths.max(initial=0)].T
+class Directions(NamedTuple):
+    """Along any but the active directions, the state never changes or never affects a change.
 
-
-def subspaces(system: System) -> tuple[np.ndarray, np.ndarray]:
-    """Orthonormal bases of the directions that updates move, and of those among them that matter.
-
-    Along any other direction, the state either never changes or never affects a change.
+    Attributes:
+        moved: The directions that updates move.
+        active: [d, m]. Those among them that updates also read.
+        coordinates: [m, d]. Takes a moved direction to its coefficients in `active`.
+        sizes: [d, d + 1]. The largest that each entry of a change gets.
+        rows: [d]. The scale of each entry's changes.
     """
+
+    moved: graded.Span
+    active: np.ndarray
+    coordinates: np.ndarray
+    sizes: np.ndarray
+    rows: np.ndarray
+
+    def restricted(self, maps: np.ndarray) -> np.ndarray:
+        """The linear part of affine maps of z, on the active directions."""
+        return self.coordinates @ maps[..., :-1, :-1] @ self.active
+
+
+def directions(system: System) -> Directions:
+    """Sort the directions by what single transitions do with them."""
     changes = system.changes[:, :-1]
-    # No step size, feature's unit or transition's size may decide what counts as zero.
-    own, widest = np.abs(changes[..., :-1]).max(axis=(0, 2)), np.zeros(system.blocks.max() + 1)
-    np.maximum.at(widest, system.blocks, own)
-    scale = np.maximum(own, 1e-9 * widest[system.blocks])
-    scale = np.where(scale > 0, scale, 1)[:, None]
-    linear, offsets = (
+    sizes = np.abs(changes).max(axis=0)
+    rows, columns = graded.scales(sizes[:, :-1])
+    reading = sizes[:, :-1].any(axis=1)
+    reward_scale = (sizes[:, -1] / rows)[reading].max(initial=0) or 1.0
+    rows = np.where(reading | (sizes[:, -1] == 0), rows, sizes[:, -1] / reward_scale)
+    scaled = changes / rows[:, None] / np.append(columns, reward_scale)
+    linear, offsets = (  # a transition with small features counts like any other
         part / np.maximum(np.abs(part).max(axis=(1, 2), keepdims=True), 1e-8)
-        for part in (changes[..., :-1] / scale, changes[..., -1:] / scale)
+        for part in (scaled[..., :-1], scaled[..., -1:])
     )
-    moved = np.linalg.qr(scale * _span(np.hstack([*linear, *offsets]), RANK_TOLERANCE))[0]
+    moved = graded.span(np.hstack([*linear, *offsets]), rows, RANK_TOLERANCE)
+    basis = columns[:, None] * moved.basis
+    lengths = np.abs(basis).max(axis=0)
     # A direction that is read only faintly can still be a slowly growing mode.
-    return moved, moved @ _span((np.vstack(linear) @ moved).T, 1e-12)
+    read = graded.span((np.vstack(linear) @ (basis / lengths)).T, lengths, 1e-12)
+    coordinates = read.basis.T @ np.eye(len(rows))[moved.pivots]
+    return Directions(moved, moved.basis[:, read.pivots], coordinates, sizes, rows)
 
 
 def drift(system: System) -> np.ndarray:
@@ -44,31 +70,55 @@ def drift(system: System) -> np.ndarray:
     return system.drift
 
 
-def eigenvalues(system: System, active: np.ndarray) -> np.ndarray:
-    """Of the expected update along the `active` directions."""
-    return np.linalg.eigvals(active.T @ drift(system)[:-1, :-1] @ active).astype(complex)
+def _sizes_of_terms(system: System) -> np.ndarray:
+    """[d, d + 1]. The drift is a mean of terms of this size, and so is its rounding."""
+    assert system.drift_terms is not None  # wherever there is a drift
+    return system.drift_terms[:-1]
+
+
+def _range(matrix: np.ndarray, sizes: np.ndarray) -> graded.Span:
+    rows, columns = graded.scales(sizes)
+    return graded.span(matrix / rows[:, None] / columns, rows, _ROUNDING)
+
+
+def eigenvalues(system: System, found: Directions) -> np.ndarray:
+    """Of the expected update along the active directions. One that is only rounding is 0."""
+    matrix = found.restricted(drift(system))
+    sizes = np.abs(found.coordinates) @ _sizes_of_terms(system)[:, :-1] @ np.abs(found.active)
+    while len((reach := _range(matrix, sizes)).pivots) < len(matrix):
+        matrix = matrix[reach.pivots] @ reach.basis
+        sizes = sizes[reach.pivots] @ np.abs(reach.basis)
+    return np.pad(graded.eigenvalues(matrix), (0, found.active.shape[1] - len(matrix)))
 
 
 def is_stable(eigenvalues: np.ndarray) -> bool:
     """Whether no mode grows."""
-    return bool((eigenvalues.real <= _GROWTH_TOLERANCE * np.abs(eigenvalues).max(initial=0)).all())
+    return bool((eigenvalues.real <= _GROWTH_TOLERANCE * np.abs(eigenvalues)).all())
 
 
-def rest_point(system: System, moved: np.ndarray) -> np.ndarray | None:
+def rest_point(system: System, found: Directions) -> np.ndarray | None:
     """The state z, within reach of the initial weights, at which the expected update is 0."""
-    rows = drift(system)[:-1]
-    basis, strengths, _ = np.linalg.svd(moved.T @ rows[:, :-1] @ moved)
-    reach = moved @ basis[:, strengths > 1e-13 * strengths.max(initial=0)]
-    step = reach @ np.linalg.lstsq(rows[:, :-1] @ reach, -rows @ system.start, rcond=1e-14)[0]
-    point = system.start + np.append(step, 0)
-    scale = (np.abs(rows) @ np.abs(system.start)).max()
-    return point if np.abs(rows @ point).max() <= 1e-6 * scale else None
+    update, terms, (basis, pivots) = drift(system)[:-1], _sizes_of_terms(system), found.moved
+    reach = _range(update[pivots, :-1] @ basis, terms[pivots, :-1] @ np.abs(basis))
+    basis, pivots = basis @ reach.basis, pivots[reach.pivots]
+    rows, columns = graded.scales(terms[pivots, :-1] @ np.abs(basis))
+    inverse = np.linalg.pinv(update[pivots, :-1] @ basis / rows[:, None] / columns, 1e-14)
+    point = system.start.copy()
+    for _ in range(3):  # each pass removes what rounding left of the start, which may dwarf it
+        point[:-1] -= basis @ (inverse @ (update[pivots] @ point / rows) / columns)
+    sizes = np.abs(update) + 1e-7 * terms
+    return point if _vanishes(update, sizes, point, system.start, found.rows) else None
 
 
-def is_noiseless(system: System, point: np.ndarray | None) -> bool:
+def is_noiseless(system: System, found: Directions, point: np.ndarray | None) -> bool:
     """Whether every transition leaves the state z = `point` where it is."""
-    if point is None:
-        return False
-    changes = system.changes
-    scale = (np.abs(changes) @ (np.abs(point) + np.abs(system.start))).max()
-    return bool(np.abs(changes @ point).max() <= 1e-6 * scale)
+    changes = system.changes[:, :-1]
+    return point is not None and _vanishes(changes, found.sizes, point, system.start, found.rows)
+
+
+def _vanishes(
+    changes: np.ndarray, sizes: np.ndarray, point: np.ndarray, start: np.ndarray, rows: np.ndarray
+) -> bool:
+    """Whether `changes @ point` is far less than its terms, or than a trace of the start."""
+    terms = sizes @ (np.abs(point) + _ROUNDING**2 * np.abs(start))
+    return bool(np.abs(changes @ point / rows).max() <= 1e-6 * (terms / rows).max())

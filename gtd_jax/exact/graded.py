@@ -1,0 +1,95 @@
+"""Linear algebra for matrices whose rows and columns differ in scale by any factor.
+
+Features in different units give such matrices. An orthogonal basis would mix the scales, and so
+lose the small ones in the rounding of the large.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+_WINDOW = 1e4  # the spread of the eigenvalues that are taken from one decomposition
+
+
+def scales(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What to divide the rows and the columns of a square matrix with entries of these sizes by.
+
+    The entries with the largest product, one from each row and column, become 1, and no other is
+    larger. An empty row or column gets 1.
+    """
+    logarithms = np.log(sizes, out=np.full(sizes.shape, -1e7), where=sizes > 0)
+    matched = np.array(linear_sum_assignment(logarithms, maximize=True))
+    i, j = matched[:, sizes[*matched] > 0]
+    rows, columns, core = np.zeros(len(sizes)), np.zeros(len(sizes)), sizes[np.ix_(i, j)]
+    rows[i] = np.sqrt(sizes[i, j])
+    for _ in i:
+        columns[j] = sizes[i, j] / rows[i]
+        needed = (core / columns[j]).max(axis=1)
+        if (needed < 1.001 * rows[i]).all():
+            break
+        rows[i] = needed
+    columns = np.where(columns > 0, columns, (sizes[i] / rows[i, None]).max(axis=0, initial=0))
+    columns = np.where(columns > 0, columns, 1)
+    rows = np.where(rows > 0, rows, (sizes / columns).max(axis=1, initial=0))
+    return np.where(rows > 0, rows, 1), columns
+
+
+class Span(NamedTuple):
+    """A subspace, in which a vector is known by its entries at `pivots`.
+
+    Attributes:
+        basis: [d, rank]. Its rows at `pivots` are the identity.
+        pivots: [rank].
+    """
+
+    basis: np.ndarray
+    pivots: np.ndarray
+
+
+def span(scaled: np.ndarray, rows: np.ndarray, tolerance: float) -> Span:
+    """Of the columns of a matrix, which is given with its rows divided by `rows`.
+
+    Singular values below `tolerance` count as 0, so the entries should be of the order of 1.
+    """
+    triangle = np.asarray(np.linalg.qr(scaled.T, mode="r"))
+    _, strengths, directions = np.linalg.svd(triangle, full_matrices=False)
+    kept = strengths > tolerance * strengths.max(initial=1)
+    if kept.sum() == len(rows):
+        return Span(np.eye(len(rows)), np.arange(len(rows)))
+    basis, pivots = directions[kept].T, np.zeros(kept.sum(), int)
+    dropped = max(strengths[~kept].max(initial=0), 1e-15 * strengths.max(initial=0))
+    rounding = min(1e-6, 100 * dropped / strengths[kept].min(initial=np.inf))
+    for column in range(len(pivots)):
+        # Rounding in a large row must not pass for an entry. The largest rows are the pivots.
+        basis[np.abs(basis) < rounding] = 0
+        sizes = np.abs(basis[:, column:]) * rows[:, None]
+        pivot, other = divmod(int(sizes.argmax()), sizes.shape[1])
+        basis[:, [column, column + other]] = basis[:, [column + other, column]]
+        vector = basis[:, column] / np.abs(basis[:, column]).max()
+        basis -= np.outer(vector / vector[pivot], basis[pivot])
+        basis[pivot], basis[:, column], pivots[column] = 0, vector, pivot
+        basis /= np.abs(basis).max(axis=0)
+    basis[np.abs(basis) < rounding] = 0
+    basis *= rows[:, None]
+    return Span(basis / basis[pivots, range(len(pivots))], pivots)
+
+
+def eigenvalues(matrix: np.ndarray) -> np.ndarray:
+    """Of a regular matrix, each accurate in relation to its own size.
+
+    A decomposition is accurate only for the largest. The others are found a window at a time, as
+    the largest eigenvalues of the inverse of the matrix less a shift of their size.
+    """
+    estimates, identity = np.linalg.eigvals(matrix).astype(complex), np.eye(len(matrix))
+    floor = np.abs(estimates).max(initial=0) / _WINDOW
+    found = estimates[np.abs(estimates) > floor]
+    while len(found) < len(matrix) and floor > 1e-280:
+        shift, floor = floor / np.pi**4, floor / _WINDOW  # no round number, which might be a mode
+        rows, columns = scales(np.abs(matrix) + shift * identity)
+        inverse = np.linalg.inv((matrix - shift * identity) / rows[:, None] / columns)
+        reciprocals = np.linalg.eigvals(inverse / columns[:, None] / rows * shift)
+        estimates = shift + shift / np.where(np.abs(reciprocals) > 1e-16, reciprocals, 1e-16)
+        smallest = estimates[np.argsort(np.abs(estimates))[: len(matrix) - len(found)]]
+        found = np.append(found, smallest[np.abs(smallest) > floor])
+    return np.pad(found, (0, len(matrix) - len(found)))

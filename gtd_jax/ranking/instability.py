@@ -1,73 +1,56 @@
-"""Whether a learner is unstable on each problem, at the setting that was chosen there."""
+"""Whether a learner is unstable on each problem, at the setting that was chosen there.
 
-import contextlib
-import functools
-from collections.abc import Callable, Hashable
+Every rule takes the same test, which looks only at the errors of a few very long runs. Length
+matters more than seeds: a slow mode needs time, and one run meets rare events as well as many do.
+"""
 
-import jax
+from threading import Event
+
 import numpy as np
 
-from gtd_jax.exact.affine import Linearizer
-from gtd_jax.exact.analysis import Stability
 from gtd_jax.problems.sampling import seed_keys
-from gtd_jax.running import fitting
+from gtd_jax.ranking.long_runs import paired_curves
 from gtd_jax.running.options import Options
-from gtd_jax.running.probing import Findings
-from gtd_jax.running.single import summarised_run
-from gtd_jax.sweeping.legs import ALONE
-from gtd_jax.sweeping.planning import plan
-from gtd_jax.sweeping.study import Group, Study, stack
+from gtd_jax.sweeping.study import Group, Study
 
-_LONGER, _SEEDS, _POINTS = 20, 4, 50
-
-
-def unstable(study: Study, chosen: np.ndarray) -> tuple[np.ndarray, str]:
-    """A flag per problem, and how they were found. `chosen` holds the numbers of the settings."""
-    try:
-        return _by_group(study, chosen, _exactly), "exact"
-    except ValueError:  # exact analysis does not apply
-        return _by_group(study, chosen, _by_sampling), "sampled"
+VERSION = 2  # any change to the test needs a new one, which also retires checkpoints
+_SEEDS, _POINTS = 2, 256
+_LONGER, _FEWEST_STEPS, _MOST_STEPS = 20, 2**18, 2**30
+_RISE_ABOVE_START, _RISE_BELOW_START = 1.2, 4.0  # the least factors that count as growth
+_ROUNDING = 1e-5  # of the initial error
 
 
-def _by_group(
-    study: Study,
-    chosen: np.ndarray,
-    judge: Callable[[Study, Group, np.ndarray, np.ndarray], np.ndarray],
-) -> np.ndarray:
-    flags = np.zeros(len(chosen), bool)
+def unstable(study: Study, chosen: np.ndarray, stop: Event) -> np.ndarray:
+    """A flag per problem. `chosen` holds the numbers of the settings."""
+    flags, keys = np.zeros(len(chosen), bool), seed_keys(len(study.seeds) + np.arange(_SEEDS))
     for group in study.groups:
         members, settings = np.nonzero(chosen[group.cells, None] == group.settings.numbers)
         if members.size:
-            flags[np.take(group.cells, members)] = judge(study, group, members, settings)
+            curves = paired_curves(group, members, settings, keys, _options(study, group), stop)
+            flags[np.take(group.cells, members)] = grows(curves)
     return flags
 
 
-def _exactly(study: Study, group: Group, members: np.ndarray, settings: np.ndarray) -> np.ndarray:
-    fitted: dict[Hashable, Findings] = {}
-    linearizers = (
-        Linearizer(study.algorithm, group.settings.one(own), group.problems[member], False, fitted)
-        for member, own in zip(members, settings, strict=True)
-    )
-    return np.array([not Stability(own.system()).mean_stable for own in linearizers])
+def _options(study: Study, group: Group) -> Options:
+    """RMSPBE is watched where there is one: it stays small on the way to a distant solution."""
+    problem, steps = group.problems[0], _LONGER * study.options.length
+    lacks_rmspbe = problem.for_networks or "rmspbe" in dict(problem.lacking)
+    metrics = study.options.metrics if lacks_rmspbe else "rmspbe"
+    steps = min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
+    return Options(steps, None, metrics, _POINTS + 1, "curve_points")
 
 
-def _by_sampling(
-    study: Study, group: Group, members: np.ndarray, settings: np.ndarray
-) -> np.ndarray:
-    """In far longer runs, one diverges, or the error has tripled and is still growing."""
-    length = _LONGER * max(1000, study.options.length)
-    options = Options(length, None, study.options.metrics, _POINTS + 1, "curve_points")
-    job = fitting.make_job(group.findings, group.problems[0], options)
-    run = functools.partial(summarised_run, job, length, options.schedule(job))
-    arguments = (
-        stack([group.problems[member] for member in members]),
-        {name: own[settings] for name, own in group.settings.numeric.items()},
-        seed_keys(len(study.seeds) + np.arange(_SEEDS)),
+def grows(curves: np.ndarray) -> np.ndarray:
+    """From errors over [problems, seeds, points]: whether a run diverged, or they still rise."""
+    floor = np.maximum(_ROUNDING * curves[..., :1], 1e-300)
+    logarithms = np.log(np.minimum(np.maximum(curves, floor), 1e300))
+    start, settled = logarithms[..., 0].mean(axis=1), logarithms[..., 1 + _POINTS // 8 :]
+    # The upper quartile follows the envelope of an error that spirals outwards.
+    early, late = (
+        np.quantile(window, 0.75, axis=-1).mean(axis=1)
+        for window in (settled[..., : _POINTS // 8], settled[..., -_POINTS // 2 :])
     )
-    with ALONE if plan(group, 1, "cpu").alone else contextlib.nullcontext():
-        summary = jax.device_get(jax.vmap(jax.vmap(run, (None, None, 0)), (0, 0, None))(*arguments))
-    (curves,) = summary.curve.values()
-    logarithms = np.log(np.clip(np.asarray(curves, float), 1e-300, 1e300)).mean(axis=1)
-    fifths = logarithms[:, 1:].reshape(len(members), 5, -1).mean(axis=2)
-    growing = fifths[:, 4] > np.maximum(logarithms[:, 0] + np.log(3), fifths[:, 2] + np.log(1.5))
-    return growing | np.asarray(summary.diverged).any(axis=1)
+    noise = np.sqrt(np.mean(np.diff(settled) ** 2, axis=(1, 2)) / 2)
+    # Below its start, an error also rises while a stable mode slowly fills with noise.
+    least = np.log(np.where(late > start, _RISE_ABOVE_START, _RISE_BELOW_START))
+    return np.isinf(curves[..., -1]).any(axis=1) | (late - early > np.maximum(least, 2 * noise))

@@ -34,17 +34,21 @@ def score(
     family: ProblemSet,
     metric: OneMetric,
     folder: Path | None,
+    stop: threading.Event,
 ) -> xr.Dataset:
-    """Over `problem`: `error` on each scoring seed, `on_edge` and `unstable`."""
+    """Over `problem`: `error` on each scoring seed, `on_edge` and `unstable`.
+
+    Once `stop` is set, it soon ends with a `CancelledError`.
+    """
     grid = ProblemGrid({"problem": np.arange(len(family.problems))}, tuple(family.problems))
     options = Options(family.steps, None, {"error": metric}, 0, "auto")
     study = Study(algorithm, grid, settings, np.arange(2 * family.seeds), options)
     if folder is None:
-        return _measured(study)
+        return _measured(study, stop)
     path = folder / f"{_identity(study)}.nc"
     with _FILES, contextlib.suppress(FileNotFoundError, ValueError):  # damaged: measure again
         return load(path)
-    found = _measured(study)
+    found = _measured(study, stop)
     with _FILES:
         save(found, path)
     return found
@@ -53,14 +57,14 @@ def score(
 def _identity(study: Study) -> str:
     """A hash of all that decides the numbers, which names do not."""
     record = dataclasses.replace(labels.record(study), algorithm="", label="", family="", variant=0)
-    return digest(np.bytes_(json.dumps([suite.VERSION, len(study.seeds), record.attributes()])))
+    versions = suite.VERSION, instability.VERSION
+    return digest(np.bytes_(json.dumps([versions, len(study.seeds), record.attributes()])))
 
 
-def _measured(study: Study) -> xr.Dataset:
-    fresh = stats.held_out(carry_out(study, progress=False))
+def _measured(study: Study, stop: threading.Event) -> xr.Dataset:
+    fresh = stats.held_out(carry_out(study, progress=False, stop=stop))
     per_problem = fresh.error_mean.isel(seed=0, drop=True)
     chosen, on_edge = (fresh[k].broadcast_like(per_problem).values for k in (SETTING, "on_edge"))
-    flags, how = instability.unstable(study, chosen)
     tuned = {
         name: np.sort(own.values)[own.size // 2].item()
         for name, own in fresh.coords.items()
@@ -69,6 +73,6 @@ def _measured(study: Study) -> xr.Dataset:
     variables = {
         "error": (("problem", "seed"), fresh.error_mean.transpose("problem", "seed").values),
         "on_edge": ("problem", on_edge),
-        "unstable": ("problem", flags),
+        "unstable": ("problem", instability.unstable(study, chosen, stop)),
     }
-    return xr.Dataset(variables, attrs={"stability": how, "setting": naming.setting(tuned)})
+    return xr.Dataset(variables, attrs={"stability": "sampled", "setting": naming.setting(tuned)})

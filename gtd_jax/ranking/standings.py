@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 from typing import Any, TypeAlias
 
 import jax
@@ -19,7 +20,7 @@ from gtd_jax.checks.machine import cores
 from gtd_jax.learner.algorithm import Algorithm, DoesNotApply
 from gtd_jax.problems.grid import Family, Problems, as_grid
 from gtd_jax.problems.problem import Problem
-from gtd_jax.ranking import budget, scoring, suite
+from gtd_jax.ranking import budget, instability, scoring, suite
 from gtd_jax.ranking.suite import ProblemSet
 from gtd_jax.results import rankings
 from gtd_jax.results.files import as_folder
@@ -58,6 +59,7 @@ def rank(
     """Tune rules and their rivals alike, and find how fast and how safe each is on a suite.
 
     Each learner gets 128 settings on every problem. Some seeds choose one, and others score it.
+    Far longer runs at that setting then show whether it is unstable, by one test for every rule.
     Differential rules get average-reward problems, with Differential TD and GQ for rivals.
 
     Args:
@@ -76,9 +78,9 @@ def rank(
     Returns:
         A Dataset over `algorithm` and `family`. `error_ratio` is the error against the baseline's,
         with its 95% interval from `low` to `high`. `unstable` is the share of problems on which the
-        chosen setting is, and `stability` says whether that is "exact" or "sampled". `on_edge` is
-        the share on which that setting lies on the edge of a range. `status` is "ranked", or says
-        why numbers are NaN: "no baseline" or "does not apply".
+        chosen setting is, and `stability` says how that was found: "sampled". `on_edge` is the
+        share on which that setting lies on the edge of a range. `status` is "ranked", or says why
+        numbers are NaN: "no baseline" or "does not apply".
     """
     ranked = several.by_name(algorithm_or_list)
     differential, *mixed = {own.differential for own in ranked.values()}
@@ -93,11 +95,12 @@ def rank(
         families = _families(problems, steps, _SUITES[differential])
         caller = flags.current(), jax.default_device.value
     folder = None if checkpoint is None else as_folder(checkpoint)
+    stop = Event()  # Ctrl-C and errors reach only this thread, which tells the others
 
     def measure(algorithm: Algorithm, family: ProblemSet) -> Outcome:
         with flags.applied(caller[0]), jax.default_device(caller[1]), flags.quiet_overflow():
             try:
-                return scoring.score(algorithm, settings[algorithm], family, metric, folder)
+                return scoring.score(algorithm, settings[algorithm], family, metric, folder, stop)
             except DoesNotApply as refusal:
                 return refusal
 
@@ -114,11 +117,14 @@ def rank(
                 if algorithm in ranked.values() and len(refusals) == len(families):
                     raise refusals[0]
     finally:
+        stop.set()
         pool.shutdown(wait=False, cancel_futures=True)
 
     cells = [list(map(_cell, found[own], found[baseline])) for own in field.values()]
-    attrs = {"baseline": baseline.name, "metric": measures.resolve([metric])[0].name}
+    attrs: dict[str, object] = {"baseline": baseline.name}
+    attrs["metric"] = measures.resolve([metric])[0].name
     attrs |= {"gtd_jax_version": __version__, "jax_version": jax.__version__}
+    attrs[rankings.STABILITY_TEST] = instability.VERSION
     return xr.Dataset(
         {k: (("algorithm", "family"), [[own[k] for own in row] for row in cells]) for k in _ABSENT},
         {

@@ -3,6 +3,7 @@
 import xarray as xr
 
 RANKED, NO_BASELINE, DOES_NOT_APPLY = "ranked", "no baseline", "does not apply"
+STABILITY_TEST = "stability_test"  # the attribute with its version
 
 
 def is_ranking(result: xr.Dataset) -> bool:
@@ -20,8 +21,9 @@ def as_grid(ranking: xr.Dataset) -> xr.Dataset:
 
 
 def instability(cell: xr.Dataset) -> str:
-    """Such as "3% unstable (sampled)"; empty if the rule never is."""
+    """Such as "3% unstable"; empty if the rule never is."""
     if not (share := cell.unstable.item()) > 0:
         return ""
-    how = " (sampled)" * (cell.stability.item() == "sampled")
+    # A ranking without a version mixes exact verdicts with more lenient, sampled ones.
+    how = " (sampled)" * (STABILITY_TEST not in cell.attrs and cell.stability.item() == "sampled")
     return f"{float(f'{100 * share:.3g}'):g}% unstable{how}"

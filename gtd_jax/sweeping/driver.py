@@ -5,7 +5,8 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from threading import Event
 from typing import Any
 
 import jax
@@ -68,16 +69,19 @@ def drive(
     workers: Workers,
     checkpoint: Checkpoint | None,
     report: Callable[[float], object],
+    stop: Event | None = None,
 ) -> Summary:
     """Run everything. The result's arrays are [problems, settings, seeds, ...].
 
-    `report` hears of progress, in runs.
+    `report` hears of progress, in runs. Once `stop` is set, no further leg starts.
     """
     result: Any = None
     running: dict[Future[Progress], _Task] = {}
 
     def go_on(task: _Task, progress: Progress) -> None:
         nonlocal result
+        if stop and stop.is_set():
+            raise CancelledError
         report(task.runs * (progress.share - task.progress.share))
         task.progress = progress
         if progress.summary is None:

@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
+from threading import Event
 from typing import TypeAlias, TypedDict, Unpack, overload
 
 import jax
@@ -166,8 +167,9 @@ def carry_out(
     progress: bool = True,
     checkpoint: Folder = None,
     executor: Executor | None = None,
+    stop: Event | None = None,
 ) -> xr.Dataset:
-    """Run a checked sweep."""
+    """Run a checked sweep. Another thread can end it, with a `CancelledError`, through `stop`."""
     labels.check_names(study)
     record = labels.record(study)
     with contextlib.ExitStack() as opened:
@@ -179,7 +181,7 @@ def carry_out(
             folder = opened.enter_context(open_checkpoint(checkpoint, record, more, plans))
             plans = folder.plans
         report = opened.enter_context(progress_bar(study.algorithm.label, study.runs, progress))
-        summary = drive(study, plans, workers, folder, report)
+        summary = drive(study, plans, workers, folder, report, stop)
     return labels.label(study, record, summary)
 
 

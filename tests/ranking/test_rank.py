@@ -1,12 +1,15 @@
 import functools
+import signal
+import threading
+from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray as xr
 
 import gtd_jax as gtd
-from gtd_jax.ranking import budget, scoring, suite
+from gtd_jax.ranking import budget, instability, long_runs, scoring, suite
+from gtd_jax.sweeping import legs
 from gtd_jax.tracing.fingerprints import digest
 from tests.helpers import near, sweep, user_algorithm
 
@@ -33,7 +36,7 @@ def test_what_cannot_be_ranked_is_marked(ranking):
     ]
     assert (ranking.error_ratio.isnull() == (ranking.status != "ranked")).all()
     assert ranking.unstable[:2].values.tolist() == [[0, 0], [0, 1]]
-    assert (ranking.stability[:2] == "exact").all()
+    assert (ranking.stability[:2] == "sampled").all()
     assert ranking.on_edge.sel(algorithm="td").values.tolist() == [0, 1]
 
 
@@ -62,7 +65,9 @@ def test_every_learner_has_the_same_budget():
 
 def test_a_checkpoint_reruns_only_what_was_edited_or_damaged(ranking, folder, monkeypatch):
     measured, measure = [], scoring._measured
-    monkeypatch.setattr(scoring, "_measured", lambda own: measured.append(own) or measure(own))
+    monkeypatch.setattr(
+        scoring, "_measured", lambda study, stop: measured.append(study) or measure(study, stop)
+    )
     xr.testing.assert_identical(rank(gtd.gtd2, checkpoint=folder, **SMALL), ranking)
     assert not measured
     next(folder.glob("*.nc")).write_bytes(b"damaged")
@@ -78,14 +83,55 @@ def test_a_checkpoint_reruns_only_what_was_edited_or_damaged(ranking, folder, mo
     assert ratios[1] > 1.5 * ratios[0]
 
 
-def test_a_rule_that_is_not_affine_is_judged_by_sampling():
-    def theta(params, state, t, e):
-        return jnp.clip(gtd.td_error(state.theta, t), -1e9, 1e9) * e.vector
+def test_a_ranking_of_0_2_0_is_printed_and_drawn_with_its_marks():
+    old = gtd.load(Path(__file__).with_name("ranking_0_2_0.nc"))
+    assert gtd.stats.table(old).splitlines()[-1] == (
+        "| baird | no baseline †; 100% unstable (sampled) | no baseline †; 100% unstable |"
+    )
+    assert "100% unstable (sampled)" in [text.get_text() for text in gtd.plot.ranking(old).texts]
 
-    found = rank(gtd.from_parts("clipped", theta=theta), **SMALL | {"rivals": []})
-    assert found.stability.values.tolist() == [["sampled"] * 2]
-    assert found.unstable.values.tolist() == [[0, 1]]
-    assert found.error_ratio[0, 0] == near(1, rel=1e-3)
+
+def test_a_checkpoint_serves_no_verdict_of_another_test(ranking, folder, monkeypatch):
+    def measure(study, stop):
+        raise LookupError("measured again")
+
+    monkeypatch.setattr(scoring, "_measured", measure)
+    rank(gtd.gtd2, checkpoint=folder, **SMALL)
+    monkeypatch.setattr(instability, "VERSION", instability.VERSION + 1)
+    with pytest.raises(LookupError, match="measured again"):
+        rank(gtd.gtd2, checkpoint=folder, **SMALL)
+
+
+def test_an_error_in_the_rule_reaches_the_caller():
+    def theta(params, state, t, e):
+        raise ValueError("a slip of mine")
+
+    with pytest.raises(ValueError, match="a slip of mine"):
+        rank(gtd.from_parts("faulty", theta=theta), **SMALL | {"rivals": []})
+
+
+@pytest.mark.parametrize("stage", ["tuning", "long runs"])
+def test_an_interrupt_ends_every_thread(stage, monkeypatch):
+    module, name = (legs.Leg, "run") if stage == "tuning" else (long_runs, "_advance")
+    work, first_call = getattr(module, name), threading.Lock()
+
+    def interrupting(*arguments):
+        if first_call.acquire(blocking=False):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return work(*arguments)
+
+    monkeypatch.setattr(module, name, interrupting)
+    monkeypatch.setattr(instability, "_FEWEST_STEPS", 2**30)
+    before, handler = set(threading.enumerate()), signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            rank(gtd.td, problems=WALKS, rivals=[], steps=10**8 if stage == "tuning" else 200)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)
+        assert not thread.is_alive()
 
 
 def test_a_ranking_is_printed_drawn_and_saved(ranking, tmp_path):

@@ -1,0 +1,84 @@
+"""The one test of stability that `rank` gives every rule."""
+
+import functools
+from threading import Event
+
+import numpy as np
+import pytest
+
+import gtd_jax as gtd
+from gtd_jax.problems.grid import as_grid
+from gtd_jax.problems.sampling import seed_keys
+from gtd_jax.ranking import instability, long_runs
+from gtd_jax.running.options import Options
+from gtd_jax.sweeping.settings import read_settings
+from gtd_jax.sweeping.study import Study
+from tests.helpers import sweep
+
+rank = functools.partial(gtd.rank, progress=False, rivals=[], steps=100)
+TIME = np.linspace(0, 1, 257)
+
+
+def clipped_td(bound):
+    def theta(params, state, t, e):
+        return gtd.td_error(state.theta, t).clip(-bound, bound) * e.vector
+
+    return gtd.from_parts("clipped", theta=theta)
+
+
+def one_weight(discount):
+    """TD's weight grows above a discount of 5/6. Below it, the rewards keep it noisy."""
+    behaviour, features = [[0.5, 0.5]], [[[1], [2]]]
+    return gtd.problems.from_arrays(
+        np.ones((1, 2, 1)), [[1, -0.4]], discount, behaviour, [[0, 1]], features, [1]
+    )
+
+
+def test_slow_divergence_is_found_alike_with_and_without_a_clip():
+    families = {"shrinks": one_weight(0.82), "grows": one_weight(0.84)}
+    setting = {"alpha": 2**-10}
+    modes = [gtd.exact.stability(gtd.td, setting, mdp).growth_rate for mdp in families.values()]
+    assert modes[0] < 0 < modes[1] < 2e-5
+    found = rank([gtd.td, clipped_td(1e4)], problems=families, hyper=setting)
+    assert found.unstable.values.tolist() == [[0, 1], [0, 1]]
+
+
+@pytest.mark.parametrize(("alpha", "unstable"), [(0.5, False), (1.7, True)])
+def test_a_step_can_be_too_large_for_a_rule_that_is_stable_in_the_mean(alpha, unstable):
+    problem = one_weight(0.2)
+    exact = gtd.exact.stability(gtd.td, {"alpha": alpha}, problem)
+    assert (exact.mean_stable, exact.mean_square_stable) == (True, not unstable)
+    assert rank(gtd.td, problems=problem, hyper={"alpha": alpha}).unstable == unstable
+
+
+def test_bounded_updates_that_spiral_outwards_are_unstable_under_any_metric():
+    capped = gtd.Metric(lambda *at: gtd.metrics.rmsve(*at).clip(max=1), better="lower")
+    rule = clipped_td(1)
+    found = rank(rule, baseline=rule, problems=["baird"], hyper={"alpha": 2**-9}, metric=capped)
+    assert found.unstable == 1
+
+
+@pytest.mark.parametrize(
+    ("curve", "spread", "unstable"),
+    [
+        (1 + TIME, 0.01, True),
+        (np.exp(-100 * TIME) + 1e-3 * np.exp(4 * TIME), 0.3, True),  # far below its start
+        (100 - 99 * np.exp(-100 * TIME), 3, False),  # noisy, and far above its start
+        (2 - np.exp(-15 * TIME), 0, False),  # on its way to a worse solution
+        (np.exp(-500 * TIME) + 1e-7 * TIME**2, 0, False),  # rounding
+        (0 * TIME, 0, False),
+    ],
+)
+def test_growth_is_told_from_noise(curve, spread, unstable):
+    noise = np.exp(spread * np.random.default_rng(0).normal(size=(200, 2, len(TIME))))
+    assert (instability.grows(curve * noise) == unstable).all()
+
+
+def test_a_long_run_is_a_cell_of_a_sweep():
+    problems, hyper = {"low": one_weight(0.2), "high": one_weight(0.5)}, {"alpha": [0.01, 0.1]}
+    options = Options(1300, None, "rmspbe", 5, "curve_points")
+    study = Study(gtd.td, as_grid(problems), read_settings(gtd.td, hyper), np.arange(2), options)
+    members, settings, keys = np.array([0, 1]), np.array([1, 0]), seed_keys(study.seeds)
+    curves = long_runs.paired_curves(study.groups[0], members, settings, keys, options, Event())
+    cells = sweep(gtd.td, problems, hyper, seeds=2, steps=1300, curve_points=5).rmspbe.values
+    np.testing.assert_allclose(curves, cells[members, settings], rtol=1e-3)

@@ -34,14 +34,13 @@ def summary(ranking: xr.Dataset) -> list[list[object]]:
             own.label.item(),
             f"{worst(own).item():.3f}, on {own.error_ratio.idxmax().item()}",
             f"{count_unstable(own).item()} of {own.problems.where(own.unstable >= 0).sum():.0f}",
-            ", ".join(sorted(set(own.stability.values) - {""})),
             "**yes**" if passes(own) else "no",
         ]
         for own in (ranking.sel(algorithm=name) for name in ranking.algorithm)
     ]
 
 
-HEADER = ["Learner", "Worst error against TD", "Unstable problems", "Stability", "Passes"]
+HEADER = ["Learner", "Worst error against TD", "Unstable problems", "Passes"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -52,8 +51,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         times TD's error on each. These are small problems with linear features, constant steps and
         no traces, and say nothing beyond that.
 
-        It replaces a leaderboard on which GQ+ "won on both". That one's mix of MDPs had been
-        changed after a first run, which its report did not say, and the win rested on one kind."""
+        Every learner takes the same [test of stability](../../ranking.md#stability), at the setting
+        that was best for a short run. So a learner that converges for small steps is unstable
+        wherever that setting's step is too large for a long one."""
     )
     for name, title, hyper in [
         ("leaderboard", "With η tuned for each problem", {}),

@@ -106,12 +106,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         most {SLACK} times TD's error on each.
 
         **Added after a first round, and before any candidate ran the suite:** the two faded rules,
-        and one more condition. The finalist must also be exactly stable on {HARDER:,} further small
-        MDPs, since a few hundred say little about "never".
+        and one more condition. The finalist must also be stable in the mean, by exact analysis, on
+        {HARDER:,} further small MDPs, since a few hundred say little about "never".
 
         A name with η has it fixed; the others tune it for each problem. The rules are in
-        `experiments/candidates.py`.
-        Sampling misses slow divergence, and may count too few."""
+        `experiments/candidates.py`. In the tables, each takes the same
+        [test of stability](../../ranking.md#stability) at the setting that was chosen."""
     )
     rules: dict[str, tuple[gtd.Algorithm, gtd.Algorithm]] = {}
     rankings = []
@@ -135,12 +135,17 @@ def conclude(report: Report, finalist: gtd.Algorithm, baseline: gtd.Algorithm) -
     report.heading("The finalist on the suite")
     count = 3 if report.quick else HARDER
     grid = gtd.problem_grid(harder, number=range(count))
-    verdicts = gtd.exact.sweep(finalist, grid, {"alpha": 1}, mean_square=False).mean_stable
-    lost, on_suite = (~verdicts).sum().item(), passes(ranking)[0]
+    try:
+        verdicts = gtd.exact.sweep(finalist, grid, {"alpha": 1}, mean_square=False).mean_stable
+    except ValueError as refusal:  # the gated rules and those with Adagrad are not affine
+        safe, further = False, f"cannot be shown stable on the further MDPs: {refusal}"
+    else:
+        safe, lost = verdicts.all(), (~verdicts).sum().item()
+        further = f"is unstable in the mean on {lost} of the {count:,} further MDPs"
+    on_suite = passes(ranking)[0]
     report.text(
-        f"""**{finalist.label} {"ships" if on_suite and not lost else "does not ship"}.** It
-        {"passes" if on_suite else "does not pass"} on the suite, and is unstable on {lost} of the
-        {count:,} further MDPs."""
+        f"""**{finalist.label} {"ships" if on_suite and safe else "does not ship"}.** It
+        {"passes" if on_suite else "does not pass"} on the suite, and {further}."""
     )
     report.table(HEADER, summary(ranking))
     report.results(gtd.stats.table(ranking))

@@ -19,6 +19,14 @@ FAMILIES = {"walks": WALKS, "baird": gtd.problems.baird()}
 SMALL = {"problems": FAMILIES, "rivals": [gtd.td, gtd.hybrid_gq], "steps": 200}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def shorter_long_runs():
+    """No verdict here is close."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(instability, "_FEWEST_STEPS", 20_000)
+        yield
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("ranking")

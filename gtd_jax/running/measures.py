@@ -8,12 +8,12 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from gtd_jax import metrics
 from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.learner.network import Input
+from gtd_jax.learner.trainable import flattened
 from gtd_jax.problems.finite.mdp import FiniteProblem
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import Index
@@ -112,7 +112,7 @@ def _average_reward(now: Moment) -> Array:
 
 
 def _weights(now: Moment) -> Array:
-    return jnp.asarray(ravel_pytree(now.state.theta)[0], float)
+    return jnp.asarray(flattened(now.state.theta), float)
 
 
 def _network_error(metric: str, now: Moment) -> Array:

@@ -189,7 +189,7 @@ def _beyond_the_record(study: Study, platform: str) -> dict[str, Json]:
     members = [own for group in study.groups if group.per_seed for own in group.problems]
     return {
         "seeds": study.seeds.tolist(),
-        "a family's problems": digest([np.bytes_(own.identity) for own in members]),
+        "a family's problems": digest([np.bytes_(repr(own.record).encode()) for own in members]),
         "weights": study.keeps.weights,
         "keep_state": study.keeps.state,
         "state": study.start and study.start.numbers,

@@ -28,8 +28,9 @@ class Layer(NamedTuple):
 def _layer(key: Key, fan_in: int, units: int, sparsity: float, biased: bool) -> Layer:
     """Uniform in ±1/√n. Each unit has ⌈sparsity·n⌉ weights of 0, but never all of them."""
     keys, bound = jax.random.split(key, 3), 1 / math.sqrt(fan_in)
-    matrix = jax.random.uniform(keys[0], (fan_in, units), jnp.float32, -bound, bound)
-    bias = jax.random.uniform(keys[1], (units,), jnp.float32, -bound, bound) * biased
+    # Drawing in ±1 rounds nothing, so the weights are the same with or without fused multiply-adds.
+    matrix = bound * jax.random.uniform(keys[0], (fan_in, units), jnp.float32, -1, 1)
+    bias = bound * jax.random.uniform(keys[1], (units,), jnp.float32, -1, 1) * biased
     if zeros := min(math.ceil(round(sparsity * fan_in, 6)), fan_in - 1):
         rows = jnp.broadcast_to(jnp.arange(fan_in)[:, None], matrix.shape)
         matrix *= jax.random.permutation(keys[2], rows, independent=True) >= zeros

@@ -21,6 +21,7 @@ from gtd_jax import deep, problems
 from tests.helpers import mdp_arrays, run, sweep
 
 STEPS, SEED = 25, 3
+SIGHTS = np.cos(np.arange(12, dtype=np.float32)).reshape(4, 3)
 NETWORK = gtd.networks.mlp([3], activation=jnp.tanh, layer_norm=False)
 NAIVE = gtd.from_parts("naive", theta=lambda p, state, t, e: gtd.td_error(state.theta, t) * t.phi)
 RULES = [
@@ -47,7 +48,7 @@ class Ring:
     num_actions = 2
 
     def seen(self, place):
-        return jnp.where(place == 3, self.filler, self.unit * jnp.cos(place + jnp.arange(3.0)))
+        return jnp.where(place == 3, self.filler, self.unit * jnp.asarray(SIGHTS)[place])
 
     def reset(self, key):
         place = jax.random.randint(key, (), 0, 2)

@@ -48,7 +48,10 @@ class Quadratic:
                 lambda i, v, x: (v * x[i]).sum(-1), signature="(m,k),(m,k),(n)->(m)"
             )
             theta = take(self.inputs.indices, self.inputs.values, theta)
-        if self.factor is not None:
+        if self.triangular and self.factor is not None:  # the mask lets a compiler skip the zeros
+            upper = np.triu(np.ones(self.factor.shape[-2:], bool))
+            theta = jnp.where(upper, self.factor * theta[..., None, :], 0).sum(axis=-1)
+        elif self.factor is not None:
             theta = jnp.einsum("...ij,...j->...i", self.factor, theta, precision="highest")
         gap = theta - self.offset
         return jnp.einsum("...i,...i->...", gap, gap, precision="highest") + self.floor

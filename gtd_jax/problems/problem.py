@@ -13,8 +13,9 @@ from gtd_jax.errors.quadratic import Quadratic
 from gtd_jax.learner.network import PerAction, Values
 from gtd_jax.learner.sparse import Features, as_array
 from gtd_jax.learner.transition import Transition
+from gtd_jax.numerics.random_bits import noise
 from gtd_jax.problems.recipe import Recipe, amended
-from gtd_jax.problems.sampling import key_words, noise
+from gtd_jax.problems.sampling import key_words
 from gtd_jax.results.record import ProblemRecord
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.fingerprints import digest

@@ -28,30 +28,6 @@ def key_words(key: Key) -> Words:
     return data[-2:]
 
 
-def noise(key: Words, first: Index, steps: int, width: int) -> Array:
-    """Random words, [width, steps], for the steps from number `first` on. `width` is even."""
-    shape = (width // 2, 1, steps)
-    step = jnp.asarray(first).astype(jnp.uint32) + lax.broadcasted_iota(jnp.uint32, shape, 2)
-    pair = 1 + lax.broadcasted_iota(jnp.uint32, shape, 0)  # pair 0 is what `fold_in` would give
-    words = threefry(key, pair, step)
-    return jnp.concatenate(words, axis=1).reshape(width, steps)
-
-
-def threefry(key: Words, a: Words, b: Words) -> tuple[Words, Words]:
-    """JAX's own generator, Threefry-2x32 with 20 rounds (Salmon et al. 2011), on a counter (a, b).
-
-    JAX compiles it as a loop on a CPU. Written out, it runs and compiles several times faster.
-    """
-    schedule = key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)
-    a, b = a + key[0], b + key[1]
-    for group in range(1, 6):
-        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
-            a = a + b
-            b = (b << turn | b >> 32 - turn) ^ a
-        a, b = a + schedule[group % 3], b + schedule[(group + 1) % 3] + np.uint32(group)
-    return a, b
-
-
 def seed_keys(seeds: np.ndarray, stage: int = 0) -> np.ndarray:
     """The data of `jax.random.key(seed + stage · 2³²)` for every seed, with nothing to compile."""
     return np.stack([np.full_like(seeds, stage), seeds], axis=-1).astype(np.uint32)

@@ -8,10 +8,13 @@ from threading import Event
 
 import numpy as np
 
+from gtd_jax.engine.driver import execute
 from gtd_jax.problems.sampling import seed_keys
-from gtd_jax.ranking.long_runs import paired_curves
+from gtd_jax.running import fitting
+from gtd_jax.running.divergence import refuse_unsound
 from gtd_jax.running.options import Options
-from gtd_jax.sweeping.study import Group, Study
+from gtd_jax.sweeping.batches import along, make_batch
+from gtd_jax.sweeping.study import Group, Keeps, Study, stack
 
 VERSION = 2  # any change to the test needs a new one, which also retires checkpoints
 _SEEDS, _POINTS = 2, 256
@@ -26,9 +29,33 @@ def unstable(study: Study, chosen: np.ndarray, stop: Event) -> np.ndarray:
     for group in study.groups:
         members, settings = np.nonzero(chosen[group.cells, None] == group.settings.numbers)
         if members.size:
-            curves = paired_curves(group, members, settings, keys, _options(study, group), stop)
+            curves = _paired_curves(group, members, settings, keys, _options(study, group), stop)
             flags[np.take(group.cells, members)] = grows(curves)
     return flags
+
+
+def _paired_curves(
+    group: Group,
+    members: np.ndarray,
+    settings: np.ndarray,
+    keys: np.ndarray,
+    options: Options,
+    stop: Event,
+) -> np.ndarray:
+    """[pairs, seeds, points] of the one metric, which is infinite once a run has diverged.
+
+    Pair i is the group's problem `members[i]` at its setting `settings[i]`.
+    """
+    job = fitting.make_job(group.findings, group.problems[0], options)
+    problems = stack([group.problems[member] for member in members])
+    hyper = {name: values[settings] for name, values in group.settings.numeric.items()}
+    shape, schedule = (len(members), len(keys), 1), options.schedule(job)
+    batch = make_batch(job, Keeps(), shape, along(0, problems), along(0, hyper), schedule, keys)
+    curves = np.empty((*shape, options.points))
+    for _, tile, summary, _ in execute([batch], stop=stop):
+        refuse_unsound(summary.unsound)
+        (curves[np.ix_(*tile)],) = summary.curve.values()
+    return curves[:, :, 0]
 
 
 def _options(study: Study, group: Group) -> Options:

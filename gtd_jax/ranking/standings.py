@@ -16,6 +16,7 @@ from gtd_jax.algorithms.gradient import gq_plus, gtd2, tdc, tdrc
 from gtd_jax.algorithms.hybrid import hybrid_gq
 from gtd_jax.algorithms.td import td
 from gtd_jax.checks import inputs
+from gtd_jax.checks.files import as_folder
 from gtd_jax.checks.machine import cores
 from gtd_jax.learner.algorithm import Algorithm, DoesNotApply
 from gtd_jax.problems.grid import Family, Problems, as_grid
@@ -23,7 +24,6 @@ from gtd_jax.problems.problem import Problem
 from gtd_jax.ranking import budget, instability, scoring, suite
 from gtd_jax.ranking.suite import ProblemSet
 from gtd_jax.results import rankings
-from gtd_jax.results.files import as_folder
 from gtd_jax.results.version import __version__
 from gtd_jax.running import measures
 from gtd_jax.sweeping import several

@@ -12,9 +12,9 @@ import ml_dtypes
 import numpy as np
 import xarray as xr
 
+from gtd_jax.checks.files import replacing
 from gtd_jax.results import checksums
 from gtd_jax.results.datasets import find_record, with_marked_seeds
-from gtd_jax.results.files import replacing
 
 FORMAT = 2
 _VERSION, _RESULTS, _RENAMED = "gtd_jax_format", "gtd_jax_results", "gtd_jax_renamed"

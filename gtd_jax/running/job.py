@@ -58,7 +58,6 @@ class Job:
         measures: What is reported.
         by_episode: The schedule counts episodes.
         curves: Keep the curves.
-        ages: Count the steps that the learner has behind it, which may include earlier runs'.
     """
 
     algorithm: Algorithm
@@ -70,7 +69,6 @@ class Job:
     measures: tuple[Measure, ...] = ()
     by_episode: bool = False
     curves: bool = False
-    ages: bool = False
 
     @property
     def closed_loop(self) -> bool:

@@ -1,6 +1,5 @@
 """One run, as a pure function."""
 
-import dataclasses
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -9,11 +8,14 @@ from jax import lax
 
 from gtd_jax.checks import inputs
 from gtd_jax.checks.machine import fits_memory
+from gtd_jax.engine.loop import whole_run
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.learner.transition import Transition
+from gtd_jax.numerics.random_bits import noise
 from gtd_jax.problems.problem import Problem
-from gtd_jax.problems.sampling import key_words, noise
-from gtd_jax.running import fitting, loop, origin
+from gtd_jax.problems.sampling import key_words
+from gtd_jax.running import fitting, origin
+from gtd_jax.running.build import Inputs, Summary, build
 from gtd_jax.running.divergence import refuse_unsound
 from gtd_jax.running.job import Job, Numeric, Schedule
 from gtd_jax.running.measures import Metrics
@@ -86,7 +88,6 @@ def run(
     if state is not None:
         start = origin.single(state, age, findings.state, findings.transition)
         origin.check_countable(int(start.age), options.steps)
-        job = dataclasses.replace(job, ages=True)
     summary = summarised_run(
         job, options.length, options.schedule(job), problem, setting.numeric, key_words(key), start
     )
@@ -104,11 +105,13 @@ def summarised_run(
     hyper: Numeric,
     key: Words,
     start: origin.Origin | None = None,
-) -> loop.Summary:
+) -> Summary:
     """A checked job from start to finish."""
 
-    def whole() -> loop.Summary:
-        return loop.whole_run(job, problem, hyper, schedule._replace(length=length), key, start)
+    def whole() -> Summary:
+        inputs = Inputs(problem, hyper, schedule._replace(length=length), start)
+        steps = None if job.by_episode else length
+        return whole_run(build(job), inputs, key, problem.noise_width, length, steps)
 
     if flags.eager():
         with flags.quiet_overflow():

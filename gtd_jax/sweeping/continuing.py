@@ -17,8 +17,6 @@ from gtd_jax.running.probing import Findings
 from gtd_jax.sweeping.settings import Settings
 from gtd_jax.tracing.fingerprints import digest
 
-AGE = STEPS_DONE
-
 
 @dataclasses.dataclass(frozen=True)
 class Start:
@@ -38,11 +36,22 @@ class Start:
     numbers: str
     stage: int
 
-    def at(self, cells: np.ndarray, seeds: np.ndarray, settings: np.ndarray, count: int) -> Origin:
-        """[cells, seeds, settings, ...], where there are `count` settings in all."""
+    def at(self, cells: np.ndarray, settings: np.ndarray, count: int) -> Origin:
+        """[cells, seeds, settings, ...], where there are `count` settings in all.
+
+        What all runs start from alike has a length of 1 along those axes.
+        """
         shape = self.origins.age.shape
-        runs = (cells[:, None, None] * count + settings) * shape[-1] + seeds[:, None]
-        return jax.tree.map(lambda own: own[np.unravel_index(runs, shape)], self.origins)
+        runs = (cells[:, None, None] * count + settings) * shape[-1] + np.arange(shape[-1])[:, None]
+
+        def chosen(leaf: np.ndarray) -> np.ndarray:
+            first = leaf[(0,) * len(shape) + (...,)]
+            alike = not any(leaf.strides[: len(shape)]) or (
+                leaf is self.origins.age and (leaf == first).all()
+            )
+            return first[None, None, None] if alike else leaf[np.unravel_index(runs, shape)]
+
+        return jax.tree.map(chosen, self.origins)
 
 
 def read_start(
@@ -113,7 +122,9 @@ def _from_result(
 
     arrays = {name: spread(name) for name in names}
     shapes = {name: own.shape[len(sizes) :] for name, own in arrays.items()}
-    every = Origin(origin.as_state(arrays, shapes, findings.state), spread(AGE), spread("diverged"))
+    every = Origin(
+        origin.as_state(arrays, shapes, findings.state), spread(STEPS_DONE), spread("diverged")
+    )
 
     assert record.runs is not None  # an exact result keeps no states
     runs, earlier = record.runs, np.unique(problem_numbers(record, kept))

@@ -8,24 +8,21 @@ from threading import Event
 from typing import TypeAlias, TypedDict, Unpack, overload
 
 import jax
-import numpy as np
 import xarray as xr
 
+from gtd_jax.engine.driver import execute
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.problems.grid import Problems, as_grid
-from gtd_jax.results.record import Json
 from gtd_jax.running.measures import Metrics
 from gtd_jax.running.options import CurvePoints, ErrorsAt, Options
 from gtd_jax.running.origin import read_age
-from gtd_jax.sweeping import labels, planning, several
-from gtd_jax.sweeping.checkpoints import open_checkpoint
-from gtd_jax.sweeping.driver import drive
+from gtd_jax.sweeping import labels, several
+from gtd_jax.sweeping.batches import batch_of, gathered
+from gtd_jax.sweeping.identity import checkpoint_request
 from gtd_jax.sweeping.settings import Grid, Seeds, read_seeds, read_settings
 from gtd_jax.sweeping.several import Algorithms, Folder
 from gtd_jax.sweeping.study import Keeps, Study
-from gtd_jax.sweeping.workers import open_workers
 from gtd_jax.tracing import flags
-from gtd_jax.tracing.fingerprints import digest
 
 Earlier: TypeAlias = LearnerState | xr.Dataset | Mapping[str, LearnerState | xr.Dataset] | None
 
@@ -117,7 +114,8 @@ def sweep(
     Returns:
         A Dataset over the problem axes, the swept hyper-parameters and `seed`. It holds `diverged`
         and, per metric, `<metric>_mean`, `<metric>_final` and the curve `<metric>` along `step`
-        or `episode`. A run that diverged has the worst score, never NaN.
+        or `episode`. A run that diverged has the worst score, never NaN. The attribute `backend`
+        says whether it ran as native code, or else why it ran on XLA.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -172,30 +170,13 @@ def carry_out(
     """Run a checked sweep. Another thread can end it, with a `CancelledError`, through `stop`."""
     labels.check_names(study)
     record = labels.record(study)
-    with contextlib.ExitStack() as opened:
-        workers = opened.enter_context(open_workers(executor))
-        plans = [planning.plan(group, workers.parallel, workers.platform) for group in study.groups]
-        folder = None
-        if checkpoint is not None:
-            more = _beyond_the_record(study, workers.platform)
-            folder = opened.enter_context(open_checkpoint(checkpoint, record, more, plans))
-            plans = folder.plans
-        report = opened.enter_context(progress_bar(study.algorithm.label, study.runs, progress))
-        summary = drive(study, plans, workers, folder, report, stop)
-    return labels.label(study, record, summary)
-
-
-def _beyond_the_record(study: Study, platform: str) -> dict[str, Json]:
-    members = [own for group in study.groups if group.per_seed for own in group.problems]
-    return {
-        "seeds": study.seeds.tolist(),
-        "a family's problems": digest([np.bytes_(repr(own.record).encode()) for own in members]),
-        "weights": study.keeps.weights,
-        "keep_state": study.keeps.state,
-        "state": study.start and study.start.numbers,
-        "platform": platform,
-        "GTD_JAX_CPU_TRICKS": planning.cpu_tricks(),
-    }
+    request = None if checkpoint is None else checkpoint_request(checkpoint, study, record)
+    batches = [batch_of(study, group) for group in study.groups]
+    with progress_bar(study.algorithm.label, study.runs, progress) as report:
+        tiles = execute(batches, executor=executor, checkpoint=request, progress=report, stop=stop)
+        with contextlib.closing(tiles):
+            summary, backend = gathered(study, tiles)
+    return labels.label(study, record, summary).assign_attrs(backend=backend)
 
 
 @contextlib.contextmanager

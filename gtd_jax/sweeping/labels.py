@@ -12,10 +12,10 @@ from gtd_jax.problems.grid import ProblemGrid
 from gtd_jax.results.datasets import with_record
 from gtd_jax.results.record import Axis, Json, MetricRecord, Past, Record, Runs
 from gtd_jax.results.version import __version__
-from gtd_jax.running.loop import Summary
+from gtd_jax.running.build import Summary
+from gtd_jax.running.kept import STEPS_DONE
 from gtd_jax.running.origin import shapes_of
 from gtd_jax.sweeping import catalogue
-from gtd_jax.sweeping.continuing import AGE
 from gtd_jax.sweeping.settings import Settings
 from gtd_jax.sweeping.study import Study
 from gtd_jax.tracing import flags
@@ -33,7 +33,7 @@ def check_names(study: Study) -> None:
     names += ["theta", "feature", "prediction"] if study.keeps.weights else []
     if study.keeps.state:
         study.check_one_shape("keep_state=True")
-        names += [AGE, *shapes_of(study.groups[0].findings.state)]
+        names += [STEPS_DONE, *shapes_of(study.groups[0].findings.state)]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"{repeated[0]!r} would name two things in the result; rename one of them")
     shapes = {

@@ -9,9 +9,9 @@ from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import Problems, as_grid
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import seed_keys
+from gtd_jax.running.build import Summary
 from gtd_jax.running.divergence import refuse_unsound
 from gtd_jax.running.job import Job, Numeric, Schedule
-from gtd_jax.running.loop import Summary
 from gtd_jax.running.measures import Metrics
 from gtd_jax.running.options import CurvePoints, ErrorsAt, Options
 from gtd_jax.running.single import Run, summarised_run

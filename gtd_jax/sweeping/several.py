@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+from gtd_jax.checks.files import as_folder
 from gtd_jax.learner.algorithm import Algorithm
-from gtd_jax.results.files import as_folder
 from gtd_jax.sweeping.settings import Grid, as_dict, is_list
 
 Algorithms: TypeAlias = Sequence[Algorithm] | Mapping[str, Algorithm]

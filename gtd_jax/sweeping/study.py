@@ -118,7 +118,6 @@ class Study:
                 for problem in problems:
                     fitting.check_meaning(findings, problem)
                 job = fitting.make_job(findings, problems[0], self.options)
-                job = dataclasses.replace(job, ages=self.keeps.state or self.state is not None)
                 kept = itertools.compress([findings.state.theta, findings.state], self.keeps)
                 copies = bytes_of([*kept, None if self.state is None else findings.state])
                 self.options.check_fits(self.runs, copies, job.entries)

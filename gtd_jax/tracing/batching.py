@@ -1,26 +1,34 @@
-"""A branch that stays a branch under `vmap`."""
+"""Branches and loops that stay so under `vmap`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 from gtd_jax.tracing.types import Array
 
 T = TypeVar("T")
 
+any_in_batch_p = Primitive("gtd_jax_any_in_batch")
+any_in_batch_p.def_impl(lambda flag: flag)
+any_in_batch_p.def_abstract_eval(lambda flag: flag)
+mlir.register_lowering(any_in_batch_p, lambda context, flag: [flag])
 
-@jax.custom_batching.custom_vmap
-def _anywhere(flag: Array) -> Array:
-    """The flag; under `vmap`, whether it holds for any member of the batch."""
-    return flag
+
+def any_in_batch(flag: Array) -> Array:
+    """A scalar flag; under `vmap`, whether it holds for any member of the batch."""
+    return any_in_batch_p.bind(flag)
 
 
-@_anywhere.def_vmap
-def _anywhere_in_batch(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _anywhere(flags.any()), False
+def _batched(flags: Sequence[Array], axes: Sequence[int]) -> tuple[Array, None]:
+    return any_in_batch(flags[0].any()), None
+
+
+batching.primitive_batchers[any_in_batch_p] = _batched
 
 
 def when(due: Array, change: Callable[[T], T], old: T) -> T:
@@ -32,4 +40,4 @@ def when(due: Array, change: Callable[[T], T], old: T) -> T:
     def changed(old: T) -> T:
         return jax.tree.map(lambda new, old: jnp.where(due, new, old), change(old), old)
 
-    return lax.cond(_anywhere(due), changed, lambda same: same, old)
+    return lax.cond(any_in_batch(due), changed, lambda same: same, old)

@@ -9,8 +9,9 @@ from jax import lax
 
 from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
+from gtd_jax.numerics.random_bits import noise
 from gtd_jax.problems.acting import ACTION, Position
-from gtd_jax.problems.sampling import draw_from, noise
+from gtd_jax.problems.sampling import draw_from
 from gtd_jax.problems.simulated.simulator import Place, SimulatedProblem
 from gtd_jax.tracing.types import Array, Words
 

@@ -1,4 +1,4 @@
-"""Where legs run: on this machine's cores and devices, or on the caller's executor."""
+"""Where tasks run: on this machine's cores and devices, or on the caller's executor."""
 
 import contextlib
 import functools
@@ -16,10 +16,7 @@ import cloudpickle
 import jax
 
 from gtd_jax.checks.machine import cores
-from gtd_jax.sweeping.kernels import Wide
-from gtd_jax.sweeping.legs import Leg, Progress
-from gtd_jax.sweeping.planning import Plan
-from gtd_jax.tracing.flags import Flags
+from gtd_jax.engine.chunks import Progress, Task, Work
 
 _IMPORTED_BY = os.getpid()
 _VERSIONS = ("gtd_jax:__version__", "jax:__version__", "jaxlib:__version__")
@@ -27,16 +24,16 @@ _REMOTE_WORKERS = 32  # an executor does not say how many it has; tiles are cut 
 
 
 class Workers(NamedTuple):
-    """Something that runs legs.
+    """Something that runs tasks.
 
     Attributes:
-        submit: Starts a leg, and returns a future of its `Progress`.
-        parallel: How many legs are expected to run at once.
-        backlog: How many legs may be under way.
+        submit: Starts a task, and returns a future of its `Progress`.
+        parallel: How many tasks are expected to run at once.
+        backlog: How many tasks may be under way.
         platform: The kind of device that they run on.
     """
 
-    submit: Callable[[Leg, Progress], Future[Progress]]
+    submit: Callable[[Task, Progress], Future[Progress]]
     parallel: int
     backlog: int
     platform: str
@@ -80,10 +77,10 @@ def _local() -> Iterator[Workers]:
     for worker in range(count):
         idle.put(devices[worker % len(devices)])
 
-    def run(leg: Leg, progress: Progress) -> Progress:
+    def run(task: Task, progress: Progress) -> Progress:
         device = idle.get()
         try:
-            return leg.run(progress, 0.5, device)
+            return task.run(progress, 0.5, device)
         finally:
             idle.put(device)
 
@@ -137,24 +134,19 @@ def _set_state(obj: object, state: dict[str, object]) -> None:
     vars(obj).update(state)
 
 
-def _submit_remotely(executor: Executor, leg: Leg, progress: Progress) -> Future[Progress]:
-    arrays, structure = jax.tree.flatten((leg.tile, leg.keys))
-    _Pickler(code := io.BytesIO()).dump((leg.layout, leg.plan, leg.caller_flags, structure))
-    data = cloudpickle.dumps((arrays, progress))
+def _submit_remotely(executor: Executor, task: Task, progress: Progress) -> Future[Progress]:
+    _Pickler(code := io.BytesIO()).dump(task.work)
+    data = cloudpickle.dumps((task.shape, task.inputs, task.keys, progress))
     return executor.submit(_run_remotely, _versions(), code.getvalue(), data)
 
 
 def _run_remotely(versions: Sequence[str], code: bytes, data: bytes) -> Progress:
     _check_versions(versions, _versions())  # each worker of a cluster may have its own
-    (layout, plan, caller_flags, structure), (arrays, progress) = (
-        _load_code(code),
-        cloudpickle.loads(data),
-    )
-    progress = Leg(layout, plan, caller_flags, *structure.unflatten(arrays)).run(progress, 4.0)
-    return progress._replace(carry=jax.device_get(progress.carry))
+    *tile, progress = cloudpickle.loads(data)
+    return Task(_load_code(code), *tile).run(progress, 4.0).portable()
 
 
 @functools.lru_cache(maxsize=16)
-def _load_code(code: bytes) -> tuple[Wide, Plan, Flags, chex.PyTreeDef]:
+def _load_code(code: bytes) -> Work:
     """Unpickled once, since each copy of a function would be compiled anew."""
     return cloudpickle.loads(code)

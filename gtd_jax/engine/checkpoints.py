@@ -1,0 +1,128 @@
+"""A folder from which interrupted work goes on.
+
+`sweep.json` says which work it is and how it is cut into tiles. Each tile has one piece: a SHA-256
+and then a NumPy archive of its progress, in one layout for all back ends.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import io
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import jax.numpy as jnp
+import numpy as np
+
+from gtd_jax.checks.files import as_folder, replacing
+from gtd_jax.engine.chunks import Progress
+from gtd_jax.engine.tiling import Plan
+
+FORMAT = 3
+
+
+class Request(NamedTuple):
+    """For a checkpoint.
+
+    Attributes:
+        path: Its folder.
+        identity: All that decides the numbers, as JSON values.
+        differences: From the stored identity, in words, how it is of other work. It raises a
+            ValueError, KeyError or TypeError for one that is damaged.
+    """
+
+    path: str | os.PathLike[str]
+    identity: Any
+    differences: Callable[[Any], list[str]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """An open checkpoint. `plans` are those of the process that began it."""
+
+    folder: Path
+    plans: list[Plan]
+    tag: bytes  # ties a piece to this work and these plans
+
+    def _path(self, tile: int) -> Path:
+        return self.folder / f"tile-{tile:06}.piece"
+
+    def _checksum(self, tile: int, content: bytes) -> bytes:
+        return hashlib.sha256(b"%b %d %b" % (self.tag, tile, content)).digest()
+
+    def save(self, tile: int, progress: Progress) -> None:
+        """Of a progress that is `portable`."""
+        leaves: Any = progress.results or progress.carry
+        facts = [*progress[:3], bool(progress.results), [leaf.dtype.name for leaf in leaves]]
+        archive = io.BytesIO()
+        # As plain bytes, since NumPy's files know neither bfloat16 nor float8.
+        np.savez(archive, json.dumps(facts), *(leaf.view(f"V{leaf.itemsize}") for leaf in leaves))
+        with replacing(self._path(tile)) as scratch:
+            scratch.write_bytes(self._checksum(tile, archive.getvalue()) + archive.getvalue())
+
+    def load(self, tile: int) -> Progress:
+        """The saved progress; none if the piece is missing or damaged."""
+        stored = self._path(tile).read_bytes() if self._path(tile).exists() else b""
+        checksum, content = stored[:32], stored[32:]
+        if checksum != self._checksum(tile, content):
+            return Progress()
+        facts, *raw = np.load(io.BytesIO(content)).values()
+        steps, share, backend, finished, dtypes = json.loads(facts.item())
+        leaves = [leaf.view(jnp.dtype(dtype)) for leaf, dtype in zip(raw, dtypes, strict=True)]
+        progress = Progress(steps, share, backend)
+        return progress._replace(results=leaves) if finished else progress._replace(carry=leaves)
+
+
+@contextlib.contextmanager
+def open_checkpoint(
+    request: Request, where: Mapping[str, object], plans: list[Plan]
+) -> Iterator[Checkpoint]:
+    """Lock the folder, and begin a checkpoint or make sure that it is of the same work.
+
+    `where` is what else decides the numbers, by what a difference is called.
+    """
+    folder, name = as_folder(request.path), f"checkpoint={str(request.path)!r}"
+    lock = filelock.FileLock(folder / "lock", timeout=0)  # the system frees it if the process dies
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise ValueError(f"{name} is in use by another running sweep") from None
+    try:
+        facts = {"checkpoint format": FORMAT, **where}
+        try:
+            manifest = json.loads((folder / "sweep.json").read_bytes())
+            differences = _differences(manifest, facts, request)
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            # It is missing or damaged. The checksums then decide which pieces still count.
+            manifest = {
+                "sweep": facts,
+                "identity": request.identity,
+                "plans": list(map(vars, plans)),
+            }
+            with replacing(folder / "sweep.json") as scratch:
+                scratch.write_text(json.dumps(manifest))
+        else:
+            if differences:
+                raise ValueError(
+                    f"{name} belongs to a different sweep. They differ in: "
+                    f"{'; '.join(differences)}. Use another folder, or delete this one to start anew"
+                )
+        for leftover in folder.glob(".tile-*.partial"):
+            leftover.unlink()
+        tag = hashlib.sha256(json.dumps(manifest).encode()).digest()
+        yield Checkpoint(folder, [Plan(**plan) for plan in manifest["plans"]], tag)
+    finally:
+        lock.release()
+
+
+def _differences(manifest: Any, facts: Mapping[str, object], request: Request) -> list[str]:
+    stored = manifest["sweep"]
+    if (version := stored["checkpoint format"]) != FORMAT:
+        return [f"checkpoint format (was {version}, is {FORMAT})"]
+    [Plan(**plan) for plan in manifest["plans"]]
+    changed = [f"{k} (was {stored[k]!r}, is {v!r})" for k, v in facts.items() if stored[k] != v]
+    return request.differences(manifest["identity"]) + changed

@@ -1,0 +1,193 @@
+"""The runs of a tile in machine code.
+
+The tile is cut into groups of lanes. Each group has one block of memory for its whole carry, in
+the compiler's layout, and a kernel is called with each group's addresses in turn.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from gtd_jax.engine.native import machine
+from gtd_jax.engine.native.instructions import spaced
+from gtd_jax.engine.native.kernel import Kernel, aligned_bytes
+from gtd_jax.engine.native.lanes import Lanes
+from gtd_jax.engine.native.reading import type_of
+from gtd_jax.engine.native.storing import Target
+from gtd_jax.engine.native.terms import Address, Buffer, row_major
+from gtd_jax.engine.program import Axes, Leaves, Program, Variation, cropped, padded, scalar
+from gtd_jax.tracing import flags
+from gtd_jax.tracing.jaxprs import equations, shape_of
+
+_EVERY_AXIS: Axes = 0b111
+_BRIEF_ENTRIES = 2**16  # a kernel that runs once and goes through fewer is not optimised
+
+
+def vector_width(program: Program) -> int:
+    """How many of the program's widest floats a register holds."""
+    sizes = [leaf.dtype.itemsize for leaf in program.carry if leaf.dtype.kind == "f"]
+    return machine.register_bytes() // max([4, *sizes])
+
+
+class Kernels:
+    """A program's three kernels. Their pointers are to the carry, the inputs, the key and more."""
+
+    def __init__(self, program: Program, varies: Variation, lanes: Lanes) -> None:
+        self.program, self.lanes = program, lanes
+        self.target = target = Target(vector_width(program), lanes.count, lanes.last)
+
+        def by_lane(axes: Axes) -> bool:
+            return lanes.count > 1 and bool(axes >> lanes.axis & 1)
+
+        def given(leaf: Any, axes: Axes, pointer: int) -> Buffer:
+            shape, dtype = type_of(leaf)
+            shape = (lanes.count if by_lane(axes) else 1, *shape)
+            return Buffer(shape, dtype, row_major(shape), Address(pointer))
+
+        self.carry, self.carry_bytes = [], 0
+        for leaf, axes in zip(program.carry, varies.carry, strict=True):
+            self.carry.append(buffer := target.buffer(*type_of(leaf), by_lane(axes)))
+            buffer.address = Address(0, self.carry_bytes)
+            self.carry_bytes += spaced(buffer.bytes)
+        pairs = zip(
+            [*program.inputs, scalar("uint32", 2)], [*varies.inputs, varies.key], strict=True
+        )
+        *inputs, key = (given(*pair, pointer) for pointer, pair in enumerate(pairs, 1))
+        free = len(inputs) + 2
+        progress, done = (
+            given(scalar("int32", 3), 0, free),
+            given(scalar("int32"), _EVERY_AXIS, free + 1),
+        )
+        results = [
+            given(leaf, _EVERY_AXIS, n) for n, leaf in enumerate(program.finish.out_avals, free)
+        ]
+
+        block, abstract_key = 8 if by_lane(varies.key) else 32, scalar("uint32", 2)
+        advance = jax.make_jaxpr(functools.partial(program.advance, block, by_lane(varies.done)))(
+            program.inputs, program.carry, abstract_key, scalar("int32", 3)
+        )
+        start = jax.make_jaxpr(program.start)(program.inputs, abstract_key)
+        jobs = [
+            (advance, [*inputs, *self.carry, key, progress], [*self.carry, done], free + 2, target),
+            (start, [*inputs, key], self.carry, free, _for_one_call(start, target)),
+            (
+                program.finish,
+                [*inputs, *self.carry],
+                results,
+                free + len(results),
+                _for_one_call(program.finish, target),
+            ),
+        ]
+        self.advance, self.start, self.finish = _side_by_side(jobs)
+
+
+def _for_one_call(closed: Any, target: Target) -> Target:
+    entries = sum(
+        shape_of(v).size for equation in equations(closed.jaxpr) for v in equation.outvars
+    )
+    return target._replace(brief=entries < _BRIEF_ENTRIES)
+
+
+def _side_by_side(jobs: Sequence[tuple[Any, ...]]) -> list[Kernel]:
+    """LLVM releases the GIL, so the next kernel is written while it compiles the last."""
+    settings = flags.current()
+
+    def compile_one(job: tuple[Any, ...]) -> Kernel:
+        with flags.applied(settings):
+            return Kernel(*job)
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(compile_one, jobs))
+
+
+class NativeRuns:
+    """Arrays are held with the lanes' axis last of the three, and padded to whole groups."""
+
+    backend = "native"
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        varies: Variation,
+        inputs: Leaves,
+        keys: np.ndarray,
+        carry: Leaves | None,
+        shape: tuple[int, ...],
+    ) -> None:
+        self._kernels, self._varies, self._shape = kernels, varies, shape
+        axis, count, _ = kernels.lanes
+        self._padded = [n + -n % count if k == axis else n for k, n in enumerate(shape)]
+        *outer, runs = self._arranged_shape = [*np.delete(self._padded, axis), self._padded[axis]]
+        self._groups = (*outer, runs // count)
+        self._memory = aligned_bytes(math.prod(self._groups) * kernels.carry_bytes)
+        pairs = zip([*inputs, keys], [*varies.inputs, varies.key], strict=True)
+        self._inputs = [self._arranged(leaf, axes) for leaf, axes in pairs]
+        blocks = self._memory.ctypes.data + kernels.carry_bytes * np.arange(math.prod(self._groups))
+        self._table = np.column_stack([blocks, self._addresses(self._inputs)])
+        if carry is None:
+            kernels.start(self._table)
+            return
+        for leaf, buffer in zip(carry, kernels.carry, strict=True):
+            whole = np.broadcast_to(leaf, (*shape, *leaf.shape[3:]))
+            grouped = self._arranged(whole, _EVERY_AXIS).reshape(
+                *self._groups, count, *leaf.shape[3:]
+            )
+            self._view(buffer)[...] = grouped[:, :, :, : buffer.shape[0]]
+
+    def _arranged(self, leaf: np.ndarray, axes: Axes) -> np.ndarray:
+        moved = padded(leaf, axes, self._padded).transpose(self._order(leaf.ndim))
+        if moved.size > 256 and moved.ctypes.data % 64:  # rows should start on a register
+            aligned = np.ndarray(moved.shape, moved.dtype, aligned_bytes(moved.nbytes).data)
+            aligned[...] = moved
+            return aligned
+        return np.ascontiguousarray(moved)
+
+    def _order(self, rank: int) -> list[int]:
+        axis = self._kernels.lanes.axis
+        return [*(k for k in range(3) if k != axis), axis, *range(3, rank)]
+
+    def _restored(self, arranged: np.ndarray, axes: Axes) -> np.ndarray:
+        return cropped(
+            arranged.transpose(np.argsort(self._order(arranged.ndim))), axes, self._shape
+        )
+
+    def _addresses(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """[groups, arrays]"""
+        strides = np.array([x.strides[:3] for x in arrays]) * (
+            np.array([x.shape[:3] for x in arrays]) > 1
+        )
+        groups = np.indices(self._groups).reshape(3, -1).T * (1, 1, self._kernels.lanes.count)
+        return np.array([x.ctypes.data for x in arrays]) + groups @ strides.T
+
+    def _view(self, buffer: Buffer) -> np.ndarray:
+        """Of one leaf of the carry, [*groups, lanes or 1, ...]."""
+        assert buffer.address
+        strides = [n * self._kernels.carry_bytes for n in row_major(self._groups)]
+        strides += [n * buffer.dtype.itemsize for n in buffer.strides]
+        shape = (*self._groups, *buffer.shape)
+        return np.ndarray(shape, buffer.dtype, self._memory.data, buffer.address.offset, strides)
+
+    def advance(self, taken: int, count: int, length: int) -> int:
+        progress = np.array([[[[taken, count, length]]]]).astype(np.int32)
+        done = np.empty(self._arranged_shape, np.int32)
+        self._kernels.advance(np.hstack([self._table, self._addresses([progress, done])]))
+        return int(done.min())
+
+    def carry(self) -> list[np.ndarray]:
+        leaves, count = [], self._kernels.lanes.count
+        for buffer, axes in zip(self._kernels.carry, self._varies.carry, strict=True):
+            every = np.broadcast_to(self._view(buffer), (*self._groups, count, *buffer.shape[1:]))
+            arranged = every.reshape(*self._arranged_shape, *buffer.shape[1:])
+            leaves.append(self._restored(arranged, axes).copy())
+        return leaves
+
+    def finish(self) -> list[np.ndarray]:
+        leaves = self._kernels.program.finish.out_avals
+        results = [np.empty((*self._arranged_shape, *leaf.shape), leaf.dtype) for leaf in leaves]
+        self._kernels.finish(np.hstack([self._table, self._addresses(results)]))
+        return [self._restored(result, _EVERY_AXIS) for result in results]

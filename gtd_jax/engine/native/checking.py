@@ -1,0 +1,87 @@
+"""Holds new machine code against JAX for a few steps, before any result depends on it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gtd_jax.engine.native.backend import Kernels, NativeRuns
+from gtd_jax.engine.program import Leaves, Variation, cropped
+from gtd_jax.numerics.random_bits import noise_on_the_host
+
+_STEPS = 1, 2, 3, 20, 21  # some come later, when the carry is no longer mostly zeros
+_TRIALS = 8
+
+
+def disagreement(
+    kernels: Kernels,
+    reference: Callable[..., Any],
+    varies: Variation,
+    inputs: Leaves,
+    keys: np.ndarray,
+    length: int,
+) -> str:
+    """Where the last lane of the tile's first group differs from `reference`, if it does.
+
+    Each step begins from the native carry, so that differences in rounding cannot grow.
+    """
+    axis, count, _ = kernels.lanes
+    runs = max(leaf.shape[axis] for leaf in [*inputs, keys])
+    shape = tuple(min(count, runs) if k == axis else 1 for k in range(3))
+    *inputs, keys = (cropped(leaf, 0b111, shape) for leaf in [*inputs, keys])
+    group, taken = NativeRuns(kernels, varies, inputs, keys, None, shape), 0
+
+    def last(leaves: Leaves) -> list[np.ndarray]:
+        return [leaf[-1, -1, -1, ...] for leaf in leaves]
+
+    for step in _STEPS:
+        group.advance(taken, step - 1 - taken, length)
+        before, taken = last(group.carry()), step
+        if kernels.program.loop.done(before) >= length:
+            break
+        group.advance(step - 1, 1, length)
+        bits = noise_on_the_host(keys[-1, -1, -1], step, kernels.program.width)
+        if wrong := _wrong_leaves(reference, (last(inputs), before, bits), last(group.carry())):
+            return f"array {wrong[0]} of the carry differed at step {step}"
+    return ""
+
+
+def _wrong_leaves(
+    reference: Callable[..., Any], arguments: tuple[Any, ...], found: Leaves
+) -> list[int]:
+    """Those that are further off than rounding explains.
+
+    Some arrays hold nothing but rounding, as the rest of a compensated sum does. They show
+    themselves by moving as much when the step's arguments change in their last digits.
+    """
+    expected = list(map(np.asarray, reference(*arguments, np.True_)))
+    excess = {
+        n: _gap(x, y) - _tolerance(y) for n, (x, y) in enumerate(zip(found, expected, strict=True))
+    }
+    wrong, random = [n for n, gap in excess.items() if gap > 0], np.random.RandomState(0)
+
+    def shaken(leaf: np.ndarray) -> np.ndarray:
+        if leaf.dtype.kind != "f":
+            return leaf
+        with np.errstate(all="ignore"):
+            change = 4 * np.finfo(leaf.dtype).eps * random.uniform(-1, 1, leaf.shape)
+            return np.asarray(leaf * (1 + change), leaf.dtype)
+
+    for _ in range(_TRIALS):
+        if wrong:
+            inputs, carry = ([shaken(leaf) for leaf in leaves] for leaves in arguments[:2])
+            other = reference(inputs, carry, arguments[2], np.True_)
+            wrong = [n for n in wrong if 16 * _gap(np.asarray(other[n]), expected[n]) < excess[n]]
+    return wrong
+
+
+def _gap(a: np.ndarray, b: np.ndarray) -> float:
+    with np.errstate(all="ignore"):
+        gaps = np.where((a == b) | ((a != a) & (b != b)), 0, abs(a.astype(float) - b.astype(float)))
+    return float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0))
+
+
+def _tolerance(expected: np.ndarray) -> float:
+    if expected.dtype.kind != "f":
+        return 0.0
+    return 1e-6 + 1e-4 * float(abs(expected[np.isfinite(expected)]).max(initial=0))

@@ -1,0 +1,190 @@
+"""Writes one LLVM function as text, with explicit vectors. LLVM's own vectorisers are not used."""
+
+import functools
+import itertools
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gtd_jax.engine.native.scheduling import LOCAL_BYTES
+from gtd_jax.engine.native.terms import BOOL, INT64, Buffer
+
+LINE = 64  # bytes in a cache line
+_BYTE = np.dtype(np.uint8)  # a flag in memory
+_VISIBLE_BYTES = 4096  # so small a constant is written into the code, where LLVM can fold it
+
+
+@functools.cache
+def spelled(dtype: np.dtype, width: int = 1) -> str:
+    names = {"float32": "float", "float64": "double", "bool": "i1"}
+    scalar = names.get(dtype.name, f"i{8 * dtype.itemsize}")
+    return scalar if width == 1 else f"<{width} x {scalar}>"
+
+
+class Value(NamedTuple):
+    name: str
+    dtype: np.dtype
+    width: int = 1
+
+    def __str__(self) -> str:
+        return f"{spelled(self.dtype, self.width)} {self.name}"
+
+
+def literal(value: float, dtype: np.dtype = INT64) -> Value:
+    text = "0x" + struct.pack(">d", value).hex() if dtype.kind == "f" else str(int(value))
+    return Value(text, dtype)
+
+
+def spaced(size: int) -> int:
+    """From one buffer's start to the next. Those a whole page apart would seem to overlap."""
+    return size + -size % LINE + (3 * LINE if size >= 1024 else 0)
+
+
+class Writer:
+    """The function `kernel`, whose arguments are so many pointers, and then one to scratch memory."""
+
+    def __init__(self, pointers: int) -> None:
+        self.pointers, self.scratch_bytes, self.tables = pointers, 0, list[np.ndarray]()
+        self._lines, self._prologue, self._globals = list[str](), list[str](), dict[str, None]()
+        self._addresses, self._names = dict[Buffer, str](), map("v{}".format, itertools.count())
+        self.block = "start"
+
+    def text(self) -> str:
+        arguments = ", ".join(f"ptr noalias %a{number}" for number in range(self.pointers + 1))
+        head = f"define internal void @kernel({arguments}) noinline #0 {{\nstart:"
+        return "\n".join([*self._globals, head, *self._prologue, *self._lines, "ret void\n}"])
+
+    def name(self) -> str:
+        return next(self._names)
+
+    def write(self, line: str) -> None:
+        self._lines.append(line)
+
+    def begin(self, label: str) -> None:
+        self.block = label
+        self.write(f"{label}:")
+
+    def do(self, text: str, dtype: np.dtype, width: int = 1) -> Value:
+        self.write(f"%{(name := self.name())} = {text}")
+        return Value(f"%{name}", dtype, width)
+
+    def _at_the_start(self, text: str) -> str:
+        self._prologue.append(f"%{(name := self.name())} = {text}")
+        return f"%{name}"
+
+    def variable(self, kind: str) -> str:
+        return self._at_the_start(f"alloca {kind}")
+
+    def address(self, buffer: Buffer) -> str:
+        """A pointer to the start of a buffer's memory."""
+        if (memory := buffer.memory) not in self._addresses:
+            self._addresses[memory] = self._allocated(memory)
+        return self._addresses[memory]
+
+    def _allocated(self, buffer: Buffer) -> str:
+        if (values := buffer.values) is not None and values.nbytes > _VISIBLE_BYTES:
+            self.tables.append(values)  # it must outlive the code
+            return self._at_the_start(f"inttoptr i64 {values.ctypes.data} to ptr")
+        if values is not None:
+            escaped = "".join(f"\\{byte:02X}" for byte in values.tobytes())
+            name, kind = f"@{self.name()}", f"[{values.nbytes} x i8]"
+            self._globals[f'{name} = private constant {kind} c"{escaped}", align {LINE}'] = None
+            return name
+        if not buffer.address and buffer.bytes <= LOCAL_BYTES:
+            held = _BYTE if buffer.dtype == BOOL else buffer.dtype
+            count = buffer.bytes // held.itemsize
+            kind = f"[{count} x {spelled(held)}], align {min(LINE, 1 << buffer.bytes.bit_length() - 1)}"
+            return self.variable(kind if count > 1 else spelled(held))
+        argument, offset = buffer.address or (self.pointers, self.scratch_bytes)
+        self.scratch_bytes += 0 if buffer.address else spaced(buffer.bytes)
+        return self._at_the_start(f"getelementptr inbounds i8, ptr %a{argument}, i64 {offset}")
+
+    def load(self, address: str, dtype: np.dtype, width: int = 1) -> Value:
+        held = _BYTE if dtype == BOOL else dtype
+        x = self.do(
+            f"load {spelled(held, width)}, ptr {address}, align {held.itemsize}", held, width
+        )
+        return (
+            self.do(f"trunc nuw {x} to {spelled(BOOL, width)}", BOOL, width) if dtype == BOOL else x
+        )
+
+    def store(self, address: str, x: Value) -> None:
+        if x.dtype == BOOL:
+            x = self.do(f"zext {x} to {spelled(_BYTE, x.width)}", _BYTE, x.width)
+        self.write(f"store {x}, ptr {address}, align {x.dtype.itemsize}")
+
+    def shuffle(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
+        mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        return self.do(f"shufflevector {a}, {b}, {mask}", a.dtype, len(lanes))
+
+    def lane(self, x: Value, lane: int) -> Value:
+        return x if x.width == 1 else self.do(f"extractelement {x}, i32 {lane}", x.dtype)
+
+    def packed(self, entries: Sequence[Value]) -> Value:
+        made = Value("poison", entries[0].dtype, len(entries))
+        for place, entry in enumerate(entries if len(entries) > 1 else ()):
+            made = self.do(f"insertelement {made}, {entry}, i32 {place}", made.dtype, made.width)
+        return made if len(entries) > 1 else entries[0]
+
+    def widened(self, x: Value, width: int) -> Value:
+        if x.width == width:
+            return x
+        if not x.name.startswith("%"):
+            return Value(f"splat ({x})", x.dtype, width)
+        kind = spelled(x.dtype, width)
+        first = self.do(f"insertelement {kind} poison, {x}, i32 0", x.dtype, width)
+        return self.do(
+            f"shufflevector {first}, {first}, <{width} x i32> zeroinitializer", x.dtype, width
+        )
+
+    def _call(self, name: str, args: Sequence[Value]) -> Value:
+        _, dtype, width = args[0]
+        return self.do(
+            f"call {spelled(dtype, width)} @{name}({', '.join(map(str, args))})", dtype, width
+        )
+
+    def _declare(self, name: str, kind: str, arguments: int) -> None:
+        self._globals[f"declare {kind} @{name}({', '.join([kind] * arguments)}) #1"] = None
+
+    def intrinsic(self, name: str, args: Sequence[Value]) -> Value:
+        _, dtype, width = args[0]
+        suffix = (
+            f"{f'v{width}' * (width > 1)}{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+        )
+        self._declare(name := f"llvm.{name}.{suffix}", spelled(dtype, width), len(args))
+        return self._call(name, args)
+
+    def libm(self, name: str, args: Sequence[Value]) -> Value:
+        """A vector goes through a function of our own, which calls the library for each entry."""
+        _, dtype, width = args[0]
+        name, scalar, kind = (
+            name + "f" * (dtype.itemsize == 4),
+            spelled(dtype),
+            spelled(dtype, width),
+        )
+        self._declare(name, scalar, len(args))
+        if width == 1:
+            return self._call(name, args)
+        inner = Writer(0)
+        parameters = [Value(f"%x{number}", dtype, width) for number in range(len(args))]
+        entries = [inner._call(name, [inner.lane(x, k) for x in parameters]) for k in range(width)]
+        inner.write(f"ret {inner.packed(entries)}\n}}")
+        head = f"define internal {kind} @{name}.{width}({', '.join(map(str, parameters))})"
+        self._globals["\n".join([f"{head} noinline memory(none) #0 {{", *inner._lines])] = None
+        return self._call(f"{name}.{width}", args)
+
+    def libm_if(self, name: str, flags: Value, x: Value, otherwise: Value) -> Value:
+        """The library's answer where the flags hold. They seldom do, so it is behind a branch."""
+        before, rare, after = self.block, self.name(), self.name()
+        bits = self.do(f"bitcast {flags} to i{flags.width}", INT64).name
+        self.write(
+            f"br {self.do(f'icmp ne i{flags.width} {bits}, 0', BOOL)}, label %{rare}, label %{after}"
+        )
+        self.begin(rare)
+        mended = self.do(f"select {flags}, {self.libm(name, [x])}, {otherwise}", x.dtype, x.width)
+        self.write(f"br label %{after}")
+        self.begin(after)
+        ways = f"[{mended.name}, %{rare}], [{otherwise.name}, %{before}]"
+        return self.do(f"phi {spelled(x.dtype, x.width)} {ways}", x.dtype, x.width)

@@ -1,0 +1,154 @@
+"""A loop, traced once for the shapes of its inputs, with all of its pytrees flattened."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gtd_jax.engine.loop import Loop, first_carry, take_steps
+from gtd_jax.numerics.random_bits import noise
+from gtd_jax.tracing import dependence, flags
+from gtd_jax.tracing.programs import KEPT
+from gtd_jax.tracing.types import Array, Flag, Words
+
+Leaves: TypeAlias = Sequence[Any]
+Axes: TypeAlias = int  # a bit for each axis of the grid along which something varies
+KEY_AXES: Axes = 1 << 1
+
+
+def scalar(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def axes_of(leaf: np.ndarray) -> Axes:
+    return sum(1 << axis for axis in range(3) if leaf.shape[axis] > 1)
+
+
+class Variation(NamedTuple):
+    """Along which axes of the grid each leaf varies. It is stored along those only."""
+
+    inputs: tuple[Axes, ...]
+    key: Axes
+    carry: tuple[Axes, ...]
+    done: Axes
+
+
+class Program:
+    """`loop` takes and gives lists of arrays, and each of its functions is traced only once."""
+
+    def __init__(self, loop: Loop, structure: Any, inputs: Leaves, width: int) -> None:
+        self.inputs, self.width, trees = list(inputs), width, dict[str, Any]()
+
+        def init(inputs: Leaves, bits: Words) -> Leaves:
+            leaves, trees["carry"] = jax.tree.flatten(loop.init(structure.unflatten(inputs), bits))
+            return [jnp.asarray(leaf, leaf.dtype) for leaf in map(jnp.asarray, leaves)]
+
+        def step(inputs: Leaves, carry: Leaves, bits: Words, live: Flag) -> Leaves:
+            new = loop.step(
+                structure.unflatten(inputs), trees["carry"].unflatten(carry), bits, live
+            )
+            return jax.tree.leaves(new)
+
+        def done(carry: Leaves) -> Array:
+            return loop.done(trees["carry"].unflatten(carry))
+
+        def finish(inputs: Leaves, carry: Leaves) -> Leaves:
+            results = loop.finish(structure.unflatten(inputs), trees["carry"].unflatten(carry))
+            leaves, trees["results"] = jax.tree.flatten(results)
+            return leaves
+
+        self.loop, bits = (
+            Loop(jax.jit(init), jax.jit(step), done, jax.jit(finish)),
+            scalar("uint32", width),
+        )
+        with jax.disable_jit(False):
+            self.init = jax.make_jaxpr(self.loop.init)(self.inputs, bits)
+            self.carry = [scalar(aval.dtype, *aval.shape) for aval in self.init.out_avals]
+            self.step_arguments = self.inputs, self.carry, bits, scalar(bool)
+            self.step = jax.make_jaxpr(self.loop.step)(*self.step_arguments)
+            self.done = jax.make_jaxpr(done)(self.carry)
+            self.finish = jax.make_jaxpr(self.loop.finish)(self.inputs, self.carry)
+        self.results_structure = trees["results"]
+        self.compiled: dict[Hashable, Any] = {}  # by the back ends, so that it goes when this does
+
+    def start(self, inputs: Leaves, key: Words) -> Leaves:
+        return first_carry(self.loop, inputs, key, self.width)
+
+    def advance(
+        self,
+        block: int,
+        in_lockstep: bool,
+        inputs: Leaves,
+        carry: Leaves,
+        key: Words,
+        progress: Array,
+    ) -> tuple[Leaves, Array]:
+        """The carry after some more steps, and how much is done. Bits are drawn for `block` steps.
+
+        `progress` holds the steps that were taken, those to take now, and the run's length.
+        """
+        taken, count, length = progress
+
+        def bits(since: Array) -> Words:
+            return noise(key, taken + since + 1, block, self.width)
+
+        carry = take_steps(self.loop, inputs, carry, bits, count, length, in_lockstep)
+        return carry, self.loop.done(carry)
+
+    def variation(self, inputs: tuple[Axes, ...], key: Axes) -> Variation:
+        """Follows the grid's axes from the inputs through the jaxprs."""
+        if ("variation", inputs, key) not in self.compiled:
+
+            def step(carry: list[Axes]) -> list[Axes]:
+                (done,) = dependence.of_outputs(self.done, carry)
+                return dependence.of_outputs(self.step, [*inputs, *carry, key, done])
+
+            first = dependence.of_outputs(self.init, [*inputs, key])
+            carry = dependence.in_the_long_run(step, first)
+            (done,) = dependence.of_outputs(self.done, carry)
+            self.compiled["variation", inputs, key] = Variation(inputs, key, tuple(carry), done)
+        return self.compiled["variation", inputs, key]
+
+
+def program_of(loop: Loop, structure: Any, inputs: Leaves, width: int) -> Program:
+    """`inputs` are the leaves of a batch or of a tile."""
+    shapes = tuple((leaf.shape[3:], leaf.dtype) for leaf in inputs)
+    return _program(loop, structure, shapes, width, flags.current())
+
+
+@functools.lru_cache(maxsize=KEPT)
+def _program(loop: Loop, structure: Any, shapes: Leaves, width: int, _: flags.Flags) -> Program:
+    return Program(loop, structure, [scalar(dtype, *shape) for shape, dtype in shapes], width)
+
+
+class Runs(Protocol):
+    """The runs of one tile, as a back end holds them. They start afresh or from a saved carry."""
+
+    backend: str
+
+    def advance(self, taken: int, count: int, length: int) -> int:
+        """Take up to `count` more steps. Returns how much the slowest run has done."""
+
+    def carry(self) -> list[np.ndarray]:
+        """Its leaves, with three leading axes, which have length 1 where the runs share one."""
+
+    def finish(self) -> list[np.ndarray]:
+        """The leaves of the results, with the tile's three leading axes."""
+
+
+def padded(leaf: np.ndarray, axes: Axes, shape: Sequence[int]) -> np.ndarray:
+    """Up to a tile's shape along the `axes`, by repeating its last entry."""
+    for axis, length in enumerate(shape):
+        if axes >> axis & 1 and leaf.shape[axis] < length:
+            leaf = leaf.take(np.arange(length), axis, mode="clip")
+    return leaf
+
+
+def cropped(leaf: np.ndarray, axes: Axes, shape: Sequence[int]) -> np.ndarray:
+    """Without padding, and with one entry along any axis that is not among the `axes`."""
+    return leaf[
+        tuple(slice(length if axes >> axis & 1 else 1) for axis, length in enumerate(shape))
+    ]

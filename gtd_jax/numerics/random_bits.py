@@ -1,0 +1,40 @@
+"""Random bits that depend on a key and the number of a step, and on nothing else."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gtd_jax.tracing.types import Array, Words
+
+
+def noise(key: Words, first: Array | int, steps: int, width: int) -> Array:
+    """Random words, [width, steps], for the steps from number `first` on. `width` is even."""
+    shape = (width // 2, 1, steps)
+    step = jnp.asarray(first).astype(jnp.uint32) + lax.broadcasted_iota(jnp.uint32, shape, 2)
+    pair = 1 + lax.broadcasted_iota(jnp.uint32, shape, 0)  # pair 0 is what `fold_in` would give
+    return jnp.concatenate(_threefry(key, pair, step), axis=1).reshape(width, steps)
+
+
+def noise_on_the_host(key: np.ndarray, step: int, width: int) -> np.ndarray:
+    """Those of one step, [width], with nothing to compile."""
+    pair = np.arange(1, 1 + width // 2, dtype=np.uint32)
+    return np.stack(threefry(key, pair, np.full_like(pair, step)), axis=1).ravel()
+
+
+def threefry(key: Words, a: Words, b: Words) -> tuple[Words, Words]:
+    """JAX's own generator, Threefry-2x32 with 20 rounds (Salmon et al. 2011), on a counter (a, b).
+
+    JAX compiles it as a loop on a CPU. Written out, it runs and compiles several times faster.
+    """
+    schedule = key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)
+    a, b = a + key[0], b + key[1]
+    for group in range(1, 6):
+        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            a = a + b
+            b = (b << turn | b >> 32 - turn) ^ a
+        a, b = a + schedule[group % 3], b + schedule[(group + 1) % 3] + np.uint32(group)
+    return a, b
+
+
+_threefry = jax.jit(threefry)  # so that it is traced once for each shape

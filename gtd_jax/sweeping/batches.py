@@ -1,0 +1,91 @@
+"""A study as batches for the engine, and the engine's tiles as one set of arrays."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from gtd_jax.engine.driver import Finished
+from gtd_jax.engine.loop import Batch, Loop
+from gtd_jax.running.build import Carry, Inputs, Summary, build
+from gtd_jax.running.divergence import refuse_unsound
+from gtd_jax.running.job import Job, Schedule
+from gtd_jax.running.kept import STEPS_DONE
+from gtd_jax.running.origin import Origin, named_arrays
+from gtd_jax.sweeping.study import Group, Keeps, Study, stack
+from gtd_jax.tracing.programs import KEPT
+from gtd_jax.tracing.types import Tree
+
+
+@functools.lru_cache(maxsize=4 * KEPT)
+def _loop(job: Job, keeps: Keeps) -> Loop:
+    """Its results hold what is kept of the state, by name."""
+    loop = build(job)
+
+    def finish(inputs: Inputs, carry: Carry) -> Summary:
+        summary: Any = loop.finish(inputs, carry)
+        kept = {"theta": job.weights(summary.state)} if keeps.weights else {}
+        if keeps.state:
+            kept |= named_arrays(summary.state) | {STEPS_DONE: carry.steps_done}
+        return summary._replace(state=kept)
+
+    return loop._replace(finish=finish)
+
+
+def along(axis: int, tree: Tree) -> Any:
+    """Leaves with one leading axis, as ones along that axis of a batch's three."""
+    index = tuple(slice(None) if k == axis else None for k in range(3))
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def shared_where_equal(hyper: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """What is computed from a shared value, such as a trace from λ, is then computed once."""
+    return {name: row[:1] if (row == row[:1]).all() else row for name, row in hyper.items()}
+
+
+def make_batch(
+    job: Job,
+    keeps: Keeps,
+    shape: tuple[int, int, int],
+    problems: Any,
+    hyper: Mapping[str, np.ndarray],
+    schedule: Schedule,
+    keys: np.ndarray,
+    origin: Origin | None = None,
+) -> Batch:
+    """The leaves of `problems`, `hyper` and `origin` have the three leading axes."""
+    length = int(schedule.length)
+    times = jax.tree.map(
+        lambda x: x[None, None, None], schedule._replace(length=np.array(length, np.int32))
+    )
+    inputs, steps = Inputs(problems, hyper, times, origin), None if job.by_episode else length
+    width = jax.tree.map(lambda leaf: leaf[0, 0, 0], problems).noise_width
+    return Batch(_loop(job, keeps), shape, inputs, keys, width, length, steps, job.closed_loop)
+
+
+def batch_of(study: Study, group: Group) -> Batch:
+    """Over the group's problems, the seeds and the group's settings."""
+    problems = along(int(group.per_seed), stack(group.problems))
+    hyper, origin = along(2, shared_where_equal(group.settings.numeric)), None
+    if study.start:
+        origin = study.start.at(np.array(group.cells), group.settings.numbers, study.settings.count)
+    arguments = group.sizes, problems, hyper, group.schedule, study.keys(group), origin
+    return make_batch(group.job, study.keeps, *arguments)
+
+
+def gathered(study: Study, tiles: Iterable[Finished]) -> tuple[Summary, str]:
+    """Arrays of [problems, settings, seeds, ...], and the back ends that gave them."""
+    whole: Any = None
+    shape, backends = (len(study.grid), study.settings.count, len(study.seeds)), set()
+    for number, (problems, seeds, settings), summary, backend in tiles:
+        refuse_unsound(summary.unsound)
+        group, summary = study.groups[number], summary._replace(unsound=None)
+        if whole is None:
+            whole = jax.tree.map(lambda x: np.empty(shape + x.shape[3:], x.dtype), summary)
+        cells, numbers = np.take(group.cells, problems)[:, None], group.settings.numbers[settings]
+        for target, part in zip(*map(jax.tree.leaves, (whole, summary)), strict=True):
+            target[cells, numbers, seeds.start : seeds.stop] = part.swapaxes(1, 2)
+        backends.add(backend)
+    return whole, "; ".join(sorted(backends))

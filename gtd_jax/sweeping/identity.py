@@ -1,0 +1,38 @@
+"""What makes a sweep the same as the one that began a checkpoint."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from gtd_jax.engine.checkpoints import Request
+from gtd_jax.results.record import Json, Record, Topic, named_differences
+from gtd_jax.sweeping.study import Study
+from gtd_jax.tracing.fingerprints import digest
+
+# A function may be renamed, so the algorithm's name is not among them.
+_TOPICS: list[Topic] = ["code", "problems", "fixed", "swept", "length", "origin", "measurement"]
+
+
+def checkpoint_request(path: str | os.PathLike[str], study: Study, record: Record) -> Request:
+    members = [problem for group in study.groups if group.per_seed for problem in group.problems]
+    facts: dict[str, Json] = {
+        "versions": list(record.versions),
+        "seeds": study.seeds.tolist(),
+        "a family's problems": digest([np.bytes_(repr(m.record).encode()) for m in members]),
+        "weights": study.keeps.weights,
+        "keep_state": study.keeps.state,
+        "state": study.start and study.start.numbers,
+    }
+
+    def differences(stored: Any) -> list[str]:
+        old, new = Record.read(stored["record"]), Record.read(record.attributes())
+        found = old.differences(new, *_TOPICS)
+        # Records compare the fingerprints that they file under one name, and a function that is a
+        # hyper-parameter may be part of that name.
+        before, now = (list(side.runs.code.values()) if side.runs else [] for side in (old, new))
+        if not found and old.code_compares_with(new) and before != now:
+            found = ["what the algorithm's functions compute"]
+        return found + named_differences(stored["facts"], facts)
+
+    return Request(path, {"facts": facts, "record": record.attributes()}, differences)

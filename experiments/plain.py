@@ -1,5 +1,6 @@
 """What a JAX user would write in place of `gtd.sweep`: one scan, under a vmap per axis."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -48,11 +49,31 @@ def scheduled(agent: gtd.Agent, params: Any, steps_done: jax.Array) -> Any:
     return params._replace(**changes)
 
 
-def acting(work: Workload) -> Run:
-    import gymnax
+class WithResets:
+    """An environment that resets itself and has a time limit, with gymnax's `reset` and `step`."""
 
+    def __init__(self, env: Any) -> None:
+        self.env, self.num_actions = env, env.num_actions
+
+    def reset(self, key: jax.Array, limit: int) -> tuple[Any, Any]:
+        state, seen = self.env.reset(key)
+        return seen, (state, jnp.int32(0))
+
+    def step(self, key: jax.Array, place: Any, action: jax.Array, limit: int) -> tuple[Any, ...]:
+        state, last, reward, ended, _ = self.env.step(key, place[0], action)
+        cut, going_on = place[1] + 1 >= limit, (last, (state, place[1] + 1))
+        seen, place = jax.tree.map(
+            lambda fresh, old: jnp.where(ended | cut, fresh, old), self.reset(key, limit), going_on
+        )
+        return seen, place, reward, ended, cut, {"final_observation": last}
+
+
+def acting(work: Workload) -> Run:
     agent: Any = work.algorithm
-    env, settings = gymnax.make(work.environment)
+    if isinstance(work.environment, str):
+        env, settings = importlib.import_module("gymnax").make(work.environment)
+    else:
+        env, settings = WithResets(work.environment), work.problems[0].time_limit
     features: Any = work.features or jnp.asarray
 
     def run(problem: Any, key: jax.Array, hyper: dict[str, jax.Array]) -> jax.Array:

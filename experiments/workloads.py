@@ -24,7 +24,7 @@ class Workload(NamedTuple):
     steps: int
     metric: str | None = "rmspbe"  # None: the final weights only
     x64: bool = False
-    environment: str = ""  # for an agent, gymnax's name
+    environment: Any = None  # for an agent: gymnax's name, or an environment
     features: Any = None
 
     @property
@@ -65,6 +65,24 @@ class Drift:
     def step(self, key: jax.Array, state: Any, action: Any) -> tuple[Any, Any, Any, Any, Any]:
         state = (state + jnp.array([0.618, 0.414]) * (action + 0.5)) % 1
         return state, state, state[0], False, False
+
+
+class CartPole:
+    """Barto, Sutton and Anderson's (1983) task, for where gymnax cannot be installed."""
+
+    num_actions = 2
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        state = jax.random.uniform(key, (4,), minval=-0.05, maxval=0.05)
+        return state, state
+
+    def step(self, key: jax.Array, state: Any, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+        _, speed, angle, spin = state
+        sine, cosine = jnp.sin(angle), jnp.cos(angle)
+        push = (20.0 * action - 10 + 0.05 * spin**2 * sine) / 1.1
+        turn = (9.8 * sine - cosine * push) / (0.5 * (4 / 3 - 0.1 * cosine**2 / 1.1))
+        state += 0.02 * jnp.array([speed, push - 0.05 * turn * cosine / 1.1, spin, turn])
+        return state, state, 1.0, (abs(state[0]) > 2.4) | (abs(state[2]) > 0.2094), False
 
 
 def ranking(folder: str, share: float) -> None:
@@ -163,6 +181,12 @@ def cartpole(name: str, make: Callable[[gtd.Network], gtd.Agent], steps: int) ->
     return control(name, make(gtd.networks.mlp([32, 32])), "CartPole-v1", alphas(4, 1e-3), 8, steps)
 
 
+def own_cartpole(name: str) -> Workload:
+    problem = gtd.problems.from_environment(pole := CartPole(), discount=0.99, time_limit=500)
+    agent = gtd.deep.qrc(gtd.networks.mlp([32, 32]))
+    return Workload(name, agent, [problem], alphas(4, 1e-3), 8, 50_000, None, False, pole)
+
+
 def breakout(name: str) -> Workload:
     agent = gtd.deep.qrc(gtd.networks.minatar())
     return control(name, agent, "Breakout-MinAtar", {"alpha": [1e-4]}, 4, 10_000)
@@ -187,6 +211,7 @@ _TABLE: list[tuple[Any, ...]] = [
     *((f"LSTD, {n} features, 4 settings", least_squares, n) for n in (10, 100)),
     *((f"TD, {8 * n**2:,} sparse features, 16 settings", sparse, n) for n in (4, 36)),
     ("TDRC(λ), 32-32 networks, 4 settings", deep_prediction),
+    ("QRC(λ) on our own CartPole, 32-32 networks", own_cartpole),
 ]
 if importlib.util.find_spec("gymnax"):
     _TABLE += [

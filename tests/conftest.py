@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import gtd_jax as gtd
-from gtd_jax.sweeping import planning
+from gtd_jax.engine import tiling
 from tests.helpers import GRID, HYPER, sweep
 
 matplotlib.use("Agg")
@@ -46,8 +46,8 @@ def _free_compiled_code():
 @pytest.fixture
 def plans(monkeypatch):
     """The plans of the sweeps that the test runs."""
-    made, plan = [], planning.plan
-    monkeypatch.setattr(planning, "plan", lambda *args: made.append(plan(*args)) or made[-1])
+    made, plan = [], tiling.plan
+    monkeypatch.setattr(tiling, "plan", lambda *args: made.append(plan(*args)) or made[-1])
     return made
 
 

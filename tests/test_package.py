@@ -10,6 +10,7 @@ from tests.helpers import ROOT
 # From the bottom up.
 LAYERS = [
     {"checks", "tracing", "numerics"},
+    {"engine"},
     {"results", "stats", "plot"},
     {"learner"},
     {"algorithms", "errors"},

@@ -1,6 +1,6 @@
 """Generates updates, features and constants of many sizes, and holds `sweep` against `run`.
 
-XLA aborts the process where it cannot compile a kernel, so this runs in a process of its own:
+A fault in machine code could end the process, so this runs in a process of its own:
 `python -m tests.sweeping.random_sweeps FIRST LAST` tries the cases with those seeds.
 """
 

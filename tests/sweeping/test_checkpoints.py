@@ -6,12 +6,13 @@ import sys
 import time
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 import xarray as xr
 
 import gtd_jax as gtd
-from gtd_jax.sweeping import driver, legs, planning
+from gtd_jax.engine import chunks, driver, tiling
 from tests.helpers import ROOT, sweep, user_algorithm, walk
 
 # One run, too long to finish before the test has had its way with it.
@@ -35,13 +36,12 @@ def small(folder, algorithm=gtd.gq, alpha=(0.1, 0.2, 5.0, 0.3), problem=None, **
 
 @pytest.fixture
 def started(monkeypatch):
-    """The step from which each leg of the test's sweeps sets out."""
-    steps, run = [], legs.Leg.run
+    """The step from which each task of the test's sweeps sets out."""
+    steps, run = [], chunks.Task.run
     monkeypatch.setattr(
-        legs.Leg, "run", lambda leg, at, *rest: steps.append(at.steps) or run(leg, at, *rest)
+        chunks.Task, "run", lambda task, at, *rest: steps.append(at.steps) or run(task, at, *rest)
     )
-    for budget in ("_LANES_BYTES", "_WIDE_BYTES"):
-        monkeypatch.setattr(planning, budget, 1)  # the smallest tiles
+    monkeypatch.setattr(tiling, "_CPU_BYTES", 1)  # the smallest tiles
     return steps
 
 
@@ -140,26 +140,31 @@ def test_a_full_disk_is_an_error_that_loses_nothing(tmp_path, started, monkeypat
 def test_a_resume_keeps_its_tiles_on_another_number_of_cores(tmp_path, monkeypatch):
     first = small(tmp_path, steps=None, episodes=20)
     next(tmp_path.glob("*.piece")).unlink()
-    monkeypatch.setattr("gtd_jax.sweeping.workers.cores", lambda: 5)
+    monkeypatch.setattr("gtd_jax.engine.workers.cores", lambda: 5)
     xr.testing.assert_identical(small(tmp_path, steps=None, episodes=20), first)
 
 
-def test_an_interrupted_state_of_any_dtype_goes_on(tmp_path, monkeypatch):
-    algorithm, run = gtd.with_optimizer(gtd.td, optax.adam, mu_dtype=jnp.bfloat16), legs.Leg.run
+@pytest.mark.parametrize(("moments", "backend"), [(jnp.float32, "native"), (jnp.bfloat16, "XLA")])
+def test_an_interrupted_state_of_any_dtype_goes_on(moments, backend, tmp_path, monkeypatch):
+    algorithm, run = gtd.with_optimizer(gtd.td, optax.adam, mu_dtype=moments), chunks.Task.run
+    sweep = functools.partial(
+        small, algorithm=algorithm, alpha=np.linspace(0.01, 0.1, 11), steps=99
+    )
 
-    def one_block_only(leg, at, *rest):
-        return run(leg, at, 0.0) if not at.steps else signal.default_int_handler(0, None)
+    def one_call_only(task, at, *rest):
+        return run(task, at._replace(steps_per_call=40), 0.0) if not at.steps else interrupt()
+
+    def interrupt():
+        signal.default_int_handler(0, None)
 
     with monkeypatch.context() as patch:
-        patch.setattr(legs.Leg, "run", one_block_only)
+        patch.setattr(chunks.Task, "run", one_call_only)
         patch.setattr(driver, "_SAVE_SECONDS", 0)
         with pytest.raises(KeyboardInterrupt):
-            small(tmp_path, algorithm, [0.01], seeds=1, steps=70_000)
+            sweep(tmp_path)
     assert list(tmp_path.glob("*.piece"))
-    resumed, whole = (
-        small(own, algorithm, [0.01], seeds=1, steps=70_000) for own in (tmp_path, None)
-    )
-    xr.testing.assert_identical(resumed, whole)
+    xr.testing.assert_identical(resumed := sweep(tmp_path), sweep(None))
+    assert resumed.backend.startswith(backend)
 
 
 def clipped(limit, name="mine"):

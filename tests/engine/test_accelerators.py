@@ -10,7 +10,7 @@ import xarray as xr
 import gtd_jax as gtd
 from experiments import gpu_check
 from gtd_jax import problems
-from gtd_jax.sweeping import kernels, legs, workers
+from gtd_jax.engine import workers, xla
 from gtd_jax.tracing.jaxprs import equations
 from tests.helpers import python, sweep
 from tests.sweeping.test_any_input import Gamble
@@ -22,8 +22,8 @@ def test_the_accelerator_layout_agrees(length, plans, monkeypatch):
     expected = sweep(*arguments, seeds=3, **length)
     monkeypatch.setattr(workers, "platform", lambda: "gpu")
     xr.testing.assert_allclose(sweep(*arguments, seeds=3, **length), expected, rtol=1e-4)
-    assert [plan.whole_blocks for plan in plans] == [False, True]
-    assert plans[1].kind == "wide"
+    assert [plan.fixed_loops for plan in plans] == [False, True]
+    assert plans[1].reason_for_xla == "XLA, because it ran on a GPU"
 
 
 NETWORK = gtd.networks.mlp([8])
@@ -62,26 +62,25 @@ def tiled_agent():
         "replay",
     ],
 )
-def test_a_leg_lowers_for_cuda_as_a_fixed_loop_that_never_calls_the_host(make, monkeypatch):
-    def lower(leg, *_):
-        begin, advance, _ = kernels.programs(leg.layout)
-        block = jax.eval_shape(lambda: leg._words(0))
-        arguments = leg.tile, jax.eval_shape(begin, leg.tile, block), block, np.int32(0), None
+def test_a_tile_lowers_for_cuda_as_a_fixed_loop_that_never_calls_the_host(make, monkeypatch):
+    def lower(runs, taken, count, length):
+        advance, progress = runs._functions.advance, np.int32([taken, count, length])
+        arguments = runs._inputs, runs._carry, runs._keys, progress, count
         lowered = jax.export.export(advance, platforms=["cuda"])(*arguments)
-        raise Lowered(leg.plan, advance.trace(*arguments).jaxpr.jaxpr, lowered.mlir_module())
+        raise Lowered(count, advance.trace(*arguments).jaxpr.jaxpr, lowered.mlir_module())
 
     class Lowered(Exception):
         pass
 
     monkeypatch.setattr(workers, "platform", lambda: "gpu")
-    monkeypatch.setattr(legs.Leg, "run", lower)
+    monkeypatch.setattr(xla.XlaRuns, "advance", lower)
     algorithm, problem, length = make()
     with pytest.raises(Lowered) as caught:
         sweep(algorithm, problem, {algorithm.params._fields[0]: [0.1, 0.2]}, seeds=3, **length)
-    plan, jaxpr, text = caught.value.args
+    count, jaxpr, text = caught.value.args
     loops = [own for own in equations(jaxpr) if own.primitive.name in ("scan", "while")]
     assert {own.primitive.name for own in loops} == {"scan"}
-    assert plan.block_steps in [own.params["length"] for own in loops]
+    assert count in [own.params["length"] for own in loops]
     assert "stablehlo.while" in text
     assert not re.search("callback|xla_cpu|lapack", text)
 
@@ -99,7 +98,7 @@ def test_the_check_runs_with_the_accelerators_layout_on_a_cpu(tmp_path):
     code = """
 import sys, jax
 from experiments import gpu_check
-from gtd_jax.sweeping import workers
+from gtd_jax.engine import workers
 second = jax.devices()[1]
 workers.cores = lambda: 1  # a real accelerator has no LAPACK to deadlock in
 workers.platform = lambda: "gpu" if jax.default_device.value == second else "cpu"

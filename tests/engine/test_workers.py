@@ -18,9 +18,8 @@ from tests.helpers import python, sweep, walk
 def test_the_grid_is_spread_over_all_devices():
     code = """
 import jax, numpy as np, gtd_jax as gtd
-from gtd_jax.sweeping import legs
 used, get = set(), jax.device_get
-legs.jax.device_get = lambda tree: used.update(jax.tree.leaves(tree)[0].devices()) or get(tree)
+jax.device_get = lambda tree: used.update(jax.tree.leaves(tree)[0].devices()) or get(tree)
 arguments = gtd.gq, gtd.problems.random_walk(), {"alpha": np.linspace(0.01, 0.1, 20)}
 result = gtd.sweep(*arguments, seeds=24, steps=300, progress=False)
 assert used == set(jax.devices()) and len(used) == 4, used
@@ -28,7 +27,9 @@ plain = gtd.run_grid(*arguments, seeds=24, steps=300)
 np.testing.assert_allclose(result.rmspbe, plain.metrics["rmspbe"], rtol=1e-3)
 print("agree")
 """
-    assert "agree" in python("-c", code, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")
+    assert "agree" in python(
+        "-c", code, JAX_NUM_CPU_DEVICES="4", GTD_JAX_CPU_TRICKS="0", JAX_PLATFORMS="cpu"
+    )
 
 
 @pytest.mark.slow
@@ -121,6 +122,6 @@ def test_a_dask_cluster_survives_a_killed_worker(tmp_path, x64):
 
 
 def test_forked_workers_are_refused(monkeypatch):
-    monkeypatch.setattr("gtd_jax.sweeping.workers._IMPORTED_BY", -1)
+    monkeypatch.setattr("gtd_jax.engine.workers._IMPORTED_BY", -1)
     with ThreadPoolExecutor(1) as pool, pytest.raises(ValueError, match="spawn"):
         sweep(gtd.td, walk(), {"alpha": 0.1}, seeds=1, steps=5, executor=pool)

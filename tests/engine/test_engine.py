@@ -1,0 +1,131 @@
+"""The engine on a toy loop, which only counts and adds up its random bits."""
+
+import gc
+import weakref
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from gtd_jax.engine import backends, tiling
+from gtd_jax.engine.driver import execute
+from gtd_jax.engine.loop import Batch, Loop
+from gtd_jax.engine.native import elementwise, lanes, machine, reading
+from gtd_jax.engine.native.lanes import Lanes
+from gtd_jax.engine.program import program_of
+from gtd_jax.numerics.random_bits import noise_on_the_host
+from gtd_jax.tracing.programs import KEPT
+
+SHAPE, LENGTH = (3, 5, 19), 90
+KEYS = np.uint32([[0, seed] for seed in range(SHAPE[1])])
+STRIDES = np.arange(1, 4, dtype="int32").reshape(3, 1, 1)
+WEIGHTS = np.arange(19, dtype="float32").reshape(1, 1, 19)
+
+
+class Count(NamedTuple):
+    done: jax.Array
+    total: jax.Array
+
+
+def counting(change=lambda total: total):
+    """A step is done `stride` times if its first bit is set, and adds `weight` to the total."""
+
+    def step(inputs, count, bits, live):
+        done = count.done + live * inputs["stride"] * (bits[0] & 1).astype("int32")
+        return Count(done, change(count.total + live * inputs["weight"]))
+
+    def init(inputs, bits):
+        return Count(jnp.int32(0), jnp.float32(0))
+
+    loop = Loop(init, step, lambda count: count.done, lambda inputs, count: count.total)
+    return Batch(loop, SHAPE, {"stride": STRIDES, "weight": WEIGHTS}, KEYS, 2, LENGTH, None)
+
+
+def totals(batch):
+    found, backends = np.full(SHAPE, np.nan), set()
+    for _, tile, results, backend in execute([batch]):
+        found[np.ix_(*tile)] = results
+        backends.add(backend)
+    return found, *backends
+
+
+def expected():
+    bits = [[noise_on_the_host(key, step, 2)[0] & 1 for step in range(1, 300)] for key in KEYS]
+    steps = 1 + (STRIDES * np.cumsum(bits, axis=1) < LENGTH).sum(axis=2)
+    return steps[..., None] * WEIGHTS
+
+
+EXPECTED = expected()
+
+
+@pytest.mark.parametrize(
+    "together", [Lanes(), Lanes(0, 2), Lanes(1, 4), Lanes(1, 16, True), Lanes(2, 16, True)], ids=str
+)
+def test_each_run_ends_at_its_own_time_in_any_lanes(together, monkeypatch):
+    monkeypatch.setattr(lanes, "_candidates", lambda *_: [together])
+    monkeypatch.setattr(tiling, "_FIRST_INSTRUCTIONS", 1)  # several calls
+    found, backend = totals(counting())
+    np.testing.assert_array_equal(found, EXPECTED)
+    assert backend == "native"
+
+
+def test_a_leaf_is_stored_along_the_axes_that_it_depends_on():
+    batch = counting()
+    leaves, structure = jax.tree.flatten(batch.inputs)
+    varies = program_of(batch.loop, structure, leaves, 2).variation((0b001, 0b100), 0b010)
+    assert (varies.carry, varies.done) == ((0b011, 0b111), 0b011)
+
+
+def test_one_switch_selects_xla(monkeypatch):
+    monkeypatch.setenv("GTD_JAX_CPU_TRICKS", "0")
+    found, backend = totals(counting())
+    np.testing.assert_array_equal(found, EXPECTED)
+    assert backend == "XLA, because GTD_JAX_CPU_TRICKS is 0"
+    monkeypatch.setenv("GTD_JAX_CPU_TRICKS", "off")
+    with pytest.raises(ValueError, match="0 or 1"):
+        totals(counting())
+
+
+def test_an_unknown_primitive_runs_on_xla_and_is_named():
+    found, backend = totals(counting(lambda total: total + 0 * jax.lax.digamma(total + 1)))
+    np.testing.assert_array_equal(found, EXPECTED)
+    assert backend == "XLA, because the native back end does not know the primitive digamma"
+
+
+def test_an_unknown_cpu_runs_on_xla(monkeypatch):
+    monkeypatch.setattr(machine, "_features", machine._features.__wrapped__)
+    monkeypatch.setattr(machine.llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
+    found, backend = totals(counting())
+    np.testing.assert_array_equal(found, EXPECTED)
+    assert "x86-64" in backend
+
+
+def test_code_that_disagrees_with_jax_is_not_used(monkeypatch):
+    monkeypatch.setitem(reading.RULES, "abs", elementwise.RULES["neg"])
+    with pytest.warns(RuntimeWarning, match="failed to agree with JAX: array 1"):
+        found, backend = totals(counting(abs))
+    np.testing.assert_array_equal(found, EXPECTED)
+    assert backend.startswith(backends.DISTRUSTED)
+
+
+def test_a_tile_is_sized_by_its_working_memory(plans):
+    def hungry(total):
+        return (total + jnp.zeros(10**6)).max()
+
+    batch = counting(hungry)._replace(length=1)
+    assert np.isfinite(totals(batch)[0]).all()
+    assert np.prod(plans[0].shape) <= max(4, plans[0].lanes[1])
+
+
+def test_only_recent_programs_are_kept():
+    def traced():
+        leaves, structure = jax.tree.flatten((batch := counting()).inputs)
+        return program_of(batch.loop, structure, leaves, 2)
+
+    first = weakref.ref(traced())
+    for _ in range(KEPT):
+        traced()
+    gc.collect()
+    assert first() is None

@@ -40,7 +40,7 @@ def native_kernels(
     program: Program, varies: Variation, lanes: Lanes, inputs: Leaves, keys: np.ndarray, length: int
 ) -> Kernels | str:
     """Compiled and checked at their first use, on these inputs. Or else why XLA has to run."""
-    lane = (lanes.count > 1) << lanes.axis
+    lane = (lanes.size > 1) << lanes.axis
     key = Kernels, lanes, tuple(axes & lane for axes in (*varies.inputs, varies.key))
     with program.compiled.setdefault(("lock", key), threading.Lock()):
         if key not in program.compiled:

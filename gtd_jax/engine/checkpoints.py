@@ -109,7 +109,8 @@ def open_checkpoint(
             if differences:
                 raise ValueError(
                     f"{name} belongs to a different sweep. They differ in: "
-                    f"{'; '.join(differences)}. Use another folder, or delete this one to start anew"
+                    f"{'; '.join(differences)}. "
+                    "Use another folder, or delete this one to start anew"
                 )
         for leftover in folder.glob(".tile-*.partial"):
             leftover.unlink()

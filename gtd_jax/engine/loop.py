@@ -121,7 +121,7 @@ def take_steps(
 def whole_run(
     loop: Loop, inputs: Tree, key: Words, width: int, length: int, steps: int | None
 ) -> Any:
-    """The results of one run. With a known number of `steps`, it can be differentiated backwards."""
+    """The results of one run. With a known number of `steps`, it has a reverse derivative."""
     carry = first_carry(loop, inputs, key, width)
     if steps is None:
         carry = take_steps(

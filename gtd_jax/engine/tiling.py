@@ -63,7 +63,7 @@ def plan(batch: Batch, program: Program, varies: Variation, workers: int, platfo
             width = vector_width(program)
         grid = (1, 1, 1) if batch.chaotic or reason else batch.shape
         together, cost = lanes.choose(program, varies, grid, workers, width)
-        units = [together.count if axis == together.axis else 1 for axis in range(3)]
+        units = [together.size if axis == together.axis else 1 for axis in range(3)]
         runs = (_CPU_BYTES if on_cpu else _ACCELERATOR_BYTES) // _run_bytes(program)
         shape = _tile_shape(batch.shape, units, _limits(program, varies), max(1, runs), workers)
         steps = max(1, int(_FIRST_INSTRUCTIONS / (1 + cost * math.prod(shape))))

@@ -117,7 +117,7 @@ def _step(job: Job, inputs: Inputs, carry: Carry, words: Words, live: Flag) -> C
     learner, due = cast(job.update(present, old, t), job.dtypes), None
     if job.by_episode:
         learner, due = either(live, learner, old), ended & live
-        elapsed += due.astype(jnp.int32)
+        elapsed += jnp.asarray(due, jnp.int32)
         steps_done += (live & (steps_done < MOST_STEPS)).astype(jnp.int32)
     else:  # the engine takes no step beyond the last
         live, elapsed, steps_done = True, elapsed + 1, steps_done + 1

@@ -22,7 +22,7 @@ def checkpoint_request(path: str | os.PathLike[str], study: Study, record: Recor
         "a family's problems": digest([np.bytes_(repr(m.record).encode()) for m in members]),
         "weights": study.keeps.weights,
         "keep_state": study.keeps.state,
-        "state": study.start and study.start.numbers,
+        "state": study.start.numbers if study.start else None,
     }
 
     def differences(stored: Any) -> list[str]:

@@ -3,6 +3,7 @@ import numpy as np
 from jax.extend.random import threefry_2x32
 
 from gtd_jax import problems
+from gtd_jax.numerics.random_bits import threefry
 from gtd_jax.problems import sampling
 
 
@@ -24,7 +25,7 @@ def test_reset_and_step_are_jittable():
 
 def test_the_generator_is_threefry():
     key, counter = np.uint32([7, 2**31 + 5]), np.arange(20, dtype=np.uint32)
-    ours = np.concatenate(sampling.threefry(jax.numpy.asarray(key), counter[:10], counter[10:]))
+    ours = np.concatenate(threefry(jax.numpy.asarray(key), counter[:10], counter[10:]))
     np.testing.assert_array_equal(ours, threefry_2x32(key, counter))
 
 

@@ -9,7 +9,7 @@ import pytest
 import gtd_jax as gtd
 from gtd_jax.problems.grid import as_grid
 from gtd_jax.problems.sampling import seed_keys
-from gtd_jax.ranking import instability, long_runs
+from gtd_jax.ranking import instability
 from gtd_jax.running.options import Options
 from gtd_jax.sweeping.settings import read_settings
 from gtd_jax.sweeping.study import Study
@@ -79,6 +79,6 @@ def test_a_long_run_is_a_cell_of_a_sweep():
     options = Options(1300, None, "rmspbe", 5, "curve_points")
     study = Study(gtd.td, as_grid(problems), read_settings(gtd.td, hyper), np.arange(2), options)
     members, settings, keys = np.array([0, 1]), np.array([1, 0]), seed_keys(study.seeds)
-    curves = long_runs.paired_curves(study.groups[0], members, settings, keys, options, Event())
+    curves = instability._paired_curves(study.groups[0], members, settings, keys, options, Event())
     cells = sweep(gtd.td, problems, hyper, seeds=2, steps=1300, curve_points=5).rmspbe.values
     np.testing.assert_allclose(curves, cells[members, settings], rtol=1e-3)

@@ -8,8 +8,8 @@ import pytest
 import xarray as xr
 
 import gtd_jax as gtd
-from gtd_jax.ranking import budget, instability, long_runs, scoring, suite
-from gtd_jax.sweeping import legs
+from gtd_jax.engine.chunks import Task
+from gtd_jax.ranking import budget, instability, scoring, suite
 from gtd_jax.tracing.fingerprints import digest
 from tests.helpers import near, sweep, user_algorithm
 
@@ -120,15 +120,14 @@ def test_an_error_in_the_rule_reaches_the_caller():
 
 @pytest.mark.parametrize("stage", ["tuning", "long runs"])
 def test_an_interrupt_ends_every_thread(stage, monkeypatch):
-    module, name = (legs.Leg, "run") if stage == "tuning" else (long_runs, "_advance")
-    work, first_call = getattr(module, name), threading.Lock()
+    work, first_call = Task.run, threading.Lock()
 
-    def interrupting(*arguments):
-        if first_call.acquire(blocking=False):
+    def interrupting(task, *arguments):
+        if task.work.length >= 10**8 and first_call.acquire(blocking=False):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        return work(*arguments)
+        return work(task, *arguments)
 
-    monkeypatch.setattr(module, name, interrupting)
+    monkeypatch.setattr(Task, "run", interrupting)
     monkeypatch.setattr(instability, "_FEWEST_STEPS", 2**30)
     before, handler = set(threading.enumerate()), signal.getsignal(signal.SIGINT)
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -100,7 +100,10 @@ def test_agents_equal_plain_vmap_and_never_share_lanes(length, plans, x64):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
-    "adam adamw adagrad adadelta rmsprop amsgrad lion radam adabelief lamb yogi".split(),
+    [
+        *("adam", "adamw", "adagrad", "adadelta", "rmsprop", "amsgrad"),
+        *("lion", "radam", "adabelief", "lamb", "yogi"),
+    ],
 )
 def test_the_usual_optimisers_run_natively(optimizer, x64):
     learner = gtd.with_optimizer(gtd.tdc, getattr(optax, optimizer))

@@ -39,14 +39,14 @@ class Kernels:
 
     def __init__(self, program: Program, varies: Variation, lanes: Lanes) -> None:
         self.program, self.lanes = program, lanes
-        self.target = target = Target(vector_width(program), lanes.count, lanes.last)
+        self.target = target = Target(vector_width(program), lanes.size, lanes.last)
 
         def by_lane(axes: Axes) -> bool:
-            return lanes.count > 1 and bool(axes >> lanes.axis & 1)
+            return lanes.size > 1 and bool(axes >> lanes.axis & 1)
 
         def given(leaf: Any, axes: Axes, pointer: int) -> Buffer:
             shape, dtype = type_of(leaf)
-            shape = (lanes.count if by_lane(axes) else 1, *shape)
+            shape = (lanes.size if by_lane(axes) else 1, *shape)
             return Buffer(shape, dtype, row_major(shape), Address(pointer))
 
         self.carry, self.carry_bytes = [], 0
@@ -161,7 +161,7 @@ class NativeRuns:
         strides = np.array([x.strides[:3] for x in arrays]) * (
             np.array([x.shape[:3] for x in arrays]) > 1
         )
-        groups = np.indices(self._groups).reshape(3, -1).T * (1, 1, self._kernels.lanes.count)
+        groups = np.indices(self._groups).reshape(3, -1).T * (1, 1, self._kernels.lanes.size)
         return np.array([x.ctypes.data for x in arrays]) + groups @ strides.T
 
     def _view(self, buffer: Buffer) -> np.ndarray:
@@ -179,7 +179,7 @@ class NativeRuns:
         return int(done.min())
 
     def carry(self) -> list[np.ndarray]:
-        leaves, count = [], self._kernels.lanes.count
+        leaves, count = [], self._kernels.lanes.size
         for buffer, axes in zip(self._kernels.carry, self._varies.carry, strict=True):
             every = np.broadcast_to(self._view(buffer), (*self._groups, count, *buffer.shape[1:]))
             arranged = every.reshape(*self._arranged_shape, *buffer.shape[1:])

@@ -1,4 +1,4 @@
-"""Primitives that are written in JAX, in terms of simpler ones. Their keywords are their parameters."""
+"""Primitives that are written in JAX from simpler ones. Their keywords are their parameters."""
 
 import functools
 import itertools

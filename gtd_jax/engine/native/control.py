@@ -1,6 +1,6 @@
 """Loops and branches over lazy arrays, also where the lanes disagree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from gtd_jax.engine.native import scalars
@@ -61,8 +61,8 @@ def switch(
         body = Block(block.depth + 1)  # the copies keep a branch's work inside it
         results[body] = branch([copy(x, block=body) for x in inputs], body)
     slots = [
-        Array(*outputs[0].type, block=block, batched=any(x.batched for x in outputs))
-        for outputs in zip(*results.values(), strict=True)
+        Array(first.shape, first.dtype, block=block, batched=any(x.batched for x in (first, *rest)))
+        for first, *rest in zip(*results.values(), strict=True)
     ]
     return _after(which, slots, results, block, repeats=False)
 
@@ -87,7 +87,7 @@ def switch_by_lane(
 def _after(
     selector: Array,
     slots: list[Array],
-    results: dict[Block, Sequence[Array]],
+    results: Mapping[Block, Sequence[Array]],
     block: Block,
     repeats: bool,
 ) -> list[Array]:

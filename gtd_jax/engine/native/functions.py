@@ -83,7 +83,7 @@ def _less_multiples(x: Term, count: Term, period: decimal.Decimal, parts: int) -
 
 
 def _exp_parts(x: Term) -> tuple[Term, Term, Term]:
-    """p, a and b with exp(x) = (1 + p)ab. One power of two could not reach the ends of the range."""
+    """p, a and b with exp(x) = (1 + p)ab. One power of two cannot reach the range's ends."""
     kind = np.finfo(x.dtype)
     x = clamp(-1.1 * math.log(kind.max), x, 1.1 * math.log(kind.max))
     count, exponent = _nearest_whole(x, 1 / math.log(2))

@@ -43,7 +43,7 @@ def spaced(size: int) -> int:
 
 
 class Writer:
-    """The function `kernel`, whose arguments are so many pointers, and then one to scratch memory."""
+    """The function `kernel`, which takes so many pointers, and then one to scratch memory."""
 
     def __init__(self, pointers: int) -> None:
         self.pointers, self.scratch_bytes, self.tables = pointers, 0, list[np.ndarray]()
@@ -95,7 +95,8 @@ class Writer:
         if not buffer.address and buffer.bytes <= LOCAL_BYTES:
             held = _BYTE if buffer.dtype == BOOL else buffer.dtype
             count = buffer.bytes // held.itemsize
-            kind = f"[{count} x {spelled(held)}], align {min(LINE, 1 << buffer.bytes.bit_length() - 1)}"
+            alignment = min(LINE, 1 << buffer.bytes.bit_length() - 1)
+            kind = f"[{count} x {spelled(held)}], align {alignment}"
             return self.variable(kind if count > 1 else spelled(held))
         argument, offset = buffer.address or (self.pointers, self.scratch_bytes)
         self.scratch_bytes += 0 if buffer.address else spaced(buffer.bytes)
@@ -179,9 +180,8 @@ class Writer:
         """The library's answer where the flags hold. They seldom do, so it is behind a branch."""
         before, rare, after = self.block, self.name(), self.name()
         bits = self.do(f"bitcast {flags} to i{flags.width}", INT64).name
-        self.write(
-            f"br {self.do(f'icmp ne i{flags.width} {bits}, 0', BOOL)}, label %{rare}, label %{after}"
-        )
+        raised = self.do(f"icmp ne i{flags.width} {bits}, 0", BOOL)
+        self.write(f"br {raised}, label %{rare}, label %{after}")
         self.begin(rare)
         mended = self.do(f"select {flags}, {self.libm(name, [x])}, {otherwise}", x.dtype, x.width)
         self.write(f"br label %{after}")

@@ -1,5 +1,6 @@
-"""Chooses which runs go through a step together, by counting the instructions that it would take."""
+"""Chooses which runs go through a step together, by counting the step's instructions."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -23,7 +24,7 @@ class Lanes(NamedTuple):
     """So many runs along one axis of the grid. See `Target.lanes_last`."""
 
     axis: int = 2
-    count: int = 1
+    size: int = 1
     last: bool = False
 
 
@@ -58,9 +59,8 @@ def operations(program: Program, varies: Variation) -> list[Operation]:
         if name in ("scan", "while"):
             times = repeats * equation.params.get("length", 4)
             for inner in jaxprs_in_params(equation.params):
-                dependence.of_outputs(
-                    inner, [axes] * len(inner.invars), lambda *op: visit(*op, times)
-                )
+                repeated = functools.partial(visit, repeats=times)
+                dependence.of_outputs(inner, [axes] * len(inner.invars), repeated)
         elif name not in _FREE and name != "cond" and equation.outvars:
             masks = name == "select_n" and bool(marks[0] & _LIVE)
             found.append(_operation(equation, marks)._replace(repeats=repeats, masks=masks))
@@ -71,10 +71,8 @@ def operations(program: Program, varies: Variation) -> list[Operation]:
 
 
 def _operation(equation: JaxprEqn, marks: list[Axes]) -> Operation:
-    name, shapes = (
-        equation.primitive.name,
-        [getattr(var.aval, "shape", ()) for var in equation.invars],
-    )
+    name = equation.primitive.name
+    shapes: list[tuple[int, ...]] = [getattr(var.aval, "shape", ()) for var in equation.invars]
     out, axes = shape_of(equation.outvars[0]).shape, dependence.union(marks)
     plain = Operation(out, axes, None, 0, 1, 1, False)
     if name in _LOOKUPS:
@@ -103,13 +101,13 @@ def _instructions(operation: Operation, lanes: Lanes, width: int) -> float:
     )
     if operation.place_axes is not None and len(shape) < 2 and operation.each > 1:
         alone = operation.each * entries  # a scatter goes entry by entry
-    if lanes.count == 1 or not operation.axes >> lanes.axis & 1:
-        return alone + _LATENCY * (operation.sums > 0 and lanes.count == 1)
+    if lanes.size == 1 or not operation.axes >> lanes.axis & 1:
+        return alone + _LATENCY * (operation.sums > 0 and lanes.size == 1)
     if (operation.place_axes or 0) >> lanes.axis & 1 and (lanes.last or entries < width):
-        return (operation.each + 1) * entries * lanes.count
+        return (operation.each + 1) * entries * lanes.size
     if lanes.last:
-        return operation.each * entries * lanes.count / width
-    return alone * (0.75 * lanes.count if entries > 1 else 1)
+        return operation.each * entries * lanes.size / width
+    return alone * (0.75 * lanes.size if entries > 1 else 1)
 
 
 def choose(
@@ -119,10 +117,10 @@ def choose(
     steps = operations(program, varies)
 
     def group_cost(lanes: Lanes) -> float:
-        in_lockstep = lanes.count > 1 and varies.done >> lanes.axis & 1
+        in_lockstep = lanes.size > 1 and varies.done >> lanes.axis & 1
         pairs = zip(program.carry, varies.carry, strict=True)
         held = sum(
-            bytes_of(leaf) * (lanes.count if axes >> lanes.axis & 1 else 1) for leaf, axes in pairs
+            bytes_of(leaf) * (lanes.size if axes >> lanes.axis & 1 else 1) for leaf, axes in pairs
         )
         slowdown = 1.4 ** sum(held > cache for cache in _CACHES)
         return sum(
@@ -134,11 +132,11 @@ def choose(
         )
 
     def duration(lanes: Lanes) -> float:
-        groups = math.prod(shape) // shape[lanes.axis] * math.ceil(shape[lanes.axis] / lanes.count)
+        groups = math.prod(shape) // shape[lanes.axis] * math.ceil(shape[lanes.axis] / lanes.size)
         return math.ceil(groups / workers) * group_cost(lanes)
 
     best = min(_candidates(shape, width), key=duration)
-    return best, group_cost(best) / best.count
+    return best, group_cost(best) / best.size
 
 
 def _candidates(shape: tuple[int, ...], width: int) -> Iterator[Lanes]:

@@ -110,7 +110,7 @@ class Reader:
             for key, value in equation.params.items()
             if key not in _HINTS and not (key in _DEFAULTS and value == _DEFAULTS[key])
         }
-        if rule := {"while": Reader._while, "scan": Reader._scan, "cond": Reader._cond}.get(name):
+        if rule := _CONTROL.get(name):
             _check_parameters(name, rule, *params)
             return rule(self, equation, outs, inputs, block, **params)
         if not (rule := RULES.get(name) or COMPOSITES.get(name)) or equation.effects:
@@ -211,9 +211,15 @@ class Reader:
 
         start = [zero, *rest[:carries], *(full(out, 0) for out in outs[carries:])]
         batched = [False, *_batched_outputs(equation, inputs)]
-        return (control.loop(start, batched, test, step, block, self.lanes) if length else start)[
-            1:
-        ]
+        end = control.loop(start, batched, test, step, block, self.lanes) if length else start
+        return end[1:]
+
+
+_CONTROL: dict[str, Callable[..., Any]] = {
+    "while": Reader._while,
+    "scan": Reader._scan,
+    "cond": Reader._cond,
+}
 
 
 def _batched_outputs(equation: JaxprEqn, inputs: Sequence[Array]) -> list[bool]:

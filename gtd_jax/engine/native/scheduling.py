@@ -9,7 +9,7 @@ import collections
 import heapq
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from gtd_jax.engine.native.arrays import Array, Block
 from gtd_jax.engine.native.nests import Branching, Nest, Store, Task, loads_in, nest, nests_of
@@ -75,7 +75,7 @@ def _waits_for(tasks: Iterable[Task], other: Task) -> bool:
 
 def _share_passes(tasks: list[Task]) -> None:
     """Joins nests over the same axes that touch the same entries: first a writer to its readers."""
-    groups = collections.defaultdict(list)
+    groups = collections.defaultdict[Hashable, list[Nest]](list)
     for task in tasks:
         if isinstance(task, Nest) and math.prod(task.extents) >= _SHARED_FROM and not task.copied:
             whole = task.stores[0].plain or task.stores[0].fold

@@ -14,9 +14,7 @@ from gtd_jax.engine.native.terms import Unsupported
 from gtd_jax.engine.program import Leaves, Program, Variation
 from gtd_jax.tracing import flags
 
-DISTRUSTED = (
-    "XLA, because the native code failed"  # which is a fault of ours, so the caller is told
-)
+DISTRUSTED = "XLA, because the native code failed"  # a fault of ours, so the caller is told
 
 
 def cpu_tricks() -> bool:

@@ -1,8 +1,6 @@
 """One worker takes one tile forward for a short while."""
 
-import contextlib
 import dataclasses
-import threading
 import time
 from typing import Any, NamedTuple
 
@@ -21,8 +19,6 @@ from gtd_jax.tracing import flags
 
 _CALL_SECONDS = 0.25  # a compiled call cannot be interrupted
 _MOST_STEPS = 2**30  # in one call
-# A batch of LAPACK calls waits for XLA's pool from one of its threads. Enough at once deadlock.
-_ALONE = threading.Lock()
 
 
 class Progress(NamedTuple):
@@ -78,11 +74,7 @@ class Task:
         self, progress: Progress, seconds: float, device: chex.Device | None = None
     ) -> Progress:
         """Go on from `progress` to the end, or for about this long."""
-        with (
-            flags.applied(self.work.caller_flags),  # they and the device are per thread
-            jax.default_device(device),
-            _ALONE if self.work.plan.alone else contextlib.nullcontext(),
-        ):
+        with flags.applied(self.work.caller_flags), jax.default_device(device):  # both per thread
             held = progress.carry
             runs = self._runs(held) if held is None or isinstance(held, list) else held
             return self._run(runs, progress, time.monotonic() + seconds)
@@ -96,7 +88,7 @@ class Task:
         )
         tile = varies, self.inputs, self.keys, carry, self.shape
         if isinstance(kernels, str):
-            return XlaRuns(program, *tile, tuple(plan.shape), plan.fixed_loops, kernels)
+            return XlaRuns(program, *tile, tuple(plan.shape), plan.fixed_loops, plan.alone, kernels)
         return NativeRuns(kernels, *tile)
 
     def _run(self, runs: Runs, progress: Progress, deadline: float) -> Progress:

@@ -35,7 +35,7 @@ class Plan:
         fixed_loops: Loops have a length that is known when they are compiled, which spares an
             accelerator a round trip to the host after every step.
         reason_for_xla: Empty if the native back end may be tried.
-        alone: Its tiles factorise matrices on a CPU, and so run one at a time.
+        alone: Its tiles factorise matrices on a CPU, and so take turns on XLA.
     """
 
     shape: tuple[int, ...]
@@ -89,7 +89,9 @@ def _limits(program: Program, varies: Variation) -> list[int]:
 
 def _factorises(program: Program) -> bool:
     known = {value for value in vars(jax.lax.linalg).values() if isinstance(value, Primitive)}
-    every = itertools.chain(equations(program.init.jaxpr), equations(program.step.jaxpr))
+    every = (
+        e for part in (program.init, program.step, program.finish) for e in equations(part.jaxpr)
+    )
     return any(equation.primitive in known for equation in every)
 
 

@@ -1,6 +1,8 @@
 """The back end that runs anywhere: one wide batch, by plain `vmap` and JAX's own loops."""
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +17,8 @@ from gtd_jax.tracing.types import Array, Words
 
 _EVERY_AXIS: Axes = 0b111
 _BLOCK = 64  # steps whose random bits are drawn together
+# A batch of LAPACK calls waits for XLA's pool from one of its threads. Enough at once deadlock.
+_ALONE = threading.Lock()
 
 
 def _over_tile(
@@ -69,6 +73,14 @@ def compiled(program: Program, varies: Variation, shape: tuple[int, ...]) -> Com
     return program.compiled[key]
 
 
+def first_carries(
+    program: Program, varies: Variation, inputs: Leaves, keys: np.ndarray, shape: tuple[int, ...]
+) -> list[np.ndarray]:
+    """Of a tile whose steps another back end takes."""
+    with _ALONE:
+        return jax.device_get(compiled(program, varies, shape).start(inputs, keys))
+
+
 class XlaRuns:
     """A tile on JAX's default device. It is padded to `full_shape`, so that all share a program."""
 
@@ -82,6 +94,7 @@ class XlaRuns:
         shape: tuple[int, ...],
         full_shape: tuple[int, ...],
         fixed_loops: bool,
+        alone: bool,
         backend: str,
     ) -> None:
         def placed(leaves: Leaves, axes: Sequence[Axes]) -> list[Array]:
@@ -91,21 +104,25 @@ class XlaRuns:
         self.backend, self._varies, self._shape, self._fixed = backend, varies, shape, fixed_loops
         self._functions = compiled(program, varies, full_shape)
         self._inputs, (self._keys,) = placed(inputs, varies.inputs), placed([keys], [varies.key])
+        self._turn = _ALONE if alone else contextlib.nullcontext()
         if carry is None:
-            self._carry = self._functions.start(self._inputs, self._keys)
+            with self._turn:
+                self._carry = jax.block_until_ready(self._functions.start(self._inputs, self._keys))
         else:
             self._carry = placed(list(map(np.array, carry)), varies.carry)  # a copy, to be donated
 
     def advance(self, taken: int, count: int, length: int) -> int:
         progress = np.array([taken, count, length]).astype(np.int32)
         arguments = self._inputs, self._carry, self._keys, progress, count if self._fixed else None
-        self._carry, done = self._functions.advance(*arguments)
-        return int(np.asarray(done).min())
+        with self._turn:
+            self._carry, done = self._functions.advance(*arguments)
+            return int(np.asarray(done).min())
 
     def carry(self) -> list[np.ndarray]:
         pairs = zip(self._carry, self._varies.carry, strict=True)
         return [cropped(np.array(leaf), marks, self._shape) for leaf, marks in pairs]
 
     def finish(self) -> list[np.ndarray]:
-        results = jax.device_get(self._functions.finish(self._inputs, self._carry))
+        with self._turn:
+            results = jax.device_get(self._functions.finish(self._inputs, self._carry))
         return [cropped(leaf, _EVERY_AXIS, self._shape) for leaf in results]

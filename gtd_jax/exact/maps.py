@@ -21,6 +21,7 @@ from gtd_jax.running.probing import Findings
 from gtd_jax.tracing.dtypes import is_float
 from gtd_jax.tracing.flags import BRIEF
 from gtd_jax.tracing.jaxprs import depends_on
+from gtd_jax.tracing.programs import jit_recent
 from gtd_jax.tracing.types import Array, Scalar, Tree
 
 Arrays: TypeAlias = tuple[int, ...]  # some of the state's, by their numbers
@@ -139,7 +140,7 @@ def _flat(
     return ravel_pytree(jax.tree.map(lambda own: jnp.asarray(own, float), job.init(hyper, weights)))
 
 
-@functools.partial(jax.jit, static_argnums=0, compiler_options=BRIEF)
+@jit_recent(0, compiler_options=BRIEF)
 def _start(job: Job, hyper: Numeric, weights: Array) -> Array:
     return _flat(job, hyper, weights)[0]
 
@@ -164,7 +165,7 @@ def _one_step(
     return update
 
 
-@functools.partial(jax.jit, static_argnums=0, compiler_options=BRIEF)
+@jit_recent(0, compiler_options=BRIEF)
 def _step(
     job: Job,
     problem: FiniteProblem,
@@ -176,7 +177,7 @@ def _step(
     return jax.vmap(functools.partial(_one_step(job, problem, hyper, scaled), 0.0))(kinds, points)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=BRIEF)
+@jit_recent(0, 1, 2, compiler_options=BRIEF)
 def _maps(
     job: Job,
     places: tuple[int, ...],

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
 import jax
@@ -44,22 +44,15 @@ def evaluate(equation: JaxprEqn, inputs: Sequence[Array]) -> list[Array]:
 Rewrite: TypeAlias = Callable[[JaxprEqn, Sequence[Array]], list[Array] | None]
 
 
-def rewritten(
-    closed: Jaxpr | ClosedJaxpr, rule: Rewrite, *inputs: Array, flat: bool = False
-) -> list[Array]:
-    """Evaluate a jaxpr, loops and branches included, with `rule`'s outputs where it gives any.
-
-    `flat` is for code that will not be differentiated. It opens every call, and computes what is
-    written twice only once.
-    """
-    done: dict[Hashable, tuple[list[Array], list[Array]]] = {}
+def rewritten(closed: Jaxpr | ClosedJaxpr, rule: Rewrite, *inputs: Array) -> list[Array]:
+    """Evaluate a jaxpr, loops and branches included, with `rule`'s outputs where it gives any."""
 
     def inside(value: object) -> object:
         if isinstance(value, tuple) and value and isinstance(value[0], ClosedJaxpr):
             return tuple(map(inside, value))
         if not isinstance(value, ClosedJaxpr):
             return value
-        return jax.make_jaxpr(functools.partial(rewritten, value, rule, flat=flat))(*value.in_avals)
+        return jax.make_jaxpr(functools.partial(rewritten, value, rule))(*value.in_avals)
 
     def apply(equation: JaxprEqn, arguments: list[Array]) -> list[Array]:
         if (outputs := rule(equation, arguments)) is not None:
@@ -78,25 +71,14 @@ def rewritten(
 
         for equation in jaxpr.eqns:
             arguments, inner = read(equation.invars), callee(equation)
-            if inner is not None and (flat or equation.primitive.name == "jit"):
+            if inner is not None and equation.primitive.name == "jit":
                 outputs = follow(inner, arguments)
-            elif flat and not equation.effects:
-                key = equation.primitive, *equation.params.items(), *map(_identity, arguments)
-                if key not in done:  # the arguments are kept, so that no id is used twice
-                    done[key] = apply(equation, arguments), arguments
-                outputs = done[key][0]
             else:
                 outputs = apply(equation, arguments)
             known.update(zip(equation.outvars, outputs, strict=True))
         return read(jaxpr.outvars)
 
     return follow(closed, inputs)
-
-
-def _identity(value: Array) -> Hashable:
-    if isinstance(value, jax.Array) or np.ndim(value):
-        return id(value)
-    return jax.typeof(value), np.asarray(value).tobytes()
 
 
 def call_rewritten(function: Callable[[], T], rule: Rewrite) -> T:
@@ -113,17 +95,6 @@ def equations(jaxpr: Jaxpr, branches: bool = True) -> Iterator[JaxprEqn]:
         if branches or equation.primitive.name != "cond":
             for inner in jaxprs_in_params(equation.params):
                 yield from equations(inner, branches)
-
-
-def inner_constants(jaxpr: Jaxpr) -> Iterator[Array]:
-    """The arrays that are written into a jaxpr, or closed over by the functions that it calls."""
-    for equation in jaxpr.eqns:
-        yield from (var.val for var in equation.invars if isinstance(var, Literal))
-        for value in equation.params.values():
-            for inner in value if isinstance(value, tuple) else [value]:
-                if isinstance(inner, Jaxpr | ClosedJaxpr):
-                    inner, constants = opened(inner)
-                    yield from (*constants, *inner_constants(inner))
 
 
 def depends_on(function: Callable[..., Tree], argument: Tree, *others: Tree) -> bool:

@@ -19,8 +19,9 @@ from gtd_jax.engine.native.kernel import Kernel, aligned_bytes
 from gtd_jax.engine.native.lanes import Lanes
 from gtd_jax.engine.native.reading import type_of
 from gtd_jax.engine.native.storing import Target
-from gtd_jax.engine.native.terms import Address, Buffer, row_major
+from gtd_jax.engine.native.terms import Address, Buffer, Unsupported, row_major
 from gtd_jax.engine.program import Axes, Leaves, Program, Variation, cropped, padded, scalar
+from gtd_jax.engine.xla import first_carries
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.jaxprs import equations, shape_of
 
@@ -72,37 +73,27 @@ class Kernels:
             program.inputs, program.carry, abstract_key, scalar("int32", 3)
         )
         start = jax.make_jaxpr(program.start)(program.inputs, abstract_key)
-        jobs = [
-            (advance, [*inputs, *self.carry, key, progress], [*self.carry, done], free + 2, target),
-            (start, [*inputs, key], self.carry, free, _for_one_call(start, target)),
-            (
-                program.finish,
-                [*inputs, *self.carry],
-                results,
-                free + len(results),
-                _for_one_call(program.finish, target),
-            ),
-        ]
-        self.advance, self.start, self.finish = _side_by_side(jobs)
+        finish, state = program.finish, [*inputs, *self.carry]
+        with ThreadPoolExecutor(2) as pool:  # LLVM releases the GIL, so they overlap
+            submit = functools.partial(pool.submit, _compile, flags.current())
+            steps = submit(advance, [*state, key, progress], [*self.carry, done], free + 2, target)
+            first = submit(start, [*inputs, key], self.carry, free, _once(start, target))
+            last = submit(finish, state, results, free + len(results), _once(finish, target))
+        self.advance, self.finish = steps.result(), last.result()
+        # An initialiser may need more than the steps do, such as a QR factorisation.
+        self.start = None if isinstance(first.exception(), Unsupported) else first.result()
 
 
-def _for_one_call(closed: Any, target: Target) -> Target:
+def _compile(settings: flags.Flags, *arguments: Any) -> Kernel:
+    with flags.applied(settings):
+        return Kernel(*arguments)
+
+
+def _once(closed: Any, target: Target) -> Target:
     entries = sum(
         shape_of(v).size for equation in equations(closed.jaxpr) for v in equation.outvars
     )
     return target._replace(brief=entries < _BRIEF_ENTRIES)
-
-
-def _side_by_side(jobs: Sequence[tuple[Any, ...]]) -> list[Kernel]:
-    """LLVM releases the GIL, so the next kernel is written while it compiles the last."""
-    settings = flags.current()
-
-    def compile_one(job: tuple[Any, ...]) -> Kernel:
-        with flags.applied(settings):
-            return Kernel(*job)
-
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(compile_one, jobs))
 
 
 class NativeRuns:
@@ -129,9 +120,11 @@ class NativeRuns:
         self._inputs = [self._arranged(leaf, axes) for leaf, axes in pairs]
         blocks = self._memory.ctypes.data + kernels.carry_bytes * np.arange(math.prod(self._groups))
         self._table = np.column_stack([blocks, self._addresses(self._inputs)])
-        if carry is None:
+        if carry is None and kernels.start:
             kernels.start(self._table)
             return
+        if carry is None:
+            carry = first_carries(kernels.program, varies, inputs, keys, shape)
         for leaf, buffer in zip(carry, kernels.carry, strict=True):
             whole = np.broadcast_to(leaf, (*shape, *leaf.shape[3:]))
             grouped = self._arranged(whole, _EVERY_AXIS).reshape(

@@ -199,7 +199,7 @@ def _inverse_in_the_tail(root: float) -> float:
 
 def erf_inv(x: Term) -> Term:
     w = neg(log1p(neg(_fma(x, x, 0))))
-    centre = _fitted(w, _inverse_over_x, 0, 5, _by_precision(x, 9, 22))
+    centre = _fitted(w, _inverse_over_x, 0, 5, _by_precision(x, 9, 24))
     end, degree = (4.1, 9) if x.dtype.itemsize == 4 else (6.1, 30)
     tail = _fitted(intrinsic("sqrt", w), _inverse_in_the_tail, math.sqrt(5), end, degree)
     return mul(x, where(eq(absolute(x), 1), like(x, np.inf), where(ge(w, 5), tail, centre)))

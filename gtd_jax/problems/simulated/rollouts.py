@@ -13,6 +13,7 @@ from gtd_jax.numerics.random_bits import noise
 from gtd_jax.problems.acting import ACTION, Position
 from gtd_jax.problems.sampling import draw_from
 from gtd_jax.problems.simulated.simulator import Place, SimulatedProblem
+from gtd_jax.tracing.programs import jit_recent
 from gtd_jax.tracing.types import Array, Words
 
 STREAMS = 100
@@ -36,7 +37,7 @@ def _words(problem: SimulatedProblem, family: int, number: Array, step: Array | 
     return noise(key, step, 1, problem.noise_width)[:, 0]
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@jit_recent(1, 2)
 def held_out(problem: SimulatedProblem, per_stream: int, gap: int) -> Samples:
     """From each of `STREAMS` long runs, one step out of every `gap`, at a varying phase."""
 
@@ -62,7 +63,7 @@ def held_out(problem: SimulatedProblem, per_stream: int, gap: int) -> Samples:
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), samples)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jit_recent(3)
 def returns(
     problem: SimulatedProblem, places: Place, actions: Array, repeats: int, horizon: int
 ) -> tuple[Array, Array]:
@@ -93,7 +94,7 @@ def returns(
     return totals.mean(axis=1), left.mean()
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@jit_recent(1, 2)
 def mean_start_features(problem: SimulatedProblem, starts: int, size: int) -> Array:
     """The target policy's features at an episode's start, averaged over sampled starts."""
 

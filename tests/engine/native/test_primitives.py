@@ -1,6 +1,7 @@
 """JAX's meaning at the edges, and the primitives that random programs leave out."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -82,7 +83,7 @@ FUNCTIONS = {
     lax.sin: (np.sin, -1e9, 1e9),
     lax.cos: (np.cos, -1e9, 1e9),
     lax.erf: (scipy.special.erf, -6, 6),
-    lax.erfc: (scipy.special.erfc, -6, 9),
+    lax.erfc: (np.vectorize(math.erfc), -6, 9),  # SciPy's loses digits in the tail
     lax.erf_inv: (scipy.special.erfinv, -0.97, 0.97),
 }
 

@@ -1,4 +1,4 @@
-"""`gtd.sweep` against plain vmap + scan, timed in turns in one process."""
+"""`gtd.sweep` against plain vmap + scan and against C, timed in turns in one process."""
 
 import os
 import platform
@@ -11,16 +11,23 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 
 import gtd_jax as gtd
+from experiments import ceiling
+from experiments.everyday import SWEEPS, Sweep
 from experiments.plain import plain
 from experiments.report import Report
 from experiments.workloads import COLD, WORKLOADS, Workload, engine
 
 HEADER = ["Workload", "Seeds × steps", "Plain", "Engine", "Ratio"]
-AVX2 = [name for name in COLD[:4] if name in WORKLOADS]
+IN_C = {
+    "Reference: GQ, 63 walks × 45 settings, error": ceiling.reference,
+    "TDC, 1,000 dense features, 16 settings": ceiling.wide,
+    "QRC(λ) on our own CartPole, 32-32 networks": ceiling.network,
+}
 
 
 def median_seconds(functions: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
@@ -41,6 +48,50 @@ def compare(work: Workload, rounds: int = 3) -> list[str]:
     row = [work.name, f"{work.seeds:,} × {work.steps:,}", *rates, f"{slow / fast:.1f}×"]
     print(*row, sep=" | ", flush=True)
     return row
+
+
+def against_c() -> list[list[str]]:
+    rows = []
+    for name, in_c in IN_C.items():
+        work = WORKLOADS[name]()
+        slow, fast, best = seconds = median_seconds([plain(work), engine(work), in_c(work)], 5)
+        rates = [f"{work.updates / own / 1e6:,.3g}" for own in seconds]
+        rows.append([name, *rates, f"{slow / fast:.1f}×", f"{best / fast:.0%}"])
+        print(*rows[-1], sep=" | ", flush=True)
+    return rows
+
+
+def on_both_back_ends(name: str, sweep: Sweep, rounds: int = 2) -> list[str]:
+    def on_xla() -> None:
+        with mock.patch.dict(os.environ, GTD_JAX_CPU_TRICKS="0"):
+            sweep()
+
+    slow, fast = median_seconds([on_xla, sweep], rounds)
+    row = [name, f"{slow:.2f} s", f"{fast:.2f} s", f"{slow / fast:.1f}×"]
+    print(*row, sep=" | ", flush=True)
+    return row
+
+
+def comparisons(report: Report) -> None:
+    header = ["Workload", "Plain", "Engine", "C", "Ratio to plain", "Share of C's speed"]
+    report.heading("Against C")
+    report.text(
+        """Medians of five. The C is written by hand for one workload each, and compiled by GCC for
+        this CPU. It does only the arithmetic of learning, on data that was drawn ahead."""
+    )
+    report.table(header, against_c())
+    if "with AVX-512" in hardware():
+        code = "from experiments.benchmark import *; against_c()"
+        output, _ = in_fresh_process(code, XLA_FLAGS="--xla_cpu_max_isa=AVX2")
+        report.text("With AVX-512 off:")
+        report.table(header, [line.split(" | ") for line in output.splitlines()])
+    report.heading("Everyday sweeps on both back ends")
+    report.text(
+        """Whole `gtd.sweep` calls with their default metrics and curves, as the mean of two warm
+        runs. `GTD_JAX_CPU_TRICKS=0` selects XLA."""
+    )
+    rows = [on_both_back_ends(name, make()) for name, make in SWEEPS.items()]
+    report.table(["Sweep", "XLA", "Native", "Ratio"], rows)
 
 
 def first_call(name: str) -> None:
@@ -121,11 +172,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         rows = [compare(make()) for make in WORKLOADS.values()]
     report.heading("Warm")
     report.table(HEADER, rows)
-    if not report.quick and "with AVX-512" in hardware():
-        code = f"from experiments.benchmark import *\nfor k in {AVX2}: compare(WORKLOADS[k]())"
-        output, _ = in_fresh_process(code, XLA_FLAGS="--xla_cpu_max_isa=AVX2")
-        report.heading("With AVX-512 off")
-        report.table(HEADER, [line.split(" | ") for line in output.splitlines()])
+    if not report.quick:
+        comparisons(report)
     report.write()
 
 

@@ -18,7 +18,7 @@ from gtd_jax.engine.program import Program, Variation
 from gtd_jax.tracing.dtypes import bytes_of
 from gtd_jax.tracing.jaxprs import equations, working_bytes
 
-_CPU_BYTES = 2**24  # for the carries and the working memory of a tile's runs
+_CPU_BYTES = 2**26  # for the carries and the working memory of a tile's runs
 _ACCELERATOR_BYTES = 2**29
 _INPUT_BYTES = 2**23  # of the inputs that vary along one axis of a tile
 _FIRST_INSTRUCTIONS = 10**9  # in a call whose speed is not yet known

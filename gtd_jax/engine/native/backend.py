@@ -16,9 +16,9 @@ import numpy as np
 from gtd_jax.engine.native import machine
 from gtd_jax.engine.native.instructions import spaced
 from gtd_jax.engine.native.kernel import Kernel, aligned_bytes
-from gtd_jax.engine.native.lanes import Lanes
+from gtd_jax.engine.native.lanes import Lanes, tables
 from gtd_jax.engine.native.reading import type_of
-from gtd_jax.engine.native.storing import Target
+from gtd_jax.engine.native.storing import Target, strides_with_last
 from gtd_jax.engine.native.terms import Address, Buffer, Unsupported, row_major
 from gtd_jax.engine.program import Axes, Leaves, Program, Variation, cropped, padded, scalar
 from gtd_jax.engine.xla import first_carries
@@ -45,30 +45,33 @@ class Kernels:
         def by_lane(axes: Axes) -> bool:
             return lanes.size > 1 and bool(axes >> lanes.axis & 1)
 
-        def given(leaf: Any, axes: Axes, pointer: int) -> Buffer:
+        def given(leaf: Any, axes: Axes, pointer: int, last: int = -1) -> Buffer:
             shape, dtype = type_of(leaf)
             shape = (lanes.size if by_lane(axes) else 1, *shape)
-            return Buffer(shape, dtype, row_major(shape), Address(pointer))
+            return Buffer(shape, dtype, strides_with_last(shape, last), Address(pointer))
 
+        # A table keeps its rows whole. Any other input lies as the arrays that it meets do.
+        self.last_axes = [
+            target.last_axis(leaf.shape) - leaf.ndim if leaf.ndim and not table else -1
+            for leaf, table in zip(program.inputs, tables(program), strict=True)
+        ] + [-1]
         self.carry, self.carry_bytes = [], 0
         for leaf, axes in zip(program.carry, varies.carry, strict=True):
             self.carry.append(buffer := target.buffer(*type_of(leaf), by_lane(axes)))
             buffer.address = Address(0, self.carry_bytes)
             self.carry_bytes += spaced(buffer.bytes)
-        pairs = zip(
-            [*program.inputs, scalar("uint32", 2)], [*varies.inputs, varies.key], strict=True
-        )
-        *inputs, key = (given(*pair, pointer) for pointer, pair in enumerate(pairs, 1))
-        free = len(inputs) + 2
-        progress, done = (
-            given(scalar("int32", 3), 0, free),
-            given(scalar("int32"), _EVERY_AXIS, free + 1),
-        )
+        abstract_key, free = scalar("uint32", 2), len(program.inputs) + 2
+        leaves, marks = [*program.inputs, abstract_key], [*varies.inputs, varies.key]
+        *inputs, key = map(given, leaves, marks, range(1, free), self.last_axes)
+        progress = given(scalar("int32", 3), 0, free)
+        done = given(scalar("int32"), _EVERY_AXIS, free + 1)
         results = [
             given(leaf, _EVERY_AXIS, n) for n, leaf in enumerate(program.finish.out_avals, free)
         ]
 
-        block, abstract_key = 8 if by_lane(varies.key) else 32, scalar("uint32", 2)
+        block = (
+            8 if by_lane(varies.key) and lanes.last else 32
+        )  # steps whose bits are drawn at once
         advance = jax.make_jaxpr(functools.partial(program.advance, block, by_lane(varies.done)))(
             program.inputs, program.carry, abstract_key, scalar("int32", 3)
         )
@@ -82,6 +85,10 @@ class Kernels:
         self.advance, self.finish = steps.result(), last.result()
         # An initialiser may need more than the steps do, such as a QR factorisation.
         self.start = None if isinstance(first.exception(), Unsupported) else first.result()
+
+
+def _with_last(leaf: np.ndarray, axis: int) -> np.ndarray:
+    return leaf if axis == -1 else np.moveaxis(leaf, axis, -1)
 
 
 def _compile(settings: flags.Flags, *arguments: Any) -> Kernel:
@@ -116,8 +123,8 @@ class NativeRuns:
         *outer, runs = self._arranged_shape = [*np.delete(self._padded, axis), self._padded[axis]]
         self._groups = (*outer, runs // count)
         self._memory = aligned_bytes(math.prod(self._groups) * kernels.carry_bytes)
-        pairs = zip([*inputs, keys], [*varies.inputs, varies.key], strict=True)
-        self._inputs = [self._arranged(leaf, axes) for leaf, axes in pairs]
+        turned = map(_with_last, [*inputs, keys], kernels.last_axes)
+        self._inputs = list(map(self._arranged, turned, [*varies.inputs, varies.key]))
         blocks = self._memory.ctypes.data + kernels.carry_bytes * np.arange(math.prod(self._groups))
         self._table = np.column_stack([blocks, self._addresses(self._inputs)])
         if carry is None and kernels.start:

@@ -120,8 +120,11 @@ def _nest(out: Writer, nest: Nest, target: Target) -> None:
                 for store, x in zip(nest.stores, values, strict=True):
                     if store.fold:
                         totals[store][number].add(terms.widened(x, point.width))
-                    else:
-                        terms.store(store.buffer, store.offset, x, point)
+                        continue
+                    if store.value.op == "select" and x.dtype.kind == "f" and x.width > 1:
+                        # LLVM would make a masked store of it, which AMD's CPUs take long over.
+                        x = out.intrinsic("arithmetic.fence", [x])
+                    terms.store(store.buffer, store.offset, x, point)
         for store, fold in folds.items():
             results = [total.result() for total in totals[store]]
             if across:

@@ -17,6 +17,7 @@ _CACHES = 2**15, 2**19, 2**23  # bytes. Each that is overflowed makes a pass dea
 _FREE = {"broadcast_in_dim", "reshape", "squeeze", "slice", "transpose", "stop_gradient", "copy"}
 _LOOKUPS = {"dynamic_slice", "gather"}
 _LIVE: Axes = 1 << 3  # marks what depends on whether the run is over
+_WITHOUT_SHUFFLES = 0.85  # what an instruction costs where no number ever changes its lane
 _LATENCY = 8  # instructions that could have run while a lone sum was waited for
 
 
@@ -70,6 +71,19 @@ def operations(program: Program, varies: Variation) -> list[Operation]:
     return found
 
 
+def tables(program: Program) -> list[bool]:
+    """For each input, whether a step looks something up in it, or in what is made from it."""
+    found: list[int] = []
+
+    def visit(equation: JaxprEqn, marks: list[int]) -> None:
+        if equation.primitive.name in _LOOKUPS or any(jaxprs_in_params(equation.params)):
+            found.extend(marks[:1] if equation.primitive.name in _LOOKUPS else marks)
+
+    bits = [1 << number for number in range(len(program.inputs))]
+    dependence.of_outputs(program.step, [*bits, *[0] * (len(program.carry) + 2)], visit)
+    return [bool(dependence.union(found) & bit) for bit in bits]
+
+
 def _operation(equation: JaxprEqn, marks: list[Axes]) -> Operation:
     name = equation.primitive.name
     shapes: list[tuple[int, ...]] = [getattr(var.aval, "shape", ()) for var in equation.invars]
@@ -106,7 +120,7 @@ def _instructions(operation: Operation, lanes: Lanes, width: int) -> float:
     if (operation.place_axes or 0) >> lanes.axis & 1 and (lanes.last or entries < width):
         return (operation.each + 1) * entries * lanes.size
     if lanes.last:
-        return operation.each * entries * lanes.size / width
+        return _WITHOUT_SHUFFLES * operation.each * entries * lanes.size / width
     return alone * (0.75 * lanes.size if entries > 1 else 1)
 
 
@@ -143,7 +157,7 @@ def _candidates(shape: tuple[int, ...], width: int) -> Iterator[Lanes]:
     yield Lanes()
     for axis in 2, 1, 0:
         if (runs := shape[axis]) > 1:
-            yield from (Lanes(axis, count) for count in (2, 4) if count <= runs)
+            yield from (Lanes(axis, count) for count in (2, 3, 4) if count <= runs)
             registers = math.ceil(runs / width)
             parts = {math.ceil(registers / math.ceil(registers / most)) for most in (1, 2, 4, 6)}
             yield from (Lanes(axis, width * part, True) for part in sorted(parts))

@@ -36,14 +36,24 @@ class Target(NamedTuple):
             return Buffer((lanes, *shape), dtype, (1, *row_major((*shape, lanes))[:-1]))
         if dense or not shape:
             return Buffer((lanes, *shape), dtype, row_major((lanes, *shape)))
-        # The axis that fills a register best goes last, and its rows start on whole registers.
-        last = max(range(len(shape)), key=lambda axis: (min(shape[axis], self.width), axis))
+        last = self.last_axis(shape)  # its rows start on whole registers
         row = shape[last] + (-shape[last] % self.width if shape[last] > self.width else 0)
-        *outer, _ = row_major((lanes, *shape[:last], *shape[last + 1 :], row))
-        return Buffer((lanes, *shape), dtype, (*outer[: last + 1], 1, *outer[last + 1 :]))
+        roomy = (lanes, *shape[:last], row, *shape[last + 1 :])
+        return Buffer((lanes, *shape), dtype, strides_with_last(roomy, last + 1))
+
+    def last_axis(self, shape: Shape) -> int:
+        """The one that fills a register best."""
+        return max(range(len(shape)), key=lambda axis: (min(shape[axis], self.width), axis))
 
     def entries(self, array: Array) -> int:
         return array.size * (self.lanes if array.batched else 1)
+
+
+def strides_with_last(shape: Shape, axis: int) -> Shape:
+    """Row-major, but for one axis along which entries are neighbours."""
+    axis %= len(shape)
+    *outer, _ = row_major((*shape[:axis], *shape[axis + 1 :], shape[axis]))
+    return (*outer[:axis], 1, *outer[axis:])
 
 
 def _live(outputs: Sequence[Array]) -> list[Array]:

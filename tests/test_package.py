@@ -38,7 +38,7 @@ def test_imports_point_down_the_layers():
         own = path.relative_to(ROOT).parts[1].removesuffix(".py")
         used = {name.split(".")[1] for name in imports(path) if name.startswith("gtd_jax.")}
         assert all(height[name] <= height[own] for name in used), path
-        assert own not in LAYERS[4] or "algorithms" not in used, path
+        assert own not in LAYERS[5] or "algorithms" not in used, path
         assert own not in ON_RESULTS or "jax" not in {n.split(".")[0] for n in imports(path)}, path
 
 

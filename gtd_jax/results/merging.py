@@ -68,12 +68,19 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
                 "versions or integer hyper-parameters differ. Sweep one setting and seed of the "
                 "first again with the second, so that the numbers can show it"
             )
+        diverged = part.get("diverged", xr.DataArray(False))
+        # Divergence magnifies rounding. Such runs count only if nothing else shows the algorithm.
+        overlap = xr.DataArray(filled[cells], dims=axes)
+        excused = diverged & (proven or bool((overlap & ~diverged).any()))
         for name, variable in merged.data_vars.items():
             whole = variable.transpose(*axes, ...)
-            new, seen = part[name].transpose(*whole.dims).values, filled[cells]
-            if not agree(whole.values[cells][seen], new[seen]):
+            new = part[name].transpose(*whole.dims)
+            seen = np.broadcast_to(filled[cells].T, new.shape[::-1]).T
+            if name != "diverged" and set(excused.dims) <= set(new.dims):
+                seen = seen & ~excused.broadcast_like(new).transpose(*new.dims).values
+            if not agree(whole.values[cells][seen], new.values[seen]):
                 raise ValueError(f"cannot merge results that overlap but disagree on {name}")
-            whole.values[cells] = new
+            whole.values[cells] = new.values
         filled[cells] = True
     if not filled.all():
         hole = ", ".join(

@@ -89,7 +89,7 @@ CHANGES_SHAPE = dataclasses.replace(
     ],
 )
 def test_sweep_refuses_before_any_work(changes, message, monkeypatch):
-    monkeypatch.setattr(sweeping, "drive", None)
+    monkeypatch.setattr(sweeping, "execute", None)
     good = {
         "algorithm": gtd.gq,
         "problem_or_grid": walk(),

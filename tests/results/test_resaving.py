@@ -48,8 +48,8 @@ def test_every_dtype_and_name_comes_back_however_the_file_was_opened(reopen, tmp
 
 
 def test_every_dtype_merges():
-    merged = gtd.merge(with_every_dtype(td([0, 1])), with_every_dtype(td([1, 2])))
-    assert_same(merged, with_every_dtype(td(3)))
+    whole = with_every_dtype(td(3))
+    assert_same(gtd.merge(whole.sel(seed=[0, 1]), whole.sel(seed=[1, 2])), whole)
 
 
 def test_a_part_of_what_xarray_opened_can_be_saved(tmp_path):

@@ -114,9 +114,21 @@ def test_further_seeds_and_step_sizes_merge(tmp_path):
     gtd.save(run(), tmp_path / "first.nc")
     parts = [gtd.load(tmp_path / "first.nc"), run(seeds=[0, 3]), run([0.05, 0.2], [3, 1, 0])]
     merged, whole = gtd.merge(*parts), run([0.1, 9.0, 0.05, 0.2], [3, 1, 0])
-    xr.testing.assert_allclose(merged, whole)
+    xr.testing.assert_equal(merged.diverged, whole.diverged)
+    xr.testing.assert_allclose(merged.drop_sel(alpha=9.0), whole.drop_sel(alpha=9.0))
+    xr.testing.assert_equal(merged.sel(alpha=[9.0], seed=[1]), parts[0].sel(alpha=[9.0], seed=[1]))
     assert merged.attrs == whole.attrs
     assert (merged.diverged.dtype, merged.rmspbe.dtype) == (bool, np.float32)
+
+
+def test_runs_that_diverged_need_not_repeat_their_numbers_in_an_overlap():
+    small, large = run(), run([0.1, 9.0, 0.05, 0.2], [3, 1, 0])
+    small["theta"] = small.theta.where(~small.diverged, 2 * small.theta)
+    xr.testing.assert_equal(gtd.merge(small, large), large)
+    with pytest.raises(ValueError, match="disagree on theta"):
+        gtd.merge(small.assign(theta=2 * small.theta), large)
+    with pytest.raises(ValueError, match="disagree on diverged"):
+        gtd.merge(small.assign(diverged=small.diverged & False), large)
 
 
 @pytest.mark.parametrize(

@@ -119,14 +119,14 @@ def test_only_missing_and_damaged_pieces_are_computed_again(tmp_path, started):
 
 
 def test_a_full_disk_is_an_error_that_loses_nothing(tmp_path, started, monkeypatch):
-    limits, place = resource.getrlimit(resource.RLIMIT_FSIZE), driver._place
+    limits, finished = resource.getrlimit(resource.RLIMIT_FSIZE), driver.Finished
 
     def fill_the_disk(*arguments):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
-        place(*arguments)
+        return finished(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(driver, "_place", fill_the_disk)
+        patch.setattr(driver, "Finished", fill_the_disk)
         try:
             with pytest.raises(OSError, match="too large"):
                 small(tmp_path)

@@ -1,6 +1,5 @@
 from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 
 import gtd_jax as gtd
 from gtd_jax import problems
-from gtd_jax.running import loop
+from gtd_jax.engine.native import machine
 from tests.helpers import (
     UserState,
     near,
@@ -46,11 +45,10 @@ def test_new_values_do_not_recompile(monkeypatch):
         sweep(gtd.recompute_td_error(gtd.gq2), grid, {"alpha": alphas}, seeds=seeds, steps=33)
 
     run([0.1, 0.2], [0.1, 0.2], [0, 1])
-    for name in ("begin", "advance", "finish"):
-        monkeypatch.setattr(loop, name, chex.assert_max_traces(getattr(loop, name), n=0))
+    monkeypatch.setattr(machine, "compiled", lambda *_: pytest.fail("it compiled"))
     run([1, 2], [0.5, 1.0], [7, 3])
-    with pytest.raises(AssertionError, match="traced > 0"):
-        run([1, 2, 3], [0.5, 1.0], [7, 3])
+    with pytest.raises(pytest.fail.Exception, match="it compiled"):
+        run(np.linspace(0.1, 1, 40), [0.5, 1.0], [7, 3])
 
 
 @pytest.mark.parametrize(

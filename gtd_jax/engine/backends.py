@@ -61,7 +61,7 @@ def _compiled(
         kernels = Kernels(program, varies, lanes)
     except Unsupported as error:
         return f"XLA, because the native back end does not know {error}"
-    except (AssertionError, RuntimeError) as error:
+    except Exception as error:  # the user's code was traced before, so this is not theirs
         return f"{DISTRUSTED} to compile: {error!r}"
     finally:
         helper.shutdown(wait=False)

@@ -8,7 +8,7 @@ import xarray as xr
 
 import gtd_jax as gtd
 from gtd_jax import problems
-from gtd_jax.sweeping import grid_sweep as sweeping
+from gtd_jax.engine import driver
 from tests.helpers import UserState, mdp_arrays, sweep, user_algorithm, walk
 
 NAN = float("nan")
@@ -89,7 +89,7 @@ CHANGES_SHAPE = dataclasses.replace(
     ],
 )
 def test_sweep_refuses_before_any_work(changes, message, monkeypatch):
-    monkeypatch.setattr(sweeping, "execute", None)
+    monkeypatch.setattr(driver, "_prepared", None)
     good = {
         "algorithm": gtd.gq,
         "problem_or_grid": walk(),

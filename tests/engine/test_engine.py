@@ -112,7 +112,7 @@ def test_code_that_disagrees_with_jax_is_not_used(monkeypatch):
 
 def test_a_tile_is_sized_by_its_working_memory(plans):
     def hungry(total):
-        return (total + jnp.zeros(10**6)).max()
+        return (total + jnp.zeros(tiling._CPU_BYTES // 16)).max()
 
     batch = counting(hungry)._replace(length=1)
     assert np.isfinite(totals(batch)[0]).all()

@@ -128,7 +128,15 @@ def _compare(compare: Callable[..., Array], a: Array, b: Array) -> Array:
 
 
 _RUNNING = {"sum": lax.add, "prod": lax.mul, "max": lax.max, "min": lax.min}
+
+
+def _expanded(*args: Array, _prim: Any) -> list[Array]:
+    """From jax 0.12, a function such as `searchsorted` is one primitive that holds its own code."""
+    return jax.tree.leaves(_prim.expand(*jax.tree.unflatten(_prim.in_tree, args)))
+
+
 COMPOSITES: dict[str, Callable[..., Any]] = {
+    "call_hi_primitive": _expanded,
     **{f"cum{name}": functools.partial(_cumulative, step) for name, step in _RUNNING.items()},
     "cumlogsumexp": functools.partial(_cumulative, jax.numpy.logaddexp),
     **{

@@ -1,7 +1,9 @@
 """JAX's meaning at the edges, and the primitives that random programs leave out."""
 
 import functools
+import gc
 import math
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +12,9 @@ import pytest
 import scipy.special
 from jax import lax
 
-from gtd_jax.engine.native.terms import Unsupported
-from tests.engine.native.running import ALONE, IN_REGISTERS, check, natively
+from gtd_jax.engine.native.kernel import Kernel
+from gtd_jax.engine.native.terms import Address, Buffer, Unsupported
+from tests.engine.native.running import ALONE, IN_REGISTERS, TARGETS, check, natively
 
 RANDOM = np.random.RandomState(0)
 EDGES = [0.0, -0.0, 0.5, 1, -1, 1.5, 2.5, -2.5, 300, -300, 3e9, -3e9, 1e30, np.inf, -np.inf, np.nan]
@@ -172,3 +175,12 @@ def test_denormals_are_flushed_only_while_a_kernel_runs():
 def test_what_is_not_known_is_never_guessed(function, cause):
     with pytest.raises(Unsupported, match=cause):
         natively(function, [np.ones((1, 3), "float32")])
+
+
+def test_code_is_freed_safely_when_only_a_cycle_holds_it():
+    given, result = (Buffer((1,), np.dtype("float32"), (1,), Address(n)) for n in range(2))
+    kernel = Kernel(jax.make_jaxpr(jnp.sin)(np.float32(0)), [given], [result], 2, TARGETS[0])
+    kernel.itself, alive = kernel, weakref.ref(kernel)
+    del kernel
+    gc.collect()
+    assert alive() is None

@@ -53,7 +53,8 @@ def _compiled(
 
     def reference() -> jax.stages.Compiled:
         with flags.applied(settings), jax.default_device(jax.devices("cpu")[0]):
-            return program.loop.step.lower(*program.step_arguments).compile(flags.BRIEF)  # type: ignore
+            step = jax.jit(program.loop.step, compiler_options=flags.BRIEF)
+            return step.lower(*program.step.in_avals).compile()
 
     helper = ThreadPoolExecutor(1)
     try:

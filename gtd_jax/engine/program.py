@@ -1,12 +1,13 @@
 """A loop, traced once for the shapes of its inputs, with all of its pytrees flattened."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from gtd_jax.engine.loop import Loop, first_carry, take_steps
 from gtd_jax.numerics.random_bits import noise
@@ -36,6 +37,11 @@ class Variation(NamedTuple):
     done: Axes
 
 
+def _replayed(closed: ClosedJaxpr) -> Callable[..., Any]:
+    """`jit` alone would trace a function again in a thread with another default device."""
+    return lambda *arguments: jaxpr_as_fun(closed)(*jax.tree.leaves(arguments))
+
+
 class Program:
     """`loop` takes and gives lists of arrays, and each of its functions is traced only once."""
 
@@ -60,17 +66,16 @@ class Program:
             leaves, trees["results"] = jax.tree.flatten(results)
             return leaves
 
-        self.loop, bits = (
-            Loop(jax.jit(init), jax.jit(step), done, jax.jit(finish)),
-            scalar("uint32", width),
-        )
+        bits = scalar("uint32", width)
         with jax.disable_jit(False):
-            self.init = jax.make_jaxpr(self.loop.init)(self.inputs, bits)
+            self.init = jax.make_jaxpr(jax.jit(init))(self.inputs, bits)
             self.carry = [scalar(aval.dtype, *aval.shape) for aval in self.init.out_avals]
-            self.step_arguments = self.inputs, self.carry, bits, scalar(bool)
-            self.step = jax.make_jaxpr(self.loop.step)(*self.step_arguments)
+            self.step = jax.make_jaxpr(jax.jit(step))(self.inputs, self.carry, bits, scalar(bool))
             self.done = jax.make_jaxpr(done)(self.carry)
-            self.finish = jax.make_jaxpr(self.loop.finish)(self.inputs, self.carry)
+            self.finish = jax.make_jaxpr(jax.jit(finish))(self.inputs, self.carry)
+        self.loop = Loop(_replayed(self.init), _replayed(self.step), done, _replayed(self.finish))
+        if flags.eager():  # the caller wants to see values
+            self.loop = Loop(init, step, done, finish)
         self.results_structure = trees["results"]
         self.compiled: dict[Hashable, Any] = {}  # by the back ends, so that it goes when this does
 

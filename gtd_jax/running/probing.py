@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,10 @@ from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.problems.acting import Interactive
 from gtd_jax.problems.problem import Problem
 from gtd_jax.running.job import Job, Numeric
-from gtd_jax.tracing import flags
+from gtd_jax.tracing import dependence, flags
 from gtd_jax.tracing.dtypes import abstract, bytes_of, dtypes_of, settled, signature
 from gtd_jax.tracing.fingerprints import fingerprint
-from gtd_jax.tracing.jaxprs import depends_on, working_bytes
+from gtd_jax.tracing.jaxprs import working_bytes
 from gtd_jax.tracing.types import Array, Tree, Weights, Words
 
 _POLICY_FIELDS = ("rho", "target_prob", "behaviour_prob")
@@ -32,12 +32,13 @@ class Findings:
     hyper: Numeric
     state: LearnerState
     transition: Transition
+    fields_read: frozenset[str]
     reads_policy: bool = True
     reads_interest: bool = False
 
     def reads(self, *fields: str) -> bool:
         """Whether the update uses any of these fields of the transition."""
-        return _reads(self.job, self.hyper, self.state, self.transition, fields)
+        return not self.fields_read.isdisjoint(fields)
 
     def code(self, init: str) -> tuple[tuple[str, str], ...]:
         """The fingerprints of the algorithm's functions, as they compute now. `init` is known."""
@@ -69,7 +70,8 @@ def probe(job: Job, problem: Problem, hyper: Numeric) -> Findings:
         init = _init_code(job, problem, hyper)
         key = signature((problem, hyper)), flags.current()
         known = _probe(job, _Shapes(key, init, problem, hyper))
-        if (code := known.code(init)) == known.job.code:
+        just_made = known.problem is problem
+        if just_made or (code := known.code(init)) == known.job.code:
             return known
         return _probe(job, _Shapes((key, code), init, problem, hyper))
     except (TypeError, IndexError) as error:
@@ -99,7 +101,7 @@ def _probe(job: Job, shapes: _Shapes) -> Findings:
                 _blame_absent_fields(attempt, hyper, start, t, error)
                 raise
 
-    found = Findings(attempt, problem, hyper, state, t)
+    found = Findings(attempt, problem, hyper, state, t, _fields_read(attempt, hyper, state, t))
     commit = job.closed_loop and found.reads("next_phi_sampled", "next_action")
     return dataclasses.replace(
         found,
@@ -154,15 +156,19 @@ def _next_state(job: Job, hyper: Numeric, t: Transition, state: LearnerState) ->
     return new
 
 
-def _reads(
-    job: Job, hyper: Numeric, state: LearnerState, t: Transition, fields: Iterable[str]
-) -> bool:
-    def update(
-        chosen: dict[str, Array], hyper: Numeric, state: LearnerState, t: Transition
-    ) -> Tree:
-        return without_rows(job.update(hyper, state, Transition(**(t.given | chosen))))
+def _fields_read(job: Job, hyper: Numeric, state: LearnerState, t: Transition) -> frozenset[str]:
+    """Those of the transition that the new state is computed from, but for a replay buffer."""
+    names = sorted(t.given)
 
-    return depends_on(update, {k: t.given[k] for k in fields if k in t.given}, hyper, state, t)
+    def update(fields: list[Tree], hyper: Numeric, state: LearnerState) -> Tree:
+        given = dict(zip(names, fields, strict=True))
+        return without_rows(job.update(hyper, state, Transition(**given)))
+
+    traced = jax.make_jaxpr(update)(fields := [t.given[name] for name in names], hyper, state)
+    marks = [1 << n for n, field in enumerate(fields) for _ in jax.tree.leaves(field)]
+    marks += [0] * (len(traced.in_avals) - len(marks))
+    reached = dependence.union(dependence.of_outputs(traced, marks))
+    return frozenset(name for n, name in enumerate(names) if reached >> n & 1)
 
 
 def _blame_absent_fields(
@@ -175,7 +181,8 @@ def _blame_absent_fields(
         _next_state(job, hyper, t.replace(**absent), state)
     except Exception:
         return
-    needed = [name for name in absent if _reads(job, hyper, state, t.replace(**absent), [name])]
+    read = _fields_read(job, hyper, state, t.replace(**absent))
+    needed = [name for name in absent if name in read]
     raise DoesNotApply(
         f"{job.algorithm.name} does not apply to this problem: it needs "
         f"Transition.{' and '.join(needed)}, which the problem does not provide"

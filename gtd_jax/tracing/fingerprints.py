@@ -34,6 +34,11 @@ def fingerprint(function: Callable[..., Tree], *args: Tree) -> str:
     return hashlib.sha256("\n".join(_describe(closed)).encode()).hexdigest()[:16]
 
 
+@functools.lru_cache(maxsize=1024)
+def _type_name(aval: jax.core.AbstractValue) -> str:
+    return aval.str_short()
+
+
 def _describe(closed: Jaxpr | ClosedJaxpr, with_rules: bool = True) -> Iterator[str]:
     jaxpr, constants = opened(closed)
     numbers: dict[Var, int] = {}
@@ -41,7 +46,7 @@ def _describe(closed: Jaxpr | ClosedJaxpr, with_rules: bool = True) -> Iterator[
     def name(var: Var | Literal) -> str:
         if isinstance(var, Literal):
             return digest(np.asarray(var.val))
-        return f"{numbers.setdefault(var, len(numbers))}:{var.aval.str_short()}"
+        return f"{numbers.setdefault(var, len(numbers))}:{_type_name(var.aval)}"
 
     yield " ".join(map(name, [*jaxpr.constvars, *jaxpr.invars]))
     for constant in constants:

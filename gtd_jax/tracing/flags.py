@@ -13,6 +13,8 @@ Result = TypeVar("Result")
 Flags = tuple[tuple[str, object], ...]
 # Compiler options for a program that would take longer to optimise than to run.
 BRIEF: dict[str, int | str] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):  # the older emitters take a third of the time
+    BRIEF["xla_cpu_use_fusion_emitters"] = False
 
 
 def x64() -> bool:

@@ -41,20 +41,19 @@ def disagreement(
             break
         group.advance(step - 1, 1, length)
         bits = noise_on_the_host(keys[-1, -1, -1], step, kernels.program.width)
-        if wrong := _wrong_leaves(reference, (last(inputs), before, bits), last(group.carry())):
+        arguments = [*last(inputs), *before, bits, np.True_]
+        if wrong := _wrong_leaves(reference, arguments, last(group.carry())):
             return f"array {wrong[0]} of the carry differed at step {step}"
     return ""
 
 
-def _wrong_leaves(
-    reference: Callable[..., Any], arguments: tuple[Any, ...], found: Leaves
-) -> list[int]:
+def _wrong_leaves(reference: Callable[..., Any], arguments: Leaves, found: Leaves) -> list[int]:
     """Those that are further off than rounding explains.
 
     Some arrays hold nothing but rounding, as the rest of a compensated sum does. They show
     themselves by moving as much when the step's arguments change in their last digits.
     """
-    expected = list(map(np.asarray, reference(*arguments, np.True_)))
+    expected = list(map(np.asarray, reference(*arguments)))
     excess = {
         n: _gap(x, y) - _tolerance(y) for n, (x, y) in enumerate(zip(found, expected, strict=True))
     }
@@ -69,8 +68,7 @@ def _wrong_leaves(
 
     for _ in range(_TRIALS):
         if wrong:
-            inputs, carry = ([shaken(leaf) for leaf in leaves] for leaves in arguments[:2])
-            other = reference(inputs, carry, arguments[2], np.True_)
+            other = reference(*map(shaken, arguments))
             wrong = [n for n in wrong if 16 * _gap(np.asarray(other[n]), expected[n]) < excess[n]]
     return wrong
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -85,7 +85,7 @@ class Update:
         """Where those lie in z."""
         return np.flatnonzero(np.isin(self.blocks, arrays))
 
-    def _arguments(self, kinds: np.ndarray, points: np.ndarray) -> tuple[Tree, ...]:
+    def _arguments(self, kinds: np.ndarray, points: np.ndarray) -> tuple[Any, ...]:
         padded = np.arange(1 << (len(kinds) - 1).bit_length()) % len(kinds)  # few shapes to compile
         chosen = jax.tree.map(lambda column: column[kinds[padded]], self.kinds)
         scaled = {name: name in self.step_sizes for name in self.hyper}

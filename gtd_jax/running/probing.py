@@ -161,7 +161,7 @@ def _fields_read(job: Job, hyper: Numeric, state: LearnerState, t: Transition) -
     names = sorted(t.given)
 
     def update(fields: list[Tree], hyper: Numeric, state: LearnerState) -> Tree:
-        given = dict(zip(names, fields, strict=True))
+        given: dict[str, Any] = dict(zip(names, fields, strict=True))
         return without_rows(job.update(hyper, state, Transition(**given)))
 
     traced = jax.make_jaxpr(update)(fields := [t.given[name] for name in names], hyper, state)

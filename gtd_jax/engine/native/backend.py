@@ -7,7 +7,7 @@ the compiler's layout, and a kernel is called with each group's addresses in tur
 import functools
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -78,7 +78,7 @@ class Kernels:
         start = jax.make_jaxpr(program.start)(program.inputs, abstract_key)
         finish, state = program.finish, [*inputs, *self.carry]
         with ThreadPoolExecutor(2) as pool:  # LLVM releases the GIL, so they overlap
-            submit = functools.partial(pool.submit, _compile, flags.current())
+            submit = functools.partial(_compile_on, pool)
             steps = submit(advance, [*state, key, progress], [*self.carry, done], free + 2, target)
             first = submit(start, [*inputs, key], self.carry, free, _once(start, target))
             last = submit(finish, state, results, free + len(results), _once(finish, target))
@@ -91,9 +91,12 @@ def _with_last(leaf: np.ndarray, axis: int) -> np.ndarray:
     return leaf if axis == -1 else np.moveaxis(leaf, axis, -1)
 
 
-def _compile(settings: flags.Flags, *arguments: Any) -> Kernel:
-    with flags.applied(settings):
-        return Kernel(*arguments)
+def _compile_on(pool: ThreadPoolExecutor, *arguments: Any) -> Future[Kernel]:
+    def compile_one(settings: flags.Flags) -> Kernel:
+        with flags.applied(settings):
+            return Kernel(*arguments)
+
+    return pool.submit(compile_one, flags.current())
 
 
 def _once(closed: Any, target: Target) -> Target:

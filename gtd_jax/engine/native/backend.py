@@ -69,9 +69,7 @@ class Kernels:
             given(leaf, _EVERY_AXIS, n) for n, leaf in enumerate(program.finish.out_avals, free)
         ]
 
-        block = (
-            8 if by_lane(varies.key) and lanes.last else 32
-        )  # steps whose bits are drawn at once
+        block = 8 if by_lane(varies.key) and lanes.last else 32  # steps with one draw of bits
         advance = jax.make_jaxpr(functools.partial(program.advance, block, by_lane(varies.done)))(
             program.inputs, program.carry, abstract_key, scalar("int32", 3)
         )

@@ -56,11 +56,12 @@ class Checkpoint:
 
     def save(self, tile: int, progress: Progress) -> None:
         """Of a progress that is `portable`."""
-        leaves: Any = progress.results or progress.carry
-        facts = [*progress[:3], bool(progress.results), [leaf.dtype.name for leaf in leaves]]
-        archive = io.BytesIO()
+        kind = "carry" if progress.results is None else "results"
+        leaves, archive = getattr(progress, kind), io.BytesIO()
+        facts = [*progress[:3], kind, [leaf.dtype.name for leaf in leaves]]
         # As plain bytes, since NumPy's files know neither bfloat16 nor float8.
-        np.savez(archive, json.dumps(facts), *(leaf.view(f"V{leaf.itemsize}") for leaf in leaves))
+        arrays = {f"{kind}_{n}": leaf.view(f"V{leaf.itemsize}") for n, leaf in enumerate(leaves)}
+        np.savez(archive, facts=json.dumps(facts), **arrays)
         with replacing(self._path(tile)) as scratch:
             scratch.write_bytes(self._checksum(tile, archive.getvalue()) + archive.getvalue())
 
@@ -71,10 +72,9 @@ class Checkpoint:
         if checksum != self._checksum(tile, content):
             return Progress()
         facts, *raw = np.load(io.BytesIO(content)).values()
-        steps, share, backend, finished, dtypes = json.loads(facts.item())
+        steps, share, backend, kind, dtypes = json.loads(facts.item())
         leaves = [leaf.view(jnp.dtype(dtype)) for leaf, dtype in zip(raw, dtypes, strict=True)]
-        progress = Progress(steps, share, backend)
-        return progress._replace(results=leaves) if finished else progress._replace(carry=leaves)
+        return Progress(steps, share, backend, **{kind: leaves})
 
 
 @contextlib.contextmanager

@@ -74,7 +74,8 @@ class Checkpoint:
         facts, *raw = np.load(io.BytesIO(content)).values()
         steps, share, backend, kind, dtypes = json.loads(facts.item())
         leaves = [leaf.view(jnp.dtype(dtype)) for leaf, dtype in zip(raw, dtypes, strict=True)]
-        return Progress(steps, share, backend, **{kind: leaves})
+        held = (leaves, None) if kind == "carry" else (None, leaves)
+        return Progress(steps, share, backend, *held)
 
 
 @contextlib.contextmanager

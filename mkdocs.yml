@@ -76,6 +76,7 @@ nav:
       - FrozenLake: results/frozen_lake/report.md
       - Deep control: results/deep_control/report.md
       - Layer norms: results/layer_norm/report.md
+      - Target period: results/target_period/report.md
       - Breakout: results/breakout/report.md
       - Benchmark: results/benchmark/report.md
   - Project:

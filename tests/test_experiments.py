@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import gtd_jax as gtd
-from experiments import collision, off_policy_study, tdrc, thesis_claims
+from experiments import collision, off_policy_study, target_period, tdrc, thesis_claims
 from tests.helpers import ROOT, near, sweep
 
 FIGURES = {
@@ -23,6 +23,7 @@ FIGURES = {
     "frozen_lake": 1,
     "deep_control": 2,
     "layer_norm": 1,
+    "target_period": 1,
     "breakout": 1,
     "benchmark": 0,
 }
@@ -31,7 +32,7 @@ FIGURES = {
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "figures"), FIGURES.items())
 def test_the_quick_version_writes_its_report(name, figures, tmp_path):
-    if name in ("mountain_car", "deep_control", "layer_norm", "breakout"):
+    if name in ("mountain_car", "deep_control", "layer_norm", "target_period", "breakout"):
         pytest.importorskip("gymnax")
     importlib.import_module(f"experiments.{name}").main(["--quick", "--out", str(tmp_path)])
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
@@ -56,6 +57,26 @@ def test_verdicts_follow_the_numbers(shifts, verdict):
     b = xr.DataArray(np.full((2, 20), 5.0), {"alpha": [1, 2], "seed": range(20)})
     a = b + np.array(shifts)[:, None] + 0.1 * (-1) ** np.arange(20)
     assert thesis_claims.verdict(thesis_claims.lower("A vs B", a, b)) == verdict
+
+
+@pytest.mark.parametrize(
+    ("problems", "chosen"),
+    [
+        ([[9, 5, 7, 6]], 100),  # period 1 is best, but no target network
+        ([[5, 9, 8.5, 5], [5, 9, 8.5, 5], [5, 1, 9, 5]], 10),  # seldom behind, though by much
+        ([[5, 9, 5, 8], [5, 5, 5, 9], [5, 9, 5, 5], [5, 5, 5, 9]], 1000),  # a tie, and less short
+    ],
+)
+def test_the_target_period_follows_the_rule(problems, chosen):
+    def result(period, mean):
+        noise = np.random.default_rng(period).normal(0, 0.01, 20)
+        return xr.DataArray(mean + noise, {"seed": range(20)})
+
+    scored = {
+        str(i): {p: result(p, mean) for p, mean in zip(target_period.PERIODS, means, strict=True)}
+        for i, means in enumerate(problems)
+    }
+    assert target_period.choice(scored) == chosen
 
 
 @pytest.mark.slow

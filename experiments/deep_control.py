@@ -79,9 +79,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         least two of the three problems and behind on none, by the paired 95% interval. It leads the
         field if the same holds against each of Q(λ), QRC(λ), Stream Q(λ) and DQN.
 
-        GQ has no trace here, so GQ+(λ)'s lead over it is in part the trace's. After a first run,
-        the library's intervals were mended for nearly tied seeds, and the figures were redrawn.
-        The agents, problems, seeds and test are those of that run."""
+        GQ has no trace here, so GQ+(λ)'s lead over it is in part the trace's. The study was run
+        again after the library's scaling, replay, intervals and scores of unfinished episodes were
+        mended. The agents, problems, seeds and test are those of the first run. In that run
+        one-step GQ+ did not keep its lead, since its gain on Mountain Car was undecided."""
     )
     verdicts(report, scored)
     scores(report, swept, scored)
@@ -123,7 +124,9 @@ def scores(
         report.results(stats.table(results))
     report.text("† marks a setting on the grid's edge, as one of two values always is.")
     figure = two_rows(gtd.plot.learning_curves, scored)
-    report.figure(figure, "curves", "The chosen settings, on the fresh seeds.")
+    caption = """The chosen settings, on the fresh seeds. Where all seeds tie, a band allows for
+        runs that were not seen, and may reach returns that the time limit rules out."""
+    report.figure(figure, "curves", caption)
     figure = two_rows(gtd.plot.sensitivity, swept)
     for band in [own for ax in figure.axes for own in ax.collections]:
         band.remove()

@@ -53,7 +53,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         Every learner takes the same [test of stability](../../ranking.md#stability), at the setting
         that was best for a short run. So a learner that converges for small steps is unstable
-        wherever that setting's step is too large for a long one."""
+        wherever that setting's step is too large for a long one. This test replaced a more lenient
+        one after a first run; the suite and the conditions for passing stayed the same."""
     )
     for name, title, hyper in [
         ("leaderboard", "With η tuned for each problem", {}),

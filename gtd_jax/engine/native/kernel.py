@@ -45,8 +45,7 @@ class Kernel:
         with _WRITING:
             writer = _written(closed, inputs, outputs, pointers, target)
         self._tables, self._scratch_bytes = writer.tables, writer.scratch_bytes
-        self._engine = machine.compiled(writer.text(), pointers, target.brief)
-        self._entry = _ENTRY(self._engine.get_function_address("entry"))
+        self._entry = _ENTRY(machine.compiled(writer.text(), pointers, target.brief, self))
 
     def __call__(self, table: np.ndarray) -> None:
         """Run once for each row of a table of addresses, [rows, pointers]."""

@@ -1,9 +1,11 @@
 """This CPU, and LLVM, which turns text into its code."""
 
+import contextlib
 import functools
 import os
 import re
 import sys
+import weakref
 
 import llvmlite.binding as llvm
 
@@ -63,8 +65,14 @@ def register_bytes() -> int:
     return 64 if _features().get("avx512f") else 32
 
 
-def compiled(kernel: str, pointers: int, brief: bool) -> llvm.ExecutionEngine:
-    """Code whose function `entry` calls `kernel` with each row of a table of so many pointers."""
+def compiled(kernel: str, pointers: int, brief: bool, owner: object) -> int:
+    """The address of a function that calls `kernel` with each row of a table of so many pointers.
+
+    The code lives as long as its `owner`.
+    """
+    # The garbage collector frees things in any order, and LLVM crashes if its context goes first.
+    held = contextlib.ExitStack()
+    weakref.finalize(owner, held.close).atexit = False
     features = ",".join("-+"[present] + name for name, present in _features().items())
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         cpu=llvm.get_host_cpu_name(), features=features, opt=0 if brief else 2, jit=True
@@ -73,7 +81,8 @@ def compiled(kernel: str, pointers: int, brief: bool) -> llvm.ExecutionEngine:
         pointers="\n".join(_POINTER.format(number, pointers) for number in range(pointers)),
         arguments="".join(f"ptr %a{number}, " for number in range(pointers)),
     )
-    module = llvm.parse_assembly(kernel + entry, llvm.create_context())
+    context = held.enter_context(llvm.create_context())
+    module = held.enter_context(llvm.parse_assembly(kernel + entry, context))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     if not brief:
@@ -81,6 +90,6 @@ def compiled(kernel: str, pointers: int, brief: bool) -> llvm.ExecutionEngine:
         options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
         builder = llvm.create_pass_builder(machine, options)
         builder.getModulePassManager().run(module, builder)
-    engine = llvm.create_mcjit_compiler(module, machine)
+    engine = held.enter_context(llvm.create_mcjit_compiler(module, machine))
     engine.finalize_object()
-    return engine
+    return engine.get_function_address("entry")

@@ -109,9 +109,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         and one more condition. The finalist must also be stable in the mean, by exact analysis, on
         {HARDER:,} further small MDPs, since a few hundred say little about "never".
 
+        **Changed after a first finalist had run the suite:** `gtd.rank`'s test of stability, which
+        was too lenient. The whole search was then run again, with the same candidates and problems.
+        So two finalists have run the suite. The first was Faded GQ+ at η = 1, which did not pass.
+
         A name with η has it fixed; the others tune it for each problem. The rules are in
         `experiments/candidates.py`. In the tables, each takes the same
-        [test of stability](../../ranking.md#stability) at the setting that was chosen."""
+        [test of stability](../../ranking.md#stability) at the setting that was chosen.
+        That test misses growth that a shrinking step hides, so it may count too few for the rules
+        with Adagrad."""
     )
     rules: dict[str, tuple[gtd.Algorithm, gtd.Algorithm]] = {}
     rankings = []
@@ -138,7 +144,9 @@ def conclude(report: Report, finalist: gtd.Algorithm, baseline: gtd.Algorithm) -
     try:
         verdicts = gtd.exact.sweep(finalist, grid, {"alpha": 1}, mean_square=False).mean_stable
     except ValueError as refusal:  # the gated rules and those with Adagrad are not affine
-        safe, further = False, f"cannot be shown stable on the further MDPs: {refusal}"
+        if "not affine" not in str(refusal):
+            raise
+        safe, further = False, "cannot be shown stable on the further MDPs, since it is not affine"
     else:
         safe, lost = verdicts.all(), (~verdicts).sum().item()
         further = f"is unstable in the mean on {lost} of the {count:,} further MDPs"

@@ -112,7 +112,8 @@ def stream_q(network: Network, **options: Unpack[_Options]) -> Agent:
 def dqn(network: Network, **options: Unpack[_Options]) -> Agent:
     """Q-learning with replay, Adam and a target network (Mnih et al. 2015).
 
-    The target is copied every `target_period` steps. `options` are those of `control`.
+    The target is copied every `target_period` steps, or 10 by default. `options` are those of
+    `control`.
     """
     learner = with_replay(target_td(network))
     return _published(control(learner, **_with_adam(options)), "dqn", "DQN")

@@ -79,6 +79,12 @@ def test_the_target_period_follows_the_rule(problems, chosen):
     assert target_period.choice(scored) == chosen
 
 
+def test_dqn_defaults_to_the_period_that_the_stored_report_picks():
+    report = (ROOT / "docs/results/target_period/report.md").read_text(encoding="utf-8")
+    period = gtd.deep.dqn(gtd.networks.linear()).params(alpha=1).target_period
+    assert f"picks a period of {period:,.0f}.**" in report
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", tdrc.PUBLISHED)
 def test_the_bars_of_the_tdrc_paper(name):

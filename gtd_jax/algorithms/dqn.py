@@ -23,7 +23,7 @@ def target_td(network: Network) -> Algorithm:
         return GradientOf(lambda weights: t.rho * delta * network.value(weights, t))
 
     check_is_network(network)
-    hyper = {"target_period": Hyper(100.0, at_least=1)}
+    hyper = {"target_period": Hyper(10.0, at_least=1)}
     plain = from_parts(
         "dqn", theta=theta, trace=no_trace, hyper=hyper, network=network, family="dqn"
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.learner.sparse import Sparse
+from gtd_jax.numerics.products import product, upper_product
 from gtd_jax.tracing.types import Array, Weights
 
 if TYPE_CHECKING:
@@ -48,11 +49,8 @@ class Quadratic:
                 lambda i, v, x: (v * x[i]).sum(-1), signature="(m,k),(m,k),(n)->(m)"
             )
             theta = take(self.inputs.indices, self.inputs.values, theta)
-        if self.triangular and self.factor is not None:  # the mask lets a compiler skip the zeros
-            upper = np.triu(np.ones(self.factor.shape[-2:], bool))
-            theta = jnp.where(upper, self.factor * theta[..., None, :], 0).sum(axis=-1)
-        elif self.factor is not None:
-            theta = jnp.einsum("...ij,...j->...i", self.factor, theta, precision="highest")
+        if self.factor is not None:
+            theta = (upper_product if self.triangular else product)(self.factor, theta)
         gap = theta - self.offset
         return jnp.einsum("...i,...i->...", gap, gap, precision="highest") + self.floor
 

@@ -52,8 +52,6 @@ def of_equation(equation: JaxprEqn, marks: Sequence[int]) -> list[int]:
     name, params = equation.primitive.name, equation.params
     if equation.primitive is any_in_batch_p:  # the same for all that are batched together
         return [0]
-    if name == "custom_vmap_call":
-        return of_outputs(params["call"], marks)
     if name == "cond":
         branches = [of_outputs(branch, marks[1:]) for branch in params["branches"]]
         return [union([marks[0], *outputs]) for outputs in zip(*branches, strict=True)]

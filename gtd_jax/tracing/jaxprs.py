@@ -14,7 +14,10 @@ from gtd_jax.tracing.dtypes import bytes_of
 from gtd_jax.tracing.types import Array, Tree
 
 T = TypeVar("T")
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
+_CALLS = {
+    *("jit", "closed_call", "checkpoint", "remat2"),
+    *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
+}
 
 
 def opened(closed: Jaxpr | ClosedJaxpr) -> tuple[Jaxpr, Sequence[Array]]:
@@ -31,7 +34,8 @@ def callee(equation: JaxprEqn) -> Jaxpr | ClosedJaxpr | None:
     """The jaxpr that an equation merely calls, or None."""
     if equation.primitive.name not in _CALLS:
         return None
-    return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+    params = equation.params
+    return params.get("jaxpr") or params.get("call_jaxpr") or params["call"]
 
 
 def evaluate(equation: JaxprEqn, inputs: Sequence[Array]) -> list[Array]:

@@ -103,8 +103,6 @@ class Reader:
             return self.read(inner, inputs, block)
         if equation.primitive is any_in_batch_p:
             return [control.in_any_lane(inputs[0], self.lanes)]
-        if name == "custom_vmap_call":  # each lane gets what it would get alone
-            return self.read(equation.params["call"], inputs, block)
         params = {
             key: value
             for key, value in equation.params.items()

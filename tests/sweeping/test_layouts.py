@@ -138,7 +138,7 @@ def test_the_usual_flax_layers_run_natively():
         def __call__(self, x):
             x = linen.gelu(linen.Conv(4, (2, 2))(jnp.outer(x, x + 1)[..., None]))
             x = linen.max_pool(x, (2, 2)) + linen.avg_pool(linen.swish(x), (2, 2))
-            x = linen.SelfAttention(1)(linen.GroupNorm(2)(x).reshape(-1, 4))
+            x = linen.MultiHeadDotProductAttention(1)(linen.GroupNorm(2)(x).reshape(-1, 4))
             x = linen.Dense(6, kernel_init=linen.initializers.orthogonal())(x.ravel())
             return linen.Dense(1)(linen.softplus(linen.LayerNorm()(linen.elu(x))))
 

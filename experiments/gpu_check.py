@@ -1,6 +1,7 @@
 """Holds a GPU's results against the CPU's, and then times it."""
 
 import _thread
+import signal
 import sys
 import tempfile
 import threading
@@ -74,6 +75,7 @@ def resumed(device: Any, steps: int = 50_000) -> float:
             if any(b"carry" in own.read_bytes() for own in Path(folder).glob("*.piece")):
                 return _thread.interrupt_main()
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with tempfile.TemporaryDirectory() as folder:
         over, watcher = (
             threading.Event(),

@@ -12,7 +12,7 @@ from gtd_jax.checks import inputs
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.learner.sparse import NOT_FINITE, Features, Sparse, densify
 from gtd_jax.tracing import flags
-from gtd_jax.tracing.closures import detached
+from gtd_jax.tracing.closures import call_with_copies
 from gtd_jax.tracing.types import Array, Numbers, Tree
 
 __all__ = [
@@ -102,7 +102,7 @@ def fourier(low: Numbers, high: Numbers, *, order: int = 3) -> FeatureMap:
     @flags.with_plain_arithmetic
     def features(observation: Numbers) -> Array:
         point = scale(observation).astype(float)
-        return detached(lambda: jnp.cos(jnp.pi * (waves * point).sum(-1)))
+        return call_with_copies(lambda: jnp.cos(jnp.pi * (waves * point).sum(-1)))
 
     return features
 
@@ -120,7 +120,7 @@ def radial_basis(
     @flags.with_plain_arithmetic
     def features(observation: Numbers) -> Array:
         point = scale(observation).astype(float)
-        return detached(lambda: jnp.exp(-0.5 * (((point - grid) / sigma) ** 2).sum(-1)))
+        return call_with_copies(lambda: jnp.exp(-0.5 * (((point - grid) / sigma) ** 2).sum(-1)))
 
     return features
 

@@ -16,9 +16,9 @@ from gtd_jax.problems.grid import ProblemGrid, Problems, as_grid
 from gtd_jax.results.datasets import record_of
 from gtd_jax.results.merging import agree
 from gtd_jax.results.record import Json, Record, Runs, named_differences
-from gtd_jax.running.measures import OneMetric
 from gtd_jax.running.options import Options, read_setting
-from gtd_jax.running.origin import read_age
+from gtd_jax.running.resolved_metrics import OneMetric
+from gtd_jax.running.start import read_steps_done
 from gtd_jax.sweeping import labels, several
 from gtd_jax.sweeping.grid_sweep import Keywords, carry_out, carry_out_all
 from gtd_jax.sweeping.settings import Seeds, Settings, read_list, read_seeds, read_settings
@@ -79,7 +79,7 @@ def rerun(
         swept = named.get(name) or named.get(record_of(own).algorithm)
         if swept is None and len(named) > 1:
             raise ValueError(f"the result {name!r} is of none of the algorithms {list(named)}")
-        earlier, swept = several.own_state(state, name), swept or next(iter(named.values()))
+        earlier, swept = several.state_for(state, name), swept or next(iter(named.values()))
         return _study(own, swept, grid, seeds, earlier, dict(changes))
 
     with flags.plain_arithmetic():
@@ -105,12 +105,15 @@ def _study(
     if record.algorithm != algorithm.name:
         raise ValueError(f"the result is of {record.algorithm}, and not of {algorithm.name}")
     keeps = Keeps(*(bool(changes.pop(name, False)) for name in ("weights", "keep_state")))
-    age, same = read_age(state, changes.pop("steps_done", 0)), _options(record.runs, changes)
+    steps_done, same = (
+        read_steps_done(state, changes.pop("steps_done", 0)),
+        _options(record.runs, changes),
+    )
     if changes.keys() & {"steps", "episodes"}:
         changes = {"steps": None, "episodes": None} | changes
     settings, fresh = _settings(algorithm, chosen, record), _fresh_seeds(chosen, seeds)
     options = dataclasses.replace(same, **changes)
-    study = Study(algorithm, grid, settings, fresh, options, keeps, state, age)
+    study = Study(algorithm, grid, settings, fresh, options, keeps, state, steps_done)
 
     now = labels.record(study)
     found = record.differences(now, "problems", "code", "origin")
@@ -164,13 +167,15 @@ def _listed(
 ) -> Settings:
     """A list of settings. What none of them names keeps its value, whatever the default is now."""
     listed = read_list(algorithm, entries)
-    numeric, constants = read_setting(
+    traced_params, static_params = read_setting(
         algorithm, split_axes(others | next(iter(entries.values())))[1]
     )
     return dataclasses.replace(
         listed,
-        values={name: value for name, value in numeric.items() if name in listed.fixed},
-        constants={name: value for name, value in constants.items() if name in listed.fixed},
+        values={name: value for name, value in traced_params.items() if name in listed.fixed},
+        static_params={
+            name: value for name, value in static_params.items() if name in listed.fixed
+        },
     )
 
 

@@ -15,7 +15,7 @@ from gtd_jax.agents import Agent
 from gtd_jax.checks import axes, inputs
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import Problems
-from gtd_jax.running import measures
+from gtd_jax.running.resolved_metrics import OneMetric, resolve
 from gtd_jax.sweeping.grid_sweep import sweep
 from gtd_jax.sweeping.one_call import run_grid
 from gtd_jax.sweeping.settings import Seeds, read_seeds, read_settings
@@ -56,7 +56,7 @@ def tune(
     steps: int | None = None,
     episodes: int | None = None,
     fixed: Mapping[str, object] | None = None,
-    metric: measures.OneMetric = "rmspbe",
+    metric: OneMetric = "rmspbe",
     iterations: int = 100,
     optimizer: optax.GradientTransformation | None = None,
 ) -> Tuning:
@@ -83,13 +83,13 @@ def tune(
     settings, numbers = read_settings(algorithm, {**starts, **held}), read_seeds(seeds)
     if integers := [name for name in starts if algorithm.hyper[name].integer]:
         raise ValueError(f"{integers[0]} is an integer, which has no gradient; sweep it")
-    (measure,) = measures.resolve([metric])
-    if measure.better is None and measure.built_in:
+    (resolved,) = resolve([metric])
+    if resolved.better is None and resolved.built_in:
         raise ValueError(
-            f"the metric {measure.name!r} has no direction; say whether higher or lower is better "
+            f"the metric {resolved.name!r} has no direction; say whether higher or lower is better "
             "with gtd.Metric"
         )
-    sign, values = -1 if measure.better == "higher" else 1, next(settings.batches()).numeric
+    sign, values = -1 if resolved.better == "higher" else 1, next(settings.batches()).traced_params
     points = np.log(np.stack([inputs.positive(name, values.get(name)) for name in starts], axis=-1))
     iterations = inputs.count("iterations", iterations)
     optimizer = optimizer or optax.adam(

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gtd_jax.numerics.random_bits import noise
+from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.tracing.batching import any_in_batch
-from gtd_jax.tracing.types import Array, Flag, Tree, Words
+from gtd_jax.tracing.types import Array, Bits, Flag, Tree
 
 Carry = TypeVar("Carry")
 Tile: TypeAlias = tuple[range, range, range]  # a part of a batch's grid
@@ -28,8 +28,8 @@ class Loop(NamedTuple):
         finish: `(inputs, carry) -> results`.
     """
 
-    init: Callable[[Any, Words], Any]
-    step: Callable[[Any, Any, Words, Flag], Any]
+    init: Callable[[Any, Bits], Any]
+    step: Callable[[Any, Any, Bits, Flag], Any]
     done: Callable[[Any], Array]
     finish: Callable[[Any, Any], Tree]
 
@@ -59,16 +59,16 @@ class Batch(NamedTuple):
     chaotic: bool = False
 
 
-def first_carry(loop: Loop, inputs: Tree, key: Words, width: int) -> Any:
-    return loop.init(inputs, noise(key, 0, 1, width)[:, 0])
+def first_carry(loop: Loop, inputs: Tree, key: Bits, width: int) -> Any:
+    return loop.init(inputs, random_bits(key, 0, 1, width)[:, 0])
 
 
 def scan_steps(
-    loop: Loop, inputs: Tree, carry: Carry, bits: Words, length: Array | int | None
+    loop: Loop, inputs: Tree, carry: Carry, bits: Bits, length: Array | int | None
 ) -> Carry:
     """A step for each column of `bits`. With a `length`, a run that reaches it idles."""
 
-    def step(carry: Carry, bits: Words) -> tuple[Carry, None]:
+    def step(carry: Carry, bits: Bits) -> tuple[Carry, None]:
         live = np.True_ if length is None else loop.done(carry) < length
         return loop.step(inputs, carry, bits, live), None
 
@@ -79,7 +79,7 @@ def take_steps(
     loop: Loop,
     inputs: Tree,
     carry: Carry,
-    bits: Callable[[Array], Words],
+    draw_bits: Callable[[Array], Bits],
     count: Array | None,
     length: Array | int,
     in_lockstep: bool = True,
@@ -90,7 +90,7 @@ def take_steps(
         loop: The run.
         inputs: Its inputs.
         carry: Where it stands.
-        bits: From how many of these steps were taken, the bits of the next ones: [width, any].
+        draw_bits: From how many of these steps were taken, the bits of the next ones: [width, any].
         count: The most steps to take.
         length: Of the run.
         in_lockstep: It may be batched with runs that end at other times.
@@ -101,15 +101,15 @@ def take_steps(
         return running if count is None else running & (state[0] < count)
 
     def take_block(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
-        first, block = state[0], bits(state[0])
+        first, block = state[0], draw_bits(state[0])
 
         def step(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
             taken, carry = state
-            words = lax.dynamic_index_in_dim(
+            bits = lax.dynamic_index_in_dim(
                 block, taken - first, 1, False, allow_negative_indices=False
             )
             live = loop.done(carry) < length if in_lockstep else np.True_
-            return taken + 1, loop.step(inputs, carry, words, live)
+            return taken + 1, loop.step(inputs, carry, bits, live)
 
         return lax.while_loop(
             lambda s: unfinished(s) & (s[0] - first < block.shape[1]), step, state
@@ -119,18 +119,18 @@ def take_steps(
 
 
 def whole_run(
-    loop: Loop, inputs: Tree, key: Words, width: int, length: int, steps: int | None
+    loop: Loop, inputs: Tree, key: Bits, width: int, length: int, steps: int | None
 ) -> Any:
     """The results of one run. With a known number of `steps`, it has a reverse derivative."""
     carry = first_carry(loop, inputs, key, width)
     if steps is None:
         carry = take_steps(
-            loop, inputs, carry, lambda n: noise(key, n + 1, 256, width), None, length
+            loop, inputs, carry, lambda n: random_bits(key, n + 1, 256, width), None, length
         )
         return loop.finish(inputs, carry)
 
     def take(count: int, taken: Array | int, carry: Carry) -> Carry:
-        return scan_steps(loop, inputs, carry, noise(key, taken + 1, count, width), None)
+        return scan_steps(loop, inputs, carry, random_bits(key, taken + 1, count, width), None)
 
     blocks, rest = divmod(steps, _SCANNED_STEPS)
     if blocks:

@@ -10,10 +10,10 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from gtd_jax.engine.loop import Loop, first_carry, take_steps
-from gtd_jax.numerics.random_bits import noise
+from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.tracing import dependence, flags
 from gtd_jax.tracing.programs import KEPT
-from gtd_jax.tracing.types import Array, Flag, Words
+from gtd_jax.tracing.types import Array, Bits, Flag
 
 Leaves: TypeAlias = Sequence[Any]
 Axes: TypeAlias = int  # a bit for each axis of the grid along which something varies
@@ -48,11 +48,11 @@ class Program:
     def __init__(self, loop: Loop, structure: Any, inputs: Leaves, width: int) -> None:
         self.inputs, self.width, trees = list(inputs), width, dict[str, Any]()
 
-        def init(inputs: Leaves, bits: Words) -> Leaves:
+        def init(inputs: Leaves, bits: Bits) -> Leaves:
             leaves, trees["carry"] = jax.tree.flatten(loop.init(structure.unflatten(inputs), bits))
             return [jnp.asarray(leaf, leaf.dtype) for leaf in map(jnp.asarray, leaves)]
 
-        def step(inputs: Leaves, carry: Leaves, bits: Words, live: Flag) -> Leaves:
+        def step(inputs: Leaves, carry: Leaves, bits: Bits, live: Flag) -> Leaves:
             new = loop.step(
                 structure.unflatten(inputs), trees["carry"].unflatten(carry), bits, live
             )
@@ -79,7 +79,7 @@ class Program:
         self.results_structure = trees["results"]
         self.compiled: dict[Hashable, Any] = {}  # by the back ends, so that it goes when this does
 
-    def start(self, inputs: Leaves, key: Words) -> Leaves:
+    def start(self, inputs: Leaves, key: Bits) -> Leaves:
         return first_carry(self.loop, inputs, key, self.width)
 
     def advance(
@@ -88,7 +88,7 @@ class Program:
         in_lockstep: bool,
         inputs: Leaves,
         carry: Leaves,
-        key: Words,
+        key: Bits,
         progress: Array,
     ) -> tuple[Leaves, Array]:
         """The carry after some more steps, and how much is done. Bits are drawn for `block` steps.
@@ -97,8 +97,8 @@ class Program:
         """
         taken, count, length = progress
 
-        def bits(since: Array) -> Words:
-            return noise(key, taken + since + 1, block, self.width)
+        def bits(since: Array) -> Bits:
+            return random_bits(key, taken + since + 1, block, self.width)
 
         carry = take_steps(self.loop, inputs, carry, bits, count, length, in_lockstep)
         return carry, self.loop.done(carry)

@@ -11,9 +11,9 @@ import numpy as np
 
 from gtd_jax.engine.loop import scan_steps
 from gtd_jax.engine.program import Axes, Leaves, Program, Variation, cropped, padded
-from gtd_jax.numerics.random_bits import noise
+from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.tracing.flags import BRIEF
-from gtd_jax.tracing.types import Array, Words
+from gtd_jax.tracing.types import Array, Bits
 
 _EVERY_AXIS: Axes = 0b111
 _BLOCK = 64  # steps whose random bits are drawn together
@@ -51,12 +51,12 @@ def compiled(program: Program, varies: Variation, shape: tuple[int, ...]) -> Com
     inputs, carry = list(varies.inputs), list(varies.carry)
 
     def advance(
-        leaves: Leaves, state: Leaves, keys: Words, progress: Array, count: int | None
+        leaves: Leaves, state: Leaves, keys: Bits, progress: Array, count: int | None
     ) -> Any:
-        def one(leaves: Leaves, state: Leaves, key: Words) -> tuple[Leaves, Array]:
+        def one(leaves: Leaves, state: Leaves, key: Bits) -> tuple[Leaves, Array]:
             if count is None:
                 return program.advance(_BLOCK, bool(varies.done), leaves, state, key, progress)
-            bits = noise(key, progress[0] + 1, count, program.width)
+            bits = random_bits(key, progress[0] + 1, count, program.width)
             state = scan_steps(program.loop, leaves, state, bits, progress[2])
             return state, program.loop.done(state)
 

@@ -16,9 +16,9 @@ from gtd_jax.exact.roles import Roles, roles_of
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.finite.mdp import FiniteProblem
 from gtd_jax.running import fitting
-from gtd_jax.running.job import Numeric
 from gtd_jax.running.options import Setting
-from gtd_jax.running.probing import Findings
+from gtd_jax.running.probing import Compatibility
+from gtd_jax.running.spec import TracedParams
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import is_float, signature
 from gtd_jax.tracing.types import Scalar
@@ -63,10 +63,10 @@ class Linearizer:
         setting: Setting,
         problem: object,
         second_moments: bool,
-        fitted: dict[Hashable, Findings] | None = None,
+        fitted: dict[Hashable, Compatibility] | None = None,
     ):
         """`fitted` is a dict in which calls for one algorithm share their work per shape."""
-        self.hyper, problem = setting.numeric, fitting.read_problem(problem)
+        self.hyper, problem = setting.traced_params, fitting.read_problem(problem)
         if not isinstance(problem, FiniteProblem) or problem.predictions:
             raise ValueError(
                 f"exact analysis needs a finite problem with one prediction, got {problem!r}"
@@ -85,21 +85,21 @@ class Linearizer:
             fitted, shape = {} if fitted is None else fitted, signature(problem)
             if shape not in fitted:
                 fitted[shape] = fitting.fit(algorithm, setting, problem)
-            self.findings = fitted[shape]
-            fitting.check_meaning(self.findings, problem)
-            sampled = _reads_a_second_sample(self.findings)
-            self.arrays = tuple(range(len(jax.tree.leaves(self.findings.state))))
-            self.has_traces = not is_affine(self.findings, self.arrays)
-        if not all(map(is_float, jax.tree.leaves(self.findings.state))):
-            raise NotAffine(self.findings.job)
+            self.compatibility = fitted[shape]
+            fitting.check_meaning(self.compatibility, problem)
+            sampled = _reads_a_second_sample(self.compatibility)
+            self.arrays = tuple(range(len(jax.tree.leaves(self.compatibility.state))))
+            self.has_traces = not is_affine(self.compatibility, self.arrays)
+        if not all(map(is_float, jax.tree.leaves(self.compatibility.state))):
+            raise NotAffine(self.compatibility.spec)
         self.problem = problem
-        _check_size(self.findings, problem, sampled, second_moments and not self.has_traces)
+        _check_size(self.compatibility, problem, sampled, second_moments and not self.has_traces)
         self.kinds, self.chain = enumerate_steps(problem, sampled)
 
     def system(self, **changes: Scalar) -> System:
         """The system at the given params, with some of the numeric ones changed."""
         hyper = self.hyper | {name: np.asarray(own) for name, own in changes.items()}
-        update = Update(self.findings, self.problem, self.kinds, hyper)
+        update = Update(self.compatibility, self.problem, self.kinds, hyper)
         at_rest = (dataclasses.replace(update, step_sizes=own) for own in _subsets(hyper))
         with jax.enable_x64(True), flags.plain_arithmetic(), flags.quiet_overflow():
             if not self.has_traces:
@@ -107,7 +107,7 @@ class Linearizer:
             for own in at_rest:
                 if (roles := roles_of(own)) and (found := _with_traces(self.chain, own, roles)):
                     return found
-        raise NotAffine(self.findings.job)
+        raise NotAffine(self.compatibility.spec)
 
     def _one_step(self, update: Update, at_rest: Iterator[Update]) -> System:
         chain, kinds = self.chain, np.arange(len(self.kinds.state))
@@ -143,8 +143,8 @@ def _with_traces(chain: Chain, update: Update, roles: Roles) -> System | None:
     settle, *others = update.maps(roles.weights, kinds, points).values
     if (settle @ settle != settle).any() or any((own != settle).any() for own in others):
         return None
-    if not is_affine(update.findings, roles.traces):
-        raise NotAffine(update.findings.job)
+    if not is_affine(update.compatibility, roles.traces):
+        raise NotAffine(update.compatibility.spec)
 
     edges, traces = memory.with_echoes(chain, update, roles), update.places(roles.traces)
     found = memory.Moments(edges.points[:, traces], np.zeros(0, bool), 0.0)
@@ -165,7 +165,7 @@ def _with_traces(chain: Chain, update: Update, roles: Roles) -> System | None:
         shift = size * generator.normal(size=found.means.shape)
         near, far = changes(found.means + shift), changes(found.means + 2 * shift)
         if differ(2 * near, expected + far, abs(near) + abs(expected)):
-            raise NotAffine(update.findings.job)
+            raise NotAffine(update.compatibility.spec)
     places = update.places(roles.weights)
     nudged = found.means + found.endless * abs(found.means).max(initial=1)
     return System(
@@ -181,7 +181,7 @@ def _with_traces(chain: Chain, update: Update, roles: Roles) -> System | None:
     )
 
 
-def _subsets(hyper: Numeric) -> Iterator[tuple[str, ...]]:
+def _subsets(hyper: TracedParams) -> Iterator[tuple[str, ...]]:
     """Candidates for the step sizes: the fewest hyper-parameters without which nothing moves."""
     names = sorted((k for k, v in hyper.items() if v.dtype.kind == "f"), key=lambda k: k != "alpha")
     for size in range(1, len(names) + 1):
@@ -189,21 +189,21 @@ def _subsets(hyper: Numeric) -> Iterator[tuple[str, ...]]:
 
 
 @functools.lru_cache(maxsize=256)
-def _reads_a_second_sample(findings: Findings) -> bool:
-    return findings.reads("next_phi_sampled", "discount_sampled")
+def _reads_a_second_sample(compatibility: Compatibility) -> bool:
+    return compatibility.reads("next_phi_sampled", "discount_sampled")
 
 
 def _check_size(
-    findings: Findings, problem: FiniteProblem, sampled: bool, second_moments: bool
+    compatibility: Compatibility, problem: FiniteProblem, sampled: bool, second_moments: bool
 ) -> None:
-    width = 1 + sum(leaf.size for leaf in jax.tree.leaves(findings.state))
+    width = 1 + sum(leaf.size for leaf in jax.tree.leaves(compatibility.state))
     kinds = count_kinds(problem, sampled)
     edges = kinds * (problem.time_limit or 1)
     entries = max(edges, (edges if second_moments else 2 * kinds) * width**2)
     if entries > MOST_ENTRIES or (second_moments and edges * width**3 > _MOST_OPERATIONS):
-        clock = ", counting each step up to its time_limit" if problem.time_limit else ""
+        episode_step = ", counting each step up to its time_limit" if problem.time_limit else ""
         raise ValueError(
             f"{problem.name} is too large to analyse exactly: {len(problem.start):,} states, "
-            f"{edges:,} transitions{clock}, and {width - 1:,} weights would take "
+            f"{edges:,} transitions{episode_step}, and {width - 1:,} weights would take "
             f"{8 * entries / 1e9:,.1f} GB of memory and {edges * width**3:.1e} operations a step"
         )

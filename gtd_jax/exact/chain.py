@@ -86,11 +86,11 @@ def enumerate_steps(problem: FiniteProblem, sampled: bool) -> tuple[Kinds, Chain
     present = [start]
     for _ in range(limit - 1):
         present.append(present[-1] @ moves)
-    clock, ended = np.arange(limit)[:, None], destination == nodes
-    last = clock == limit - 1
+    episode_step, ended = np.arange(limit)[:, None], destination == nodes
+    last = episode_step == limit - 1
     chain = Chain(
-        (source + clock * nodes).ravel(),
-        np.where(ended | last, limit * nodes, destination + (clock + 1) * nodes).ravel(),
+        (source + episode_step * nodes).ravel(),
+        np.where(ended | last, limit * nodes, destination + (episode_step + 1) * nodes).ravel(),
         np.tile(probability, limit),
         (kind + last * len(kind)).ravel(),
         np.pad(start, (0, (limit - 1) * nodes)),

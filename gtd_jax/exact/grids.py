@@ -12,7 +12,7 @@ from gtd_jax.exact.analysis import Stability
 from gtd_jax.exact.moments import expected_errors
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import Problems, as_grid
-from gtd_jax.running.probing import Findings
+from gtd_jax.running.probing import Compatibility
 from gtd_jax.sweeping.labels import grid_record
 from gtd_jax.sweeping.settings import Grid, read_settings
 
@@ -56,7 +56,7 @@ def sweep(
     fits_memory(size, "the result", "Lower steps, or thin the grid")
     work = []
     for batch in settings.batches():
-        fitted: dict[Hashable, Findings] = {}
+        fitted: dict[Hashable, Compatibility] = {}
         for cell, problem in enumerate(grid.problems):
             linearizer = Linearizer(algorithm, batch.one(), problem, second_moments, fitted)
             work.append((batch, cell, linearizer, [linearizer.problem.error(own) for own in roots]))
@@ -74,7 +74,7 @@ def sweep(
     curves = np.empty((len(metrics), len(grid), settings.count, steps))
     for batch, cell, linearizer, errors in work:
         for index, number in enumerate(batch.numbers):
-            verdict = Stability(system := linearizer.system(**batch.one(index).numeric))
+            verdict = Stability(system := linearizer.system(**batch.one(index).traced_params))
             for name, table in found.items():
                 table[cell, number] = getattr(verdict, name)
             if points.size and verdict.fixed_point is not None:

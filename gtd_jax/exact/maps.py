@@ -16,8 +16,8 @@ from gtd_jax.learner.sparse import densify
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.acting import Outcome
 from gtd_jax.problems.finite.mdp import FiniteProblem
-from gtd_jax.running.job import Job, Numeric
-from gtd_jax.running.probing import Findings
+from gtd_jax.running.probing import Compatibility
+from gtd_jax.running.spec import RunSpec, TracedParams
 from gtd_jax.tracing.dtypes import is_float
 from gtd_jax.tracing.flags import BRIEF
 from gtd_jax.tracing.jaxprs import depends_on
@@ -31,9 +31,9 @@ _FAR = 2.0**150  # a difference over this distance is not lost beside a reward i
 
 
 class NotAffine(ValueError):
-    def __init__(self, job: Job):
+    def __init__(self, spec: RunSpec):
         super().__init__(
-            f"the update of {job.algorithm.name} is not affine in its weights and in its traces, "
+            f"the update of {spec.algorithm.name} is not affine in its weights and in its traces, "
             "so it has no exact analysis. Clipping, adaptive or decaying steps and least squares "
             "all have that effect; sample them with gtd.sweep"
         )
@@ -51,35 +51,35 @@ class Update:
     """A learner's step on each kind of transition, at one setting. z is its state as a vector.
 
     Attributes:
-        findings: The learner, fitted to the problem.
+        compatibility: The learner, fitted to the problem.
         problem: What `kinds` index.
         kinds: The distinct transitions.
         hyper: The setting.
         step_sizes: The hyper-parameters that are taken to be 0.
     """
 
-    findings: Findings
+    compatibility: Compatibility
     problem: FiniteProblem
     kinds: Kinds
-    hyper: Numeric
+    hyper: TracedParams
     step_sizes: Sequence[str] = ()
 
     @functools.cached_property
     def blocks(self) -> np.ndarray:
         """For each entry of z, the number of its array."""
-        sizes = [leaf.size for leaf in jax.tree.leaves(self.findings.state)]
+        sizes = [leaf.size for leaf in jax.tree.leaves(self.compatibility.state)]
         return np.repeat(range(len(sizes)), sizes)
 
     @functools.cached_property
     def theta(self) -> int:
         """The number of θ's array."""
-        leaves, structure = jax.tree.flatten(self.findings.state)
+        leaves, structure = jax.tree.flatten(self.compatibility.state)
         return jax.tree.unflatten(structure, range(len(leaves))).theta
 
     @functools.cached_property
     def start(self) -> np.ndarray:
         """The initial z."""
-        return np.asarray(_start(self.findings.job, self.hyper, self.problem.initial_weights))
+        return np.asarray(_start(self.compatibility.spec, self.hyper, self.problem.initial_weights))
 
     def places(self, arrays: Arrays) -> np.ndarray:
         """Where those lie in z."""
@@ -93,37 +93,41 @@ class Update:
 
     def step(self, kinds: np.ndarray, points: np.ndarray) -> np.ndarray:
         """Where each of those kinds takes its own z."""
-        return np.asarray(_step(self.findings.job, *self._arguments(kinds, points)))[: len(kinds)]
+        return np.asarray(_step(self.compatibility.spec, *self._arguments(kinds, points)))[
+            : len(kinds)
+        ]
 
     def maps(self, arrays: Arrays, kinds: np.ndarray, points: np.ndarray) -> Maps:
         """The same as affine maps of some of the arrays, while the others are held."""
-        job, places = self.findings.job, tuple(self.places(arrays).tolist())
-        if not is_affine(self.findings, arrays):
-            raise NotAffine(job)
+        spec, places = self.compatibility.spec, tuple(self.places(arrays).tolist())
+        if not is_affine(self.compatibility, arrays):
+            raise NotAffine(spec)
         # `stop_gradient` hides part of an affine map from autodiff, but not from differences.
         for by_differences in (False, True):
-            maps, misfit = _maps(job, places, by_differences, *self._arguments(kinds, points))
+            maps, misfit = _maps(spec, places, by_differences, *self._arguments(kinds, points))
             if misfit < MISFIT:
                 return Maps._make(np.asarray(own)[: len(kinds)] for own in maps)
-        raise NotAffine(job)
+        raise NotAffine(spec)
 
 
-def on_arrays(findings: Findings, arrays: Sequence[int]) -> Callable[..., list[Array]]:
+def on_arrays(compatibility: Compatibility, arrays: Sequence[int]) -> Callable[..., list[Array]]:
     """The update as `(those arrays, every array, hyper, transition) -> every array`."""
-    structure = jax.tree.structure(findings.state)
+    structure = jax.tree.structure(compatibility.state)
 
-    def update(own: list[Array], every: list[Array], hyper: Numeric, t: Transition) -> list[Array]:
+    def update(
+        own: list[Array], every: list[Array], hyper: TracedParams, t: Transition
+    ) -> list[Array]:
         leaves = dict(enumerate(every)) | dict(zip(arrays, own, strict=True))
         state = jax.tree.unflatten(structure, leaves.values())
-        return jax.tree.leaves(findings.job.update(hyper, state, t))
+        return jax.tree.leaves(compatibility.spec.update(hyper, state, t))
 
     return update
 
 
 @functools.lru_cache(maxsize=1024)
-def is_affine(findings: Findings, arrays: Arrays) -> bool:
+def is_affine(compatibility: Compatibility, arrays: Arrays) -> bool:
     """Whether the Jacobian of those arrays' new values in their old ones is free of them."""
-    every, update = jax.tree.leaves(findings.state), on_arrays(findings, arrays)
+    every, update = jax.tree.leaves(compatibility.state), on_arrays(compatibility, arrays)
 
     def tangent(point: list[Array], direction: list[Array], *rest: Tree) -> list[Array]:
         changes = jax.jvp(lambda own: update(own, *rest), (point,), (direction,))[1]
@@ -131,25 +135,29 @@ def is_affine(findings: Findings, arrays: Arrays) -> bool:
 
     own = [every[number] for number in arrays]
     floats = all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in every)
-    return floats and not depends_on(tangent, own, own, every, findings.hyper, findings.transition)
+    return floats and not depends_on(
+        tangent, own, own, every, compatibility.hyper, compatibility.transition
+    )
 
 
 def _flat(
-    job: Job, hyper: Numeric, weights: Array
+    spec: RunSpec, hyper: TracedParams, weights: Array
 ) -> tuple[Array, Callable[[Array], LearnerState]]:
-    return ravel_pytree(jax.tree.map(lambda own: jnp.asarray(own, float), job.init(hyper, weights)))
+    return ravel_pytree(
+        jax.tree.map(lambda own: jnp.asarray(own, float), spec.init(hyper, weights))
+    )
 
 
 @jit_recent(0, compiler_options=BRIEF)
-def _start(job: Job, hyper: Numeric, weights: Array) -> Array:
-    return _flat(job, hyper, weights)[0]
+def _start(spec: RunSpec, hyper: TracedParams, weights: Array) -> Array:
+    return _flat(spec, hyper, weights)[0]
 
 
 def _one_step(
-    job: Job, problem: FiniteProblem, hyper: Numeric, scaled: dict[str, bool]
+    spec: RunSpec, problem: FiniteProblem, hyper: TracedParams, scaled: dict[str, bool]
 ) -> Callable[[Scalar, Kinds, Array], Array]:
     """`(scale of the step sizes, kind, z) -> z`"""
-    unravel = _flat(job, hyper, problem.initial_weights)[1]
+    unravel = _flat(spec, hyper, problem.initial_weights)[1]
 
     def update(scale: Scalar, kind: Kinds, z: Array) -> Array:
         outcome = problem.outcome(kind.state, kind.action, kind.outcome)
@@ -160,36 +168,36 @@ def _one_step(
         own = {
             k: jnp.where(scaled[k], scale * v, v) if is_float(v) else v for k, v in hyper.items()
         }
-        return ravel_pytree(job.update(own, unravel(z), densify(t)))[0]
+        return ravel_pytree(spec.update(own, unravel(z), densify(t)))[0]
 
     return update
 
 
 @jit_recent(0, compiler_options=BRIEF)
 def _step(
-    job: Job,
+    spec: RunSpec,
     problem: FiniteProblem,
-    hyper: Numeric,
+    hyper: TracedParams,
     scaled: dict[str, bool],
     kinds: Kinds,
     points: Array,
 ) -> Array:
-    return jax.vmap(functools.partial(_one_step(job, problem, hyper, scaled), 0.0))(kinds, points)
+    return jax.vmap(functools.partial(_one_step(spec, problem, hyper, scaled), 0.0))(kinds, points)
 
 
 @jit_recent(0, 1, 2, compiler_options=BRIEF)
 def _maps(
-    job: Job,
+    spec: RunSpec,
     places: tuple[int, ...],
     by_differences: bool,
     problem: FiniteProblem,
-    hyper: Numeric,
+    hyper: TracedParams,
     scaled: dict[str, bool],
     kinds: Kinds,
     points: Array,
 ) -> tuple[tuple[Array, Array], Array]:
     """Also how badly they fit."""
-    step, size, index = _one_step(job, problem, hyper, scaled), len(places), np.array(places)
+    step, size, index = _one_step(spec, problem, hyper, scaled), len(places), np.array(places)
     # A sign or a rounding has derivative 0, so the maps are also tried on states of every size.
     trials = _TRIAL_SIZES[:, None] * np.random.RandomState(0).normal(size=(len(_TRIAL_SIZES), size))
 

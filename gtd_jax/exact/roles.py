@@ -8,7 +8,7 @@ import numpy as np
 
 from gtd_jax.exact.maps import Arrays, Update, on_arrays
 from gtd_jax.problems.finite import markov
-from gtd_jax.running.probing import Findings
+from gtd_jax.running.probing import Compatibility
 from gtd_jax.tracing.jaxprs import dependent_outputs
 
 
@@ -27,11 +27,11 @@ class Roles(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _links(findings: Findings) -> np.ndarray:
+def _links(compatibility: Compatibility) -> np.ndarray:
     """[from, to]: whether an array's new value is computed from another's old one."""
-    every = jax.tree.leaves(findings.state)
-    update = on_arrays(findings, range(len(every)))
-    closed = jax.make_jaxpr(update)(every, every, findings.hyper, findings.transition)
+    every = jax.tree.leaves(compatibility.state)
+    update = on_arrays(compatibility, range(len(every)))
+    closed = jax.make_jaxpr(update)(every, every, compatibility.hyper, compatibility.transition)
     inputs = np.eye(len(every), len(closed.in_avals), dtype=bool)
     return np.array([dependent_outputs(closed, own.tolist()) for own in inputs])
 
@@ -40,7 +40,7 @@ def roles_of(update: Update) -> Roles | None:
     """None unless θ holds still."""
     kinds = np.arange(len(update.kinds.state))
     points = np.random.RandomState(0).uniform(0.5, 1, (len(kinds), len(update.blocks)))
-    moved, links = (update.step(kinds, points) != points).any(axis=0), _links(update.findings)
+    moved, links = (update.step(kinds, points) != points).any(axis=0), _links(update.compatibility)
     still = ~np.isin(np.arange(len(links)), update.blocks[moved])
     if not still[update.theta]:
         return None

@@ -10,7 +10,7 @@ import numpy as np
 from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import Algorithm, LearnerState, cached
 from gtd_jax.learner.params import Params
-from gtd_jax.learner.replay import either
+from gtd_jax.learner.replay import tree_select
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.tracing.types import Numbers
 
@@ -25,7 +25,9 @@ def gated(algorithm: Algorithm) -> Algorithm:
 
     def update(params: Params, state: LearnerState, t: Transition) -> LearnerState:
         new = algorithm.update(params, state, t)
-        return either(t.active, new, state, but=algorithm.memory) if "active" in t.given else new
+        return (
+            tree_select(t.active, new, state, but=algorithm.memory) if "active" in t.given else new
+        )
 
     return dataclasses.replace(algorithm, update=update)
 

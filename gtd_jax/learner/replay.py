@@ -41,7 +41,7 @@ class Buffer:
     batch_size: int = dataclasses.field(metadata={"static": True})
 
 
-def either(chosen: Flag, new: T, old: T, but: Iterable[str] = ()) -> T:
+def tree_select(chosen: Flag, new: T, old: T, but: Iterable[str] = ()) -> T:
     """The state `new` if it is `chosen`, and else `old`; the fields `but` are new either way.
 
     So are a buffer's rows, which would be slow to go through. A row that was written without being
@@ -109,8 +109,8 @@ def _add_and_sample(params: Params, state: State, t: Transition) -> tuple[Buffer
     rows = lax.fori_loop(
         0, 2, lambda _, own: jax.tree.map(write, own, row), buffer.rows.transitions
     )
-    words = jax.random.bits(jax.random.fold_in(buffer.key, count), (buffer.batch_size,), "uint32")
-    chosen = lax.rem(words, jnp.minimum(count, size).astype("uint32")).astype("int32")
+    bits = jax.random.bits(jax.random.fold_in(buffer.key, count), (buffer.batch_size,), "uint32")
+    chosen = lax.rem(bits, jnp.minimum(count, size).astype("uint32")).astype("int32")
     batch = jax.tree.map(
         lambda own: own.at[chosen].get(mode="promise_in_bounds", wrap_negative_indices=False), rows
     )
@@ -126,7 +126,9 @@ class Target(NamedTuple):
 
 def _copy_when_due(params: Params, state: State, t: Transition) -> tuple[Target, Transition]:
     target = state.target._replace(age=state.target.age + 1)
-    return either(target.age >= params.target_period, Target(state.theta, jnp.int32(0)), target), t
+    return tree_select(
+        target.age >= params.target_period, Target(state.theta, jnp.int32(0)), target
+    ), t
 
 
 target_network = Stage(

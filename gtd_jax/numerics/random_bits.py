@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gtd_jax.tracing.types import Array, Words
+from gtd_jax.tracing.types import Array, Bits
 
 
-def noise(key: Words, first: Array | int, steps: int, width: int) -> Array:
+def random_bits(key: Bits, first: Array | int, steps: int, width: int) -> Array:
     """Random words, [width, steps], for the steps from number `first` on. `width` is even."""
     shape = (width // 2, 1, steps)
     step = jnp.asarray(first).astype(jnp.uint32) + lax.broadcasted_iota(jnp.uint32, shape, 2)
@@ -16,13 +16,13 @@ def noise(key: Words, first: Array | int, steps: int, width: int) -> Array:
     return jnp.concatenate(_threefry(key, pair, step), axis=1).reshape(width, steps)
 
 
-def noise_on_the_host(key: np.ndarray, step: int, width: int) -> np.ndarray:
+def random_bits_on_host(key: np.ndarray, step: int, width: int) -> np.ndarray:
     """Those of one step, [width], with nothing to compile."""
     pair = np.arange(1, 1 + width // 2, dtype=np.uint32)
     return np.stack(threefry(key, pair, np.full_like(pair, step)), axis=1).ravel()
 
 
-def threefry(key: Words, a: Words, b: Words) -> tuple[Words, Words]:
+def threefry(key: Bits, a: Bits, b: Bits) -> tuple[Bits, Bits]:
     """JAX's own generator, Threefry-2x32 with 20 rounds (Salmon et al. 2011), on a counter (a, b).
 
     JAX compiles it as a loop on a CPU. Written out, it runs and compiles several times faster.

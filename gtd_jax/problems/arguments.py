@@ -10,7 +10,7 @@ import numpy as np
 from gtd_jax.checks import inputs
 from gtd_jax.errors.quadratic import from_matrix
 from gtd_jax.learner.sparse import Features, Sparse, as_features
-from gtd_jax.tracing.closures import detached
+from gtd_jax.tracing.closures import call_with_copies
 from gtd_jax.tracing.dtypes import is_float
 from gtd_jax.tracing.types import Array, Numbers, Tree
 
@@ -48,7 +48,7 @@ def features_from(function: FeatureFunction, observation: Tree, for_networks: bo
     if for_networks and function is observed:
         return as_network_input(observed(observation, dtype=None))
     convert = as_network_input if for_networks else as_features
-    return detached(lambda: convert(function(observation)))
+    return call_with_copies(lambda: convert(function(observation)))
 
 
 def image_shape(

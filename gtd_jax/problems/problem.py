@@ -13,13 +13,13 @@ from gtd_jax.errors.quadratic import Quadratic
 from gtd_jax.learner.network import PerAction, Values
 from gtd_jax.learner.sparse import Features, as_array
 from gtd_jax.learner.transition import Transition
-from gtd_jax.numerics.random_bits import noise
+from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.problems.recipe import Recipe, amended
-from gtd_jax.problems.sampling import key_words
+from gtd_jax.problems.sampling import key_bits
 from gtd_jax.results.record import ProblemRecord
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.fingerprints import digest
-from gtd_jax.tracing.types import Array, Flag, Key, Tree, Weights, Words
+from gtd_jax.tracing.types import Array, Bits, Flag, Key, Tree, Weights
 
 T = TypeVar("T")
 ERRORS = "rmspbe", "rmsve", "rmsbe", "neu"
@@ -76,8 +76,8 @@ class Problem:
         episodic: Every episode under the behaviour policy ends.
         time_limit: Episodes are truncated after this many steps.
         estimated: The errors are estimates from samples.
-        lacking: Why it has none of some errors, as (metric, reason) pairs.
-        endless: Why it has no values for a learner to find; empty if it has.
+        missing_errors: Why it has none of some errors, as (metric, reason) pairs.
+        no_values: Why it has no values for a learner to find; empty if it has.
         differential: It is an average-reward problem: its discount is 1, and it never ends. None
             where nothing shows whether it ends.
         code: A fingerprint of the caller's functions that it is made of.
@@ -88,7 +88,9 @@ class Problem:
     """
 
     resampled: ClassVar[bool] = False  # its seeds draw from one set of data
-    vetted: ClassVar[bool] = True  # all of its experience was seen to be finite when it was made
+    known_finite: ClassVar[bool] = (
+        True  # all of its experience was seen to be finite when it was made
+    )
 
     initial_weights: Weights
     errors: dict[str, Quadratic]
@@ -100,8 +102,8 @@ class Problem:
     episodic: bool = static()
     time_limit: int | None = static(None)
     estimated: bool = static(False)
-    lacking: tuple[tuple[str, str], ...] = static(())
-    endless: str = static("")
+    missing_errors: tuple[tuple[str, str], ...] = static(())
+    no_values: str = static("")
     differential: bool | None = static(False)
     code: str = static("")
     input_shape: tuple[int, ...] | None = static(None)
@@ -112,12 +114,12 @@ class Problem:
     @flags.with_plain_arithmetic
     def reset(self, key: Key) -> Tree:
         """The environment's state at the start of a first episode."""
-        return self.begin(noise(key_words(key), 0, 1, self.noise_width)[:, 0])
+        return self.init_state(random_bits(key_bits(key), 0, 1, self.bits_width)[:, 0])
 
     @flags.with_plain_arithmetic
     def step(self, key: Key, state: Tree) -> Step:
         """Follow the behaviour policy for one step, restarting if the episode ends."""
-        return self.advance(noise(key_words(key), 1, 1, self.noise_width)[:, 0], state)
+        return self.behaviour_step(random_bits(key_bits(key), 1, 1, self.bits_width)[:, 0], state)
 
     def current(self) -> "Problem":
         """This problem, or a new one if the caller's functions compute something else by now."""
@@ -138,15 +140,19 @@ class Problem:
         seen = dataclasses.replace(self, for_networks=True, errors={}, values=values)
         if self.differential:
             reason = "the errors of a network are not defined on an average-reward problem"
-            return dataclasses.replace(seen, lacking=tuple(dict.fromkeys(ERRORS, reason).items()))
-        if not self.estimated or self.endless:
+            return dataclasses.replace(
+                seen, missing_errors=tuple(dict.fromkeys(ERRORS, reason).items())
+            )
+        if not self.estimated or self.no_values:
             return seen
         if not (self.recipe and self.recipe.held_out):
             lost = dict.fromkeys(self.errors, "its samples stay behind when it passes through jit")
-            return dataclasses.replace(seen, lacking=(*self.lacking, *lost.items()))
+            return dataclasses.replace(seen, missing_errors=(*self.missing_errors, *lost.items()))
         with jax.core.eval_context(), flags.plain_arithmetic(), flags.quiet_overflow():
-            held_out, lacking = self.recipe.held_out(seen)
-        return dataclasses.replace(seen, held_out=held_out, lacking=tuple(lacking.items()))
+            held_out, missing_errors = self.recipe.held_out(seen)
+        return dataclasses.replace(
+            seen, held_out=held_out, missing_errors=tuple(missing_errors.items())
+        )
 
     def as_input(self, features: Features) -> Any:
         """What a learner gets of the features at one place: [n], or [A, n]."""
@@ -178,15 +184,15 @@ class Problem:
         raise NotImplementedError
 
     @property
-    def noise_width(self) -> int:
+    def bits_width(self) -> int:
         """How many random words a step takes."""
         return 4
 
-    def begin(self, words: Words) -> Tree:
+    def init_state(self, bits: Bits) -> Tree:
         """`reset`, from random words that were drawn ahead."""
         raise NotImplementedError
 
-    def advance(self, words: Words, state: Any) -> Step:
+    def behaviour_step(self, bits: Bits, state: Any) -> Step:
         """`step`, from random words that were drawn ahead."""
         raise NotImplementedError
 
@@ -221,12 +227,14 @@ class Problem:
     def as_sampled_average_reward(self) -> Self:
         """For a problem without a model that was seen never to end, at discount 1."""
         reason = "it is an average-reward problem, whose errors need a model. Use 'average_reward'"
-        lacking = tuple(dict.fromkeys(ERRORS, reason).items())
-        return dataclasses.replace(self, differential=True, errors={}, lacking=lacking)
+        missing_errors = tuple(dict.fromkeys(ERRORS, reason).items())
+        return dataclasses.replace(
+            self, differential=True, errors={}, missing_errors=missing_errors
+        )
 
     def require(self, metric: str) -> None:
         """Raise a ValueError that says why, if it has no such error."""
-        if reason := self.endless or dict(self.lacking).get(metric):
+        if reason := self.no_values or dict(self.missing_errors).get(metric):
             raise ValueError(f"{self.name} has no {metric}: {reason}")
 
     def error(self, metric: str) -> Quadratic:

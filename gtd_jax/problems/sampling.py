@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gtd_jax.tracing.types import Array, Key, Words
+from gtd_jax.tracing.types import Array, Bits, Key
 
 T = TypeVar("T")
 Index = Array | int
 
 
-def key_words(key: Key) -> Words:
+def key_bits(key: Key) -> Bits:
     """The two words of a key that seed a run. Every kind of key has the seed in its last two."""
     try:
         data = jax.random.key_data(key)
@@ -33,12 +33,12 @@ def seed_keys(seeds: np.ndarray, stage: int = 0) -> np.ndarray:
     return np.stack([np.full_like(seeds, stage), seeds], axis=-1).astype(np.uint32)
 
 
-def as_key(words: Words) -> Key:
+def as_key(bits: Bits) -> Key:
     """Two words as a key, for environments that draw their own numbers."""
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return jax.random.wrap_key_data(bits, impl="threefry2x32")
 
 
-def pick(table: T, *index: Index) -> T:
+def tree_index(table: T, *index: Index) -> T:
     """`table[index]` on every array of a pytree, as a slice, which compiles to a plain load."""
 
     def one(array: Array) -> Array:
@@ -59,16 +59,16 @@ def tails(probabilities: np.ndarray) -> np.ndarray:
     return table
 
 
-def draw(table: Array, word: Words, *row: Index) -> Array:
+def draw(table: Array, word: Bits, *row: Index) -> Array:
     """An outcome from one row of a table of `tails`, by bisection."""
     index, stride = jnp.int32(0), table.shape[-1] // 2
     while stride:
-        further = (word >> 1) < pick(table, *row, index + stride - 1)
+        further = (word >> 1) < tree_index(table, *row, index + stride - 1)
         index, stride = index + stride * further.astype(jnp.int32), stride // 2
     return index
 
 
-def draw_from(probabilities: Array, word: Words) -> Array:
+def draw_from(probabilities: Array, word: Bits) -> Array:
     """An outcome from probabilities, [A], that are only known while running."""
     remaining, index = jnp.float32(0), jnp.int32(0)
     probabilities = jnp.asarray(probabilities, jnp.float32)

@@ -17,8 +17,8 @@ from gtd_jax.ranking.suite import ProblemSet
 from gtd_jax.results import naming
 from gtd_jax.results.record import SETTING
 from gtd_jax.results.storage import load, save
-from gtd_jax.running.measures import OneMetric
 from gtd_jax.running.options import Options
+from gtd_jax.running.resolved_metrics import OneMetric
 from gtd_jax.sweeping import labels
 from gtd_jax.sweeping.grid_sweep import carry_out
 from gtd_jax.sweeping.settings import Settings

@@ -25,7 +25,7 @@ from gtd_jax.ranking import budget, instability, scoring, suite
 from gtd_jax.ranking.suite import ProblemSet
 from gtd_jax.results import rankings
 from gtd_jax.results.version import __version__
-from gtd_jax.running import measures
+from gtd_jax.running.resolved_metrics import OneMetric, resolve
 from gtd_jax.sweeping import several
 from gtd_jax.sweeping.grid_sweep import progress_bar
 from gtd_jax.sweeping.settings import as_dict, read_settings
@@ -51,7 +51,7 @@ def rank(
     rivals: Algorithm | Algorithms | None = None,
     baseline: Algorithm | None = None,
     hyper: Mapping[str, object] | None = None,
-    metric: measures.OneMetric = "rmspbe",
+    metric: OneMetric = "rmspbe",
     steps: int | None = None,
     checkpoint: Folder = None,
     progress: bool = True,
@@ -122,7 +122,7 @@ def rank(
 
     cells = [list(map(_cell, found[own], found[baseline])) for own in field.values()]
     attrs: dict[str, object] = {"baseline": baseline.name}
-    attrs["metric"] = measures.resolve([metric])[0].name
+    attrs["metric"] = resolve([metric])[0].name
     attrs |= {"gtd_jax_version": __version__, "jax_version": jax.__version__}
     attrs[rankings.STABILITY_TEST] = instability.VERSION
     return xr.Dataset(
@@ -146,15 +146,13 @@ def _field(ranked: dict[str, Algorithm], rivals: Algorithm | Algorithms) -> dict
     return ranked | others
 
 
-def _check(
-    everyone: Iterable[Algorithm], hyper: Mapping[str, object], metric: measures.OneMetric
-) -> None:
+def _check(everyone: Iterable[Algorithm], hyper: Mapping[str, object], metric: OneMetric) -> None:
     if agent := next((own for own in everyone if isinstance(own, Agent)), None):
         raise ValueError(f"rank compares errors of prediction, so sweep the agent {agent.name}")
-    several.own_grids({str(i): own for i, own in enumerate(everyone)}, hyper)
-    if (measure := measures.resolve([metric])[0]).better != "lower":
+    several.grids_by_name({str(i): own for i, own in enumerate(everyone)}, hyper)
+    if (resolved := resolve([metric])[0]).better != "lower":
         raise ValueError(
-            f"rank needs an error, which {measure.name!r} is not known to be; declare one with "
+            f"rank needs an error, which {resolved.name!r} is not known to be; declare one with "
             "gtd.Metric(function, better='lower')"
         )
 

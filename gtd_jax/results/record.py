@@ -195,11 +195,11 @@ class Record:
             "fixed": dict(sorted(self.fixed.items())),
         }
         if runs := self.runs:
-            sparing = any(any(metric.mean_points) for metric in runs.metrics.values())
+            periodic = any(any(metric.mean_points) for metric in runs.metrics.values())
             plain |= {
                 f"{runs.unit}s": runs.length,
                 "curve_points": runs.curve_points,
-                "errors_at": "curve_points" if sparing else "updates",
+                "errors_at": "curve_points" if periodic else "updates",
                 "errors_at_argument": runs.errors_at,
                 "precision": runs.precision,
             }

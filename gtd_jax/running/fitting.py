@@ -13,11 +13,11 @@ from gtd_jax.learner.state import State
 from gtd_jax.problems.acting import Interactive
 from gtd_jax.problems.grid import Family
 from gtd_jax.problems.problem import Problem
-from gtd_jax.running import measures
-from gtd_jax.running.job import Job
-from gtd_jax.running.measures import Measure, Moment
+from gtd_jax.running import resolved_metrics
 from gtd_jax.running.options import Options, Setting
-from gtd_jax.running.probing import Findings, probe
+from gtd_jax.running.probing import Compatibility, probe
+from gtd_jax.running.resolved_metrics import ResolvedMetric, Snapshot
+from gtd_jax.running.spec import RunSpec
 from gtd_jax.tracing.fingerprints import fingerprint
 from gtd_jax.tracing.types import Array, Flag
 
@@ -38,7 +38,7 @@ def as_seen_by(algorithm: Algorithm, problem: Problem) -> Problem:
     return problem.as_networks_see(by_action=algorithm.values == "action")
 
 
-def fit(algorithm: Algorithm, setting: Setting, problem: Problem) -> Findings:
+def fit(algorithm: Algorithm, setting: Setting, problem: Problem) -> Compatibility:
     """Adapt an algorithm to a problem's structure."""
     refusal = f"{algorithm.name} does not apply to {problem.name}"
     if algorithm.values not in ("both", problem.values):
@@ -58,31 +58,35 @@ def fit(algorithm: Algorithm, setting: Setting, problem: Problem) -> Findings:
         algorithm = horde(algorithm)
     elif getattr(problem, "active", None) is not None:
         algorithm = gated(algorithm)
-    return probe(Job(algorithm, tuple(sorted(setting.constants.items()))), problem, setting.numeric)
+    return probe(
+        RunSpec(algorithm, tuple(sorted(setting.static_params.items()))),
+        problem,
+        setting.traced_params,
+    )
 
 
-def check_meaning(findings: Findings, problem: Problem) -> None:
+def check_meaning(compatibility: Compatibility, problem: Problem) -> None:
     """Refuse a pairing that would run, but silently learn something else."""
-    algorithm = findings.job.algorithm
+    algorithm = compatibility.spec.algorithm
     refusal = f"{algorithm.name} does not apply to {problem.name}"
     if algorithm.differential and problem.differential is False:
         raise DoesNotApply(
             f"{refusal}: it is for average-reward problems, which have discount 1 and never end"
         )
-    if problem.differential and not (algorithm.differential or findings.job.closed_loop):
+    if problem.differential and not (algorithm.differential or compatibility.spec.closed_loop):
         raise DoesNotApply(
             f"{refusal}: with discount 1 and no end, it is an average-reward problem. Use "
             "gtd.differential_td or gtd.differential_gq, or lower the discount"
         )
-    if problem.endless and not findings.job.closed_loop:
-        raise DoesNotApply(f"{refusal}: {problem.endless}")
-    if _holds(problem.off_policy) and not (findings.reads_policy or algorithm.ignores_policy):
+    if problem.no_values and not compatibility.spec.closed_loop:
+        raise DoesNotApply(f"{refusal}: {problem.no_values}")
+    if _holds(problem.off_policy) and not (compatibility.reads_policy or algorithm.ignores_policy):
         raise DoesNotApply(
             f"{refusal}, which is off-policy: its update reads none of rho, target_prob and "
             "behaviour_prob, so it would learn the behaviour's values. If that is intended, "
             "build it with ignores_policy=True"
         )
-    if _holds(problem.varied_interest) and not findings.reads_interest:
+    if _holds(problem.varied_interest) and not compatibility.reads_interest:
         raise DoesNotApply(f"{refusal}: it would ignore the problem's interest, which gtd.etd uses")
 
 
@@ -90,58 +94,60 @@ def _holds(fact: Flag) -> bool:
     return not isinstance(fact, jax.core.Tracer) and bool(fact)
 
 
-def make_job(findings: Findings, problem: Problem, options: Options) -> Job:
+def make_spec(compatibility: Compatibility, problem: Problem, options: Options) -> RunSpec:
     """Add to a fitted job what is measured, and when."""
-    job = findings.job
-    ends = problem.time_limit is not None if job.closed_loop else problem.episodic
+    spec = compatibility.spec
+    ends = problem.time_limit is not None if spec.closed_loop else problem.episodic
     if options.episodes is not None and not ends:
         raise ValueError(
             f"episodes={options.episodes!r} could take forever, since an episode of "
             f"{problem.name} may never end. Pass steps, or give the problem a time_limit"
         )
 
-    def take(measure: Measure, problem: Problem, state: LearnerState, step: Array) -> Array:
-        return measure.take(Moment(problem, job.algorithm, state, None, None, step))
+    def take(metric: ResolvedMetric, problem: Problem, state: LearnerState, step: Array) -> Array:
+        return metric.take(Snapshot(problem, spec.algorithm, state, None, None, step))
 
-    def traced(measure: Measure) -> Measure:
+    def traced(metric: ResolvedMetric) -> ResolvedMetric:
         """With its shape, and the fingerprint of the caller's function."""
         # A function of θ alone must have one fingerprint for every learner.
-        state = findings.state if measure.of_state else State(findings.state.theta)
+        state = compatibility.state if metric.of_state else State(compatibility.state.theta)
         own = (
-            functools.partial(take, measure),
-            findings.problem,
+            functools.partial(take, metric),
+            compatibility.problem,
             state,
             jax.ShapeDtypeStruct((), jnp.int32),
         )
         if len(shape := jax.eval_shape(*own).shape) > 1:
             raise ValueError(
-                f"the metric {measure.name!r} must return a scalar or a vector, got shape {shape}"
+                f"the metric {metric.name!r} must return a scalar or a vector, got shape {shape}"
             )
-        code = "" if measure.built_in else fingerprint(*own)
-        return dataclasses.replace(measure, shape=shape, code=code)
+        code = "" if metric.built_in else fingerprint(*own)
+        return dataclasses.replace(metric, shape=shape, code=code)
 
-    def completed(measure: Measure) -> Measure:
-        if measure.of_episodes and not job.closed_loop:
+    def completed(metric: ResolvedMetric) -> ResolvedMetric:
+        if metric.of_episodes and not spec.closed_loop:
             raise ValueError(
-                f"the metric {measure.name!r} is for agents: the episodes that "
-                f"{job.algorithm.name} learns from belong to the behaviour policy"
+                f"the metric {metric.name!r} is for agents: the episodes that "
+                f"{spec.algorithm.name} learns from belong to the behaviour policy"
             )
-        if measure.built_in == "average_reward" and not hasattr(findings.state, "average_reward"):
-            raise ValueError(f"{job.algorithm.name} has no state.average_reward to measure")
-        costly = measure.is_costly(problem, findings.state.theta)
-        sparing = costly if options.errors_at == "auto" else options.errors_at == "curve_points"
-        if measure.built_in in ("", "weights"):
-            measure = traced(measure)
-        return dataclasses.replace(measure, sparing=sparing)
+        if metric.built_in == "average_reward" and not hasattr(
+            compatibility.state, "average_reward"
+        ):
+            raise ValueError(f"{spec.algorithm.name} has no state.average_reward to measure")
+        costly = metric.is_costly(problem, compatibility.state.theta)
+        periodic = costly if options.errors_at == "auto" else options.errors_at == "curve_points"
+        if metric.built_in in ("", "weights"):
+            metric = traced(metric)
+        return dataclasses.replace(metric, periodic=periodic)
 
-    default = ("episode_return", "episode_length") if job.closed_loop else problem.default_metrics
-    if job.algorithm.differential:
-        rate = ["average_reward"] * hasattr(findings.state, "average_reward")
-        default = (*(name for name in default if name not in dict(problem.lacking)), *rate)
-    chosen = measures.resolve(default if options.metrics is None else options.metrics)
+    default = ("episode_return", "episode_length") if spec.closed_loop else problem.default_metrics
+    if spec.algorithm.differential:
+        rate = ["average_reward"] * hasattr(compatibility.state, "average_reward")
+        default = (*(name for name in default if name not in dict(problem.missing_errors)), *rate)
+    chosen = resolved_metrics.resolve(default if options.metrics is None else options.metrics)
     return dataclasses.replace(
-        job,
-        measures=tuple(map(completed, chosen)),
+        spec,
+        metrics=tuple(map(completed, chosen)),
         by_episode=options.episodes is not None,
         curves=options.points > 0,
     )

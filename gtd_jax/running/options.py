@@ -12,8 +12,8 @@ from gtd_jax.checks.machine import fits_memory
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.learner.params import check_names
 from gtd_jax.results.record import MEAN_POINTS
-from gtd_jax.running import measures
-from gtd_jax.running.job import Job, Schedule
+from gtd_jax.running import resolved_metrics
+from gtd_jax.running.spec import RunSpec, Schedule
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.types import Array
 
@@ -25,8 +25,8 @@ GivenParams: TypeAlias = Mapping[str, object] | tuple[object, ...]  # a dict, or
 class Setting(NamedTuple):
     """Checked hyper-parameters: those that are traced, and those that are compiled in."""
 
-    numeric: dict[str, Array]
-    constants: dict[str, object]
+    traced_params: dict[str, Array]
+    static_params: dict[str, object]
 
 
 def read_setting(algorithm: Algorithm, given: GivenParams) -> Setting:
@@ -43,14 +43,14 @@ def read_setting(algorithm: Algorithm, given: GivenParams) -> Setting:
         if value is None and declared.default is not None:
             raise ValueError(f"the hyper-parameter {name} needs a value, got None")
         if value is None or isinstance(value, str | bool) or callable(value):
-            setting.constants[name] = value
+            setting.static_params[name] = value
             continue
         array = value if isinstance(value, jax.core.Tracer) else np.asarray(value)
         if declared.integer and isinstance(array, np.ndarray) and not array.ndim:
-            setting.constants[name] = int(array)
+            setting.static_params[name] = int(array)
         else:
             dtype = int if declared.integer else bool if array.dtype == bool else float
-            setting.numeric[name] = array.astype(dtype)
+            setting.traced_params[name] = array.astype(dtype)
     return setting
 
 
@@ -60,7 +60,7 @@ class Options:
 
     steps: int | None
     episodes: int | None
-    metrics: measures.Metrics | None
+    metrics: resolved_metrics.Metrics | None
     curve_points: CurvePoints
     errors_at: ErrorsAt
 
@@ -94,7 +94,9 @@ class Options:
 
         `entries` is how many numbers the metrics give together, once that is known.
         """
-        metrics = entries or (2 if self.metrics is None else len(measures.resolve(self.metrics)))
+        metrics = entries or (
+            2 if self.metrics is None else len(resolved_metrics.resolve(self.metrics))
+        )
         fits_memory(
             runs * ((8 if flags.x64() else 4) * metrics * (self.points + 2) + state_bytes),
             f"the result, of {runs:,} runs with curve_points={self.curve_points!r},",
@@ -105,10 +107,10 @@ class Options:
         """So many, evenly spread from the start to the end."""
         return np.rint(np.linspace(0, self.length, min(points, self.length + 1))).astype(np.int32)
 
-    def schedule(self, job: Job) -> Schedule:
+    def schedule(self, spec: RunSpec) -> Schedule:
         """A sparing measure's mean is over the same points whatever the curve's are."""
         curve = self.times(self.points or 2)
-        if not any(measure.sparing for measure in job.measures):
+        if not any(metric.periodic for metric in spec.metrics):
             return Schedule(self.length, curve[1:])
         times = np.union1d(curve, counted := self.times(MEAN_POINTS))
         shown = np.int32(np.searchsorted(times, curve))

@@ -14,23 +14,23 @@ from gtd_jax.learner.replay import without_rows
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.problems.acting import Interactive
 from gtd_jax.problems.problem import Problem
-from gtd_jax.running.job import Job, Numeric
+from gtd_jax.running.spec import RunSpec, TracedParams
 from gtd_jax.tracing import dependence, flags
 from gtd_jax.tracing.dtypes import abstract, bytes_of, dtypes_of, settled, signature
 from gtd_jax.tracing.fingerprints import fingerprint
 from gtd_jax.tracing.jaxprs import working_bytes
-from gtd_jax.tracing.types import Array, Tree, Weights, Words
+from gtd_jax.tracing.types import Array, Bits, Tree, Weights
 
 _POLICY_FIELDS = ("rho", "target_prob", "behaviour_prob")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Findings:
+class Compatibility:
     """The job completed by what was found, with the shapes that a run of it sees."""
 
-    job: Job
+    spec: RunSpec
     problem: Problem
-    hyper: Numeric
+    hyper: TracedParams
     state: LearnerState
     transition: Transition
     fields_read: frozenset[str]
@@ -43,13 +43,15 @@ class Findings:
 
     def code(self, init: str) -> tuple[tuple[str, str], ...]:
         """The fingerprints of the algorithm's functions, as they compute now. `init` is known."""
-        job, hyper = self.job, self.hyper
+        spec, hyper = self.spec, self.hyper
         code = {
             "init function": init,
-            "update function": _code(job, job.algorithm.update, hyper, self.state, self.transition),
+            "update function": _code(
+                spec, spec.algorithm.update, hyper, self.state, self.transition
+            ),
         }
-        if job.closed_loop:
-            code["policy"] = fingerprint(functools.partial(_policies, job), self.problem, hyper)
+        if spec.closed_loop:
+            code["policy"] = fingerprint(functools.partial(_policies, spec), self.problem, hyper)
         return tuple(code.items())
 
 
@@ -60,21 +62,21 @@ class _Shapes:
     key: Hashable
     init: str  # the fingerprint of `init`
     problem: Problem = dataclasses.field(compare=False)
-    hyper: Numeric = dataclasses.field(compare=False)
+    hyper: TracedParams = dataclasses.field(compare=False)
 
 
-def probe(job: Job, problem: Problem, hyper: Numeric) -> Findings:
-    """Complete `job`, or raise a ValueError if its algorithm cannot run on the problem."""
+def probe(spec: RunSpec, problem: Problem, hyper: TracedParams) -> Compatibility:
+    """Complete `spec`, or raise a ValueError if its algorithm cannot run on the problem."""
     problem, hyper = abstract((problem, hyper))
     try:
         # An edit to `init` may change the state's shapes, so it is looked at before anything else.
-        init = _init_code(job, problem, hyper)
+        init = _init_code(spec, problem, hyper)
         key = signature((problem, hyper)), flags.current()
-        known = _probe(job, _Shapes(key, init, problem, hyper))
+        known = _probe(spec, _Shapes(key, init, problem, hyper))
         just_made = known.problem is problem
-        if just_made or (code := known.code(init)) == known.job.code:
+        if just_made or (code := known.code(init)) == known.spec.code:
             return known
-        return _probe(job, _Shapes((key, code), init, problem, hyper))
+        return _probe(spec, _Shapes((key, code), init, problem, hyper))
     except (TypeError, IndexError) as error:
         if "trace" in str(error).lower() or "integer" in str(error):
             error.add_note(
@@ -85,13 +87,13 @@ def probe(job: Job, problem: Problem, hyper: Numeric) -> Findings:
 
 
 @functools.lru_cache(maxsize=128)
-def _probe(job: Job, shapes: _Shapes) -> Findings:
-    problem, hyper, name = shapes.problem, shapes.hyper, job.algorithm.name
-    for attempt in (job, dataclasses.replace(job, dense=True)):
+def _probe(spec: RunSpec, shapes: _Shapes) -> Compatibility:
+    problem, hyper, name = shapes.problem, shapes.hyper, spec.algorithm.name
+    for attempt in (spec, dataclasses.replace(spec, dense=True)):
         start = jax.eval_shape(functools.partial(attempt.init), hyper, *_start(attempt, problem))
         if not hasattr(start, "theta"):
             raise ValueError(f"the state of {name} must keep its value weights in `.theta`")
-        remedy = "Lower the network" if job.algorithm.network else "Lower the features"
+        remedy = "Lower the network" if spec.algorithm.network else "Lower the features"
         fits_memory(4 * bytes_of(start), f"the state of {name}, with copies,", remedy)
         t = jax.eval_shape(functools.partial(_first_transition, attempt), problem, hyper, start)
         try:
@@ -102,11 +104,11 @@ def _probe(job: Job, shapes: _Shapes) -> Findings:
                 _blame_absent_fields(attempt, hyper, start, t, error)
                 raise
 
-    found = Findings(attempt, problem, hyper, state, t, _fields_read(attempt, hyper, state, t))
-    commit = job.closed_loop and found.reads("next_phi_sampled", "next_action")
+    found = Compatibility(attempt, problem, hyper, state, t, _fields_read(attempt, hyper, state, t))
+    commit = spec.closed_loop and found.reads("next_phi_sampled", "next_action")
     return dataclasses.replace(
         found,
-        job=dataclasses.replace(
+        spec=dataclasses.replace(
             attempt, code=found.code(shapes.init), dtypes=dtypes_of(state), commit=commit
         ),
         reads_policy=problem.values == "action" or found.reads(*_POLICY_FIELDS),
@@ -114,56 +116,62 @@ def _probe(job: Job, shapes: _Shapes) -> Findings:
     )
 
 
-def _code(job: Job, function: Callable[..., Tree], hyper: Numeric, *arguments: Tree) -> str:
-    return fingerprint(lambda hyper, *rest: function(job.params(hyper), *rest), hyper, *arguments)
+def _code(
+    spec: RunSpec, function: Callable[..., Tree], hyper: TracedParams, *arguments: Tree
+) -> str:
+    return fingerprint(lambda hyper, *rest: function(spec.params(hyper), *rest), hyper, *arguments)
 
 
-def _start(job: Job, problem: Problem) -> tuple[Weights, Words, Transition | None]:
-    """The shapes of what `Job.init` takes."""
-    words = jax.ShapeDtypeStruct((problem.noise_width,), jnp.uint32)
-    example = jax.eval_shape(functools.partial(job.example), problem, words)
-    return problem.initial_weights, words, example
+def _start(spec: RunSpec, problem: Problem) -> tuple[Weights, Bits, Transition | None]:
+    """The shapes of what `RunSpec.init` takes."""
+    bits = jax.ShapeDtypeStruct((problem.bits_width,), jnp.uint32)
+    example = jax.eval_shape(functools.partial(spec.example), problem, bits)
+    return problem.initial_weights, bits, example
 
 
-def _init_code(job: Job, problem: Problem, hyper: Numeric) -> str:
-    if job.algorithm.seeded:
-        return fingerprint(job.init, hyper, *_start(job, problem))
-    return _code(job, job.algorithm.init, hyper, problem.initial_weights)
+def _init_code(spec: RunSpec, problem: Problem, hyper: TracedParams) -> str:
+    if spec.algorithm.seeded:
+        return fingerprint(spec.init, hyper, *_start(spec, problem))
+    return _code(spec, spec.algorithm.init, hyper, problem.initial_weights)
 
 
 def _first_transition(
-    job: Job, problem: Problem, hyper: Numeric, state: LearnerState
+    spec: RunSpec, problem: Problem, hyper: TracedParams, state: LearnerState
 ) -> Transition:
-    words = jnp.zeros(problem.noise_width, jnp.uint32)
-    position = job.first_position(problem, words)
-    return job.experience(problem, hyper, state, words, position).transition
+    bits = jnp.zeros(problem.bits_width, jnp.uint32)
+    problem_state = spec.first_problem_state(problem, bits)
+    return spec.experience(problem, hyper, state, bits, problem_state).transition
 
 
-def _policies(job: Job, problem: Interactive, hyper: Numeric) -> tuple[Array, Array]:
-    return job.policies(job.scheduled(hyper, 0), jnp.zeros(problem.actions), None)
+def _policies(spec: RunSpec, problem: Interactive, hyper: TracedParams) -> tuple[Array, Array]:
+    return spec.policies(spec.scheduled(hyper, 0), jnp.zeros(problem.actions), None)
 
 
-def _next_state(job: Job, hyper: Numeric, t: Transition, state: LearnerState) -> LearnerState:
-    update, new = jax.make_jaxpr(lambda *own: job.update(*own), return_shape=True)(hyper, state, t)
-    remedy = "Lower batch_size" if "batch_size" in job.algorithm.hyper else "Lower the features"
-    remedy += " or the network" * bool(job.algorithm.network)
-    fits_memory(working_bytes(update), f"one update of {job.algorithm.name}", remedy)
+def _next_state(
+    spec: RunSpec, hyper: TracedParams, t: Transition, state: LearnerState
+) -> LearnerState:
+    update, new = jax.make_jaxpr(lambda *own: spec.update(*own), return_shape=True)(hyper, state, t)
+    remedy = "Lower batch_size" if "batch_size" in spec.algorithm.hyper else "Lower the features"
+    remedy += " or the network" * bool(spec.algorithm.network)
+    fits_memory(working_bytes(update), f"one update of {spec.algorithm.name}", remedy)
     before, after = (jax.tree.map(jnp.shape, own) for own in (state, new))
     if jax.tree.flatten(before) != jax.tree.flatten(after):
         raise ValueError(
-            f"the update of {job.algorithm.name} must return a state like the one it gets, but it "
+            f"the update of {spec.algorithm.name} must return a state like the one it gets, but it "
             f"turned {before} into {after}"
         )
     return new
 
 
-def _fields_read(job: Job, hyper: Numeric, state: LearnerState, t: Transition) -> frozenset[str]:
+def _fields_read(
+    spec: RunSpec, hyper: TracedParams, state: LearnerState, t: Transition
+) -> frozenset[str]:
     """Those of the transition that the new state is computed from, but for a replay buffer."""
     names = sorted(t.given)
 
-    def update(fields: list[Tree], hyper: Numeric, state: LearnerState) -> Tree:
+    def update(fields: list[Tree], hyper: TracedParams, state: LearnerState) -> Tree:
         given: dict[str, Any] = dict(zip(names, fields, strict=True))
-        return without_rows(job.update(hyper, state, Transition(**given)))
+        return without_rows(spec.update(hyper, state, Transition(**given)))
 
     traced = jax.make_jaxpr(update)(fields := [t.given[name] for name in names], hyper, state)
     marks = [1 << n for n, field in enumerate(fields) for _ in jax.tree.leaves(field)]
@@ -173,18 +181,18 @@ def _fields_read(job: Job, hyper: Numeric, state: LearnerState, t: Transition) -
 
 
 def _blame_absent_fields(
-    job: Job, hyper: Numeric, state: LearnerState, t: Transition, error: Exception
+    spec: RunSpec, hyper: TracedParams, state: LearnerState, t: Transition, error: Exception
 ) -> None:
     """If the update works once the absent fields are filled in, name those that it needs."""
     absent = {name: t.given["phi"] for name in FEATURE_FIELDS if name not in t.given}
     absent |= {name: t.reward for name in _POLICY_FIELDS if getattr(t, name) is None}
     try:
-        _next_state(job, hyper, t.replace(**absent), state)
+        _next_state(spec, hyper, t.replace(**absent), state)
     except Exception:
         return
-    read = _fields_read(job, hyper, state, t.replace(**absent))
+    read = _fields_read(spec, hyper, state, t.replace(**absent))
     needed = [name for name in absent if name in read]
     raise DoesNotApply(
-        f"{job.algorithm.name} does not apply to this problem: it needs "
+        f"{spec.algorithm.name} does not apply to this problem: it needs "
         f"Transition.{' and '.join(needed)}, which the problem does not provide"
     ) from error

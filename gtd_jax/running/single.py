@@ -11,20 +11,21 @@ from gtd_jax.checks.machine import fits_memory
 from gtd_jax.engine.loop import whole_run
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.learner.transition import Transition
-from gtd_jax.numerics.random_bits import noise
+from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.problems.problem import Problem
-from gtd_jax.problems.sampling import key_words
-from gtd_jax.running import fitting, origin
+from gtd_jax.problems.sampling import key_bits
+from gtd_jax.running import fitting
 from gtd_jax.running.build import Inputs, Summary, build
-from gtd_jax.running.divergence import refuse_unsound
-from gtd_jax.running.job import Job, Numeric, Schedule
-from gtd_jax.running.measures import Metrics
+from gtd_jax.running.divergence import refuse_bad_experience
 from gtd_jax.running.options import CurvePoints, ErrorsAt, GivenParams, Options, read_setting
+from gtd_jax.running.resolved_metrics import Metrics
+from gtd_jax.running.spec import RunSpec, Schedule, TracedParams
+from gtd_jax.running.start import StartState, check_countable, read_steps_done, single_start
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.differentiation import call_isolated
 from gtd_jax.tracing.dtypes import bytes_of
 from gtd_jax.tracing.programs import jit_recent
-from gtd_jax.tracing.types import Array, Key, Tree, Words
+from gtd_jax.tracing.types import Array, Bits, Key, Tree
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -80,63 +81,69 @@ def run(
     options.check_fits(runs=1)
     setting, problem = read_setting(algorithm, params), fitting.read_problem(problem)
     problem = fitting.as_seen_by(algorithm, problem)
-    findings = fitting.fit(algorithm, setting, problem)
-    fitting.check_meaning(findings, problem)
-    job = fitting.make_job(findings, problem, options)
-    options.check_fits(runs=1, entries=job.entries)
-    start, age = None, origin.read_age(state, steps_done)
+    compatibility = fitting.fit(algorithm, setting, problem)
+    fitting.check_meaning(compatibility, problem)
+    spec = fitting.make_spec(compatibility, problem, options)
+    options.check_fits(runs=1, entries=spec.entries)
+    start, steps_done = None, read_steps_done(state, steps_done)
     if state is not None:
-        start = origin.single(state, age, findings.state, findings.transition)
-        origin.check_countable(int(start.age), options.steps)
+        start = single_start(state, steps_done, compatibility.state, compatibility.transition)
+        check_countable(int(start.steps_done), options.steps)
     summary = summarised_run(
-        job, options.length, options.schedule(job), problem, setting.numeric, key_words(key), start
+        spec,
+        options.length,
+        options.schedule(spec),
+        problem,
+        setting.traced_params,
+        key_bits(key),
+        start,
     )
-    refuse_unsound(summary.unsound)
+    refuse_bad_experience(summary.bad_experience)
     curves = {name: curve[1:] for name, curve in summary.curve.items()}
     return Run(summary.state, curves, summary.diverged, summary.mean, summary.final)
 
 
 @jit_recent(0, 1)
 def summarised_run(
-    job: Job,
+    spec: RunSpec,
     length: int,
     schedule: Schedule,
     problem: Problem,
-    hyper: Numeric,
-    key: Words,
-    start: origin.Origin | None = None,
+    hyper: TracedParams,
+    key: Bits,
+    start: StartState | None = None,
 ) -> Summary:
     """A checked job from start to finish."""
 
     def whole() -> Summary:
         inputs = Inputs(problem, hyper, schedule._replace(length=length), start)
-        steps = None if job.by_episode else length
-        return whole_run(build(job), inputs, key, problem.noise_width, length, steps)
+        steps = None if spec.by_episode else length
+        return whole_run(build(spec), inputs, key, problem.bits_width, length, steps)
 
     if flags.eager():
         with flags.quiet_overflow():
             return whole()
-    return call_isolated(whole, lambda summary: summary.diverged, by_columns=job.by_episode)
+    return call_isolated(whole, lambda summary: summary.diverged, by_columns=spec.by_episode)
 
 
 @flags.with_plain_arithmetic
 def experience(problem: Problem, key: Key, *, steps: int) -> tuple[Transition, Array]:
     """What `run` learns from with this key: stacked transitions, and [steps] episode-end flags."""
-    problem, words = fitting.read_problem(problem), key_words(key)
+    problem, bits = fitting.read_problem(problem), key_bits(key)
     steps = inputs.count("steps", steps)
     size = (
-        bytes_of(jax.eval_shape(lambda: _experience(problem, words, steps)))
-        + 4 * problem.noise_width * steps
+        bytes_of(jax.eval_shape(lambda: _experience(problem, bits, steps)))
+        + 4 * problem.bits_width * steps
     )
     fits_memory(size, f"{steps:,} transitions", "Lower steps")
-    return _experience(problem, words, steps)
+    return _experience(problem, bits, steps)
 
 
 @jit_recent(2)
-def _experience(problem: Problem, key: Words, steps: int) -> tuple[Transition, Array]:
-    def step(position: Tree, words: Words) -> tuple[Tree, tuple[Transition, Array]]:
-        position, transition, ended = problem.advance(words, position)
-        return position, (transition, jnp.asarray(ended))
+def _experience(problem: Problem, key: Bits, steps: int) -> tuple[Transition, Array]:
+    def step(problem_state: Tree, bits: Bits) -> tuple[Tree, tuple[Transition, Array]]:
+        problem_state, transition, ended = problem.behaviour_step(bits, problem_state)
+        return problem_state, (transition, jnp.asarray(ended))
 
-    words = noise(key, 0, steps + 1, problem.noise_width).T
-    return lax.scan(step, problem.begin(words[0]), words[1:])[1]
+    bits = random_bits(key, 0, steps + 1, problem.bits_width).T
+    return lax.scan(step, problem.init_state(bits[0]), bits[1:])[1]

@@ -10,23 +10,23 @@ import numpy as np
 from gtd_jax.engine.driver import Finished
 from gtd_jax.engine.loop import Batch, Loop
 from gtd_jax.running.build import Carry, Inputs, Summary, build
-from gtd_jax.running.divergence import refuse_unsound
-from gtd_jax.running.job import Job, Schedule
+from gtd_jax.running.divergence import refuse_bad_experience
 from gtd_jax.running.kept import STEPS_DONE
-from gtd_jax.running.origin import Origin, named_arrays
+from gtd_jax.running.spec import RunSpec, Schedule
+from gtd_jax.running.start import StartState, named_arrays
 from gtd_jax.sweeping.study import Group, Keeps, Study, stack
 from gtd_jax.tracing.programs import KEPT
 from gtd_jax.tracing.types import Tree
 
 
 @functools.lru_cache(maxsize=4 * KEPT)
-def _loop(job: Job, keeps: Keeps) -> Loop:
+def _loop(spec: RunSpec, keeps: Keeps) -> Loop:
     """Its results hold what is kept of the state, by name."""
-    loop = build(job)
+    loop = build(spec)
 
     def finish(inputs: Inputs, carry: Carry) -> Summary:
         summary: Any = loop.finish(inputs, carry)
-        kept = {"theta": job.weights(summary.state)} if keeps.weights else {}
+        kept = {"theta": spec.weights(summary.state)} if keeps.weights else {}
         if keeps.state:
             kept |= named_arrays(summary.state) | {STEPS_DONE: carry.steps_done}
         return summary._replace(state=kept)
@@ -46,33 +46,33 @@ def shared_where_equal(hyper: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]
 
 
 def make_batch(
-    job: Job,
+    spec: RunSpec,
     keeps: Keeps,
     shape: tuple[int, int, int],
     problems: Any,
     hyper: Mapping[str, np.ndarray],
     schedule: Schedule,
     keys: np.ndarray,
-    origin: Origin | None = None,
+    start: StartState | None = None,
 ) -> Batch:
-    """The leaves of `problems`, `hyper` and `origin` have the three leading axes."""
+    """The leaves of `problems`, `hyper` and `start` have the three leading axes."""
     length = int(schedule.length)
     times = jax.tree.map(
         lambda x: x[None, None, None], schedule._replace(length=np.array(length, np.int32))
     )
-    inputs, steps = Inputs(problems, hyper, times, origin), None if job.by_episode else length
-    width = jax.tree.map(lambda leaf: leaf[0, 0, 0], problems).noise_width
-    return Batch(_loop(job, keeps), shape, inputs, keys, width, length, steps, job.closed_loop)
+    inputs, steps = Inputs(problems, hyper, times, start), None if spec.by_episode else length
+    width = jax.tree.map(lambda leaf: leaf[0, 0, 0], problems).bits_width
+    return Batch(_loop(spec, keeps), shape, inputs, keys, width, length, steps, spec.closed_loop)
 
 
 def batch_of(study: Study, group: Group) -> Batch:
     """Over the group's problems, the seeds and the group's settings."""
     problems = along(int(group.per_seed), stack(group.problems))
-    hyper, origin = along(2, shared_where_equal(group.settings.numeric)), None
+    hyper, start = along(2, shared_where_equal(group.settings.traced_params)), None
     if study.start:
-        origin = study.start.at(np.array(group.cells), group.settings.numbers, study.settings.count)
-    arguments = group.sizes, problems, hyper, group.schedule, study.keys(group), origin
-    return make_batch(group.job, study.keeps, *arguments)
+        start = study.start.at(np.array(group.cells), group.settings.numbers, study.settings.count)
+    arguments = group.sizes, problems, hyper, group.schedule, study.keys(group), start
+    return make_batch(group.spec, study.keeps, *arguments)
 
 
 def gathered(study: Study, tiles: Iterable[Finished]) -> tuple[Summary, str]:
@@ -80,8 +80,8 @@ def gathered(study: Study, tiles: Iterable[Finished]) -> tuple[Summary, str]:
     whole: Any = None
     shape, backends = (len(study.grid), study.settings.count, len(study.seeds)), set()
     for number, (problems, seeds, settings), summary, backend in tiles:
-        refuse_unsound(summary.unsound)
-        group, summary = study.groups[number], summary._replace(unsound=None)
+        refuse_bad_experience(summary.bad_experience)
+        group, summary = study.groups[number], summary._replace(bad_experience=None)
         if whole is None:
             whole = jax.tree.map(lambda x: np.empty(shape + x.shape[3:], x.dtype), summary)
         cells, numbers = np.take(group.cells, problems)[:, None], group.settings.numbers[settings]

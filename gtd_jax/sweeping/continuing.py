@@ -10,67 +10,68 @@ import xarray as xr
 
 from gtd_jax.results.datasets import problem_numbers, record_of
 from gtd_jax.results.record import SETTING, Past
-from gtd_jax.running import origin
 from gtd_jax.running.kept import STEPS_DONE, kept_states, state_names
-from gtd_jax.running.origin import Origin
-from gtd_jax.running.probing import Findings
+from gtd_jax.running.probing import Compatibility
+from gtd_jax.running.start import StartState, as_state, single_start
 from gtd_jax.sweeping.settings import Settings
 from gtd_jax.tracing.fingerprints import digest
 
 
 @dataclasses.dataclass(frozen=True)
-class Start:
+class SweepStart:
     """Where each run of a sweep begins.
 
     Attributes:
-        origins: Views of shape [*problem axes, *swept axes, seeds, ...].
+        states: Views of shape [*problem axes, *swept axes, seeds, ...].
         past: What the result will say of it.
         source: A hash of the state, or of what the earlier result was but for its seeds.
         numbers: A hash of all that the runs begin from.
         stage: How many sweeps lie behind these seeds. Each has experience of its own.
     """
 
-    origins: Origin
+    states: StartState
     past: Past
     source: str
     numbers: str
     stage: int
 
-    def at(self, cells: np.ndarray, settings: np.ndarray, count: int) -> Origin:
+    def at(self, cells: np.ndarray, settings: np.ndarray, count: int) -> StartState:
         """[cells, seeds, settings, ...], where there are `count` settings in all.
 
         What all runs start from alike has a length of 1 along those axes.
         """
-        shape = self.origins.age.shape
+        shape = self.states.steps_done.shape
         runs = (cells[:, None, None] * count + settings) * shape[-1] + np.arange(shape[-1])[:, None]
 
         def chosen(leaf: np.ndarray) -> np.ndarray:
             first = leaf[(0,) * len(shape) + (...,)]
             alike = not any(leaf.strides[: len(shape)]) or (
-                leaf is self.origins.age and (leaf == first).all()
+                leaf is self.states.steps_done and (leaf == first).all()
             )
             return first[None, None, None] if alike else leaf[np.unravel_index(runs, shape)]
 
-        return jax.tree.map(chosen, self.origins)
+        return jax.tree.map(chosen, self.states)
 
 
 def read_start(
     state: object,
-    age: int,
+    steps_done: int,
     axes: Mapping[str, np.ndarray],
     settings: Settings,
     unit: str,
-    findings: Findings,
-) -> Start:
+    compatibility: Compatibility,
+) -> SweepStart:
     """From a learner's state with so many steps behind it, or from a result."""
     shape = tuple(map(len, axes.values()))
     if isinstance(state, xr.Dataset):
-        return _from_result(_with_labels_of(settings, state), axes, unit, findings)
-    one = jax.tree.map(np.asarray, origin.single(state, age, findings.state, findings.transition))
+        return _from_result(_with_labels_of(settings, state), axes, unit, compatibility)
+    one = jax.tree.map(
+        np.asarray, single_start(state, steps_done, compatibility.state, compatibility.transition)
+    )
     every = jax.tree.map(lambda own: np.broadcast_to(own, shape + own.shape), one)
-    past = Past([f"{age:,} steps to a given state"], age if unit == "step" else 0)
+    past = Past([f"{steps_done:,} steps to a given state"], steps_done if unit == "step" else 0)
     identity = digest(one)
-    return Start(every, past, identity, identity, stage=0)
+    return SweepStart(every, past, identity, identity, stage=0)
 
 
 def _with_labels_of(settings: Settings, result: xr.Dataset) -> xr.Dataset:
@@ -100,9 +101,9 @@ def _with_labels_of(settings: Settings, result: xr.Dataset) -> xr.Dataset:
 
 
 def _from_result(
-    result: xr.Dataset, axes: Mapping[str, np.ndarray], unit: str, findings: Findings
-) -> Start:
-    record, kept = record_of(result), kept_states(result, findings.state)
+    result: xr.Dataset, axes: Mapping[str, np.ndarray], unit: str, compatibility: Compatibility
+) -> SweepStart:
+    record, kept = record_of(result), kept_states(result, compatibility.state)
     names = state_names(kept)
     for name in map(str, result.diverged.dims):
         if name in axes and np.isin(axes[name], result[name]).all():
@@ -122,8 +123,8 @@ def _from_result(
 
     arrays = {name: spread(name) for name in names}
     shapes = {name: own.shape[len(sizes) :] for name, own in arrays.items()}
-    every = Origin(
-        origin.as_state(arrays, shapes, findings.state), spread(STEPS_DONE), spread("diverged")
+    every = StartState(
+        as_state(arrays, shapes, compatibility.state), spread(STEPS_DONE), spread("diverged")
     )
 
     assert record.runs is not None  # an exact result keeps no states
@@ -136,7 +137,7 @@ def _from_result(
     )
     chosen = {k: kept[k].values.tolist() for k in record.swept if k not in kept.dims}
     source = _hash([runs.code, record.fixed, chosen])
-    return Start(every, past, source, digest([kept[k].values for k in kept]), len(past.stages))
+    return SweepStart(every, past, source, digest([kept[k].values for k in kept]), len(past.stages))
 
 
 def _hash(facts: object) -> str:

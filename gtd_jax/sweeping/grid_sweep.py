@@ -13,9 +13,9 @@ import xarray as xr
 from gtd_jax.engine.driver import execute
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.problems.grid import Problems, as_grid
-from gtd_jax.running.measures import Metrics
 from gtd_jax.running.options import CurvePoints, ErrorsAt, Options
-from gtd_jax.running.origin import read_age
+from gtd_jax.running.resolved_metrics import Metrics
+from gtd_jax.running.start import read_steps_done
 from gtd_jax.sweeping import labels, several
 from gtd_jax.sweeping.batches import batch_of, gathered
 from gtd_jax.sweeping.identity import checkpoint_request
@@ -128,15 +128,17 @@ def sweep(
     keeps, studies = Keeps(bool(weights), bool(keep_state)), {}
     one, named = isinstance(algorithm, Algorithm), several.by_name(algorithm)
     with flags.plain_arithmetic():
-        grids = dict.fromkeys(named, hyper) if one else several.own_grids(named, hyper)
+        grids = dict.fromkeys(named, hyper) if one else several.grids_by_name(named, hyper)
         settings = {name: read_settings(own, grids[name]) for name, own in named.items()}
         grid, numbers = as_grid(problem_or_grid), read_seeds(seeds)
         for name, own in named.items():
             if any(isinstance(v, jax.core.Tracer) for v in jax.tree.leaves(grids[name])):
                 raise ValueError("sweep cannot run inside jit, vmap or grad; gtd.run_grid can")
-            earlier = several.own_state(state, name)
-            age = read_age(earlier, steps_done)
-            studies[name] = Study(own, grid, settings[name], numbers, options, keeps, earlier, age)
+            earlier = several.state_for(state, name)
+            steps_done = read_steps_done(earlier, steps_done)
+            studies[name] = Study(
+                own, grid, settings[name], numbers, options, keeps, earlier, steps_done
+            )
         if one:
             return carry_out(studies.popitem()[1], progress, checkpoint, executor)
         return carry_out_all(studies, progress, checkpoint, executor)
@@ -154,7 +156,7 @@ def carry_out_all(
             labels.check_names(study)
             labels.record(study)
     return {
-        name: carry_out(study, progress, several.own_folder(checkpoint, name), executor)
+        name: carry_out(study, progress, several.folder_for(checkpoint, name), executor)
         for name, study in studies.items()
     }
 

@@ -14,7 +14,7 @@ from gtd_jax.results.record import Axis, Json, MetricRecord, Past, Record, Runs
 from gtd_jax.results.version import __version__
 from gtd_jax.running.build import Summary
 from gtd_jax.running.kept import STEPS_DONE
-from gtd_jax.running.origin import shapes_of
+from gtd_jax.running.start import shapes_of
 from gtd_jax.sweeping import catalogue
 from gtd_jax.sweeping.settings import Settings
 from gtd_jax.sweeping.study import Study
@@ -28,16 +28,16 @@ WEIGHT_SHAPES, STATE_SHAPES = "the shapes of the weights", "the shapes of the st
 def check_names(study: Study) -> None:
     """Refuse a sweep whose axes and variables could not stand in one Dataset."""
     names = [*study.grid.axes, *study.settings.coordinates, "seed", study.options.unit, "diverged"]
-    for measure in study.groups[0].job.measures:
-        names += [measure.name + own for own in ("", "_mean", "_final", "_entry")]
+    for metric in study.groups[0].spec.metrics:
+        names += [metric.name + own for own in ("", "_mean", "_final", "_entry")]
     names += ["theta", "feature", "prediction"] if study.keeps.weights else []
     if study.keeps.state:
         study.check_one_shape("keep_state=True")
-        names += [STEPS_DONE, *shapes_of(study.groups[0].findings.state)]
+        names += [STEPS_DONE, *shapes_of(study.groups[0].compatibility.state)]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"{repeated[0]!r} would name two things in the result; rename one of them")
     shapes = {
-        jax.eval_shape(group.job.weights, group.findings.state).shape
+        jax.eval_shape(group.spec.weights, group.compatibility.state).shape
         for group in study.groups
         if study.keeps.weights
     }
@@ -80,8 +80,8 @@ def grid_record(
 def _shapes(study: Study) -> dict[str, str]:
     """Of each agent, which across versions cannot show itself by its numbers."""
     found: dict[str, set[str]] = {}
-    for group in (group for group in study.groups if group.job.closed_loop):
-        state = group.findings.state
+    for group in (group for group in study.groups if group.spec.closed_loop):
+        state = group.compatibility.state
         for name, arrays in {WEIGHT_SHAPES: state.theta, STATE_SHAPES: state}.items():
             shapes = sorted(leaf.shape for leaf in jax.tree.leaves(arrays))
             found.setdefault(name + group.settings.where, set()).add(str(shapes))
@@ -92,16 +92,16 @@ def record(study: Study) -> Record:
     """The record of a sweep."""
     options, code = study.options, dict[str, list[np.bytes_]]()
     for group in study.groups:
-        for name, own in group.job.code:
+        for name, own in group.spec.code:
             code.setdefault(name + group.settings.where, []).append(np.bytes_(own))
     if study.start:
         code["the state that they went on from"] = [np.bytes_(study.start.source)]
     by_cell = {cell: group for group in study.groups for cell in group.cells}
     each = [by_cell[cell] for cell in sorted(by_cell)]
 
-    def metric(number: int) -> MetricRecord:
-        own = [(group.job.measures[number], group.schedule.counted) for group in each]
-        points = [int(np.sum(counted)) if measure.sparing else 0 for measure, counted in own]
+    def metric_record(number: int) -> MetricRecord:
+        own = [(group.spec.metrics[number], group.schedule.counted) for group in each]
+        points = [int(np.sum(counted)) if metric.periodic else 0 for metric, counted in own]
         return MetricRecord(own[0][0].built_in, own[0][0].better, [m.code for m, _ in own], points)
 
     runs = Runs(
@@ -110,7 +110,9 @@ def record(study: Study) -> Record:
         curve_points="all" if options.curve_points == "all" else int(options.curve_points),
         errors_at=options.errors_at,
         precision="float64" if flags.x64() else "float32",
-        metrics={own.name: metric(number) for number, own in enumerate(each[0].job.measures)},
+        metrics={
+            own.name: metric_record(number) for number, own in enumerate(each[0].spec.metrics)
+        },
         code={name: digest(own) for name, own in code.items()} | _shapes(study),
         past=study.start.past if study.start else Past(),
     )
@@ -119,7 +121,7 @@ def record(study: Study) -> Record:
 
 def label(study: Study, described: Record, summary: Summary) -> xr.Dataset:
     """A Dataset from arrays of [problems, settings, seeds, ...]."""
-    job, options = study.groups[0].job, study.options
+    spec, options = study.groups[0].spec, study.options
     coords, dims = {**study.axes, **study.settings.coordinates}, tuple(study.axes)
     elapsed = study.start.past.elapsed if study.start else 0
 
@@ -129,25 +131,25 @@ def label(study: Study, described: Record, summary: Summary) -> xr.Dataset:
 
     estimated = any(group.problems[0].estimated for group in study.groups)
     variables = {}
-    for number, measure in enumerate(job.measures):
-        name = measure.name
-        attrs = {"metric": name, "built_in": measure.built_in, "better": measure.better}
+    for number, metric in enumerate(spec.metrics):
+        name = metric.name
+        attrs = {"metric": name, "built_in": metric.built_in, "better": metric.better}
         attrs["estimated"] = (
-            "from samples" if estimated and not (measure.of_episodes or measure.shape) else None
+            "from samples" if estimated and not (metric.of_episodes or metric.shape) else None
         )
-        steady = "episodes" if job.by_episode else "updates"
-        over = {"curve points" if g.job.measures[number].sparing else steady for g in study.groups}
-        entry = [f"{name}_entry"] * len(measure.shape)
-        coords |= dict(zip(entry, map(np.arange, measure.shape), strict=True))
+        steady = "episodes" if spec.by_episode else "updates"
+        over = {"curve points" if g.spec.metrics[number].periodic else steady for g in study.groups}
+        entry = [f"{name}_entry"] * len(metric.shape)
+        coords |= dict(zip(entry, map(np.arange, metric.shape), strict=True))
         variables[f"{name}_mean"] = variable(
             summary.mean[name], *entry, **attrs, mean_over=" or ".join(sorted(over))
         )
         variables[f"{name}_final"] = variable(summary.final[name], *entry, **attrs)
-        if job.curves:
-            curve = summary.curve[name][:, :, :, job.first_point :]
+        if spec.curves:
+            curve = summary.curve[name][:, :, :, spec.first_point :]
             variables[name] = variable(curve, options.unit, *entry, **attrs)
             times = options.times(options.points).astype(int)
-            coords[options.unit] = elapsed + times[job.first_point :]
+            coords[options.unit] = elapsed + times[spec.first_point :]
     variables["diverged"] = variable(summary.diverged)
     for name, array in summary.state.items():
         more = [f"{name}_{axis}" for axis in range(array.ndim - 3)]

@@ -10,17 +10,17 @@ from gtd_jax.problems.grid import Problems, as_grid
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import seed_keys
 from gtd_jax.running.build import Summary
-from gtd_jax.running.divergence import refuse_unsound
-from gtd_jax.running.job import Job, Numeric, Schedule
-from gtd_jax.running.measures import Metrics
+from gtd_jax.running.divergence import refuse_bad_experience
 from gtd_jax.running.options import CurvePoints, ErrorsAt, Options
+from gtd_jax.running.resolved_metrics import Metrics
 from gtd_jax.running.single import Run, summarised_run
+from gtd_jax.running.spec import RunSpec, Schedule, TracedParams
 from gtd_jax.sweeping.settings import Grid, Seeds, read_seeds, read_settings
 from gtd_jax.sweeping.study import Study, stack
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import bytes_of, signature
 from gtd_jax.tracing.programs import jit_recent
-from gtd_jax.tracing.types import Words
+from gtd_jax.tracing.types import Bits
 
 
 @flags.with_plain_arithmetic
@@ -46,35 +46,37 @@ def run_grid(
     settings = dataclasses.replace(read_settings(algorithm, hyper), integers=())
     study = Study(algorithm, as_grid(problems), settings, read_seeds(seeds), options)
     first = study.groups[0]
-    options.check_fits(study.runs, 2 * bytes_of(first.findings.state))
+    options.check_fits(study.runs, 2 * bytes_of(first.compatibility.state))
     if len({(group.per_seed, signature(group.problems[0])) for group in study.groups}) > 1:
         raise ValueError("run_grid needs problems of one shape; gtd.sweep takes any mixture")
-    if len({group.job.constants for group in study.groups}) > 1:
+    if len({group.spec.static_params for group in study.groups}) > 1:
         raise ValueError("run_grid needs listed settings that differ in real numbers only")
     stacks = [stack(group.problems) for group in study.groups]
-    layout = first.job, options.length, first.per_seed, study.shape
+    layout = first.spec, options.length, first.per_seed, study.shape
     every = stack(stacks) if first.per_seed else stacks[0]
-    summary = _grid(*layout, first.schedule, every, first.settings.numeric, seed_keys(study.seeds))
-    refuse_unsound(summary.unsound)
+    summary = _grid(
+        *layout, first.schedule, every, first.settings.traced_params, seed_keys(study.seeds)
+    )
+    refuse_bad_experience(summary.bad_experience)
     return Run(summary.state, summary.curve, summary.diverged, summary.mean, summary.final)
 
 
 @jit_recent(0, 1, 2, 3)
 def _grid(
-    job: Job,
+    spec: RunSpec,
     length: int,
     per_seed: bool,
     shape: tuple[int, ...],
     schedule: Schedule,
     problems: Problem,
-    hyper: Numeric,
-    keys: Words,
+    hyper: TracedParams,
+    keys: Bits,
 ) -> Summary:
-    one = functools.partial(summarised_run, job, length, schedule)
+    one = functools.partial(summarised_run, spec, length, schedule)
     settings = len(next(iter(hyper.values()), [None]))
     over_seeds = jax.vmap(one, (0 if per_seed else None, None, 0))
     over_settings = jax.vmap(over_seeds, (None, 0, None), axis_size=settings)
     summary = jax.vmap(over_settings, (0, None, None))(problems, hyper, keys)
     summary = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[3:]), summary)
-    shown = (slice(None),) * len(shape) + (slice(job.first_point, None),)
+    shown = (slice(None),) * len(shape) + (slice(spec.first_point, None),)
     return summary._replace(curve={name: own[shown] for name, own in summary.curve.items()})

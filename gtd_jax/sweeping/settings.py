@@ -27,18 +27,20 @@ class Batch(NamedTuple):
 
     Attributes:
         numbers: Their places among all settings.
-        numeric: The traced hyper-parameters, [settings, ...].
-        constants: The others.
+        traced_params: The traced hyper-parameters, [settings, ...].
+        static_params: The others.
         where: Such as " at window=3"; empty if no integer is swept.
     """
 
     numbers: np.ndarray
-    numeric: dict[str, Array]
-    constants: dict[str, object]
+    traced_params: dict[str, Array]
+    static_params: dict[str, object]
     where: str = ""
 
     def one(self, index: int = 0) -> Setting:
-        return Setting({name: own[index] for name, own in self.numeric.items()}, self.constants)
+        return Setting(
+            {name: own[index] for name, own in self.traced_params.items()}, self.static_params
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,13 +50,13 @@ class Settings:
     Attributes:
         axes: The labels of each swept hyper-parameter.
         values: Of every numeric hyper-parameter: [labels, ...] if it is swept.
-        constants: The hyper-parameters that are compiled in.
+        static_params: The hyper-parameters that are compiled in.
         integers: The axes whose values are compiled in, one at a time.
     """
 
     axes: dict[str, np.ndarray]
     values: dict[str, Array]
-    constants: dict[str, object]
+    static_params: dict[str, object]
     integers: tuple[str, ...]
 
     @property
@@ -67,7 +69,7 @@ class Settings:
 
     @property
     def fixed(self) -> dict[str, object]:
-        return {k: v for k, v in self.values.items() if k not in self.axes} | self.constants
+        return {k: v for k, v in self.values.items() if k not in self.axes} | self.static_params
 
     @property
     def coordinates(self) -> dict[str, object]:
@@ -85,28 +87,28 @@ class Settings:
             places, kept = dict(zip(self.integers, chosen, strict=True)), np.ones(self.count, bool)
             for name, place in places.items():
                 kept &= along[name] == place
-            numeric = {
+            traced_params = {
                 name: own[along[name][kept]] if name in along else own[None][0 * every[kept]]
                 for name, own in self.values.items()
                 if name not in places
             }
             integers = {name: int(self.values[name][place]) for name, place in places.items()}
-            yield Batch(every[kept], numeric, self.constants | integers, _where(integers))
+            yield Batch(every[kept], traced_params, self.static_params | integers, _where(integers))
 
 
-def _where(constants: Mapping[str, object]) -> str:
-    shown = {name: getattr(own, "__name__", own) for name, own in sorted(constants.items())}
+def _where(static_params: Mapping[str, object]) -> str:
+    shown = {name: getattr(own, "__name__", own) for name, own in sorted(static_params.items())}
     return "".join(f" at {name}={value}" for name, value in shown.items())
 
 
 @dataclasses.dataclass(frozen=True)
 class Listed(Settings):
-    """Settings along one axis. `values` and `constants` hold what none of them names."""
+    """Settings along one axis. `values` and `static_params` hold what none of them names."""
 
     entries: Sequence[Setting]
 
     def along(self, axis: str) -> list[dict[str, object]]:
-        return [{**own.numeric, **own.constants} for own in self.entries]
+        return [{**own.traced_params, **own.static_params} for own in self.entries]
 
     @property
     def coordinates(self) -> dict[str, object]:
@@ -123,14 +125,16 @@ class Listed(Settings):
     def batches(self) -> Iterator[Batch]:
         alike: dict[Hashable, list[int]] = {}
         for number, own in enumerate(self.entries):
-            kinds = tuple((k, np.shape(v), v.dtype) for k, v in own.numeric.items())
-            alike.setdefault((kinds, *own.constants.items()), []).append(number)
+            kinds = tuple((k, np.shape(v), v.dtype) for k, v in own.traced_params.items())
+            alike.setdefault((kinds, *own.static_params.items()), []).append(number)
         for numbers in alike.values():
-            rows = [self.values | self.entries[number].numeric for number in numbers]
-            numeric = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+            rows = [self.values | self.entries[number].traced_params for number in numbers]
+            traced_params = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
             own = self.entries[numbers[0]]
-            where = _where(own.constants)
-            yield Batch(np.array(numbers), numeric, self.constants | own.constants, where)
+            where = _where(own.static_params)
+            yield Batch(
+                np.array(numbers), traced_params, self.static_params | own.static_params, where
+            )
 
 
 def as_dict(hyper: object) -> Mapping[str, object]:
@@ -189,9 +193,11 @@ def read_settings(algorithm: Algorithm, hyper: Grid) -> Settings:
         else:
             inputs.numbers(name, axis.values, infinite=True)
             swept[name] = np.asarray(axis.values)
-    values, constants = read_setting(algorithm, fixed | swept)
+    values, static_params = read_setting(algorithm, fixed | swept)
     integers = tuple(k for k in axes if algorithm.hyper[k].integer and values[k].ndim == 1)
-    return Settings({name: axis.labels for name, axis in axes.items()}, values, constants, integers)
+    return Settings(
+        {name: axis.labels for name, axis in axes.items()}, values, static_params, integers
+    )
 
 
 def read_seeds(seeds: Seeds) -> np.ndarray:

@@ -33,7 +33,7 @@ def by_name(algorithms: Algorithm | Algorithms) -> dict[str, Algorithm]:
     return dict(zip(map(str, names), found, strict=True))
 
 
-def own_grids(algorithms: Mapping[str, Algorithm], hyper: Grid) -> dict[str, Grid]:
+def grids_by_name(algorithms: Mapping[str, Algorithm], hyper: Grid) -> dict[str, Grid]:
     """For each, the part of a grid that it has hyper-parameters for."""
     rows = [as_dict(row) for row in (hyper if is_list(hyper) else [hyper])]
     known = dict.fromkeys(name for own in algorithms.values() for name in own.params._fields)
@@ -48,7 +48,7 @@ def own_grids(algorithms: Mapping[str, Algorithm], hyper: Grid) -> dict[str, Gri
     return grids
 
 
-def own_folder(checkpoint: Folder, name: str) -> Path | None:
+def folder_for(checkpoint: Folder, name: str) -> Path | None:
     """Within a checkpoint. The hash keeps apart the names that a file system would not."""
     if checkpoint is None:
         return None
@@ -56,7 +56,7 @@ def own_folder(checkpoint: Folder, name: str) -> Path | None:
     return as_folder(checkpoint) / f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
-def own_state(state: object, name: str) -> object:
+def state_for(state: object, name: str) -> object:
     """From a dict of states or results by name; any other state is everyone's."""
     if not isinstance(state, dict) or hasattr(state, "theta"):
         return state

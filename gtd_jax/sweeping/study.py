@@ -16,11 +16,11 @@ from gtd_jax.problems.grid import Family, ProblemGrid
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import seed_keys
 from gtd_jax.running import fitting
-from gtd_jax.running.job import Job, Schedule
 from gtd_jax.running.options import Options
-from gtd_jax.running.origin import check_countable, shapes_of
-from gtd_jax.running.probing import Findings
-from gtd_jax.sweeping.continuing import Start, read_start
+from gtd_jax.running.probing import Compatibility
+from gtd_jax.running.spec import RunSpec, Schedule
+from gtd_jax.running.start import check_countable, shapes_of
+from gtd_jax.sweeping.continuing import SweepStart, read_start
 from gtd_jax.sweeping.settings import Batch, Settings
 from gtd_jax.tracing.dtypes import bytes_of, signature
 from gtd_jax.tracing.types import Array
@@ -38,8 +38,8 @@ class Group:
     """Problems of one shape, with settings that share their integers.
 
     Attributes:
-        job: What runs on them.
-        findings: The shapes that its update sees.
+        spec: What runs on them.
+        compatibility: The shapes that its update sees.
         schedule: How long, and when it measures.
         settings: Those that run.
         cells: The problems' places in the flattened grid.
@@ -48,8 +48,8 @@ class Group:
         sizes: The numbers of problems, seeds and settings.
     """
 
-    job: Job
-    findings: Findings
+    spec: RunSpec
+    compatibility: Compatibility
     schedule: Schedule
     settings: Batch
     cells: list[int]
@@ -87,14 +87,14 @@ class Study:
         return math.prod(self.shape)
 
     @functools.cached_property
-    def start(self) -> Start | None:
+    def start(self) -> SweepStart | None:
         if self.state is None:
             return None
         self.check_one_shape("going on from a state")
-        findings = self.groups[0].findings
-        arguments = self.steps_done, self.axes, self.settings, self.options.unit, findings
+        compatibility = self.groups[0].compatibility
+        arguments = self.steps_done, self.axes, self.settings, self.options.unit, compatibility
         start = read_start(self.state, *arguments)
-        check_countable(int(start.origins.age.max()), self.options.steps)
+        check_countable(int(start.states.steps_done.max()), self.options.steps)
         return start
 
     def keys(self, group: Group) -> np.ndarray:
@@ -104,7 +104,7 @@ class Study:
 
     def check_one_shape(self, purpose: str) -> None:
         """Refuse runs whose states differ in shape."""
-        first, *others = (shapes_of(group.findings.state) for group in self.groups)
+        first, *others = (shapes_of(group.compatibility.state) for group in self.groups)
         if other := next((own for own in others if own != first), None):
             raise ValueError(f"{purpose} needs states of one shape, but has {first} and {other}")
 
@@ -114,21 +114,23 @@ class Study:
         groups, batches = [], list(self.settings.batches())
         for cells, problems, per_seed in self._by_shape():
             for batch in batches:
-                findings = fitting.fit(self.algorithm, batch.one(), problems[0])
+                compatibility = fitting.fit(self.algorithm, batch.one(), problems[0])
                 for problem in problems:
-                    fitting.check_meaning(findings, problem)
-                job = fitting.make_job(findings, problems[0], self.options)
-                kept = itertools.compress([findings.state.theta, findings.state], self.keeps)
-                copies = bytes_of([*kept, None if self.state is None else findings.state])
-                self.options.check_fits(self.runs, copies, job.entries)
-                sizes = len(cells), len(self.seeds), len(batch.numbers)
-                schedule = self.options.schedule(job)
-                groups.append(
-                    Group(job, findings, schedule, batch, cells, problems, per_seed, sizes)
+                    fitting.check_meaning(compatibility, problem)
+                spec = fitting.make_spec(compatibility, problems[0], self.options)
+                kept = itertools.compress(
+                    [compatibility.state.theta, compatibility.state], self.keeps
                 )
-        if len({tuple(m.name for m in group.job.measures) for group in groups}) > 1:
+                copies = bytes_of([*kept, None if self.state is None else compatibility.state])
+                self.options.check_fits(self.runs, copies, spec.entries)
+                sizes = len(cells), len(self.seeds), len(batch.numbers)
+                schedule = self.options.schedule(spec)
+                groups.append(
+                    Group(spec, compatibility, schedule, batch, cells, problems, per_seed, sizes)
+                )
+        if len({tuple(m.name for m in group.spec.metrics) for group in groups}) > 1:
             raise ValueError("these problems have different default metrics; pass metrics=")
-        if len(shapes := {tuple(m.shape for m in group.job.measures) for group in groups}) > 1:
+        if len(shapes := {tuple(m.shape for m in group.spec.metrics) for group in groups}) > 1:
             raise ValueError(f"a metric must have one shape on all problems, got {sorted(shapes)}")
         return groups
 

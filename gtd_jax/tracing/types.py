@@ -10,7 +10,7 @@ Scalar: TypeAlias = Array | float
 Flag: TypeAlias = Array | bool
 Key: TypeAlias = chex.PRNGKey
 Weights: TypeAlias = Array  # [n], or [G, n] with G predictions
-Words: TypeAlias = Array  # random uint32, drawn ahead of the step that uses them
+Bits: TypeAlias = Array  # random uint32, drawn ahead of the step that uses them
 Tree: TypeAlias = object  # a pytree whose structure is its owner's business
 
 

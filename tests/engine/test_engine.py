@@ -15,7 +15,7 @@ from gtd_jax.engine.loop import Batch, Loop
 from gtd_jax.engine.native import elementwise, lanes, machine, reading
 from gtd_jax.engine.native.lanes import Lanes
 from gtd_jax.engine.program import program_of
-from gtd_jax.numerics.random_bits import noise_on_the_host
+from gtd_jax.numerics.random_bits import random_bits_on_host
 from gtd_jax.tracing.programs import KEPT
 
 SHAPE, LENGTH = (3, 5, 19), 90
@@ -52,7 +52,7 @@ def totals(batch):
 
 
 def expected():
-    bits = [[noise_on_the_host(key, step, 2)[0] & 1 for step in range(1, 300)] for key in KEYS]
+    bits = [[random_bits_on_host(key, step, 2)[0] & 1 for step in range(1, 300)] for key in KEYS]
     steps = 1 + (STRIDES * np.cumsum(bits, axis=1) < LENGTH).sum(axis=2)
     return steps[..., None] * WEIGHTS
 

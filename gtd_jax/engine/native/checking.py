@@ -7,7 +7,7 @@ import numpy as np
 
 from gtd_jax.engine.native.backend import Kernels, NativeRuns
 from gtd_jax.engine.program import Leaves, Variation, cropped
-from gtd_jax.numerics.random_bits import noise_on_the_host
+from gtd_jax.numerics.random_bits import random_bits_on_host
 
 _STEPS = 1, 2, 3, 20, 21  # some come later, when the carry is no longer mostly zeros
 _TRIALS = 8
@@ -40,7 +40,7 @@ def disagreement(
         if kernels.program.loop.done(before) >= length:
             break
         group.advance(step - 1, 1, length)
-        bits = noise_on_the_host(keys[-1, -1, -1], step, kernels.program.width)
+        bits = random_bits_on_host(keys[-1, -1, -1], step, kernels.program.width)
         arguments = [*last(inputs), *before, bits, np.True_]
         if wrong := _wrong_leaves(reference, arguments, last(group.carry())):
             return f"array {wrong[0]} of the carry differed at step {step}"

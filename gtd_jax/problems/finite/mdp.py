@@ -22,12 +22,12 @@ from gtd_jax.problems.acting import (
     SECOND_OUTCOME,
     Interactive,
     Outcome,
-    Position,
+    ProblemState,
 )
 from gtd_jax.problems.finite import gaps
 from gtd_jax.problems.problem import Step, pytree
-from gtd_jax.problems.sampling import draw, pick
-from gtd_jax.tracing.types import Array, Flag, Words
+from gtd_jax.problems.sampling import draw, tree_index
+from gtd_jax.tracing.types import Array, Bits, Flag
 
 
 class Outcomes(NamedTuple):
@@ -115,70 +115,72 @@ class FiniteProblem(Interactive):
             raise ValueError(f"{self.name} has no TD fixed point: Aθ = b has no solution")
         return np.reshape(roots, np.shape(self.initial_weights))
 
-    def start_features(self, state: Position) -> Array:
+    def start_features(self, state: ProblemState) -> Array:
         return self.mean_start_features
 
     def gaps(self, values: Values, bootstrapped: bool) -> Gaps:
         return gaps.gaps(self, values, bootstrapped)
 
-    def start_value_of(self, values: Values, state: Position) -> Array:
+    def start_value_of(self, values: Values, state: ProblemState) -> Array:
         return gaps.start_value(self, values)
 
     @property
-    def noise_width(self) -> int:
+    def bits_width(self) -> int:
         return 6 if self.values == "state" and self.outcomes.tails.shape[-1] > 1 else 4
 
     @property
     def actions(self) -> int:
         return self.outcomes.tails.shape[1]
 
-    def first_place(self, words: Words) -> Array:
-        return draw(self.start_tails, words[RESTART])
+    def env_reset(self, bits: Bits) -> Array:
+        return draw(self.start_tails, bits[RESTART])
 
-    def features_at(self, place: Array) -> Features:
-        return pick(self.features, place)
+    def features_at(self, env_state: Array) -> Features:
+        return tree_index(self.features, env_state)
 
-    def available_at(self, place: Array) -> Array | None:
-        return pick(self.available, place)
+    def available_at(self, env_state: Array) -> Array | None:
+        return tree_index(self.available, env_state)
 
-    def act(self, words: Words, place: Array, action: Array) -> Outcome:
-        which = draw(self.outcomes.tails, words[OUTCOME], place, action)
-        return self.outcome(place, action, which)
+    def env_step(self, bits: Bits, env_state: Array, action: Array) -> Outcome:
+        which = draw(self.outcomes.tails, bits[OUTCOME], env_state, action)
+        return self.outcome(env_state, action, which)
 
-    def outcome(self, place: Array, action: Array, which: Array) -> Outcome:
+    def outcome(self, env_state: Array, action: Array, which: Array) -> Outcome:
         """One of the K outcomes of an action."""
-        row = pick(self.outcomes, place, action, which)
+        row = tree_index(self.outcomes, env_state, action, which)
         return Outcome(row.successor, row.reward, row.discount, row.terminal, False)
 
-    def begin(self, words: Words) -> Position:
-        place = self.first_place(words)
-        return Position(place, draw(self.behaviour.tails, words[ACTION], place), jnp.int32(0))
+    def init_state(self, bits: Bits) -> ProblemState:
+        env_state = self.env_reset(bits)
+        return ProblemState(
+            env_state, draw(self.behaviour.tails, bits[ACTION], env_state), jnp.int32(0)
+        )
 
-    def advance(self, words: Words, state: Position) -> Step:
-        outcome = self.act(words, state.place, state.action)
-        truncated, ended, clock = False, outcome.terminated, state.clock
+    def behaviour_step(self, bits: Bits, state: ProblemState) -> Step:
+        outcome = self.env_step(bits, state.env_state, state.action)
+        truncated, ended, episode_step = False, outcome.terminated, state.episode_step
         if self.time_limit is not None:
-            truncated, ended, clock = self.ending(outcome, state.clock)
-        place = jnp.where(ended, self.first_place(words), outcome.place)
-        action = draw(self.behaviour.tails, words[ACTION], place)
+            truncated, ended, episode_step = self.ending(outcome, state.episode_step)
+        env_state = jnp.where(ended, self.env_reset(bits), outcome.env_state)
+        action = draw(self.behaviour.tails, bits[ACTION], env_state)
 
         sample: Any = None
         if self.values == "action":
             sample = action
             if self.time_limit is not None:
-                unused = draw(self.behaviour.tails, words[NEXT_ACTION], outcome.place)
+                unused = draw(self.behaviour.tails, bits[NEXT_ACTION], outcome.env_state)
                 sample = jnp.where(truncated, unused, action)
         elif self.predictions is None:
-            other = draw(self.target.tails, words[NEXT_ACTION], state.place)
-            word = words[min(SECOND_OUTCOME, self.noise_width - 1)]  # unused with one outcome
+            other = draw(self.target.tails, bits[NEXT_ACTION], state.env_state)
+            word = bits[min(SECOND_OUTCOME, self.bits_width - 1)]  # unused with one outcome
             sample = self.outcome(
-                state.place, other, draw(self.outcomes.tails, word, state.place, other)
+                state.env_state, other, draw(self.outcomes.tails, word, state.env_state, other)
             )
-        transition = self.transition(state.place, state.action, outcome, sample, truncated)
-        return Step(Position(place, action, clock), transition, ended)
+        transition = self.transition(state.env_state, state.action, outcome, sample, truncated)
+        return Step(ProblemState(env_state, action, episode_step), transition, ended)
 
     def transition(
-        self, place: Array, action: Array, outcome: Outcome, sample: Any, truncated: Flag
+        self, env_state: Array, action: Array, outcome: Outcome, sample: Any, truncated: Flag
     ) -> Transition:
         """What a learner sees of a step.
 
@@ -187,29 +189,29 @@ class FiniteProblem(Interactive):
         fields: dict[str, Any] = {}
         if self.values == "action" and self.for_networks:
             tables = self.features, self.target.probability, self.behaviour.probability
-            ahead = pick(tables, outcome.place)
-            fields = self.network_fields(self.features_at(place), action, *ahead, sample)
-            fields["trace_rho"] = pick(self.ratio, place, action)
+            ahead = tree_index(tables, outcome.env_state)
+            fields = self.network_fields(self.features_at(env_state), action, *ahead, sample)
+            fields["trace_rho"] = tree_index(self.ratio, env_state, action)
         elif self.values == "action":
-            fields["phi"] = pick(self.features, place, action)
-            fields["next_phi"] = pick(self.target.features, outcome.place)
-            fields["next_phi_behaviour"] = pick(self.behaviour.features, outcome.place)
-            fields["next_phi_sampled"] = pick(self.features, outcome.place, sample)
-            fields["trace_rho"] = pick(self.ratio, place, action)
+            fields["phi"] = tree_index(self.features, env_state, action)
+            fields["next_phi"] = tree_index(self.target.features, outcome.env_state)
+            fields["next_phi_behaviour"] = tree_index(self.behaviour.features, outcome.env_state)
+            fields["next_phi_sampled"] = tree_index(self.features, outcome.env_state, sample)
+            fields["trace_rho"] = tree_index(self.ratio, env_state, action)
         else:
-            fields["phi"] = self.as_input(self.features_at(place))
-            fields["next_phi"] = self.as_input(self.features_at(outcome.place))
-            fields["rho"] = pick(self.ratio, place, action)
+            fields["phi"] = self.as_input(self.features_at(env_state))
+            fields["next_phi"] = self.as_input(self.features_at(outcome.env_state))
+            fields["rho"] = tree_index(self.ratio, env_state, action)
             if sample is not None:
-                fields["next_phi_sampled"] = self.as_input(self.features_at(sample.place))
+                fields["next_phi_sampled"] = self.as_input(self.features_at(sample.env_state))
                 fields["discount_sampled"] = sample.discount
         return Transition(
             reward=outcome.reward,
             discount=outcome.discount,
-            target_prob=pick(self.target.probability, place, action),
-            behaviour_prob=pick(self.behaviour.probability, place, action),
-            interest=pick(self.interest, place),
-            active=pick(self.active, place),
+            target_prob=tree_index(self.target.probability, env_state, action),
+            behaviour_prob=tree_index(self.behaviour.probability, env_state, action),
+            interest=tree_index(self.interest, env_state),
+            active=tree_index(self.active, env_state),
             truncated=None if self.time_limit is None else truncated,
             **fields,
         )

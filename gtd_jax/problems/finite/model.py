@@ -88,9 +88,9 @@ def _values(
     )
     if not by_action:
         return values
-    endless = np.isinf(values)
-    finite = reward + discounted @ np.where(endless, 0, values)
-    return np.where(discounted @ endless > 0, np.inf, finite)
+    no_values = np.isinf(values)
+    finite = reward + discounted @ np.where(no_values, 0, values)
+    return np.where(discounted @ no_values > 0, np.inf, finite)
 
 
 def _differential(
@@ -211,7 +211,7 @@ def build(
         values="action" if by_action else "state",
         episodic=time_limit is not None or markov.always_ends(moves, ends, start),
         time_limit=time_limit,
-        endless="" if errors else _NO_RATE if differential else _NO_VALUES,
+        no_values="" if errors else _NO_RATE if differential else _NO_VALUES,
         differential=differential,
         exact_rate=np.float64(rate),
         recipe=Recipe(

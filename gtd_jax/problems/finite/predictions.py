@@ -51,11 +51,11 @@ def many_predictions(members: Sequence[FiniteProblem]) -> FiniteProblem:
         fill = np.full(len(first.start), default)
         return join(lambda m: fill if getattr(m, name) is None else getattr(m, name), 1)
 
-    endless = max(member.endless for member in members)
+    no_values = max(member.no_values for member in members)
     if len({member.differential for member in members}) > 1:
         raise ValueError("either all members or none must be average-reward problems")
     sketches = [sketch for member in members if (sketch := member.record.sketch)]
-    metrics = [] if endless else first.errors
+    metrics = [] if no_values else first.errors
     return dataclasses.replace(
         first,
         outcomes=first.outcomes._replace(
@@ -76,7 +76,7 @@ def many_predictions(members: Sequence[FiniteProblem]) -> FiniteProblem:
         mean_start_features=join(lambda m: m.mean_start_features, 0),
         initial_weights=join(lambda m: m.initial_weights, 0),
         errors={name: stacked([m.errors[name] for m in members]) for name in metrics},
-        endless=endless,
+        no_values=no_values,
         value_scale=join(lambda m: m.value_scale, 0),
         off_policy=np.any([m.off_policy for m in members]),
         varied_interest=np.any([m.varied_interest for m in members]),

@@ -155,7 +155,7 @@ def _problem(
     problem = dataclasses.replace(
         problem, value_scale=_checked_scale(problem, log), start_columns=_start_columns(problem)
     )
-    lacking = {"rmsve": _NO_RMSVE, "rmsbe": estimates.NO_RMSBE}
+    missing_errors = {"rmsve": _NO_RMSVE, "rmsbe": estimates.NO_RMSBE}
     if discount == 1 and rows.reward.any() and not rows.terminated.any():
         problem = problem.as_sampled_average_reward()
     elif scoring.any():
@@ -163,13 +163,15 @@ def _problem(
         problem = dataclasses.replace(problem, errors=_estimates(problem, scored))
 
         def for_networks(seen: LoggedProblem) -> tuple[HeldOut, dict[str, str]]:
-            return HeldOut(jax.device_get(_some(seen, scored, _FOR_NETWORKS)), None), lacking
+            return HeldOut(jax.device_get(_some(seen, scored, _FOR_NETWORKS)), None), missing_errors
 
         problem = amended(problem, held_out=once_per_values(for_networks))
     else:
-        lacking |= dict.fromkeys(("rmspbe", "neu"), "held_out=0 leaves no episodes to score on")
+        missing_errors |= dict.fromkeys(
+            ("rmspbe", "neu"), "held_out=0 leaves no episodes to score on"
+        )
 
-    problem = dataclasses.replace(problem, lacking=tuple(lacking.items()))
+    problem = dataclasses.replace(problem, missing_errors=tuple(missing_errors.items()))
     former = _former_digest(problem, log, ratio)
     return amended(_identified(problem, given, ratio), former_digest=former)
 
@@ -263,7 +265,7 @@ def _checked_scale(problem: LoggedProblem, log: Log) -> np.ndarray:
         row = log.numbers[unsound.argmax()]
         raise ValueError(f"features or target give NaN or infinity in row {row} ({NOT_FINITE})")
     if log.starts is not None:
-        first = jax.jit(problem.begin)(np.zeros(2, np.uint32))
+        first = jax.jit(problem.init_state)(np.zeros(2, np.uint32))
         if not np.isfinite(first.start_features).all():
             raise ValueError(f"features or target give NaN or infinity in starts ({NOT_FINITE})")
     return scales.max()

@@ -19,10 +19,10 @@ from gtd_jax.problems.arguments import (
     features_from,
 )
 from gtd_jax.problems.problem import Problem, Step, pytree, static
-from gtd_jax.problems.sampling import pick
+from gtd_jax.problems.sampling import tree_index
 from gtd_jax.results.record import ProblemRecord
-from gtd_jax.tracing.closures import detached
-from gtd_jax.tracing.types import Array, Tree, Words
+from gtd_jax.tracing.closures import call_with_copies
+from gtd_jax.tracing.types import Array, Bits, Tree
 
 _CHUNK = 256
 
@@ -44,7 +44,7 @@ class Cursor(NamedTuple):
 
     row: Array
     episode: Array
-    salt: tuple[Words, Words]
+    salt: tuple[Bits, Bits]
     start_features: Array  # their mean, in the problem's `start_columns` if it has those
 
 
@@ -86,7 +86,7 @@ class LoggedProblem(Problem):
         return dataclasses.replace(super().record, code="")
 
     @property
-    def noise_width(self) -> int:
+    def bits_width(self) -> int:
         return 2
 
     def start_features(self, state: Cursor) -> Array:
@@ -101,7 +101,7 @@ class LoggedProblem(Problem):
         """[n] or [A, n]."""
         if (function := self.feature_function) is None:
             convert = as_network_input if self.for_networks else as_features
-            features = convert(pick(cast(Features, self.feature_table), observation))
+            features = convert(tree_index(cast(Features, self.feature_table), observation))
         else:
             features = features_from(function, observation, self.for_networks)
         if self.for_networks and self.input_dtype is not None:
@@ -110,8 +110,8 @@ class LoggedProblem(Problem):
 
     def target_of(self, observation: Any) -> Array | None:
         if (function := self.target_function) is None:
-            return pick(self.target_table, observation)
-        return detached(lambda: jnp.asarray(function(observation), float))
+            return tree_index(self.target_table, observation)
+        return call_with_copies(lambda: jnp.asarray(function(observation), float))
 
     def _expected_features(self, observation: Tree) -> Features:
         phi, target = self.features_of(observation), self.target_of(observation)
@@ -124,7 +124,7 @@ class LoggedProblem(Problem):
         if (
             target := self.target_of(row.observation)
         ) is not None and row.behaviour_prob is not None:
-            pi = pick(target, row.action)
+            pi = tree_index(target, row.action)
             ratio = pi / row.behaviour_prob
         fields: dict[str, Any]
         following = row.next_observation
@@ -134,7 +134,10 @@ class LoggedProblem(Problem):
             fields |= {"action": row.action, "next_policy": next_policy} if by_action else {}
         else:
             next_phi = self._expected_features(following)
-            fields = {"phi": pick(phi, row.action) if by_action else phi, "next_phi": next_phi}
+            fields = {
+                "phi": tree_index(phi, row.action) if by_action else phi,
+                "next_phi": next_phi,
+            }
         return Transition(
             reward=row.reward,
             discount=jnp.where(row.terminated, 0.0, self.discount),
@@ -146,7 +149,7 @@ class LoggedProblem(Problem):
             **fields,
         )
 
-    def _first_row(self, salt: tuple[Words, Words], episode: Array | int) -> Array:
+    def _first_row(self, salt: tuple[Bits, Bits], episode: Array | int) -> Array:
         """Of the seed's episode with this number. A hash stands in for a table of its draws."""
         word = jnp.asarray(episode).astype(jnp.uint32)
         for addition in salt:
@@ -154,20 +157,20 @@ class LoggedProblem(Problem):
             word = (word ^ word >> 16) * jnp.uint32(0x85EBCA6B)  # MurmurHash3's finaliser
             word = (word ^ word >> 13) * jnp.uint32(0xC2B2AE35)
             word ^= word >> 16
-        return pick(self.first_rows, word % jnp.uint32(self.episodes))
+        return tree_index(self.first_rows, word % jnp.uint32(self.episodes))
 
     def _mean_at_starts(
         self,
         function: Callable[[Tree], Features],
         shape: tuple[int, ...],
-        salt: tuple[Words, Words],
+        salt: tuple[Bits, Bits],
     ) -> Array:
         count = self.episodes if self.starts is None else len(jax.tree.leaves(self.starts)[0])
 
         def start(number: Array) -> Features:
             if self.starts is not None:
-                return function(pick(self.starts, number))
-            return function(pick(self.rows.observation, self._first_row(salt, number)))
+                return function(tree_index(self.starts, number))
+            return function(tree_index(self.rows.observation, self._first_row(salt, number)))
 
         def add(chunk: Array, total: Array) -> Features:
             numbers = chunk * _CHUNK + jnp.arange(_CHUNK)
@@ -187,15 +190,15 @@ class LoggedProblem(Problem):
             raise ValueError("action values on a log need a policy; pass target= to from_log")
         return super().as_networks_see(by_action)
 
-    def begin(self, words: Words) -> Cursor:
-        salt, start = (words[0], words[1]), jnp.zeros(())
+    def init_state(self, bits: Bits) -> Cursor:
+        salt, start = (bits[0], bits[1]), jnp.zeros(())
         if not self.for_networks:
             start = self._mean_at_starts(self._expected_features, self.initial_weights.shape, salt)
             start = start if self.start_columns is None else start[self.start_columns]
         return Cursor(self._first_row(salt, 0), jnp.int32(0), salt, start)
 
-    def advance(self, words: Words, state: Cursor) -> Step:
-        row = pick(self.rows, state.row)
+    def behaviour_step(self, bits: Bits, state: Cursor) -> Step:
+        row = tree_index(self.rows, state.row)
         ended = row.terminated | row.truncated
         episode = state.episode + ended.astype(jnp.int32)
         episode = jnp.where(episode == self.episodes, 0, episode)

@@ -26,7 +26,7 @@ from gtd_jax.problems.sampling import as_key
 from gtd_jax.problems.simulated import rollouts
 from gtd_jax.problems.simulated.simulator import (
     Environment,
-    Place,
+    EnvState,
     SimulatedProblem,
     Simulator,
     in_32_bits,
@@ -74,17 +74,19 @@ def from_environment(
         rollouts_per_state: Monte Carlo returns per held-out state, for the RMSVE.
         horizon: The most steps of such a rollout.
     """
-    question = Question(**{name: value for name, value in locals().items() if name != "env"})
+    options = EnvironmentOptions(
+        **{name: value for name, value in locals().items() if name != "env"}
+    )
     if missing := [name for name in ("num_actions", "reset", "step") if not hasattr(env, name)]:
         raise ValueError(f"env must have num_actions, reset and step, but lacks {missing[0]}")
     return following_edits(
-        lambda: question.on(own := in_32_bits(env), own),
-        lambda: question.simulator(in_32_bits(env)).fingerprint(),
+        lambda: options.on(own := in_32_bits(env), own),
+        lambda: options.simulator(in_32_bits(env)).fingerprint(),
     )
 
 
 @dataclasses.dataclass(kw_only=True)
-class Question:
+class EnvironmentOptions:
     """The checked keywords of `from_environment`."""
 
     discount: float
@@ -113,8 +115,8 @@ class Question:
         behaviour = self.behaviour or (lambda observation: jnp.full(actions, 1 / actions))
         return Simulator(env, self.features or observed, behaviour, self.target or behaviour)
 
-    def on(self, env: Environment, endless: Environment) -> SimulatedProblem:
-        """The problem. `endless` is the same environment, without resets at a time limit."""
+    def on(self, env: Environment, unlimited: Environment) -> SimulatedProblem:
+        """The problem. `unlimited` is the same environment, without resets at a time limit."""
         simulator = self.simulator(env)
         shape = _feature_shape(simulator)
         fits_memory(64 * shape[-1], f"weights for {shape[-1]:,} features", "Lower the features")
@@ -132,7 +134,7 @@ class Question:
             time_limit=self.time_limit,
             estimated=True,
             input_shape=simulator.input_shape,
-            lacking=tuple((name, _FOR_CONTROL) for name in ERRORS),
+            missing_errors=tuple((name, _FOR_CONTROL) for name in ERRORS),
             differential=None if self.discount == 1 else False,
         )
         start = np.asarray(rollouts.mean_start_features(problem, 1000, shape[-1]), np.float64)
@@ -146,10 +148,10 @@ class Question:
         sampled: list[np.ndarray] = []
         if self.behaviour or self.target:
             found = self._held_out(problem, int(np.clip(2**22 // shape[-1], 2000, 50_000)))
-            problem = self._with_estimates(problem, found, self.simulator(endless))
+            problem = self._with_estimates(problem, found, self.simulator(unlimited))
             numbers = found.transition.reward, found.behaviour, found.target
             sampled = [np.asarray(found.action), *(np.asarray(x, np.float32) for x in numbers)]
-            for_networks = functools.partial(self._for_networks, self.simulator(endless))
+            for_networks = functools.partial(self._for_networks, self.simulator(unlimited))
             problem = amended(problem, held_out=once_per_values(for_networks))
         # A mean at the start may be near 0, where only the largest gives rounding its scale.
         summary = sketch(given, [start[:, None], [x.reshape(len(x), -1) for x in sampled]])
@@ -177,23 +179,25 @@ class Question:
         return found._replace(behaviour=behaviour, target=target)
 
     def _returns(
-        self, problem: SimulatedProblem, found: rollouts.Samples, endless: Simulator
+        self, problem: SimulatedProblem, found: rollouts.Samples, unlimited: Simulator
     ) -> tuple[np.ndarray, Array, dict[str, str]]:
         """Monte Carlo values, the discount left at the horizon, and the errors that are lacking."""
         actions = (
             found.action if problem.values == "action" else np.full_like(found.action, UNDECIDED)
         )
         values, left = rollouts.returns(
-            dataclasses.replace(problem, simulator=endless),
-            found.place,
+            dataclasses.replace(problem, simulator=unlimited),
+            found.env_state,
             actions,
             self.rollouts_per_state,
             self.horizon,
         )
-        lacking = {"rmsbe": estimates.NO_RMSBE}
+        missing_errors = {"rmsbe": estimates.NO_RMSBE}
         if left > 10 * rollouts.NEGLIGIBLE:
-            lacking["rmsve"] = f"its true values could not be estimated, because {self._unfinished}"
-        return np.asarray(values), left, lacking
+            missing_errors["rmsve"] = (
+                f"its true values could not be estimated, because {self._unfinished}"
+            )
+        return np.asarray(values), left, missing_errors
 
     @property
     def _unfinished(self) -> str:
@@ -203,19 +207,19 @@ class Question:
         )
 
     def _for_networks(
-        self, endless: Simulator, problem: SimulatedProblem
+        self, unlimited: Simulator, problem: SimulatedProblem
     ) -> tuple[HeldOut, dict[str, str]]:
         found = self._held_out(problem, _MONTE_CARLO_STATES)
-        values, _, lacking = self._returns(problem, found, endless)
-        return HeldOut(found.transition, values), lacking
+        values, _, missing_errors = self._returns(problem, found, unlimited)
+        return HeldOut(found.transition, values), missing_errors
 
     def _with_estimates(
-        self, problem: SimulatedProblem, found: rollouts.Samples, endless: Simulator
+        self, problem: SimulatedProblem, found: rollouts.Samples, unlimited: Simulator
     ) -> SimulatedProblem:
         t = found.transition
         chosen = np.random.RandomState(0).permutation(len(found.action))[:_MONTE_CARLO_STATES]
         some = jax.tree.map(lambda column: column[chosen], found)
-        values, left, lacking = self._returns(problem, some, endless)
+        values, left, missing_errors = self._returns(problem, some, unlimited)
         scales = np.where(t.rho, t.reward, 0), t.phi @ problem.initial_weights
         problem = dataclasses.replace(
             problem,
@@ -227,24 +231,26 @@ class Question:
             if np.all(t.discount == 1):
                 return problem.as_sampled_average_reward()
             return dataclasses.replace(
-                problem, endless=f"its true values seem not to exist: {self._unfinished}"
+                problem, no_values=f"its true values seem not to exist: {self._unfinished}"
             )
         errors = estimates.projected_estimates(t)
-        if "rmsve" not in lacking:
+        if "rmsve" not in missing_errors:
             returns = inputs.numbers("returns", values)
             errors["rmsve"] = estimates.value_estimate(some.transition.phi, returns)
-        return dataclasses.replace(problem, errors=errors, lacking=tuple(lacking.items()))
+        return dataclasses.replace(
+            problem, errors=errors, missing_errors=tuple(missing_errors.items())
+        )
 
 
-def _first_place(simulator: Simulator) -> Place:
+def _first_env_state(simulator: Simulator) -> EnvState:
     """Its shapes."""
     return jax.eval_shape(lambda: simulator.reset(as_key(jnp.zeros(2, jnp.uint32))))
 
 
 def _feature_shape(simulator: Simulator) -> tuple[int, ...]:
     phi, behaviour, target = jax.eval_shape(
-        lambda place: (simulator.features_at(place), *simulator.policies(place)),
-        _first_place(simulator),
+        lambda env_state: (simulator.features_at(env_state), *simulator.policies(env_state)),
+        _first_env_state(simulator),
     )
     actions = int(simulator.env.num_actions)
     inputs.shaped("the result of behaviour", behaviour, (actions,))

@@ -13,7 +13,7 @@ from gtd_jax.features import dense, state_aggregation
 from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction, observed
 from gtd_jax.problems.recipe import amended, brief, following_edits
 from gtd_jax.problems.sampling import as_key
-from gtd_jax.problems.simulated.environment import Question
+from gtd_jax.problems.simulated.environment import EnvironmentOptions
 from gtd_jax.problems.simulated.simulator import SimulatedProblem, in_32_bits, is_environment
 from gtd_jax.problems.sketching import joined, sketch
 from gtd_jax.tracing.fingerprints import digest
@@ -63,7 +63,7 @@ class _Adapter:
             )
         return seen, state, reward, flags[0], flags[1], info["final_observation"]
 
-    def endless(self) -> "_Adapter":
+    def unlimited(self) -> "_Adapter":
         """Without the reset at the time limit, which a Monte Carlo return has to run past."""
         layers = [env := in_32_bits(self.env)]
         for layer in layers:
@@ -71,10 +71,10 @@ class _Adapter:
             vars(layer)["is_truncated"] = lambda state, params: jnp.zeros((), bool)
         return dataclasses.replace(self, env=env)
 
-    def check_endless(self) -> None:
-        """Refuse a wrapper in which `endless` does not reach the time limit."""
+    def check_unlimited(self) -> None:
+        """Refuse a wrapper in which `unlimited` does not reach the time limit."""
         hurried = dataclasses.replace(
-            self.endless(), params=self.params.replace(max_steps_in_episode=1)
+            self.unlimited(), params=self.params.replace(max_steps_in_episode=1)
         )
         with jax.enable_x64(False):
             step = jax.jit(lambda key: hurried.step(key, hurried.reset(key)[0], jnp.int32(0))[-1])
@@ -160,31 +160,31 @@ def from_gymnax(env: Any, params: Any = None, **arguments: Unpack[_Arguments]) -
         raise ValueError(f"{env.name} has continuous actions; they must be discrete")
     described, limit = {"env": env.name, "params": repr(params)}, int(params.max_steps_in_episode)
     given: _Arguments = {"time_limit": limit, **arguments}
-    question = Question(**given)
-    if (question.time_limit or 0) > limit:
-        params = params.replace(max_steps_in_episode=question.time_limit)
+    options = EnvironmentOptions(**given)
+    if (options.time_limit or 0) > limit:
+        params = params.replace(max_steps_in_episode=options.time_limit)
 
     def adapter() -> _Adapter:
         limited = _Adapter(in_32_bits(env), jax.tree.map(in_32_bits, params), int(space.n))
-        return limited if question.time_limit else limited.endless()
+        return limited if options.time_limit else limited.unlimited()
 
-    question.features = question.features or _default_features(adapter())
+    options.features = options.features or _default_features(adapter())
     bare = isinstance(env, gymnax.environments.environment.Environment)
 
     def make() -> SimulatedProblem:
         if not (bare and getattr(env.step, "__module__", "").startswith("gymnax.")):
             adapter().check_observations()
-            if question.behaviour or question.target or not question.time_limit:
-                adapter().check_endless()
-        problem = question.on(adapter(), adapter().endless())
+            if options.behaviour or options.target or not options.time_limit:
+                adapter().check_unlimited()
+        problem = options.on(adapter(), adapter().unlimited())
         record, named = problem.record, [np.bytes_(env.name), np.bytes_(repr(adapter().params))]
         assert record.sketch is not None
         summary = joined([sketch(named, []), record.sketch])
         # Up to release 0.2.0, time_limit=None kept the limit, and so named another problem.
         former = digest(np.bytes_(f"{described}{record.former_digest}"))
-        former = former if question.time_limit else ""
+        former = former if options.time_limit else ""
         return amended(problem, digest=summary.outline, sketch=summary, former_digest=former)
 
-    problem = following_edits(make, lambda: question.simulator(adapter()).fingerprint())
-    recorded = described | {name: brief(own) for name, own in vars(question).items()}
+    problem = following_edits(make, lambda: options.simulator(adapter()).fingerprint())
+    recorded = described | {name: brief(own) for name, own in vars(options).items()}
     return amended(problem, factory="from_gymnax", arguments=recorded)

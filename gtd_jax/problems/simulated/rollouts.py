@@ -9,12 +9,12 @@ from jax import lax
 
 from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
-from gtd_jax.numerics.random_bits import noise
-from gtd_jax.problems.acting import ACTION, Position
+from gtd_jax.numerics.random_bits import random_bits
+from gtd_jax.problems.acting import ACTION, ProblemState
 from gtd_jax.problems.sampling import draw_from
-from gtd_jax.problems.simulated.simulator import Place, SimulatedProblem
+from gtd_jax.problems.simulated.simulator import EnvState, SimulatedProblem
 from gtd_jax.tracing.programs import jit_recent
-from gtd_jax.tracing.types import Array, Words
+from gtd_jax.tracing.types import Array, Bits
 
 STREAMS = 100
 NEGLIGIBLE = 1e-4  # a rollout stops once the product of its discounts is below this
@@ -25,16 +25,16 @@ _SAMPLE_KEYS, _ROLLOUT_KEYS, _START_KEYS = 1, 2, 3
 class Samples(NamedTuple):
     """Steps under the behaviour policy, along a leading axis."""
 
-    place: Place
+    env_state: EnvState
     action: Array
     transition: Transition
     behaviour: Array
     target: Array
 
 
-def _words(problem: SimulatedProblem, family: int, number: Array, step: Array | int) -> Words:
+def _bits(problem: SimulatedProblem, family: int, number: Array, step: Array | int) -> Bits:
     key = jnp.stack([jnp.uint32(family), number.astype(jnp.uint32)])
-    return noise(key, step, 1, problem.noise_width)[:, 0]
+    return random_bits(key, step, 1, problem.bits_width)[:, 0]
 
 
 @jit_recent(1, 2)
@@ -42,21 +42,21 @@ def held_out(problem: SimulatedProblem, per_stream: int, gap: int) -> Samples:
     """From each of `STREAMS` long runs, one step out of every `gap`, at a varying phase."""
 
     def stream(number: Array) -> Samples:
-        words_of = functools.partial(_words, problem, _SAMPLE_KEYS, number)
+        bits_of = functools.partial(_bits, problem, _SAMPLE_KEYS, number)
 
-        def skip(step: Array, position: Position) -> Position:
-            return problem.advance(words_of(step), position).state
+        def skip(step: Array, problem_state: ProblemState) -> ProblemState:
+            return problem.behaviour_step(bits_of(step), problem_state).state
 
-        def sample(position: Position, first: Array) -> tuple[Position, Samples]:
+        def sample(problem_state: ProblemState, first: Array) -> tuple[ProblemState, Samples]:
             chosen = first + (number + first // gap) % gap
-            position = lax.fori_loop(first, chosen, skip, position)
-            words, (behaviour, target) = words_of(chosen), problem.policies(position.place)
-            action = draw_from(behaviour, words[ACTION])
-            step = problem.advance(words, position._replace(action=action))
-            found = Samples(position.place, action, step.transition, behaviour, target)
+            problem_state = lax.fori_loop(first, chosen, skip, problem_state)
+            bits, (behaviour, target) = bits_of(chosen), problem.policies(problem_state.env_state)
+            action = draw_from(behaviour, bits[ACTION])
+            step = problem.behaviour_step(bits, problem_state._replace(action=action))
+            found = Samples(problem_state.env_state, action, step.transition, behaviour, target)
             return lax.fori_loop(chosen + 1, first + gap, skip, step.state), found
 
-        start = problem.begin(words_of(0))
+        start = problem.init_state(bits_of(0))
         return lax.scan(sample, start, 1 + gap * jnp.arange(per_stream))[1]
 
     samples = jax.vmap(stream)(jnp.arange(STREAMS))
@@ -65,32 +65,34 @@ def held_out(problem: SimulatedProblem, per_stream: int, gap: int) -> Samples:
 
 @jit_recent(3)
 def returns(
-    problem: SimulatedProblem, places: Place, actions: Array, repeats: int, horizon: int
+    problem: SimulatedProblem, env_states: EnvState, actions: Array, repeats: int, horizon: int
 ) -> tuple[Array, Array]:
     """Mean returns of the target policy from m places, and the discount left at the horizon.
 
     Where `actions` are not negative, they are taken first. Time limits do not stop a rollout.
     """
 
-    def rollout(number: Array, place: Place, first_action: Array) -> tuple[Array, Array]:
-        def step(state: tuple[Array, Place, Array, Array]) -> tuple[Array, Place, Array, Array]:
-            count, place, total, weight = state
-            words = _words(problem, _ROLLOUT_KEYS, number, count)
-            action = draw_from(problem.policies(place)[1], words[ACTION])
+    def rollout(number: Array, env_state: EnvState, first_action: Array) -> tuple[Array, Array]:
+        def step(
+            state: tuple[Array, EnvState, Array, Array],
+        ) -> tuple[Array, EnvState, Array, Array]:
+            count, env_state, total, weight = state
+            bits = _bits(problem, _ROLLOUT_KEYS, number, count)
+            action = draw_from(problem.policies(env_state)[1], bits[ACTION])
             action = jnp.where((count == 0) & (first_action >= 0), first_action, action)
-            outcome = problem.act(words, place, action)
+            outcome = problem.env_step(bits, env_state, action)
             return (
                 count + 1,
-                outcome.place,
+                outcome.env_state,
                 total + weight * outcome.reward,
                 weight * outcome.discount,
             )
 
-        start = jnp.int32(0), place, jnp.zeros(()), jnp.ones(())
+        start = jnp.int32(0), env_state, jnp.zeros(()), jnp.ones(())
         return lax.while_loop(lambda s: (s[0] < horizon) & (s[3] > NEGLIGIBLE), step, start)[2:]
 
     numbers = jnp.arange(len(actions) * repeats).reshape(-1, repeats)
-    totals, left = jax.vmap(jax.vmap(rollout, (0, None, None)))(numbers, places, actions)
+    totals, left = jax.vmap(jax.vmap(rollout, (0, None, None)))(numbers, env_states, actions)
     return totals.mean(axis=1), left.mean()
 
 
@@ -99,8 +101,8 @@ def mean_start_features(problem: SimulatedProblem, starts: int, size: int) -> Ar
     """The target policy's features at an episode's start, averaged over sampled starts."""
 
     def add(number: Array, total: Array) -> Features:
-        place = problem.first_place(_words(problem, _START_KEYS, jnp.asarray(number), 0))
-        phi = problem.features_at(place)
-        return total + (problem.policies(place)[1] @ phi if problem.values == "action" else phi)
+        env_state = problem.env_reset(_bits(problem, _START_KEYS, jnp.asarray(number), 0))
+        phi = problem.features_at(env_state)
+        return total + (problem.policies(env_state)[1] @ phi if problem.values == "action" else phi)
 
     return lax.fori_loop(0, starts, add, jnp.zeros(size)) / starts

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from gtd_jax.learner.network import Values, weighted
 from gtd_jax.learner.sparse import Features, as_array, as_features
-from gtd_jax.problems.acting import Interactive, Outcome, Position
+from gtd_jax.problems.acting import Interactive, Outcome, ProblemState
 from gtd_jax.problems.arguments import (
     FeatureFunction,
     PolicyFunction,
@@ -20,10 +20,10 @@ from gtd_jax.problems.arguments import (
 )
 from gtd_jax.problems.problem import Step, pytree, static
 from gtd_jax.problems.sampling import as_key
-from gtd_jax.tracing.closures import detached
+from gtd_jax.tracing.closures import call_with_copies
 from gtd_jax.tracing.dtypes import cast, dtypes_of, settled
 from gtd_jax.tracing.fingerprints import fingerprint
-from gtd_jax.tracing.types import Array, Flag, Key, Scalar, Tree, Words
+from gtd_jax.tracing.types import Array, Bits, Flag, Key, Scalar, Tree
 
 T = TypeVar("T")
 _STARTS = 256  # sampled for a network's start value, with a key that is no seed's
@@ -65,7 +65,7 @@ def in_32_bits(value: T) -> T:
     return fresh
 
 
-class Place(NamedTuple):
+class EnvState(NamedTuple):
     state: Tree
     observation: Tree
 
@@ -86,64 +86,68 @@ class Simulator:
     def _dtypes(self) -> tuple[DTypeLike, ...]:
         """Of a place after some steps; `reset` may be looser, as with a velocity of 0."""
 
-        def step(place: Place) -> Place:
-            results = self.env.step(key(), place.state, jnp.int32(0))
+        def step(env_state: EnvState) -> EnvState:
+            results = self.env.step(key(), env_state.state, jnp.int32(0))
             if len(results) != 5:
                 raise ValueError(
                     "env.step must return (state, observation, reward, terminated, truncated), but "
                     f"returns {len(results)} values"
                 )
-            return Place(*results[:2])
+            return EnvState(*results[:2])
 
         def key() -> Key:
             return as_key(jnp.zeros(2, jnp.uint32))
 
         with jax.enable_x64(False):
-            first = jax.eval_shape(lambda: Place(*self.env.reset(key())))
+            first = jax.eval_shape(lambda: EnvState(*self.env.reset(key())))
             return dtypes_of(settled(functools.partial(jax.eval_shape, step), first))
 
-    def reset(self, key: Key) -> Place:
+    def reset(self, key: Key) -> EnvState:
         with jax.enable_x64(False):
-            return cast(Place(*detached(self.env.reset, key)), self._dtypes)
+            return cast(EnvState(*call_with_copies(self.env.reset, key)), self._dtypes)
 
-    def step(self, key: Key, place: Place, action: Array) -> tuple[Place, Array, Array, Array]:
+    def step(
+        self, key: Key, env_state: EnvState, action: Array
+    ) -> tuple[EnvState, Array, Array, Array]:
         """The next place, the reward, and whether the episode terminated or was truncated."""
         with jax.enable_x64(False):
-            state, observation, reward, *ends = detached(self.env.step, key, place.state, action)
-            place = cast(Place(state, observation), self._dtypes)
+            state, observation, reward, *ends = call_with_copies(
+                self.env.step, key, env_state.state, action
+            )
+            env_state = cast(EnvState(state, observation), self._dtypes)
         terminated, truncated = (jnp.asarray(flag, bool).reshape(()) for flag in ends)
-        return place, jnp.asarray(reward, float).reshape(()), terminated, truncated
+        return env_state, jnp.asarray(reward, float).reshape(()), terminated, truncated
 
     @functools.cached_property
     def input_shape(self) -> tuple[int, ...] | None:
         """That of the features, if they are an image."""
 
-        def first(words: Words) -> Features:
-            return as_features(self.features(self.reset(as_key(words)).observation))
+        def first(bits: Bits) -> Features:
+            return as_features(self.features(self.reset(as_key(bits)).observation))
 
         features = jax.eval_shape(first, jax.ShapeDtypeStruct((2,), jnp.uint32))
         return image_shape(self.features, features, int(self.env.num_actions))
 
-    def features_at(self, place: Place, for_networks: bool = False) -> Features:
+    def features_at(self, env_state: EnvState, for_networks: bool = False) -> Features:
         """[n] or [A, n]."""
-        features = features_from(self.features, place.observation, for_networks)
+        features = features_from(self.features, env_state.observation, for_networks)
         return as_array(features).ravel() if self.input_shape else features
 
-    def policies(self, place: Place) -> tuple[Array, Array]:
+    def policies(self, env_state: EnvState) -> tuple[Array, Array]:
         def probabilities(policy: PolicyFunction) -> Array:
-            return detached(lambda: jnp.asarray(policy(place.observation), float))
+            return call_with_copies(lambda: jnp.asarray(policy(env_state.observation), float))
 
         return probabilities(self.behaviour), probabilities(self.target)
 
     def fingerprint(self) -> str:
         """Of all four, as they compute now."""
 
-        def once(words: Words, action: Array) -> Tree:
-            place = self.reset(as_key(words))
+        def once(bits: Bits, action: Array) -> Tree:
+            env_state = self.reset(as_key(bits))
             return (
-                self.step(as_key(words), place, action),
-                self.features_at(place),
-                self.policies(place),
+                self.step(as_key(bits), env_state, action),
+                self.features_at(env_state),
+                self.policies(env_state),
             )
 
         shapes = jax.ShapeDtypeStruct((2,), jnp.uint32), jax.ShapeDtypeStruct((), jnp.int32)
@@ -154,7 +158,7 @@ class Simulator:
 class SimulatedProblem(Interactive):
     """An environment with policies and features that are functions of the observation."""
 
-    vetted: ClassVar[bool] = False
+    known_finite: ClassVar[bool] = False
 
     simulator: Simulator = static()
     discount: Array
@@ -163,53 +167,57 @@ class SimulatedProblem(Interactive):
     @property
     def default_metrics(self) -> tuple[str, ...]:
         # With about as many weights as samples, a projection keeps most of the noise.
-        lacking = dict(self.lacking)
-        if not self.for_networks or "rmspbe" in lacking:
+        missing_errors = dict(self.missing_errors)
+        if not self.for_networks or "rmspbe" in missing_errors:
             return ("rmspbe",)
-        return ("value",) if "rmsve" in lacking else ("rmsve",)
+        return ("value",) if "rmsve" in missing_errors else ("rmsve",)
 
     @property
-    def noise_width(self) -> int:
+    def bits_width(self) -> int:
         return 8
 
     @property
     def actions(self) -> int:
         return int(self.simulator.env.num_actions)
 
-    def start_features(self, state: Position) -> Array:
+    def start_features(self, state: ProblemState) -> Array:
         return self.mean_start_features
 
-    def start_value_of(self, values: Values, state: Position) -> Array:
+    def start_value_of(self, values: Values, state: ProblemState) -> Array:
         def at(key: Key) -> Array:
-            place = self.simulator.reset(key)
-            target = self.policies(place)[1] if self.values == "action" else None
-            return weighted(values(self.as_input(self.features_at(place))), target)
+            env_state = self.simulator.reset(key)
+            target = self.policies(env_state)[1] if self.values == "action" else None
+            return weighted(values(self.as_input(self.features_at(env_state))), target)
 
         return jax.vmap(at)(jax.random.split(as_key(jnp.uint32([3, 0])), _STARTS)).mean()
 
-    def first_place(self, words: Words) -> Place:
-        return self.simulator.reset(as_key(words[4:6]))
+    def env_reset(self, bits: Bits) -> EnvState:
+        return self.simulator.reset(as_key(bits[4:6]))
 
-    def act(self, words: Words, place: Place, action: Array) -> Outcome:
+    def env_step(self, bits: Bits, env_state: EnvState, action: Array) -> Outcome:
         reached, reward, terminated, truncated = self.simulator.step(
-            as_key(words[6:8]), place, action
+            as_key(bits[6:8]), env_state, action
         )
         # Anything may stand after a termination, even NaN, so the observation before it stays.
         observation = jax.tree.map(
-            functools.partial(jnp.where, terminated), place.observation, reached.observation
+            functools.partial(jnp.where, terminated), env_state.observation, reached.observation
         )
         discount = jnp.where(terminated, 0.0, self.discount)
-        return Outcome(Place(reached.state, observation), reward, discount, terminated, truncated)
+        return Outcome(
+            EnvState(reached.state, observation), reward, discount, terminated, truncated
+        )
 
-    def features_at(self, place: Place) -> Features:
-        return self.simulator.features_at(place, self.for_networks)
+    def features_at(self, env_state: EnvState) -> Features:
+        return self.simulator.features_at(env_state, self.for_networks)
 
-    def policies(self, place: Place, features: Features | None = None) -> tuple[Array, Array]:
+    def policies(
+        self, env_state: EnvState, features: Features | None = None
+    ) -> tuple[Array, Array]:
         """The behaviour's and the target's probabilities, each [A]."""
-        return self.simulator.policies(place)
+        return self.simulator.policies(env_state)
 
-    def begin(self, words: Words) -> Position:
-        return self.enter(words)
+    def init_state(self, bits: Bits) -> ProblemState:
+        return self.start_episode(bits)
 
-    def advance(self, words: Words, state: Position) -> Step:
-        return self.follow(self.policies, words, state)
+    def behaviour_step(self, bits: Bits, state: ProblemState) -> Step:
+        return self.follow(self.policies, bits, state)

@@ -18,11 +18,11 @@ from gtd_jax.tracing.types import Array, Tree
 MOST_STEPS = 2**31 - 1  # they are counted in 32 bits
 
 
-class Origin(NamedTuple):
+class StartState(NamedTuple):
     """Where a run begins, in plain arrays."""
 
     learner: LearnerState
-    age: Array  # the steps behind it
+    steps_done: Array  # the steps behind it
     diverged: Array
 
     def learner_in_place_of(self, fresh: LearnerState, memory: tuple[str, ...]) -> LearnerState:
@@ -78,12 +78,12 @@ def as_state(
     return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], shaped)
 
 
-def read_age(state: object, steps_done: int) -> int:
+def read_steps_done(state: object, steps_done: int) -> int:
     """The caller's `steps_done`."""
-    age = inputs.count("steps_done", steps_done, least=0)
-    if age and (state is None or is_result(state)):
+    steps_done = inputs.count("steps_done", steps_done, least=0)
+    if steps_done and (state is None or is_result(state)):
         raise ValueError("steps_done goes with a learner's state; a result knows its own")
-    return age
+    return steps_done
 
 
 def check_countable(steps_done: int, steps: int | None) -> None:
@@ -95,7 +95,9 @@ def check_countable(steps_done: int, steps: int | None) -> None:
         )
 
 
-def single(state: object, age: int, like: LearnerState, example: Transition) -> Origin:
+def single_start(
+    state: object, steps_done: int, like: LearnerState, example: Transition
+) -> StartState:
     """From one state of the caller's, or from one cell of a result."""
     diverged = np.False_
     if is_result(state):
@@ -106,8 +108,8 @@ def single(state: object, age: int, like: LearnerState, example: Transition) -> 
             )
         cell = cell.squeeze(cell.diverged.dims)
         arrays = {name: cell[name].values for name in state_names(cell)}
-        age, diverged = int(cell[STEPS_DONE]), np.bool_(cell.diverged)
+        steps_done, diverged = int(cell[STEPS_DONE]), np.bool_(cell.diverged)
     else:
         arrays = arrays_of(state, example)
     shapes = {name: np.shape(own) for name, own in arrays.items()}
-    return Origin(as_state(arrays, shapes, like), np.int32(age), diverged)
+    return StartState(as_state(arrays, shapes, like), np.int32(steps_done), diverged)

@@ -19,7 +19,7 @@ from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import Index
 from gtd_jax.results.record import Better
 from gtd_jax.running.episodes import Episodes
-from gtd_jax.tracing.closures import detached
+from gtd_jax.tracing.closures import call_with_copies
 from gtd_jax.tracing.differentiation import root
 from gtd_jax.tracing.types import Array, Scalar, Tree
 
@@ -31,38 +31,38 @@ OneMetric: TypeAlias = str | metrics.Function | metrics.Metric
 Metrics: TypeAlias = OneMetric | Sequence[OneMetric] | Mapping[str, OneMetric]
 
 
-class Moment(NamedTuple):
+class Snapshot(NamedTuple):
     """All that a measure may look at."""
 
     problem: Problem
     algorithm: Algorithm
     state: LearnerState
-    position: Tree
+    problem_state: Tree
     episodes: Episodes | None
     step: Index
 
 
 @dataclasses.dataclass(frozen=True)
-class Measure:
+class ResolvedMetric:
     """A metric as a run takes it.
 
     Attributes:
         name: Its name in results.
-        take: `Moment -> scalar or vector`.
+        take: `Snapshot -> scalar or vector`.
         better: Its direction, if it has one.
         built_in: Its name in the library; empty for the caller's own function.
         of_episodes: It describes an agent's episodes, and so has no value at the start.
-        sparing: It is taken only at the marks of the schedule.
+        periodic: It is taken only at the marks of the schedule.
         code: The fingerprint of the caller's function.
         shape: Of its value.
     """
 
     name: str
-    take: Callable[[Moment], Array]
+    take: Callable[[Snapshot], Array]
     better: Better | None = None
     built_in: str = ""
     of_episodes: bool = False
-    sparing: bool = False
+    periodic: bool = False
     code: str = ""
     shape: tuple[int, ...] = ()
 
@@ -91,10 +91,12 @@ class Measure:
 class _OfWeights:
     function: Callable[..., Scalar]
 
-    def __call__(self, now: Moment) -> Array:
+    def __call__(self, now: Snapshot) -> Array:
         if now.problem.for_networks and self.function in _ERRORS.values():
             return _network_error(self.function.__name__, now)
-        value = detached(lambda: jnp.asarray(self.function(now.problem, now.state.theta), float))
+        value = call_with_copies(
+            lambda: jnp.asarray(self.function(now.problem, now.state.theta), float)
+        )
         return value.mean() if value.shape == (now.problem.predictions,) else value
 
 
@@ -102,59 +104,65 @@ class _OfWeights:
 class _OfState:
     function: Callable[..., Scalar]
 
-    def __call__(self, now: Moment) -> Array:
+    def __call__(self, now: Snapshot) -> Array:
         step = jnp.asarray(now.step, jnp.int32)
-        return detached(lambda: jnp.asarray(self.function(now.problem, now.state, step), float))
+        return call_with_copies(
+            lambda: jnp.asarray(self.function(now.problem, now.state, step), float)
+        )
 
 
-def _average_reward(now: Moment) -> Array:
+def _average_reward(now: Snapshot) -> Array:
     return jnp.asarray(getattr(now.state, "average_reward"), float).mean()  # noqa: B009
 
 
-def _weights(now: Moment) -> Array:
+def _weights(now: Snapshot) -> Array:
     return jnp.asarray(flattened(now.state.theta), float)
 
 
-def _network_error(metric: str, now: Moment) -> Array:
+def _network_error(metric: str, now: Snapshot) -> Array:
     def predict(theta: Tree, x: Input) -> Array:
         return now.algorithm.predict(now.state, x, theta)
 
-    square = detached(now.problem.network_error, metric, predict, now.state.theta)
+    square = call_with_copies(now.problem.network_error, metric, predict, now.state.theta)
     return jnp.asarray(square if metric == "neu" else root(square), float)
 
 
-def _start_value(now: Moment) -> Array:
+def _start_value(now: Snapshot) -> Array:
     if now.problem.for_networks:
         values = functools.partial(now.algorithm.predict, now.state)
-        return jnp.asarray(detached(now.problem.start_value_of, values, now.position), float)
+        return jnp.asarray(
+            call_with_copies(now.problem.start_value_of, values, now.problem_state), float
+        )
     columns, theta = now.problem.start_columns, now.state.theta
     weights = theta if columns is None else theta[..., columns]
-    return jnp.einsum("...i,...i->...", now.problem.start_entries(now.position), weights).mean()
+    return jnp.einsum(
+        "...i,...i->...", now.problem.start_entries(now.problem_state), weights
+    ).mean()
 
 
-def _of_episodes(name: str, index: int, better: Better | None) -> Measure:
-    def take(now: Moment) -> Array:
+def _of_episodes(name: str, index: int, better: Better | None) -> ResolvedMetric:
+    def take(now: Snapshot) -> Array:
         assert now.episodes is not None  # only agents get such measures
         return now.episodes.reported[index]
 
-    return Measure(name, take, better, name, of_episodes=True)
+    return ResolvedMetric(name, take, better, name, of_episodes=True)
 
 
 _ERRORS = {own.__name__: own for own in (metrics.rmspbe, metrics.rmsve, metrics.rmsbe, metrics.neu)}
 BUILT_IN = {
-    measure.name: measure
-    for measure in [
-        *(Measure(name, _OfWeights(own), "lower", name) for name, own in _ERRORS.items()),
-        Measure("value", _start_value, built_in="value"),
-        Measure("average_reward", _average_reward, built_in="average_reward"),
-        Measure("weights", _weights, built_in="weights"),
+    metric.name: metric
+    for metric in [
+        *(ResolvedMetric(name, _OfWeights(own), "lower", name) for name, own in _ERRORS.items()),
+        ResolvedMetric("value", _start_value, built_in="value"),
+        ResolvedMetric("average_reward", _average_reward, built_in="average_reward"),
+        ResolvedMetric("weights", _weights, built_in="weights"),
         _of_episodes("episode_return", 0, "higher"),
         _of_episodes("episode_length", 1, None),  # short is good in a maze, and bad for a pole
     ]
 }
 
 
-def resolve(requested: Metrics) -> tuple[Measure, ...]:
+def resolve(requested: Metrics) -> tuple[ResolvedMetric, ...]:
     """Measures from names, functions and `Metric`s, or a dict that names those."""
     if isinstance(requested, str | metrics.Metric) or callable(requested):
         requested = [requested]
@@ -164,13 +172,13 @@ def resolve(requested: Metrics) -> tuple[Measure, ...]:
         found = [_resolve(metric, name) for name, metric in requested.items()]
     else:
         found = [_resolve(metric, "") for metric in requested]
-    names = [measure.name for measure in found]
+    names = [metric.name for metric in found]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"metrics has the repeated name {repeated[0]!r}; name them with a dict")
     return tuple(found)
 
 
-def _resolve(metric: str | Callable[..., Scalar] | metrics.Metric, name: str) -> Measure:
+def _resolve(metric: str | Callable[..., Scalar] | metrics.Metric, name: str) -> ResolvedMetric:
     if isinstance(metric, metrics.Metric):
         plain = _resolve(metric.function, name)
         if metric.of_state and callable(metric.function):
@@ -178,6 +186,6 @@ def _resolve(metric: str | Callable[..., Scalar] | metrics.Metric, name: str) ->
         return dataclasses.replace(plain, better=metric.better or plain.better)
     if callable(metric) and metric not in _ERRORS.values():
         own = getattr(getattr(metric, "func", metric), "__name__", "metric")
-        return Measure(name or own.replace("<lambda>", "metric"), _OfWeights(metric))
-    measure = inputs.one_of("metric", metric.__name__ if callable(metric) else metric, BUILT_IN)
-    return dataclasses.replace(measure, name=name or measure.name)
+        return ResolvedMetric(name or own.replace("<lambda>", "metric"), _OfWeights(metric))
+    resolved = inputs.one_of("metric", metric.__name__ if callable(metric) else metric, BUILT_IN)
+    return dataclasses.replace(resolved, name=name or resolved.name)

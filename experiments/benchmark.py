@@ -16,7 +16,7 @@ from unittest import mock
 import jax
 
 import gtd_jax as gtd
-from experiments import ceiling
+from experiments import ceiling, own_loop
 from experiments.everyday import SWEEPS, Sweep
 from experiments.plain import plain
 from experiments.report import Report
@@ -72,6 +72,14 @@ def on_both_back_ends(name: str, sweep: Sweep, rounds: int = 2) -> list[str]:
     return row
 
 
+def in_a_python_loop(name: str) -> list[str]:
+    seconds, row = median_seconds(own_loop.loops(name), 5), [name]
+    for real, empty in zip(seconds[::2], seconds[1::2], strict=True):
+        row += [f"{real / own_loop.STEPS * 1e6:.0f} µs", f"{real / empty:.1f}×"]
+    print(*row, sep=" | ", flush=True)
+    return row
+
+
 def comparisons(report: Report) -> None:
     header = ["Workload", "Plain", "Engine", "C", "Ratio to plain", "Share of C's speed"]
     report.heading("Against C")
@@ -92,6 +100,15 @@ def comparisons(report: Report) -> None:
     )
     rows = [on_both_back_ends(name, make()) for name, make in SWEEPS.items()]
     report.table(["Sweep", "XLA", "Native", "Ratio"], rows)
+    report.heading("An agent in a Python loop")
+    report.text(
+        """The time of a jitted `act` and a jitted `update`, as the median of five loops. With
+        arguments on the device, the ratio is to two jitted calls that only take and return the
+        state. A Gymnasium loop passes NumPy arrays and waits for each action, and its ratio is to
+        two empty calls that do the same."""
+    )
+    header = ["Agent", "Arguments on the device", "Ratio", "As in a Gymnasium loop", "Ratio"]
+    report.table(header, [in_a_python_loop(name) for name in own_loop.AGENTS])
 
 
 def first_call(name: str) -> None:

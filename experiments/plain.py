@@ -23,12 +23,12 @@ def predicting(work: Workload) -> Run:
             weights, seed = algorithm.network.init(key, weights, 1), {"key": key}
 
         def step(carry: Any, key: jax.Array) -> tuple[Any, None]:
-            position, state, total = carry
-            position, transition, _ = problem.step(key, position)
+            problem_state, state, total = carry
+            problem_state, transition, _ = problem.step(key, problem_state)
             state = algorithm.update(params, state, transition)
             if work.metric:
                 total += getattr(gtd.metrics, work.metric)(problem, state.theta)
-            return (position, state, total), None
+            return (problem_state, state, total), None
 
         start = problem.reset(key), algorithm.init(params, weights, **seed), jnp.zeros(())
         _, state, total = jax.lax.scan(step, start, jax.random.split(key, work.steps))[0]
@@ -41,14 +41,6 @@ def predicting(work: Workload) -> Run:
     return run
 
 
-def scheduled(agent: gtd.Agent, params: Any, steps_done: jax.Array) -> Any:
-    """The hyper-parameters after so many steps, such as a falling ε."""
-    changes: dict[str, jax.Array] = {}
-    for policy in (agent.behaviour, agent.target):
-        changes |= policy.schedule(params, steps_done) if policy.schedule else {}
-    return params._replace(**changes)
-
-
 class WithResets:
     """An environment that resets itself and has a time limit, with gymnax's `reset` and `step`."""
 
@@ -56,16 +48,18 @@ class WithResets:
         self.env, self.num_actions = env, env.num_actions
 
     def reset(self, key: jax.Array, limit: int) -> tuple[Any, Any]:
-        state, seen = self.env.reset(key)
-        return seen, (state, jnp.int32(0))
+        state, observation = self.env.reset(key)
+        return observation, (state, jnp.int32(0))
 
-    def step(self, key: jax.Array, place: Any, action: jax.Array, limit: int) -> tuple[Any, ...]:
-        state, last, reward, ended, _ = self.env.step(key, place[0], action)
-        cut, going_on = place[1] + 1 >= limit, (last, (state, place[1] + 1))
-        seen, place = jax.tree.map(
+    def step(
+        self, key: jax.Array, env_state: Any, action: jax.Array, limit: int
+    ) -> tuple[Any, ...]:
+        state, last, reward, ended, _ = self.env.step(key, env_state[0], action)
+        cut, going_on = env_state[1] + 1 >= limit, (last, (state, env_state[1] + 1))
+        observation, env_state = jax.tree.map(
             lambda fresh, old: jnp.where(ended | cut, fresh, old), self.reset(key, limit), going_on
         )
-        return seen, place, reward, ended, cut, {"final_observation": last}
+        return observation, env_state, reward, ended, cut, {"final_observation": last}
 
 
 def acting(work: Workload) -> Run:
@@ -77,40 +71,28 @@ def acting(work: Workload) -> Run:
     features: Any = work.features or jnp.asarray
 
     def run(problem: Any, key: jax.Array, hyper: dict[str, jax.Array]) -> jax.Array:
-        initial = agent.params(**hyper)
+        params = agent.params(**hyper)
 
-        def transition(x: Any, action: Any, ahead: Any, policy: Any, **rest: Any) -> gtd.Transition:
-            if agent.network:
-                return gtd.Transition(
-                    phi=x, action=action, next_phi=ahead, next_policy=policy, **rest
-                )
-            taken = jax.tree.map(lambda rows: rows[action], x)
-            return gtd.Transition(phi=taken, next_phi=policy @ ahead, **rest)
+        def step(carry: Any, key: jax.Array) -> tuple[Any, jax.Array]:
+            (observation, env_state, state), (for_agent, for_env) = carry, jax.random.split(key)
+            action, state = agent.act(params, state, for_agent, phi := features(observation))
+            observation, env_state, reward, terminated, truncated, info = env.step(
+                for_env, env_state, action, settings
+            )
+            transition = gtd.Transition(
+                phi=phi,
+                action=action,
+                reward=reward,
+                discount=0.99 * ~terminated,
+                next_phi=features(info["final_observation"]),
+                truncated=truncated,
+            )
+            return (observation, env_state, agent.update(params, state, transition)), reward
 
-        def step(carry: Any, moment: tuple[jax.Array, jax.Array]) -> tuple[Any, jax.Array]:
-            (seen, place, state), (key, steps_done) = carry, moment
-            choice, key = jax.random.split(key)
-            params = scheduled(agent, initial, steps_done)
-            values = agent.predict(state, x := features(seen))
-            mu, pi = (own.probabilities(params, values) for own in (agent.behaviour, agent.target))
-            action = jax.random.choice(choice, len(mu), p=mu)
-            seen, place, reward, ended, cut, info = env.step(key, place, action, settings)
-            ahead = features(info["final_observation"])
-            policy = agent.target.probabilities(params, agent.predict(state, ahead))
-            rest = {"reward": reward, "discount": 0.99 * ~ended, "truncated": cut}
-            t = transition(x, action, ahead, policy, trace_rho=pi[action] / mu[action], **rest)
-            return (seen, place, agent.update(params, state, t)), reward
-
-        seen, place = env.reset(key, settings)
-        if agent.network:
-            rest = {"reward": 0.0, "discount": 0.0, "truncated": False, "trace_rho": 0.0}
-            example = transition(seen, 0, seen, jnp.zeros(env.num_actions), **rest)
-            weights = agent.network.init(key, seen, env.num_actions)
-            state = agent.init(initial, weights, key=key, example=example)
-        else:
-            state = agent.init(initial, problem.initial_weights)
-        moments = jax.random.split(key, work.steps), jnp.arange(work.steps)
-        (_, _, state), rewards = jax.lax.scan(step, (seen, place, state), moments)
+        observation, env_state = env.reset(key, settings)
+        state = agent.start(params, key, features(observation), env.num_actions)
+        keys = jax.random.split(key, work.steps)
+        (_, _, state), rewards = jax.lax.scan(step, (observation, env_state, state), keys)
         return sum(map(jnp.sum, jax.tree.leaves(state.theta)), rewards.mean())
 
     return run

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from gtd_jax import agents, deep, features, metrics, networks, policies, problems
-from gtd_jax.agents import Agent, agent
+from gtd_jax.agents import agent
 from gtd_jax.algorithms import traces
 from gtd_jax.algorithms.differential import differential_gq, differential_td
 from gtd_jax.algorithms.factored import double_factored_gq, factored_gq
@@ -27,6 +27,8 @@ from gtd_jax.algorithms.residual import brm, brm_double
 from gtd_jax.algorithms.td import abtd, etd, expected_sarsa, sarsa, td, tree_backup, vtrace
 from gtd_jax.algorithms.true_online import true_online_tdc
 from gtd_jax.checks.axes import fixed
+from gtd_jax.control.agent import Agent
+from gtd_jax.control.state import AgentState
 from gtd_jax.learner.algorithm import Algorithm, td_error
 from gtd_jax.learner.building import from_parts
 from gtd_jax.learner.combinators import recompute_td_error, regularize, with_trace
@@ -36,6 +38,7 @@ from gtd_jax.learner.optimizers import with_optimizer
 from gtd_jax.learner.params import Hyper, hyperparameters
 from gtd_jax.learner.replay import with_replay
 from gtd_jax.learner.scaling import with_scaling
+from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.sparse import Sparse
 from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import Transition
@@ -53,12 +56,15 @@ if TYPE_CHECKING:
     from gtd_jax.ranking.standings import rank
     from gtd_jax.results.merging import merge
     from gtd_jax.results.storage import load, save
+    from gtd_jax.sweeping.cell_state import state_of
     from gtd_jax.sweeping.grid_sweep import sweep
     from gtd_jax.sweeping.one_call import run_grid
 
 __all__ = [
     "Agent",
+    "AgentState",
     "Algorithm",
+    "Box",
     "Hyper",
     "Metric",
     "Network",
@@ -119,6 +125,7 @@ __all__ = [
     "run_grid",
     "sarsa",
     "save",
+    "state_of",
     "stats",
     "sweep",
     "td",
@@ -148,6 +155,7 @@ _LAZY_FUNCTIONS = {
     "rerun": "choosing.rerunning",
     "run_grid": "sweeping.one_call",
     "save": "results.storage",
+    "state_of": "sweeping.cell_state",
     "sweep": "sweeping.grid_sweep",
     "tune": "choosing.tuning",
 }

@@ -8,11 +8,12 @@ import dataclasses
 from typing import TypedDict, Unpack
 
 from gtd_jax import policies
-from gtd_jax.agents import Agent, agent
+from gtd_jax.agents import agent
 from gtd_jax.algorithms import gradient
 from gtd_jax.algorithms.deep_gradient import gtd2, stream_td, td, tdc, tdrc
 from gtd_jax.algorithms.dqn import target_td
 from gtd_jax.algorithms.maei import maei_gtd2, maei_tdc
+from gtd_jax.control.value_agent import ValueAgent
 from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.lifting import Secondary
 from gtd_jax.learner.network import Network
@@ -51,7 +52,7 @@ def control(
     optimizer: "Optimizer | None" = None,
     scale_observations: bool = True,
     scale_rewards: bool = True,
-) -> Agent:
+) -> ValueAgent:
     """An agent that acts, scales and cuts traces as the published ones do, from any learner.
 
     Args:
@@ -71,7 +72,7 @@ def control(
     return made.alias(f"{learner.name}_control", learner.label)
 
 
-def _published(made: Agent, name: str, label: str, **defaults: float) -> Agent:
+def _published(made: ValueAgent, name: str, label: str, **defaults: float) -> ValueAgent:
     return dataclasses.replace(made, params=extended(made.params, defaults)).alias(name, label)
 
 
@@ -82,13 +83,13 @@ def _with_adam(options: _Options) -> _Options:
 
 
 @cached
-def q_lambda(network: Network, **options: Unpack[_Options]) -> Agent:
+def q_lambda(network: Network, **options: Unpack[_Options]) -> ValueAgent:
     """Watkins's Q(λ), from one transition at a time. `options` are those of `control`."""
     return _published(control(td(network), **options), "q_lambda", "Q(λ)", lam=0.8)
 
 
 @cached
-def qrc(network: Network, **options: Unpack[_Options]) -> Agent:
+def qrc(network: Network, **options: Unpack[_Options]) -> ValueAgent:
     """QRC(λ): `tdrc` in control (Elelimy et al. 2025). `options` are those of `control`.
 
     Examples:
@@ -100,7 +101,7 @@ def qrc(network: Network, **options: Unpack[_Options]) -> Agent:
 
 
 @cached
-def stream_q(network: Network, **options: Unpack[_Options]) -> Agent:
+def stream_q(network: Network, **options: Unpack[_Options]) -> ValueAgent:
     """Q(λ) whose step is bounded by `kappa`, so as not to overshoot (Elsayed et al. 2024).
 
     `options` are those of `control`, but for an optimiser.
@@ -109,7 +110,7 @@ def stream_q(network: Network, **options: Unpack[_Options]) -> Agent:
 
 
 @cached
-def dqn(network: Network, **options: Unpack[_Options]) -> Agent:
+def dqn(network: Network, **options: Unpack[_Options]) -> ValueAgent:
     """Q-learning with replay, Adam and a target network (Mnih et al. 2015).
 
     The target is copied every `target_period` steps, or 10 by default. `options` are those of
@@ -122,7 +123,7 @@ def dqn(network: Network, **options: Unpack[_Options]) -> Agent:
 @cached
 def replay_qrc(
     network: Network, secondary: Secondary = "head", **options: Unpack[_Options]
-) -> Agent:
+) -> ValueAgent:
     """QRC with replay and Adam, and no target network (Ghiassian et al. 2020).
 
     `secondary` is as in `gtd.with_network`, and `options` are those of `control`.

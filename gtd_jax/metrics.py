@@ -13,14 +13,14 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import jax
-import jax.numpy as jnp
 
 from gtd_jax.checks import inputs
+from gtd_jax.learner.algorithm import linear_values
+from gtd_jax.learner.encoder import NetworkEncoder
 from gtd_jax.learner.network import Network, check_is_network
 from gtd_jax.problems.problem import Problem
 from gtd_jax.tracing import flags
-from gtd_jax.tracing.differentiation import root
-from gtd_jax.tracing.types import Array, Scalar, Tree, Weights
+from gtd_jax.tracing.types import Array, Key, Scalar, Tree, Weights
 
 __all__ = ["Metric", "neu", "rmsbe", "rmspbe", "rmsve"]
 
@@ -58,44 +58,44 @@ class Metric:
 
 def rmspbe(problem: Problem, theta: Tree, network: Network | None = None) -> Array:
     """The root mean squared projected Bellman error, √((b − Aθ)ᵀC⁺(b − Aθ))."""
-    return _mean(problem, root(_squared(problem, "rmspbe", theta, network)))
+    return _error(problem, "rmspbe", theta, network)
 
 
 def rmsve(problem: Problem, theta: Tree, network: Network | None = None) -> Array:
     """The root mean squared value error, ‖Φθ − v‖ under D."""
-    return _mean(problem, root(_squared(problem, "rmsve", theta, network)))
+    return _error(problem, "rmsve", theta, network)
 
 
 def rmsbe(problem: Problem, theta: Tree, network: Network | None = None) -> Array:
     """The root mean squared Bellman error, ‖r + γPΦθ − Φθ‖ under D."""
-    return _mean(problem, root(_squared(problem, "rmsbe", theta, network)))
+    return _error(problem, "rmsbe", theta, network)
 
 
 def neu(problem: Problem, theta: Tree, network: Network | None = None) -> Array:
     """The squared norm of the expected TD update, ‖b − Aθ‖²."""
-    return _mean(problem, _squared(problem, "neu", theta, network))
+    return _error(problem, "neu", theta, network)
 
 
 @flags.with_plain_arithmetic
-def _squared(problem: Problem, metric: str, theta: Tree, network: Network | None) -> Array:
+def _error(problem: Problem, name: str, theta: Tree, network: Network | None) -> Array:
     if not isinstance(problem, Problem):
-        raise ValueError(f"{metric} needs one problem, got {problem!r}")
+        raise ValueError(f"{name} needs one problem, got {problem!r}")
     problem = problem.current()
     if network is None:
-        error, shape = problem.error(metric), (..., *problem.initial_weights.shape)
-        return error(inputs.shaped("theta", jnp.asarray(theta, float), shape))
+        problem.error(name)
+        return problem.evaluator().error(name, linear_values, theta)
     check_is_network(network)
     if problem.predictions:
-        raise ValueError(f"a network's {metric} needs a problem with one prediction")
-    seen, key = dataclasses.replace(problem, for_networks=True), jax.random.key(0)
-
-    def first_values() -> Array:
-        return network.values(theta, seen.step(key, seen.reset(key)).transition.phi)
-
-    by_action = jax.eval_shape(first_values).size > 1
-    return problem.as_networks_see(by_action).network_error(metric, network.values, theta)
+        raise ValueError(f"a network's {name} needs a problem with one prediction")
+    problem = problem.with_encoder(NetworkEncoder, _has_several_outputs(network, theta, problem))
+    problem.require(name)
+    return problem.evaluator().error(name, network.values, theta)
 
 
-def _mean(problem: Problem, errors: Array) -> Array:
-    errors = errors.mean(axis=-1) if problem.predictions else errors
-    return jnp.where(jnp.isnan(errors), jnp.inf, errors)
+def _has_several_outputs(network: Network, theta: Tree, problem: Problem) -> bool:
+    encoded = dataclasses.replace(problem, encoder=NetworkEncoder(problem.encoder.image))
+
+    def first_values(key: Key) -> Array:
+        return network.values(theta, encoded.step(key, encoded.reset(key)).transition.phi)
+
+    return jax.eval_shape(first_values, jax.random.key(0)).size > 1

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from gtd_jax.learner.params import Declaration, Hyper, Params, fraction, non_negative
-from gtd_jax.tracing.closures import call_with_copies
 from gtd_jax.tracing.types import Array
 
 __all__ = ["Policy", "decaying_epsilon_greedy", "epsilon_greedy", "greedy", "softmax"]
@@ -42,8 +41,8 @@ class Policy:
 
     def among(self, params: Params, values: Array, available: Array | None) -> Array:
         """The probabilities, with none for an action that is not `available`."""
-        own = values if available is None else jnp.where(available, values, -jnp.inf)
-        chances = jnp.asarray(call_with_copies(self.probabilities, params, own), float)
+        masked = values if available is None else jnp.where(available, values, -jnp.inf)
+        chances = jnp.asarray(self.probabilities(params, masked), float)
         if available is None:
             return chances
         chances = jnp.where(available & (chances > 0), chances, 0)

@@ -18,6 +18,7 @@ from jax.flatten_util import ravel_pytree
 
 import gtd_jax as gtd
 from gtd_jax import deep, problems
+from gtd_jax.learner.encoder import NetworkEncoder
 from tests.helpers import mdp_arrays, run, sweep
 
 STEPS, SEED = 25, 3
@@ -143,7 +144,11 @@ def refusal(make, hyper, problem):
 def check_plain_loop(algorithm, hyper, problem, expected):
     """From the state of a run that has learned nothing, since a seed draws a network's weights."""
     key, params = jax.random.key(SEED), algorithm.params(**hyper)
-    seen = problem.as_networks_see(algorithm.values == "action") if algorithm.network else problem
+    seen = (
+        problem.with_encoder(NetworkEncoder, algorithm.values == "action")
+        if algorithm.network
+        else problem
+    )
     stream = gtd.experience(seen, key, steps=STEPS)[0]
     learner = gtd.horde(algorithm) if problem.predictions else algorithm
     if algorithm.seeded:

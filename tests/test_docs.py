@@ -1,9 +1,7 @@
-import doctest
 import functools
 import importlib
 import importlib.util
 import inspect
-import pkgutil
 import re
 
 import nbformat
@@ -12,6 +10,7 @@ from nbclient import NotebookClient
 
 import gtd_jax as gtd
 from tests.helpers import ROOT, python
+from tests.test_docstrings import NAMESPACES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -51,26 +50,6 @@ def test_links_lead_somewhere():
     for page in [PAGES[0], *(ROOT / "docs").rglob("*.md")]:
         for target in re.findall(r"\]\(([\w./]+\.\w+)\)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
-
-
-def test_docstring_examples_hold():
-    names = [module.name for module in pkgutil.walk_packages(gtd.__path__, "gtd_jax.")]
-    outcomes = [doctest.testmod(importlib.import_module(name)) for name in names]
-    assert sum(outcome.attempted for outcome in outcomes) > 0
-    assert not any(outcome.failed for outcome in outcomes)
-
-
-NAMESPACES = [gtd, *(own for name in gtd.__all__ if inspect.ismodule(own := getattr(gtd, name)))]
-
-
-@pytest.mark.parametrize("namespace", NAMESPACES, ids=lambda module: module.__name__)
-def test_public_names_have_a_docstring_of_their_own(namespace):
-    for name in set(namespace.__all__) - {"__version__"}:
-        own = getattr(namespace, name)
-        text = vars(own).get("__doc__") if inspect.isclass(own) else own.__doc__
-        assert text, name
-        assert text != type(own).__doc__, f"{name} shows the docstring of its class"
-        assert not text.startswith(f"{name}("), f"{name} shows the signature that Python made up"
 
 
 def test_the_architecture_page_places_every_file():

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import os
 import subprocess
 import sys
@@ -15,7 +16,9 @@ LAYERS = [
     {"learner"},
     {"algorithms", "errors"},
     {"problems", "metrics", "features", "networks"},
-    {"agents", "deep", "policies"},
+    {"policies"},
+    {"control"},
+    {"agents", "deep"},
     {"running"},
     {"sweeping"},
     {"exact", "choosing"},
@@ -40,6 +43,19 @@ def test_imports_point_down_the_layers():
         assert all(height[name] <= height[own] for name in used), path
         assert own not in LAYERS[5] or "algorithms" not in used, path
         assert own not in ON_RESULTS or "jax" not in {n.split(".")[0] for n in imports(path)}, path
+
+
+def test_no_modules_import_each_other_in_a_circle_even_for_types():
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): path
+        for path in (ROOT / "gtd_jax").rglob("[!_]*.py")
+    }
+    graph = {
+        module: {part for name in imports(path) for part in (name, name.rpartition(".")[0])}
+        & paths.keys()
+        for module, path in paths.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(paths)
 
 
 def test_only_public_namespaces_are_loose_and_tests_mirror_the_folders():

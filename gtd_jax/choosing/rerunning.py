@@ -8,8 +8,8 @@ import jax
 import numpy as np
 import xarray as xr
 
-from gtd_jax.agents import Agent
 from gtd_jax.checks.axes import fixed, split_axes
+from gtd_jax.control.agent import Agent
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.metrics import Metric
 from gtd_jax.problems.grid import ProblemGrid, Problems, as_grid
@@ -79,7 +79,8 @@ def rerun(
         swept = named.get(name) or named.get(record_of(own).algorithm)
         if swept is None and len(named) > 1:
             raise ValueError(f"the result {name!r} is of none of the algorithms {list(named)}")
-        earlier, swept = several.state_for(state, name), swept or next(iter(named.values()))
+        swept = swept or next(iter(named.values()))
+        earlier = several.state_for(state, name, swept)
         return _study(own, swept, grid, seeds, earlier, dict(changes))
 
     with flags.plain_arithmetic():

@@ -11,8 +11,8 @@ import optax
 import xarray as xr
 
 from gtd_jax import stats
-from gtd_jax.agents import Agent
 from gtd_jax.checks import axes, inputs
+from gtd_jax.control.agent import Agent
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import Problems
 from gtd_jax.running.resolved_metrics import OneMetric, resolve

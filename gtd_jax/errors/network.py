@@ -1,7 +1,9 @@
 """Squared errors of a network, which has to be evaluated anew for each."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +11,13 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from gtd_jax.checks.machine import fits_memory
+from gtd_jax.errors.evaluator import Evaluator, Predict
 from gtd_jax.errors.quadratic import RANK_TOLERANCE
 from gtd_jax.learner.network import Input, Values, of_action, weighted
 from gtd_jax.learner.trainable import trainable, with_trainable
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.dtypes import bytes_of
 from gtd_jax.tracing.types import Array, Tree
-
-Predict: TypeAlias = Callable[[Tree, Input], Array]  # from weights and an input
 
 
 class Gaps(NamedTuple):
@@ -68,21 +69,43 @@ class HeldOut(NamedTuple):
     transitions: Transition
     returns: Array | None
 
-    def _gaps(self, gap: Callable[[Transition, Array | None], Array]) -> Gaps:
-        t, gaps = self.transitions, jax.vmap(gap)(self.transitions, self.returns)
-        return Gaps(t.phi, t.action, jnp.full(len(gaps), 1 / len(gaps)), gaps)
 
-    def value_gaps(self, values: Values) -> Gaps:
-        return self._gaps(lambda t, found: found - of_action(values(t.phi), t.action))
+@dataclasses.dataclass(frozen=True)
+class SampleEvaluator(Evaluator):
+    """Estimates a network's errors from held-out transitions.
 
-    def bellman_gaps(self, values: Values) -> Gaps:
-        """ρδ, whose noise only a projection averages away."""
+    Attributes:
+        held_out: None if the problem has no errors.
+        mean_at_starts: From the values of an input and the problem's state, their mean at an
+            episode's start.
+    """
 
-        def gap(t: Transition, _: object) -> Array:
+    held_out: HeldOut | None
+    mean_at_starts: Callable[[Values, Any], Array]
+
+    def squared_error(self, name: str, predict: Predict, theta: Tree) -> Array:
+        assert self.held_out is not None  # else the problem has said why it has no such error
+        values, transitions = functools.partial(predict, theta), self.held_out.transitions
+
+        def gap(t: Transition, sampled_return: Array | None) -> Array:
+            value = of_action(values(t.phi), t.action)
+            if name == "rmsve":
+                return sampled_return - value
+            # ρδ, whose noise only a projection averages away.
             ahead = t.discount * weighted(values(t.next_phi), t.next_policy)
-            return t.rho * (t.reward + ahead - of_action(values(t.phi), t.action))
+            return t.rho * (t.reward + ahead - value)
 
-        return self._gaps(gap)
+        gaps = jax.vmap(gap)(transitions, self.held_out.returns)
+        weights = jnp.full(len(gaps), 1 / len(gaps))
+        return Gaps(transitions.phi, transitions.action, weights, gaps).squared(
+            name, predict, theta
+        )
+
+    def start_value(self, predict: Predict, theta: Tree, problem_state: Tree) -> Array:
+        return self.mean_at_starts(functools.partial(predict, theta), problem_state)
+
+    def is_costly(self, name: str, theta: Tree) -> bool:
+        return True
 
 
 def _projected(features: Array, gaps: Array, sampled: bool) -> Array:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 import jax
 import numpy as np
 
-from gtd_jax.agents import Agent
+from gtd_jax.control.agent import Agent
 from gtd_jax.exact import memory
 from gtd_jax.exact.chain import MOST_ENTRIES, Chain, count_kinds, enumerate_steps
 from gtd_jax.exact.maps import MISFIT, NotAffine, Update, is_affine

@@ -136,7 +136,7 @@ def is_affine(compatibility: Compatibility, arrays: Arrays) -> bool:
     own = [every[number] for number in arrays]
     floats = all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in every)
     return floats and not depends_on(
-        tangent, own, own, every, compatibility.hyper, compatibility.transition
+        tangent, own, own, every, compatibility.traced_params, compatibility.transition
     )
 
 

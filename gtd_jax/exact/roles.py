@@ -31,7 +31,9 @@ def _links(compatibility: Compatibility) -> np.ndarray:
     """[from, to]: whether an array's new value is computed from another's old one."""
     every = jax.tree.leaves(compatibility.state)
     update = on_arrays(compatibility, range(len(every)))
-    closed = jax.make_jaxpr(update)(every, every, compatibility.hyper, compatibility.transition)
+    closed = jax.make_jaxpr(update)(
+        every, every, compatibility.traced_params, compatibility.transition
+    )
     inputs = np.eye(len(every), len(closed.in_avals), dtype=bool)
     return np.array([dependent_outputs(closed, own.tolist()) for own in inputs])
 

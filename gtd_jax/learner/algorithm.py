@@ -103,9 +103,13 @@ class Algorithm:
         object.__setattr__(self, "memory", tuple(self.memory))
 
     def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._summary}>"
+
+    @property
+    def _summary(self) -> str:
         defaults = self.params._field_defaults
         fields = [f"{f}={defaults[f]!r}" if f in defaults else f for f in self.params._fields]
-        return f"<{type(self).__name__} {self.name}({', '.join(fields)}): {_VALUES[self.values]}>"
+        return f"{self.name}({', '.join(fields)}): {_VALUES[self.values]}"
 
     @property
     def hyper(self) -> dict[str, Hyper]:
@@ -129,6 +133,15 @@ class Algorithm:
     def alias(self, name: str, label: str = "", doc: str = "") -> Self:
         """The same functions under another name and label."""
         return dataclasses.replace(self, name=name, label=label, doc=doc or self.doc)
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether its update is that of its `parts`, so that combinators apply to it."""
+        return self.parts is not None and self.update == self.parts.update
+
+    def with_parts(self, parts: "Parts", **changes: Any) -> Self:
+        """The algorithm that other parts make, with changes to any of its other fields."""
+        return dataclasses.replace(self, **parts.algorithm_fields, **changes)
 
 
 def linear_values(theta: Weights, features: Features) -> Array:

@@ -82,15 +82,4 @@ def from_parts(
     if parts.secondary or (parts.inner and parts.inner.secondary):
         params = extended(params, {"eta": non_negative(1.0)})
     params = extended(extended(params, trace.hyper), hyper or {})
-    return Algorithm(name, params, **fields_of(parts), **rest)
-
-
-def fields_of(parts: Parts) -> dict[str, Any]:
-    """The fields of an `Algorithm` that follow from its parts."""
-    return {
-        "init": parts.init,
-        "update": parts.update,
-        "network": parts.network,
-        "seeded": bool(parts.network or parts.stages),
-        "parts": parts,
-    }
+    return Algorithm(name, params, **parts.algorithm_fields, **rest)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from gtd_jax.learner.algorithm import Algorithm, cached
-from gtd_jax.learner.building import fields_of
 from gtd_jax.learner.eligibility import Trace
 from gtd_jax.learner.params import extended, non_negative
 from gtd_jax.learner.parts import Parts
@@ -18,7 +17,7 @@ def parts_of(algorithm: Algorithm, combinator: str) -> Parts:
     """The parts that `combinator` will transform."""
     if not isinstance(algorithm, Algorithm):
         raise ValueError(f"{combinator} needs a gtd.Algorithm, got {algorithm!r}")
-    if algorithm.parts is None or algorithm.update != algorithm.parts.update:
+    if algorithm.parts is None or not algorithm.has_parts:
         raise ValueError(
             f"{combinator} does not apply to {algorithm.name}, whose update is opaque: it has no "
             "separate directions. Build it with gtd.from_parts, and apply horde or agent last"
@@ -28,9 +27,8 @@ def parts_of(algorithm: Algorithm, combinator: str) -> Parts:
 
 def rebuilt(algorithm: Algorithm, parts: Parts, variant: int, **changes: Any) -> Algorithm:
     """The algorithm with other parts, and a line style of its own."""
-    changes |= fields_of(parts) | {"variant": algorithm.variant + variant}
     doc = f"{changes['label']}, made from {algorithm.label}."
-    return dataclasses.replace(algorithm, doc=doc, **changes)
+    return algorithm.with_parts(parts, doc=doc, variant=algorithm.variant + variant, **changes)
 
 
 def _on_secondary(algorithm: Algorithm, combinator: str, change: Callable[[Parts], Parts]) -> Parts:

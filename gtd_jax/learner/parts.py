@@ -114,6 +114,17 @@ class Parts:
     def secondary(self) -> list[str]:
         return [name for name in self.directions if name != "theta"]
 
+    @property
+    def algorithm_fields(self) -> dict[str, Any]:
+        """The fields of an `Algorithm` that follow from these parts."""
+        return {
+            "init": self.init,
+            "update": self.update,
+            "network": self.network,
+            "seeded": bool(self.network or self.stages),
+            "parts": self,
+        }
+
     def init(
         self,
         params: Params,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +55,7 @@ def tree_select(chosen: Flag, new: T, old: T, but: Iterable[str] = ()) -> T:
     return jax.tree.map_with_path(one, new, old, is_leaf=lambda node: isinstance(node, _Rows))
 
 
-def without_rows(state: Tree) -> Tree:
+def without_rows(state: Tree) -> list[Any]:
     """A state less its buffer's rows, which hold every field whether or not the rule reads it."""
     leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _Rows))
     return [leaf for leaf in leaves if not isinstance(leaf, _Rows)]
@@ -103,6 +103,11 @@ def _add_and_sample(params: Params, state: State, t: Transition) -> tuple[Buffer
     # A plain write would be fused into the reads below as well, on a copy of the whole buffer. XLA
     # does not look into a loop, so the row is written twice.
     row = _as_row(t)
+    if differing := sorted(row.given.keys() ^ buffer.rows.transitions.given.keys()):
+        raise ValueError(
+            f"a replay buffer holds the same fields for every step, but Transition.{differing[0]} "
+            "is given in only one of this step and the example that the buffer was made for"
+        )
     count = jnp.where(
         buffer.count == _MOST, min(_MOST, size + (_MOST + 1) % size), buffer.count + 1
     )

@@ -14,7 +14,7 @@ from gtd_jax.learner.sparse import Sparse, with_float_values
 from gtd_jax.tracing.types import Array, Flag, Numbers, Scalar
 
 FEATURE_FIELDS = ("phi", "next_phi", "next_phi_behaviour", "next_phi_sampled")
-_PER_ACTION = ("next_policy", "next_behaviour", "next_available", "next_phi_actions")
+_PER_ACTION = ("next_policy", "next_behaviour", "available", "next_available", "next_phi_actions")
 _ONE_AT_A_TIME = ". An update takes one transition; go through a batch with lax.scan"
 
 
@@ -33,6 +33,7 @@ class _Optional(TypedDict, total=False):
     next_policy: Numbers | None
     next_behaviour: Numbers | None
     next_action: Numbers | None
+    available: Numbers | None
     next_available: Numbers | None
     next_phi_actions: Numbers | Sparse | None
 
@@ -69,7 +70,7 @@ class Transition:
     array; an update that needs more of one gets them dense.
 
     For a network, `phi` and `next_phi` are its inputs at s and s′. Action values then need `action`
-    and `next_policy`.
+    and `next_policy`. For an agent, they are the observations, and `action` is all that it needs.
 
     Attributes:
         phi: [n]. φ(s), or φ(s, a) for action values.
@@ -87,11 +88,12 @@ class Transition:
         interest: How much this state matters to an emphatic learner.
         truncated: A time limit ended the episode here.
         active: Whether a member of a horde learns from this step.
-        action: The action taken, for a network of action values.
-        next_policy: [A]. π(·|s′), likewise.
+        action: The action taken, for an agent or for a network of action values.
+        next_policy: [A]. π(·|s′), for a network of action values.
         next_behaviour: [A]. μ(·|s′), likewise.
         next_action: The action taken next, likewise.
-        next_available: [A]. For an agent, the actions that s′ allows. Default: all.
+        available: [A]. For an agent, the actions that s allows. Default: all.
+        next_available: [A]. The actions that s′ allows, likewise.
         next_phi_actions: [A, n]. For a linear agent, φ(s′, ·).
     """
 
@@ -113,6 +115,7 @@ class Transition:
     next_policy: Array | None = None
     next_behaviour: Array | None = None
     next_action: Array | None = None
+    available: Array | None = None
     next_available: Array | None = None
     next_phi_actions: Array | None = None
 
@@ -139,7 +142,9 @@ class Transition:
     ) -> Array: ...
 
     @overload
-    def need(self, name: Literal["next_policy", "next_behaviour", "next_action"]) -> Array: ...
+    def need(
+        self, name: Literal["next_policy", "next_behaviour", "action", "next_action"]
+    ) -> Array: ...
 
     @overload
     def need(self, name: Literal["target_prob", "behaviour_prob"]) -> Scalar: ...
@@ -173,6 +178,9 @@ class Transition:
         for name, value in vars(self).items():
             if name not in FEATURE_FIELDS + _PER_ACTION:
                 inputs.shaped(f"Transition.{name}", value, (), (1,), advice=_ONE_AT_A_TIME)
+
+    def tree_flatten(self) -> tuple[Iterable[object], None]:
+        return map(vars(self).get, _FIELDS), None
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], None]:
         return [(jax.tree_util.GetAttrKey(name), vars(self).get(name)) for name in _FIELDS], None

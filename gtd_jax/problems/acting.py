@@ -1,18 +1,15 @@
-"""Environments in which actions can be chosen, and one step of following a policy in them."""
+"""Environments in which actions can be chosen, by a behaviour policy or by an agent."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gtd_jax.learner.sparse import Features
-from gtd_jax.learner.transition import Transition
-from gtd_jax.problems.problem import Problem, Step, pytree
-from gtd_jax.problems.sampling import draw_from, tree_index
-from gtd_jax.tracing.types import Array, Bits, Flag, Tree
+from gtd_jax.problems.problem import Problem, pytree
+from gtd_jax.tracing.types import Array, Bits, Flag, Scalar, Tree
 
-Policies: TypeAlias = Callable[[Any, Features], tuple[Array, Array]]
 UNDECIDED = -1
 # Which of a step's random words decides what.
 OUTCOME, RESTART, ACTION, NEXT_ACTION, SECOND_OUTCOME = range(5)
@@ -54,8 +51,13 @@ class Interactive(Problem):
         raise NotImplementedError
 
     def features_at(self, env_state: Any) -> Features:
-        """[n] for state values, [A, n] for action values."""
+        """The raw features: [n] or an image for a state, and [A, n] for its actions."""
         raise NotImplementedError
+
+    @property
+    def masks_actions(self) -> bool:
+        """Whether some actions cannot be taken in some states."""
+        return False
 
     def available_at(self, env_state: Any) -> Array | None:
         """A mask of the actions that can be taken, [A]; None if all can."""
@@ -73,65 +75,25 @@ class Interactive(Problem):
         ended = outcome.terminated | truncated
         return truncated & ~outcome.terminated, ended, jnp.where(ended, 0, episode_step + 1)
 
-    def follow(
-        self,
-        policies: Policies,
-        bits: Bits,
-        problem_state: ProblemState,
-        *,
-        commit: bool = True,
-        for_agent: bool = False,
-    ) -> Step:
-        """One step under policies that are computed on the spot.
+    def take_action(
+        self, bits: Bits, state: ProblemState, action: Array
+    ) -> tuple[ProblemState, Outcome, Array]:
+        """Takes one step within the time limit, and starts a new episode if this one ends.
 
-        Args:
-            policies: `(env_state, features) -> (behaviour[A], target[A])`.
-            bits: Random words.
-            problem_state: The state before the step.
-            commit: Take next the action behind `next_phi_sampled`. Otherwise the next step
-                chooses anew, from whatever the policy is by then.
-            for_agent: Add what it takes to compute the policies at s′ again.
+        Returns:
+            The next state, with its action left open; the outcome, from before any restart; and
+            whether the episode ended.
         """
-        phi = self.features_at(problem_state.env_state)
-        behaviour, target = policies(problem_state.env_state, phi)
-        chosen = draw_from(behaviour, bits[ACTION])
-        action = jnp.where(problem_state.action == UNDECIDED, chosen, problem_state.action)
-        outcome = self.env_step(bits, problem_state.env_state, action)
-        truncated, ended, episode_step = self.ending(outcome, problem_state.episode_step)
-
-        mu, pi = tree_index(behaviour, action), tree_index(target, action)
-        # The policy may have moved away from an action that it committed to a step ago.
-        ratio = jnp.where(mu > 0, pi / jnp.where(mu > 0, mu, 1), 1)
-        next_phi, next_action = self.features_at(outcome.env_state), jnp.int32(UNDECIDED)
-        fields: dict[str, Any]
-        if self.values == "state":
-            fields = {"phi": self.as_input(phi), "next_phi": self.as_input(next_phi), "rho": ratio}
-        else:
-            next_behaviour, next_target = policies(outcome.env_state, next_phi)
-            sampled = draw_from(next_behaviour, bits[NEXT_ACTION])
-            next_action = jnp.where(ended, UNDECIDED, sampled) if commit else next_action
-            if self.for_networks:
-                ahead = next_phi, next_target, next_behaviour, sampled
-                fields = self.network_fields(phi, action, *ahead)
-            else:
-                fields = {
-                    "phi": tree_index(phi, action),
-                    "next_phi": next_target @ next_phi,
-                    "next_phi_behaviour": next_behaviour @ next_phi,
-                    "next_phi_sampled": tree_index(next_phi, sampled),
-                    "next_phi_actions": next_phi if for_agent else None,
-                }
-            fields["trace_rho"] = ratio
-            fields["next_available"] = self.available_at(outcome.env_state) if for_agent else None
-        transition = Transition(
-            reward=outcome.reward,
-            discount=outcome.discount,
-            target_prob=pi,
-            behaviour_prob=mu,
-            truncated=truncated,
-            **fields,
-        )
+        outcome = self.env_step(bits, state.env_state, action)
+        truncated, ended, episode_step = self.ending(outcome, state.episode_step)
         env_state = jax.tree.map(
-            lambda fresh, old: jnp.where(ended, fresh, old), self.env_reset(bits), outcome.env_state
+            functools.partial(jnp.where, ended), self.env_reset(bits), outcome.env_state
         )
-        return Step(ProblemState(env_state, next_action, episode_step), transition, ended)
+        next_state = ProblemState(env_state, jnp.int32(UNDECIDED), episode_step)
+        return next_state, outcome._replace(truncated=truncated), ended
+
+
+def importance_ratio(target_prob: Scalar, behaviour_prob: Scalar) -> Array:
+    """π / μ. It is 1 where a policy has moved away from an action that it chose a step ago."""
+    possible = behaviour_prob > 0
+    return jnp.where(possible, target_prob / jnp.where(possible, behaviour_prob, 1), 1)

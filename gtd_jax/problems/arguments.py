@@ -9,7 +9,8 @@ import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.errors.quadratic import from_matrix
-from gtd_jax.learner.sparse import Features, Sparse, as_features
+from gtd_jax.learner.encoder import as_raw_features, is_image
+from gtd_jax.learner.sparse import Features, Sparse
 from gtd_jax.tracing.closures import call_with_copies
 from gtd_jax.tracing.dtypes import is_float
 from gtd_jax.tracing.types import Array, Numbers, Tree
@@ -30,35 +31,24 @@ FeatureFunction: TypeAlias = Callable[[Any], Numbers | Sparse]
 PolicyFunction: TypeAlias = Callable[[Any], Numbers]
 
 
-def observed(observation: Tree, dtype: type[float] | None = float) -> Array:
+def observed(observation: Tree) -> Array:
     """The features where none are given. The arrays of a dict or a tuple are joined."""
-    parts = [jnp.atleast_1d(jnp.asarray(leaf, dtype)) for leaf in jax.tree.leaves(observation)]
+    parts = [jnp.atleast_1d(jnp.asarray(leaf)) for leaf in jax.tree.leaves(observation)]
+    if any(map(is_float, parts)):
+        parts = [part.astype(float) for part in parts]
     return parts[0] if len(parts) == 1 else jnp.concatenate([part.ravel() for part in parts])
 
 
-def as_network_input(features: Numbers | Sparse) -> Features:
-    """Like `as_features`, but integers and flags keep their dtype, so a buffer stores them raw."""
-    if isinstance(features, Sparse) or is_float(array := jnp.asarray(features)):
-        return as_features(features)
-    return array
+def features_from(function: FeatureFunction, observation: Tree) -> Features:
+    """What a feature function gives, before any encoder has seen it."""
+    if function is observed:
+        return observed(observation)
+    return call_with_copies(lambda: as_raw_features(function(observation)))
 
 
-def features_from(function: FeatureFunction, observation: Tree, for_networks: bool) -> Features:
-    """What a feature function gives, in the dtype that the kind of learner takes."""
-    if for_networks and function is observed:
-        return as_network_input(observed(observation, dtype=None))
-    convert = as_network_input if for_networks else as_features
-    return call_with_copies(lambda: convert(function(observation)))
-
-
-def image_shape(
-    function: FeatureFunction, features: Features, actions: int
-) -> tuple[int, ...] | None:
-    """The shape of what a function gave, if that is one input with several axes, and no [A, n]."""
-    if isinstance(features, Sparse) or features.ndim < 2:
-        return None
-    by_action = function is not observed and features.shape[:-1] == (actions,)
-    return None if by_action else features.shape
+def gives_image(function: FeatureFunction, features: Features, actions: int) -> bool:
+    """Whether a function's `features` are an image. Raw observations have no rows for actions."""
+    return is_image(features, None if function is observed else actions)
 
 
 def feature_table(features: FeatureTable, *leading: tuple[int, ...]) -> Features:

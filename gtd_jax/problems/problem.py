@@ -1,17 +1,18 @@
 """What a problem is."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gtd_jax.errors.network import Gaps, HeldOut, Predict
+from gtd_jax.errors.evaluator import Evaluator, LinearEvaluator
+from gtd_jax.errors.network import HeldOut, SampleEvaluator
 from gtd_jax.errors.quadratic import Quadratic
-from gtd_jax.learner.network import PerAction, Values
-from gtd_jax.learner.sparse import Features, as_array
+from gtd_jax.learner.encoder import Encoder, LinearEncoder
+from gtd_jax.learner.network import Values
 from gtd_jax.learner.transition import Transition
 from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.problems.recipe import Recipe, amended
@@ -81,8 +82,8 @@ class Problem:
         differential: It is an average-reward problem: its discount is 1, and it never ends. None
             where nothing shows whether it ends.
         code: A fingerprint of the caller's functions that it is made of.
-        input_shape: A network gets the features in this shape, as those of an image.
-        for_networks: It comes from `as_networks_see`, and has no `errors` of linear weights.
+        encoder: Makes its features into what the learner reads. Only a problem with the linear
+            one has `errors`.
         held_out: The samples behind a network's estimated errors.
         recipe: How it was made, for the record.
     """
@@ -106,8 +107,7 @@ class Problem:
     no_values: str = static("")
     differential: bool | None = static(False)
     code: str = static("")
-    input_shape: tuple[int, ...] | None = static(None)
-    for_networks: bool = static(False)
+    encoder: Encoder = static(LinearEncoder())
     held_out: HeldOut | None = None
     recipe: Recipe | None = None
 
@@ -123,64 +123,56 @@ class Problem:
 
     def current(self) -> "Problem":
         """This problem, or a new one if the caller's functions compute something else by now."""
-        if self.for_networks or not (self.recipe and self.recipe.latest):
+        if not (self.recipe and self.recipe.latest):
             return self
         if (latest := self.recipe.latest()).code == self.code:
             return self
         return amended(latest, factory=self.recipe.factory, arguments=self.recipe.arguments)
 
-    def as_networks_see(self, by_action: bool) -> Self:
-        """The problem whose transitions hold a network's inputs, with its errors.
+    def with_encoder(self, kind: type[Encoder], by_action: bool = False) -> Self:
+        """Returns the problem as a learner that is not linear sees it.
 
-        With action features, each is an input. Otherwise `by_action` asks for an output per action.
+        Args:
+            kind: Of the learner's encoder.
+            by_action: Ask for action values, even from the features of states.
         """
-        values = "action" if by_action else self.values
-        if self.for_networks and values == self.values:
+        values, encoder = "action" if by_action else self.values, kind(self.encoder.image)
+        if (values, encoder) == (self.values, self.encoder):
             return self
-        seen = dataclasses.replace(self, for_networks=True, errors={}, values=values)
+        encoded = dataclasses.replace(self, encoder=encoder, errors={}, values=values)
+        encoded = amended(encoded, latest=None) if self.recipe else encoded
         if self.differential:
             reason = "the errors of a network are not defined on an average-reward problem"
-            return dataclasses.replace(
-                seen, missing_errors=tuple(dict.fromkeys(ERRORS, reason).items())
-            )
+            return encoded.without_errors(dict.fromkeys(ERRORS, reason))
         if not self.estimated or self.no_values:
-            return seen
+            return encoded
         if not (self.recipe and self.recipe.held_out):
-            lost = dict.fromkeys(self.errors, "its samples stay behind when it passes through jit")
-            return dataclasses.replace(seen, missing_errors=(*self.missing_errors, *lost.items()))
+            reason = "its samples stay behind when it passes through jit"
+            return encoded.without_errors(dict.fromkeys(self.errors, reason))
         with jax.core.eval_context(), flags.plain_arithmetic(), flags.quiet_overflow():
-            held_out, missing_errors = self.recipe.held_out(seen)
+            held_out, reasons = self.recipe.held_out(encoded)
         return dataclasses.replace(
-            seen, held_out=held_out, missing_errors=tuple(missing_errors.items())
+            encoded, held_out=held_out, missing_errors=tuple(reasons.items())
         )
 
-    def as_input(self, features: Features) -> Any:
-        """What a learner gets of the features at one place: [n], or [A, n]."""
-        if not self.for_networks:
-            return features
-        array = jnp.asarray(as_array(features))
-        return PerAction(array) if array.ndim == 2 else array.reshape(self.input_shape or -1)
+    def without_errors(self, reasons: Mapping[str, str]) -> Self:
+        """Returns the problem with further `missing_errors`."""
+        missing = dict(self.missing_errors) | dict(reasons)
+        return dataclasses.replace(self, missing_errors=tuple(missing.items()))
 
-    def network_fields(
-        self,
-        phi: Features,
-        action: Array,
-        next_phi: Features,
-        next_policy: Array | None,
-        next_behaviour: Array | None = None,
-        next_action: Array | None = None,
-    ) -> dict[str, Tree]:
-        """The fields of a transition that tell a network which action values it is about."""
-        given = {name: value for name, value in locals().items() if name != "self"}
-        return given | {"phi": self.as_input(phi), "next_phi": self.as_input(next_phi)}
+    def evaluator(self) -> Evaluator:
+        """Returns what scores the values of a learner with this problem's encoder."""
+        if not self.encoder.linear:
+            return self.nonlinear_evaluator()
+        shape = np.shape(self.initial_weights)
+        return LinearEvaluator(self.errors, shape, self.start_entries, self.start_columns)
 
-    def gaps(self, values: Values, bootstrapped: bool) -> Gaps:
-        """A network's gaps to the true values, or to one step of the target policy."""
-        assert self.held_out is not None  # else it lacks every error
-        return (self.held_out.bellman_gaps if bootstrapped else self.held_out.value_gaps)(values)
+    def nonlinear_evaluator(self) -> Evaluator:
+        """The evaluator of any value function. Without a model, it goes by held-out samples."""
+        return SampleEvaluator(self.held_out, self.mean_start_value)
 
-    def start_value_of(self, values: Values, state: Any) -> Array:
-        """A network's mean value at an episode's start, under the target policy."""
+    def mean_start_value(self, values: Values, state: Any) -> Array:
+        """The mean of some values over sampled starts of episodes, under the target policy."""
         raise NotImplementedError
 
     @property
@@ -227,10 +219,8 @@ class Problem:
     def as_sampled_average_reward(self) -> Self:
         """For a problem without a model that was seen never to end, at discount 1."""
         reason = "it is an average-reward problem, whose errors need a model. Use 'average_reward'"
-        missing_errors = tuple(dict.fromkeys(ERRORS, reason).items())
-        return dataclasses.replace(
-            self, differential=True, errors={}, missing_errors=missing_errors
-        )
+        sampled = dataclasses.replace(self, differential=True, errors={})
+        return sampled.without_errors(dict.fromkeys(ERRORS, reason))
 
     def require(self, metric: str) -> None:
         """Raise a ValueError that says why, if it has no such error."""
@@ -240,15 +230,9 @@ class Problem:
     def error(self, metric: str) -> Quadratic:
         """The square that a metric is based on, or a ValueError that says why there is none."""
         self.require(metric)
-        if self.for_networks:
+        if not self.encoder.linear:
             raise ValueError(f"these weights are a network's; pass network= to {metric}")
         return self.errors[metric]
-
-    def network_error(self, metric: str, predict: Predict, theta: Tree) -> Array:
-        """The same square for a network."""
-        self.require(metric)
-        gaps = self.gaps(lambda x: predict(theta, x), bootstrapped=metric != "rmsve")
-        return gaps.squared(metric, predict, theta)
 
     @property
     def identity(self) -> str:

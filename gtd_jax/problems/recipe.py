@@ -4,17 +4,13 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
-import jax
 import numpy as np
 
+from gtd_jax.errors.network import HeldOut
 from gtd_jax.results.record import Json, Sketch
 from gtd_jax.tracing import flags
-
-if TYPE_CHECKING:
-    from gtd_jax.errors.network import HeldOut
-    from gtd_jax.problems.problem import Problem
 
 _RECORDED_ENTRIES = 2000  # larger arrays are recorded by their shape alone
 
@@ -28,7 +24,7 @@ class Recipe:
         factory: The function that made it.
         arguments: That function's, as JSON values, which hold on to none of the caller's data.
         latest: For a problem made of the caller's functions, the one that they define by now.
-        held_out: From the problem as networks see it, the samples behind their estimated errors,
+        held_out: From the problem with another encoder, the samples behind its estimated errors,
             and why those lack some errors.
         sketch: What tells it from other problems, on any hardware.
         former_digest: The digest by which results up to release 0.2.0 name it, if that is another.
@@ -37,8 +33,8 @@ class Recipe:
     digest: str = ""
     factory: str = ""
     arguments: Mapping[str, Json] = dataclasses.field(default_factory=dict)
-    latest: "Callable[[], Problem] | None" = None
-    held_out: "Callable[[Problem], tuple[HeldOut, dict[str, str]]] | None" = None
+    latest: Callable[[], Any] | None = None
+    held_out: Callable[[Any], tuple[HeldOut, dict[str, str]]] | None = None
     sketch: Sketch | None = None
     former_digest: str = ""
 
@@ -49,8 +45,6 @@ class _HasRecipe(Protocol):
 
 
 Made = TypeVar("Made", bound=_HasRecipe)
-P = TypeVar("P", bound="Problem")
-Found = TypeVar("Found")
 Arguments = ParamSpec("Arguments")
 
 
@@ -97,39 +91,3 @@ def recorded(factory: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
         return amended(problem, factory=factory.__name__, arguments=arguments)
 
     return make
-
-
-def once_per_values(sample: Callable[[P], Found]) -> Callable[[P], Found]:
-    """For `Recipe.held_out`: samples once for state values, and once for action values."""
-    known: dict[tuple[str, bool], Found] = {}
-
-    def remembered(problem: P) -> Found:
-        if (key := (problem.values, flags.x64())) not in known:
-            known[key] = sample(problem)
-        return known[key]
-
-    return remembered
-
-
-def following_edits(make: Callable[[], P], fingerprint: Callable[[], str]) -> P:
-    """`make()`, which is called anew whenever the caller's functions compute something else.
-
-    A notebook may change that through a global or a helper, and neither a compiled program nor an
-    estimate from before may answer for it.
-    """
-    x64 = flags.x64()
-
-    @functools.lru_cache(maxsize=1)
-    def made(code: str) -> P:
-        return amended(dataclasses.replace(make(), code=code), latest=latest)
-
-    def latest() -> P:
-        with (
-            jax.core.eval_context(),  # the caller may be inside a jit of their own
-            jax.enable_x64(x64),
-            flags.plain_arithmetic(),
-            flags.quiet_overflow(),
-        ):
-            return made(f"{64 if x64 else 32}-bit {fingerprint()}")
-
-    return latest()

@@ -4,16 +4,13 @@ Experience is made from 32-bit words by integer comparisons, so it is the same f
 of time, on any device, and with x64 on or off.
 """
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from gtd_jax.tracing.trees import tree_index
 from gtd_jax.tracing.types import Array, Bits, Key
 
-T = TypeVar("T")
 Index = Array | int
 
 
@@ -36,18 +33,6 @@ def seed_keys(seeds: np.ndarray, stage: int = 0) -> np.ndarray:
 def as_key(bits: Bits) -> Key:
     """Two words as a key, for environments that draw their own numbers."""
     return jax.random.wrap_key_data(bits, impl="threefry2x32")
-
-
-def tree_index(table: T, *index: Index) -> T:
-    """`table[index]` on every array of a pytree, as a slice, which compiles to a plain load."""
-
-    def one(array: Array) -> Array:
-        rest = array.shape[len(index) :]
-        corner = [jnp.asarray(i, jnp.int32) for i in (*index, *[0] * len(rest))]
-        sizes = (1,) * len(index) + rest
-        return lax.dynamic_slice(array, corner, sizes, allow_negative_indices=False).reshape(rest)
-
-    return jax.tree.map(one, table)
 
 
 def tails(probabilities: np.ndarray) -> np.ndarray:

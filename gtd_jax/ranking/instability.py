@@ -11,7 +11,6 @@ import numpy as np
 from gtd_jax.engine.driver import execute
 from gtd_jax.problems.sampling import seed_keys
 from gtd_jax.running import fitting
-from gtd_jax.running.divergence import refuse_bad_experience
 from gtd_jax.running.options import Options
 from gtd_jax.sweeping.batches import along, make_batch
 from gtd_jax.sweeping.study import Group, Keeps, Study, stack
@@ -53,7 +52,7 @@ def _paired_curves(
     batch = make_batch(spec, Keeps(), shape, along(0, problems), along(0, hyper), schedule, keys)
     curves = np.empty((*shape, options.points))
     for _, tile, summary, _ in execute([batch], stop=stop):
-        refuse_bad_experience(summary.bad_experience)
+        summary.faults.refuse()
         (curves[np.ix_(*tile)],) = summary.curve.values()
     return curves[:, :, 0]
 
@@ -61,8 +60,7 @@ def _paired_curves(
 def _options(study: Study, group: Group) -> Options:
     """RMSPBE is watched where there is one: it stays small on the way to a distant solution."""
     problem, steps = group.problems[0], _LONGER * study.options.length
-    lacks_rmspbe = problem.for_networks or "rmspbe" in dict(problem.missing_errors)
-    metrics = study.options.metrics if lacks_rmspbe else "rmspbe"
+    metrics = "rmspbe" if "rmspbe" in problem.errors else study.options.metrics
     steps = min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
     return Options(steps, None, metrics, _POINTS + 1, "curve_points")
 

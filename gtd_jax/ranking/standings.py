@@ -10,7 +10,6 @@ import numpy as np
 import xarray as xr
 
 from gtd_jax import stats
-from gtd_jax.agents import Agent
 from gtd_jax.algorithms.differential import differential_gq, differential_td
 from gtd_jax.algorithms.gradient import gq_plus, gtd2, tdc, tdrc
 from gtd_jax.algorithms.hybrid import hybrid_gq
@@ -18,6 +17,7 @@ from gtd_jax.algorithms.td import td
 from gtd_jax.checks import inputs
 from gtd_jax.checks.files import as_folder
 from gtd_jax.checks.machine import cores
+from gtd_jax.control.agent import Agent
 from gtd_jax.learner.algorithm import Algorithm, DoesNotApply
 from gtd_jax.problems.grid import Family, Problems, as_grid
 from gtd_jax.problems.problem import Problem

@@ -44,6 +44,7 @@ class ProblemRecord:
         resampled: Its seeds are resamples of one log, and no independent runs.
         sketch: What tells it from other problems. Results up to release 0.2.0 have none.
         former_digest: The digest by which those results name it, if that is another.
+        start_shapes: Where states were kept, the shapes that they were made from on this problem.
     """
 
     digest: str
@@ -54,6 +55,7 @@ class ProblemRecord:
     resampled: bool = False
     sketch: Sketch | None = None
     former_digest: str = ""
+    start_shapes: Json = None
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "ProblemRecord":

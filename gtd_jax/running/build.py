@@ -7,20 +7,24 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gtd_jax.control.state import in_new_episode, undecided, with_stored_part
 from gtd_jax.engine.loop import Loop
-from gtd_jax.learner.algorithm import LearnerState, linear_values
+from gtd_jax.learner.algorithm import linear_values
 from gtd_jax.learner.replay import tree_select
+from gtd_jax.learner.sparse import as_features
 from gtd_jax.learner.trainable import flattened, trainable
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem
-from gtd_jax.problems.sampling import tree_index
-from gtd_jax.running.divergence import DivergenceCheck
+from gtd_jax.running import interaction
+from gtd_jax.running.divergence import DivergenceCheck, Faults, finite_leaves
 from gtd_jax.running.episodes import Episodes
 from gtd_jax.running.metric_state import MetricState, scored
 from gtd_jax.running.resolved_metrics import ResolvedMetric, Snapshot
 from gtd_jax.running.spec import RunSpec, Schedule, TracedParams
 from gtd_jax.running.start import MOST_STEPS, StartState
+from gtd_jax.tracing.closures import call_with_copies
 from gtd_jax.tracing.dtypes import cast, dtypes_of, is_float, with_raw_keys, with_typed_keys
+from gtd_jax.tracing.trees import tree_index
 from gtd_jax.tracing.types import Array, Bits, Flag, Tree
 
 
@@ -28,7 +32,7 @@ class Inputs(NamedTuple):
     """All that differs between runs of one loop, but for their random bits."""
 
     problem: Problem
-    hyper: TracedParams
+    traced_params: TracedParams
     schedule: Schedule
     start: StartState | None = None
 
@@ -38,12 +42,13 @@ class Carry(NamedTuple):
 
     problem_state: Tree
     episodes: Episodes | None  # tracked for agents only
-    learner: LearnerState
+    state: Any  # the algorithm's
     metric_state: MetricState
     divergence: DivergenceCheck
     elapsed: Array  # the steps or the episodes of this run, whichever its schedule counts
     next_eval: Array
-    steps_done: Array  # behind the learner, earlier runs' included
+    steps_done: Array  # behind the algorithm, earlier runs' included
+    began_finite: list[Array] | None  # by array, for a state whose weights are not known
 
 
 class Summary(NamedTuple):
@@ -54,7 +59,7 @@ class Summary(NamedTuple):
     curve: dict[str, Array]
     diverged: Array
     state: Any
-    bad_experience: Array | None = None
+    faults: Faults = Faults()
 
 
 def build(spec: RunSpec) -> Loop:
@@ -67,42 +72,48 @@ def _elapsed(carry: Carry) -> Array:
 
 
 def _init(spec: RunSpec, inputs: Inputs, bits: Bits) -> Carry:
-    problem, hyper, schedule, start = inputs
-    example = spec.example(problem, bits)
-    learner = cast(spec.init(hyper, problem.initial_weights, bits, example), spec.dtypes)
-    problem_state, steps_done = spec.first_problem_state(problem, bits), jnp.int32(0)
+    problem, traced_params, schedule, start = inputs
+    problem_state, example = interaction.start_problem(spec, problem, bits)
 
-    def start_values(learner: LearnerState) -> Array:
-        if example is not None and problem.for_networks:  # they start at about 1 in any units
-            return jnp.abs(_unmasked_values(spec, learner, example)).max(initial=1)
-        return jnp.einsum("...i,...i->...", problem.start_features(problem_state), learner.theta)
+    def fresh_state(theta: Tree = None) -> Any:
+        arguments = example, problem.initial_weights, interaction.actions_of(problem), theta
+        return cast(interaction.start_algorithm(spec, traced_params, bits, *arguments), spec.dtypes)
 
-    divergence = DivergenceCheck.start(problem, first := start_values(learner))
+    def start_values(state: Any) -> Array:
+        if spec.algorithm.network or spec.custom_agent:  # they start at about 1 in any units
+            observation = example if spec.acts else example and example.phi
+            return jnp.abs(_unmasked_values(spec, state, observation)).max(initial=1)
+        return jnp.einsum("...i,...i->...", problem.start_features(problem_state), state.theta)
+
+    state, steps_done = fresh_state(), jnp.int32(0)
+    began_finite = finite_leaves(state) if spec.custom_agent else None
+    divergence = DivergenceCheck.start(problem, spec.acts, first_values := start_values(state))
     if start:
-        theta = cast(with_typed_keys(start.learner), spec.dtypes).theta
-        fresh = spec.init(hyper, problem.initial_weights, bits, example, theta)
-        learner = start.learner_in_place_of(fresh, spec.algorithm.memory)
-        learner = cast(with_typed_keys(learner), spec.dtypes)
-        steps_done, divergence = (
-            jnp.asarray(start.steps_done, jnp.int32),
-            DivergenceCheck.start(problem, first, start_values(learner)),
-        )
-        divergence = divergence._replace(
-            excess=jnp.where(start.diverged, jnp.inf, divergence.excess)
-        )
+        steps_done = jnp.asarray(start.steps_done, jnp.int32)
+        given = cast(with_stored_part(state, with_typed_keys(start.state), steps_done), spec.dtypes)
+        fresh = state if spec.custom_agent else fresh_state(given.theta)
+        state = in_new_episode(given, fresh, spec.algorithm.memory)
+        divergence = DivergenceCheck.start(problem, spec.acts, first_values, start_values(state))
+        excess = jnp.where(start.diverged, jnp.inf, divergence.excess)
+        divergence = divergence._replace(excess=excess)
         if problem.resampled:
             problem_state = _next_unread_episode(problem, bits, problem_state, steps_done)
-    episodes = Episodes.none() if spec.closed_loop else None
-    now = Snapshot(problem, spec.algorithm, learner, problem_state, episodes, steps_done)
-    metric_state = MetricState.start(
-        spec.metrics, now, len(schedule.eval_times) if spec.curves else None
-    )
-    zero = jnp.int32(0)
-    carry = with_raw_keys(
-        Carry(problem_state, episodes, learner, metric_state, divergence, zero, zero, steps_done)
+    episodes = Episodes.none() if spec.acts else None
+    now = Snapshot(problem, spec.algorithm, state, problem_state, episodes, steps_done)
+    points = len(schedule.eval_times) if spec.curves else None
+    carry = Carry(
+        problem_state=problem_state,
+        episodes=episodes,
+        state=state,
+        metric_state=MetricState.start(spec.metrics, now, points),
+        divergence=divergence,
+        elapsed=jnp.int32(0),
+        next_eval=jnp.int32(0),
+        steps_done=steps_done,
+        began_finite=began_finite,
     )
     # A weakly typed leaf would make the same carry compile anew once it has been saved.
-    return cast(carry, dtypes_of(carry))
+    return cast(with_raw_keys(carry), dtypes_of(with_raw_keys(carry)))
 
 
 def _next_unread_episode(problem: Problem, bits: Bits, problem_state: Tree, steps: Array) -> Tree:
@@ -118,71 +129,91 @@ def _next_unread_episode(problem: Problem, bits: Bits, problem_state: Tree, step
 
 
 def _step(spec: RunSpec, inputs: Inputs, carry: Carry, bits: Bits, live: Flag) -> Carry:
-    problem, hyper, schedule, _ = inputs
-    problem_state, episodes, old, metric_state, divergence, elapsed, slot, steps_done = (
-        with_typed_keys(carry)
+    problem, traced_params, schedule, _ = inputs
+    carry = with_typed_keys(carry)
+    (problem_state, t, ended), state = interaction.sample(
+        spec, problem, traced_params, carry.state, bits, carry.problem_state
     )
-    present = spec.scheduled(hyper, steps_done)
-    problem_state, t, ended = spec.experience(problem, present, old, bits, problem_state)
-    learner, due = cast(spec.update(present, old, t), spec.dtypes), None
+    state = cast(spec.update(traced_params, state, t), spec.dtypes)
     if spec.by_episode:
-        learner, due = tree_select(live, learner, old), ended & live
-        elapsed += jnp.asarray(due, jnp.int32)
-        steps_done += (live & (steps_done < MOST_STEPS)).astype(jnp.int32)
+        state, due = tree_select(live, state, carry.state), ended & live
+        elapsed = carry.elapsed + jnp.asarray(due, jnp.int32)
+        steps_done = carry.steps_done + (live & (carry.steps_done < MOST_STEPS)).astype(jnp.int32)
     else:  # the engine takes no step beyond the last
-        live, elapsed, steps_done = True, elapsed + 1, steps_done + 1
+        live, due, elapsed, steps_done = True, None, carry.elapsed + 1, carry.steps_done + 1
+
+    episodes, metric_state, divergence = carry.episodes, carry.metric_state, carry.divergence
     if episodes is not None:
         if not spec.by_episode:  # `_finish` scores the steps so far by this episode's whole
-            metric_state = metric_state.without_episodes(
-                spec.metrics, ended & (episodes.longest == 0)
-            )
+            first_ended = ended & (episodes.longest == 0)
+            metric_state = metric_state.without_episodes(spec.metrics, first_ended)
         episodes = episodes.after(t.reward, ended)
 
     # Otherwise the problem's scale already allows for every reward that can be learned.
-    if spec.closed_loop or spec.algorithm.ignores_policy or not problem.known_finite:
+    if spec.acts or spec.algorithm.ignores_policy or not problem.known_finite:
         divergence = divergence.raised_by(t, weighted=not spec.algorithm.ignores_policy)
-    divergence = divergence.after(t, _checked_values(spec, old, learner, t), live)
+    values = _checked_values(spec, carry.state, state, t)
+    divergence = divergence.after(t, values, interaction.actions_of(problem), live)
 
-    now = Snapshot(problem, spec.algorithm, learner, problem_state, episodes, steps_done)
-    at_eval_time = (elapsed == tree_index(schedule.eval_times, slot)) & (
-        slot < len(schedule.eval_times)
-    )
+    now = Snapshot(problem, spec.algorithm, state, problem_state, episodes, steps_done)
+    next_eval, times = carry.next_eval, schedule.eval_times
+    at_eval_time = (elapsed == tree_index(times, next_eval)) & (next_eval < len(times))
     periodic = [i for i, metric in enumerate(spec.metrics) if metric.periodic]
     steady = [i for i, metric in enumerate(spec.metrics) if not metric.periodic]
     metric_state = metric_state.add(spec.metrics, steady, now, due)
     if schedule.counted is not None:
-        metric_state = metric_state.add(
-            spec.metrics, periodic, now, at_eval_time, tree_index(schedule.counted, slot)
-        )
-    metric_state = metric_state.write_curves(spec.metrics, slot, divergence.diverged)
-    slot += at_eval_time.astype(jnp.int32)
-    return with_raw_keys(
-        Carry(problem_state, episodes, learner, metric_state, divergence, elapsed, slot, steps_done)
+        counts = tree_index(schedule.counted, next_eval)
+        metric_state = metric_state.add(spec.metrics, periodic, now, at_eval_time, counts)
+    carry = carry._replace(
+        problem_state=problem_state,
+        episodes=episodes,
+        state=state,
+        metric_state=metric_state.write_curves(spec.metrics, next_eval, divergence.diverged),
+        divergence=divergence,
+        elapsed=elapsed,
+        next_eval=next_eval + at_eval_time.astype(jnp.int32),
+        steps_done=steps_done,
     )
+    return with_raw_keys(carry)
 
 
-def _checked_values(spec: RunSpec, old: LearnerState, new: LearnerState, t: Transition) -> Array:
+def _checked_values(spec: RunSpec, old: Any, new: Any, t: Transition) -> Array:
     """The values at a step's state. A network's are those from before it, which cost nothing."""
-    if spec.algorithm.network:
-        return _unmasked_values(spec, old, t)
-    return linear_values(lax.stop_gradient(new.theta), t.phi)
+    if spec.algorithm.network or spec.custom_agent:
+        return _unmasked_values(spec, old, t.phi)
+    phi = as_features(tree_index(t.phi, t.need("action"))) if spec.acts else t.phi
+    return linear_values(lax.stop_gradient(new.theta), phi)
 
 
-def _unmasked_values(spec: RunSpec, learner: LearnerState, t: Transition) -> Array:
-    values = spec.predict(learner, t.phi)
+def _unmasked_values(spec: RunSpec, state: Any, observation: Tree) -> Array:
+    if spec.algorithm.predict is None or observation is None:
+        return jnp.zeros(1)
+    values = jnp.ravel(call_with_copies(spec.algorithm.predict, state, observation))
     return jnp.where(values == -jnp.inf, 0, values) if len(values) > 1 else values
+
+
+def _weights_diverged(carry: Carry) -> Array:
+    """Whether the weights are no longer finite. Where they are not known, any array may be one."""
+    if carry.began_finite is None:
+        return ~jnp.isfinite(flattened(trainable(carry.state.theta))).all()
+    pairs = zip(carry.began_finite, finite_leaves(carry.state), strict=True)
+    return jnp.array([began & ~still for began, still in pairs], bool).any()
 
 
 def _finish(spec: RunSpec, inputs: Inputs, carry: Carry) -> Summary:
     """The run's results, without NaN."""
-    schedule = inputs.schedule
-    diverged = (
-        carry.divergence.diverged | ~jnp.isfinite(flattened(trainable(carry.learner.theta))).all()
-    )
+    schedule, faults = inputs.schedule, carry.divergence.faults
+    diverged = carry.divergence.diverged | _weights_diverged(carry)
+    if faults.bad_action is not None:  # under `jit` nothing can raise, so it counts as divergence
+        faults, diverged = (
+            faults._replace(bad_action=faults.bad_action & ~diverged),
+            diverged | faults.bad_action,
+        )
+    cleaned = diverged if spec.custom_agent else True  # its NaN may be meant
     state = jax.tree.map(
-        lambda x: jnp.where(jnp.isnan(x), jnp.inf, x) if is_float(x) else x, carry.learner
+        lambda x: jnp.where(jnp.isnan(x) & cleaned, jnp.inf, x) if is_float(x) else x, carry.state
     )
-    summary = Summary({}, {}, {}, diverged, with_typed_keys(state), carry.divergence.bad_experience)
+    summary = Summary({}, {}, {}, diverged, undecided(with_typed_keys(state)), faults)
     for number, metric in enumerate(spec.metrics):
         name, (latest, (total, _)) = metric.name, carry.metric_state.readings[number]
         counted = schedule.counted if metric.periodic else None
@@ -211,7 +242,7 @@ def _with_first_episode(
 ) -> tuple[Array, Array | None]:
     """The total and the curve, with the first episode's score for the steps before it ended."""
     episodes = carry.episodes
-    assert episodes is not None  # only agents get such measures
+    assert episodes is not None  # only agents get such metrics
     value, length = episodes.first[int(metric.built_in == "episode_length")], episodes.first[1]
     total += value * (
         jnp.maximum(length - 1, 0) if counted is None else jnp.sum(counted & (eval_times < length))

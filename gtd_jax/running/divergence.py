@@ -9,10 +9,35 @@ from jax import lax
 from gtd_jax.learner.sparse import NOT_FINITE
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem
-from gtd_jax.tracing.dtypes import is_float
-from gtd_jax.tracing.types import Array, Flag
+from gtd_jax.tracing.dtypes import is_float, with_raw_keys
+from gtd_jax.tracing.trees import tree_index
+from gtd_jax.tracing.types import Array, Flag, Tree
 
 FACTOR = 1e6
+
+
+class Faults(NamedTuple):
+    """What went wrong in a run, other than divergence. A flag is None where it cannot be set."""
+
+    bad_experience: Array | None = None  # the problem gave NaN or infinity first
+    bad_action: Array | None = None  # the agent chose an action that it may not take
+
+    def refuse(self) -> None:
+        """Raises where a fault would otherwise be reported as the algorithm's divergence."""
+        if _is_set(self.bad_action):
+            raise ValueError(
+                "the agent chose an action that the problem does not have, or that was not "
+                "available. Actions are numbered from 0"
+            )
+        if _is_set(self.bad_experience):
+            raise ValueError(
+                "the environment, its features or a policy gave NaN or infinity during a run "
+                f"({NOT_FINITE})"
+            )
+
+
+def _is_set(flag: Array | None) -> bool:
+    return flag is not None and not isinstance(flag, jax.core.Tracer) and bool(flag.any())
 
 
 class DivergenceCheck(NamedTuple):
@@ -20,11 +45,11 @@ class DivergenceCheck(NamedTuple):
 
     limit: Array  # one per prediction
     excess: Array  # the most by which a prediction passed it; above 0, or NaN, is divergence
-    bad_experience: Array | None  # the problem gave NaN or infinity first; None where it cannot
+    faults: Faults
 
     @classmethod
     def start(
-        cls, problem: Problem, first: Array, inherited: Array | None = None
+        cls, problem: Problem, acts: bool, first: Array, inherited: Array | None = None
     ) -> "DivergenceCheck":
         """`first` is the size of the initial values, one per prediction.
 
@@ -35,8 +60,9 @@ class DivergenceCheck(NamedTuple):
         scale = jnp.where(scale > 0, scale, 1.0)
         if inherited is not None:
             scale = jnp.where(jnp.abs(inherited) > FACTOR * scale, jnp.abs(inherited), scale)
-        bad_experience = None if problem.known_finite else jnp.bool_(False)
-        return cls(FACTOR * lax.stop_gradient(scale), jnp.zeros(()), bad_experience)
+        unset = jnp.bool_(False)
+        faults = Faults(None if problem.known_finite else unset, unset if acts else None)
+        return cls(FACTOR * lax.stop_gradient(scale), jnp.zeros(()), faults)
 
     @property
     def diverged(self) -> Array:
@@ -47,29 +73,29 @@ class DivergenceCheck(NamedTuple):
         reward = lax.stop_gradient(jnp.where(t.rho > 0, t.reward, 0) if weighted else t.reward)
         return self._replace(limit=jnp.maximum(self.limit, FACTOR * jnp.abs(reward)))
 
-    def after(self, t: Transition, prediction: Array, live: Flag) -> "DivergenceCheck":
-        """Having seen the values at this step's state."""
+    def after(
+        self, t: Transition, prediction: Array, actions: int | None, live: Flag
+    ) -> "DivergenceCheck":
+        """Having seen a step, and the values at its state. The problem has so many `actions`."""
         t, prediction = lax.stop_gradient((t, prediction))
         excess = jnp.max(jnp.abs(prediction) - self.limit)
-        excess = excess if live is True else jnp.where(live, excess, 0)
-        bad_experience = self.bad_experience
+        excess = jnp.maximum(self.excess, excess if live is True else jnp.where(live, excess, 0))
+        bad_experience, bad_action = self.faults
         if bad_experience is not None:
             given = jax.tree.leaves((t.phi, t.next_phi, t.reward, t.rho))
             finite = jnp.isfinite(
                 sum(jnp.sum(0 * leaf) for leaf in given if is_float(jnp.asarray(leaf)))
             )
             bad_experience |= ~finite & ~self.diverged & live
-        return DivergenceCheck(self.limit, jnp.maximum(self.excess, excess), bad_experience)
+        if bad_action is not None and actions is not None:
+            action = t.need("action")
+            allowed = (action >= 0) & (action < actions)
+            allowed &= True if t.available is None else tree_index(t.available, action)
+            bad_action |= ~allowed & live
+        return DivergenceCheck(self.limit, excess, Faults(bad_experience, bad_action))
 
 
-def refuse_bad_experience(bad_experience: Array | None) -> None:
-    """Raise where bad experience would otherwise be reported as the learner's divergence."""
-    if (
-        bad_experience is not None
-        and not isinstance(bad_experience, jax.core.Tracer)
-        and bad_experience.any()
-    ):
-        raise ValueError(
-            "the environment, its features or a policy gave NaN or infinity during a run "
-            f"({NOT_FINITE})"
-        )
+def finite_leaves(state: Tree) -> list[Array]:
+    """For each array of a state, whether it holds no NaN or infinity."""
+    leaves = map(jnp.asarray, jax.tree.leaves(with_raw_keys(state)))
+    return [jnp.isfinite(leaf).all() for leaf in leaves]

@@ -1,4 +1,4 @@
-"""Fits an algorithm to a problem and makes a job of it, or says why it does not apply."""
+"""Fits an algorithm to a problem and makes a run's spec of it, or says why it does not apply."""
 
 import dataclasses
 import functools
@@ -6,8 +6,11 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from gtd_jax.agents import Agent
+from gtd_jax.checks import inputs
+from gtd_jax.control.agent import Agent, takes_keyword
+from gtd_jax.control.value_agent import is_custom_agent
 from gtd_jax.learner.algorithm import Algorithm, DoesNotApply, LearnerState
+from gtd_jax.learner.encoder import NetworkEncoder, RawEncoder
 from gtd_jax.learner.horde import Horde, gated, horde
 from gtd_jax.learner.state import State
 from gtd_jax.problems.acting import Interactive
@@ -16,7 +19,7 @@ from gtd_jax.problems.problem import Problem
 from gtd_jax.running import resolved_metrics
 from gtd_jax.running.options import Options, Setting
 from gtd_jax.running.probing import Compatibility, probe
-from gtd_jax.running.resolved_metrics import ResolvedMetric, Snapshot
+from gtd_jax.running.resolved_metrics import ResolvedMetric, Snapshot, theta_of, value_function
 from gtd_jax.running.spec import RunSpec
 from gtd_jax.tracing.fingerprints import fingerprint
 from gtd_jax.tracing.types import Array, Flag
@@ -31,11 +34,17 @@ def read_problem(problem: object) -> Problem:
     return problem.current()
 
 
-def as_seen_by(algorithm: Algorithm, problem: Problem) -> Problem:
-    """The problem, with transitions of the form that the algorithm takes."""
-    if algorithm.network is None or problem.predictions:
+def encoded_for(algorithm: Algorithm, problem: Problem) -> Problem:
+    """The problem with the encoder that the algorithm needs."""
+    if problem.predictions:
         return problem
-    return problem.as_networks_see(by_action=algorithm.values == "action")
+    if is_custom_agent(algorithm) and algorithm.predict is not None:
+        reason = f"that needs the gradients of the values, which {algorithm.name} does not give"
+        encoded = problem.with_encoder(RawEncoder, by_action=algorithm.values != "state")
+        return encoded.without_errors(dict.fromkeys(["rmspbe", "neu"], reason))
+    if algorithm.network:
+        return problem.with_encoder(NetworkEncoder, by_action=algorithm.values == "action")
+    return problem
 
 
 def fit(algorithm: Algorithm, setting: Setting, problem: Problem) -> Compatibility:
@@ -51,6 +60,12 @@ def fit(algorithm: Algorithm, setting: Setting, problem: Problem) -> Compatibili
             raise DoesNotApply(
                 f"{refusal}: an agent needs an environment with one reward to act in"
             )
+        if problem.masks_actions and not takes_keyword(algorithm.act, "available"):
+            raise DoesNotApply(
+                f"{refusal}, which does not allow every action in every state: its act must take "
+                "the keyword `available`"
+            )
+        algorithm = algorithm.fitted(problem.encoder)
     elif isinstance(algorithm, Horde):
         if not problem.predictions:
             raise DoesNotApply(f"{refusal}: a horde needs a problem with many predictions")
@@ -73,12 +88,12 @@ def check_meaning(compatibility: Compatibility, problem: Problem) -> None:
         raise DoesNotApply(
             f"{refusal}: it is for average-reward problems, which have discount 1 and never end"
         )
-    if problem.differential and not (algorithm.differential or compatibility.spec.closed_loop):
+    if problem.differential and not (algorithm.differential or compatibility.spec.acts):
         raise DoesNotApply(
             f"{refusal}: with discount 1 and no end, it is an average-reward problem. Use "
             "gtd.differential_td or gtd.differential_gq, or lower the discount"
         )
-    if problem.no_values and not compatibility.spec.closed_loop:
+    if problem.no_values and not compatibility.spec.acts:
         raise DoesNotApply(f"{refusal}: {problem.no_values}")
     if _holds(problem.off_policy) and not (compatibility.reads_policy or algorithm.ignores_policy):
         raise DoesNotApply(
@@ -86,7 +101,7 @@ def check_meaning(compatibility: Compatibility, problem: Problem) -> None:
             "behaviour_prob, so it would learn the behaviour's values. If that is intended, "
             "build it with ignores_policy=True"
         )
-    if _holds(problem.varied_interest) and not compatibility.reads_interest:
+    if _holds(problem.varied_interest) and not compatibility.reads("interest"):
         raise DoesNotApply(f"{refusal}: it would ignore the problem's interest, which gtd.etd uses")
 
 
@@ -94,10 +109,26 @@ def _holds(fact: Flag) -> bool:
     return not isinstance(fact, jax.core.Tracer) and bool(fact)
 
 
+def _is_costly(name: str, compatibility: Compatibility, problem: Problem) -> bool:
+    """Whether an error or the start value is costly. Refuses one that the run cannot give."""
+    if name != "value":
+        problem.require(name)
+    algorithm = compatibility.spec.algorithm
+    predict, weights = value_function(algorithm, compatibility.state)
+    if isinstance(problem, Interactive) and isinstance(problem.encoder, RawEncoder):
+        inputs.shaped(
+            f"the result of the predict of {algorithm.name}",
+            jax.eval_shape(predict, weights, compatibility.example),
+            (problem.actions if problem.values == "action" else 1,),
+            advice=". An agent that predicts the values of states needs values='state'",
+        )
+    return problem.evaluator().is_costly(name, weights)
+
+
 def make_spec(compatibility: Compatibility, problem: Problem, options: Options) -> RunSpec:
-    """Add to a fitted job what is measured, and when."""
+    """Add to a fitted spec what is measured, and when."""
     spec = compatibility.spec
-    ends = problem.time_limit is not None if spec.closed_loop else problem.episodic
+    ends = problem.time_limit is not None if spec.acts else problem.episodic
     if options.episodes is not None and not ends:
         raise ValueError(
             f"episodes={options.episodes!r} could take forever, since an episode of "
@@ -110,7 +141,9 @@ def make_spec(compatibility: Compatibility, problem: Problem, options: Options) 
     def traced(metric: ResolvedMetric) -> ResolvedMetric:
         """With its shape, and the fingerprint of the caller's function."""
         # A function of θ alone must have one fingerprint for every learner.
-        state = compatibility.state if metric.of_state else State(compatibility.state.theta)
+        state = compatibility.state
+        if not metric.of_state:
+            state = State(theta_of(spec.algorithm, state, f"the metric {metric.name!r}"))
         own = (
             functools.partial(take, metric),
             compatibility.problem,
@@ -125,7 +158,7 @@ def make_spec(compatibility: Compatibility, problem: Problem, options: Options) 
         return dataclasses.replace(metric, shape=shape, code=code)
 
     def completed(metric: ResolvedMetric) -> ResolvedMetric:
-        if metric.of_episodes and not spec.closed_loop:
+        if metric.of_episodes and not spec.acts:
             raise ValueError(
                 f"the metric {metric.name!r} is for agents: the episodes that "
                 f"{spec.algorithm.name} learns from belong to the behaviour policy"
@@ -134,13 +167,13 @@ def make_spec(compatibility: Compatibility, problem: Problem, options: Options) 
             compatibility.state, "average_reward"
         ):
             raise ValueError(f"{spec.algorithm.name} has no state.average_reward to measure")
-        costly = metric.is_costly(problem, compatibility.state.theta)
+        costly = metric.of_values and _is_costly(metric.built_in, compatibility, problem)
         periodic = costly if options.errors_at == "auto" else options.errors_at == "curve_points"
         if metric.built_in in ("", "weights"):
             metric = traced(metric)
         return dataclasses.replace(metric, periodic=periodic)
 
-    default = ("episode_return", "episode_length") if spec.closed_loop else problem.default_metrics
+    default = ("episode_return", "episode_length") if spec.acts else problem.default_metrics
     if spec.algorithm.differential:
         rate = ["average_reward"] * hasattr(compatibility.state, "average_reward")
         default = (*(name for name in default if name not in dict(problem.missing_errors)), *rate)

@@ -6,35 +6,63 @@ from typing import TYPE_CHECKING, TypeGuard
 import jax
 import numpy as np
 
+from gtd_jax.control.state import stored_part
 from gtd_jax.learner.algorithm import LearnerState
 from gtd_jax.learner.scaling import Moments, Scaling
 from gtd_jax.learner.trainable import trainable
 from gtd_jax.numerics.sums import Sum
+from gtd_jax.tracing.types import Tree
 
 if TYPE_CHECKING:
     import xarray as xr
 
 STEPS_DONE = "steps_done"
-_ROWS = "state.replay.rows.transitions."
+ROWS = "state.replay.rows.transitions."
 
 
 def is_result(state: object) -> "TypeGuard[xr.Dataset]":
     return hasattr(state, "data_vars")  # xarray is slow to import
 
 
-def kept_states(result: "xr.Dataset", like: LearnerState) -> "xr.Dataset":
+def kept_states(result: "xr.Dataset", like: Tree) -> "xr.Dataset":
     """The arrays of each run's state, with `steps_done` and `diverged`.
 
     `like` has the shapes and dtypes of the state that is to go on from them.
     """
+    _require_states(result)
+    kept = result[[*state_names(result), STEPS_DONE, "diverged"]]
+    if result.attrs.get("gtd_jax_version") != "0.2.0" or not hasattr(like, "theta"):
+        return kept
+    return _with_masks(_from_0_2_0(kept, stored_part(like)), stored_part(like))
+
+
+def only_cell(result: "xr.Dataset") -> "xr.Dataset":
+    """A result that kept the state of exactly one run, without its axes of length 1."""
+    _require_states(result)
+    if axes := [str(name) for name, size in result.diverged.sizes.items() if size > 1]:
+        raise ValueError(f"this result has a state for each {axes[0]}; choose one with .sel")
+    return result.squeeze(result.diverged.dims)
+
+
+def _require_states(result: "xr.Dataset") -> None:
     if STEPS_DONE not in result:
         raise ValueError("this result holds no states to go on from; sweep it with keep_state=True")
-    kept = result[[*state_names(result), STEPS_DONE, "diverged"]]
-    return _from_0_2_0(kept, like) if result.attrs.get("gtd_jax_version") == "0.2.0" else kept
 
 
 def state_names(result: "xr.Dataset") -> list[str]:
-    return [name for name in map(str, result.data_vars) if name.startswith(("state.", "state["))]
+    names = map(str, result.data_vars)
+    return [name for name in names if f"{name}.".startswith(("state.", "state["))]
+
+
+def _with_masks(kept: "xr.Dataset", like: LearnerState) -> "xr.Dataset":
+    """In release 0.2.0, an agent's buffer had no masks where every action was available."""
+    name = f"{ROWS}next_available"
+    shapes = {
+        f"state{jax.tree_util.keystr(k)}": v.shape for k, v in jax.tree.leaves_with_path(like)
+    }
+    if name in kept or name not in shapes:
+        return kept
+    return kept.assign({name: ((f"{name}_0", f"{name}_1"), np.ones(shapes[name], bool))})
 
 
 def _from_0_2_0(kept: "xr.Dataset", like: LearnerState) -> "xr.Dataset":
@@ -45,16 +73,16 @@ def _from_0_2_0(kept: "xr.Dataset", like: LearnerState) -> "xr.Dataset":
         kept = kept.drop_vars(
             k for k in state_names(kept) if k.endswith(frozen) and k not in needed
         )
-    if f"{_ROWS}reward" not in kept or getattr(like, "scaling", None) is None:
+    if f"{ROWS}reward" not in kept or getattr(like, "scaling", None) is None:
         return kept
     kept = kept.transpose(*kept.diverged.dims, ...).copy(deep=True)
     rows = like.replay.rows.transitions  # type: ignore[attr-defined]
     for run in np.ndindex(kept.diverged.shape):
         arrays = {name: kept[name].values[(*run, ...)] for name in state_names(kept)}
         scaling = Scaling(_moments(arrays, "observations"), _moments(arrays, "returns"), 0, False)
-        arrays[f"{_ROWS}reward"] *= np.asarray(scaling.reward_unit)
+        arrays[f"{ROWS}reward"] *= np.asarray(scaling.reward_unit)
         for field in "phi", "next_phi", "next_phi_sampled":
-            if (seen := scaling.observations) and (scaled := arrays.get(_ROWS + field)) is not None:
+            if (seen := scaling.observations) and (scaled := arrays.get(ROWS + field)) is not None:
                 raw = scaled * np.asarray(seen.deviation) + seen.mean.total
                 scaled[...] = _representable(raw, getattr(rows, field).dtype)
     return kept

@@ -2,57 +2,60 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
 
 from gtd_jax.checks.machine import fits_memory
-from gtd_jax.learner.algorithm import DoesNotApply, LearnerState
-from gtd_jax.learner.replay import without_rows
+from gtd_jax.control.agent import Agent
+from gtd_jax.learner.algorithm import DoesNotApply
+from gtd_jax.learner.reads import fields_read, trace_update
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
-from gtd_jax.problems.acting import Interactive
 from gtd_jax.problems.problem import Problem
+from gtd_jax.running import interaction
 from gtd_jax.running.spec import RunSpec, TracedParams
-from gtd_jax.tracing import dependence, flags
+from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import abstract, bytes_of, dtypes_of, settled, signature
-from gtd_jax.tracing.fingerprints import fingerprint
+from gtd_jax.tracing.fingerprints import fingerprint, fingerprint_of_jaxpr
 from gtd_jax.tracing.jaxprs import working_bytes
-from gtd_jax.tracing.types import Array, Bits, Tree, Weights
+from gtd_jax.tracing.types import Bits, Tree
 
 _POLICY_FIELDS = ("rho", "target_prob", "behaviour_prob")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Compatibility:
-    """The job completed by what was found, with the shapes that a run of it sees."""
+    """A run's spec, completed by what tracing found, and the shapes that such a run sees.
+
+    Attributes:
+        spec: With the state's dtypes and the fingerprints of the algorithm's functions.
+        problem: Its shapes.
+        traced_params: Their shapes.
+        state: The shapes of the algorithm's state.
+        example: The shapes of the observation or the transition that the algorithm starts with.
+        transition: The shapes of what `update` gets.
+        fields_read: The fields of the transition that the new state is computed from.
+    """
 
     spec: RunSpec
     problem: Problem
-    hyper: TracedParams
-    state: LearnerState
+    traced_params: TracedParams
+    state: Any
+    example: Any
     transition: Transition
     fields_read: frozenset[str]
-    reads_policy: bool = True
-    reads_interest: bool = False
 
     def reads(self, *fields: str) -> bool:
         """Whether the update uses any of these fields of the transition."""
         return not self.fields_read.isdisjoint(fields)
 
-    def code(self, init: str) -> tuple[tuple[str, str], ...]:
-        """The fingerprints of the algorithm's functions, as they compute now. `init` is known."""
-        spec, hyper = self.spec, self.hyper
-        code = {
-            "init function": init,
-            "update function": _code(
-                spec, spec.algorithm.update, hyper, self.state, self.transition
-            ),
-        }
-        if spec.closed_loop:
-            code["policy"] = fingerprint(functools.partial(_policies, spec), self.problem, hyper)
-        return tuple(code.items())
+    @property
+    def reads_policy(self) -> bool:
+        """Whether what it learns depends on the target policy."""
+        return self.spec.acts or self.problem.values == "action" or self.reads(*_POLICY_FIELDS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,23 +63,27 @@ class _Shapes:
     """Arguments without their data, as the key of a cache."""
 
     key: Hashable
-    init: str  # the fingerprint of `init`
     problem: Problem = dataclasses.field(compare=False)
-    hyper: TracedParams = dataclasses.field(compare=False)
+    traced_params: TracedParams = dataclasses.field(compare=False)
 
 
-def probe(spec: RunSpec, problem: Problem, hyper: TracedParams) -> Compatibility:
-    """Complete `spec`, or raise a ValueError if its algorithm cannot run on the problem."""
-    problem, hyper = abstract((problem, hyper))
+class _Update(NamedTuple):
+    """One trace of the update, with the shapes of the state that it gives."""
+
+    jaxpr: ClosedJaxpr
+    new_state: Any
+
+
+def probe(spec: RunSpec, problem: Problem, traced_params: TracedParams) -> Compatibility:
+    """Completes `spec`, or raises a ValueError if its algorithm cannot run on the problem."""
+    problem, traced_params = abstract((problem, traced_params))
+    key: Hashable = signature((problem, traced_params)), flags.current()
     try:
-        # An edit to `init` may change the state's shapes, so it is looked at before anything else.
-        init = _init_code(spec, problem, hyper)
-        key = signature((problem, hyper)), flags.current()
-        known = _probe(spec, _Shapes(key, init, problem, hyper))
-        just_made = known.problem is problem
-        if just_made or (code := known.code(init)) == known.spec.code:
-            return known
-        return _probe(spec, _Shapes((key, code), init, problem, hyper))
+        while True:
+            found = _probe(spec, _Shapes(key, problem, traced_params))
+            if found.problem is problem or not (edit := _first_edit(found)):
+                return found
+            key = key, edit
     except (TypeError, IndexError) as error:
         if "trace" in str(error).lower() or "integer" in str(error):
             error.add_note(
@@ -86,111 +93,135 @@ def probe(spec: RunSpec, problem: Problem, hyper: TracedParams) -> Compatibility
         raise
 
 
+def _first_edit(found: Compatibility) -> Hashable:
+    """What tells apart the algorithm as it is now, if it was edited after it was probed."""
+    spec, known = found.spec, [code for _, code in found.spec.code]
+    try:
+        # An edit to `init` may change the state's shapes, so it is looked at first.
+        if (init := _init_code(spec, found.problem, found.traced_params, found.example)) != known[
+            0
+        ]:
+            return init
+        update = _trace(spec, found.traced_params, found.state, found.transition)
+    except Exception:  # it no longer takes what it took, so a new probe must find out why
+        return object()
+    now = [init, fingerprint_of_jaxpr(update.jaxpr)]
+    return None if now == known else now[1]
+
+
 @functools.lru_cache(maxsize=128)
 def _probe(spec: RunSpec, shapes: _Shapes) -> Compatibility:
-    problem, hyper, name = shapes.problem, shapes.hyper, spec.algorithm.name
-    for attempt in (spec, dataclasses.replace(spec, dense=True)):
-        start = jax.eval_shape(functools.partial(attempt.init), hyper, *_start(attempt, problem))
-        if not hasattr(start, "theta"):
-            raise ValueError(f"the state of {name} must keep its value weights in `.theta`")
-        remedy = "Lower the network" if spec.algorithm.network else "Lower the features"
-        fits_memory(4 * bytes_of(start), f"the state of {name}, with copies,", remedy)
-        t = jax.eval_shape(functools.partial(_first_transition, attempt), problem, hyper, start)
-        try:
-            state = settled(functools.partial(_next_state, attempt, hyper, t), start)
-            break
-        except Exception as error:
-            if attempt.dense:
-                _blame_absent_fields(attempt, hyper, start, t, error)
-                raise
+    problem, traced_params = shapes.problem, shapes.traced_params
+    try:
+        return _attempt(spec, problem, traced_params)
+    except Exception:
+        pass  # `Sparse` stands in for an array in only some operations
+    return _attempt(dataclasses.replace(spec, dense=True), problem, traced_params)
 
-    found = Compatibility(attempt, problem, hyper, state, t, _fields_read(attempt, hyper, state, t))
-    commit = spec.closed_loop and found.reads("next_phi_sampled", "next_action")
-    return dataclasses.replace(
-        found,
-        spec=dataclasses.replace(
-            attempt, code=found.code(shapes.init), dtypes=dtypes_of(state), commit=commit
-        ),
-        reads_policy=problem.values == "action" or found.reads(*_POLICY_FIELDS),
-        reads_interest=found.reads("interest"),
+
+def _attempt(spec: RunSpec, problem: Problem, traced_params: TracedParams) -> Compatibility:
+    algorithm, bits = spec.algorithm, _bits(problem.bits_width)
+    problem_state, example = jax.eval_shape(
+        functools.partial(interaction.start_problem, spec), problem, bits
     )
+    start = jax.eval_shape(*_start_call(spec, problem, traced_params, example))
+    if not (spec.custom_agent or hasattr(start, "theta")):
+        raise ValueError(f"the state of {algorithm.name} must keep its value weights in `.theta`")
+    remedy = "Lower the network" if algorithm.network else "Lower the features"
+    fits_memory(4 * bytes_of(start), f"the state of {algorithm.name}, with copies,", remedy)
+    if isinstance(algorithm, Agent):
+        spec = dataclasses.replace(spec, algorithm=algorithm.fitted(problem.encoder, start))
+    step, _ = jax.eval_shape(
+        functools.partial(interaction.sample, spec),
+        problem,
+        traced_params,
+        start,
+        bits,
+        problem_state,
+    )
+    t, traces = step.transition, dict[Hashable, _Update]()
+
+    def traced(state: Tree) -> _Update:
+        if (key := tuple(jax.tree.leaves(state))) not in traces:
+            traces[key] = _trace(spec, traced_params, state, t)
+            _check_update(spec, state, traces[key])
+        return traces[key]
+
+    try:
+        state = settled(lambda state: traced(state).new_state, start)
+    except Exception as error:
+        if spec.dense and not spec.acts:
+            _blame_absent_fields(spec, traced_params, start, t, error)
+        raise
+    jaxpr, new_state = traced(state)
+    code = {
+        "init function": _init_code(spec, problem, traced_params, example),
+        "update function" + " or policy" * spec.acts: fingerprint_of_jaxpr(jaxpr),
+    }
+    spec = dataclasses.replace(spec, code=tuple(code.items()), dtypes=dtypes_of(state))
+    read = fields_read(jaxpr, t, new_state)
+    return Compatibility(spec, problem, traced_params, state, example, t, read)
 
 
-def _code(
-    spec: RunSpec, function: Callable[..., Tree], hyper: TracedParams, *arguments: Tree
-) -> str:
-    return fingerprint(lambda hyper, *rest: function(spec.params(hyper), *rest), hyper, *arguments)
+def _bits(width: int) -> Any:
+    return jax.ShapeDtypeStruct((width,), jnp.uint32)
 
 
-def _start(spec: RunSpec, problem: Problem) -> tuple[Weights, Bits, Transition | None]:
-    """The shapes of what `RunSpec.init` takes."""
-    bits = jax.ShapeDtypeStruct((problem.bits_width,), jnp.uint32)
-    example = jax.eval_shape(functools.partial(spec.example), problem, bits)
-    return problem.initial_weights, bits, example
+def _start_call(
+    spec: RunSpec, problem: Problem, traced_params: TracedParams, example: Tree
+) -> tuple[Any, ...]:
+    """The function that gives the first state, followed by the shapes of its arguments."""
+    actions = interaction.actions_of(problem)
+    start = functools.partial(interaction.start_algorithm, spec, actions=actions)
+    return start, traced_params, _bits(2), example, problem.initial_weights
 
 
-def _init_code(spec: RunSpec, problem: Problem, hyper: TracedParams) -> str:
-    if spec.algorithm.seeded:
-        return fingerprint(spec.init, hyper, *_start(spec, problem))
-    return _code(spec, spec.algorithm.init, hyper, problem.initial_weights)
+def _init_code(spec: RunSpec, problem: Problem, traced_params: TracedParams, example: Tree) -> str:
+    return fingerprint(*_start_call(spec, problem, traced_params, example))
 
 
-def _first_transition(
-    spec: RunSpec, problem: Problem, hyper: TracedParams, state: LearnerState
-) -> Transition:
-    bits = jnp.zeros(problem.bits_width, jnp.uint32)
-    problem_state = spec.first_problem_state(problem, bits)
-    return spec.experience(problem, hyper, state, bits, problem_state).transition
+def _trace(spec: RunSpec, traced_params: TracedParams, state: Tree, t: Transition) -> _Update:
+    """Traces the update, and before it the `act` of an agent that may do more than its policy."""
+
+    def update(t: Transition, traced_params: TracedParams, state: Tree, bits: Bits) -> Tree:
+        if spec.custom_agent:
+            acted = interaction.act(spec, traced_params, state, bits, t.phi, t.available)[1]
+            _check_like(spec, "act", state, acted)
+            state = acted
+        return spec.algorithm.update(spec.params(traced_params), state, t)
+
+    return _Update(*trace_update(update, t, traced_params, state, _bits(4)))
 
 
-def _policies(spec: RunSpec, problem: Interactive, hyper: TracedParams) -> tuple[Array, Array]:
-    return spec.policies(spec.scheduled(hyper, 0), jnp.zeros(problem.actions), None)
+def _check_update(spec: RunSpec, state: Tree, update: _Update) -> None:
+    algorithm = spec.algorithm
+    remedy = "Lower batch_size" if "batch_size" in algorithm.hyper else "Lower the features"
+    remedy += " or the network" * bool(algorithm.network)
+    fits_memory(working_bytes(update.jaxpr), f"one update of {algorithm.name}", remedy)
+    _check_like(spec, "update", state, update.new_state)
 
 
-def _next_state(
-    spec: RunSpec, hyper: TracedParams, t: Transition, state: LearnerState
-) -> LearnerState:
-    update, new = jax.make_jaxpr(lambda *own: spec.update(*own), return_shape=True)(hyper, state, t)
-    remedy = "Lower batch_size" if "batch_size" in spec.algorithm.hyper else "Lower the features"
-    remedy += " or the network" * bool(spec.algorithm.network)
-    fits_memory(working_bytes(update), f"one update of {spec.algorithm.name}", remedy)
-    before, after = (jax.tree.map(jnp.shape, own) for own in (state, new))
+def _check_like(spec: RunSpec, function: str, old_state: Tree, new_state: Tree) -> None:
+    before, after = (jax.tree.map(jnp.shape, state) for state in (old_state, new_state))
     if jax.tree.flatten(before) != jax.tree.flatten(after):
         raise ValueError(
-            f"the update of {spec.algorithm.name} must return a state like the one it gets, but it "
-            f"turned {before} into {after}"
+            f"the {function} of {spec.algorithm.name} must return a state like the one it gets, "
+            f"but it turned {before} into {after}"
         )
-    return new
-
-
-def _fields_read(
-    spec: RunSpec, hyper: TracedParams, state: LearnerState, t: Transition
-) -> frozenset[str]:
-    """Those of the transition that the new state is computed from, but for a replay buffer."""
-    names = sorted(t.given)
-
-    def update(fields: list[Tree], hyper: TracedParams, state: LearnerState) -> Tree:
-        given: dict[str, Any] = dict(zip(names, fields, strict=True))
-        return without_rows(spec.update(hyper, state, Transition(**given)))
-
-    traced = jax.make_jaxpr(update)(fields := [t.given[name] for name in names], hyper, state)
-    marks = [1 << n for n, field in enumerate(fields) for _ in jax.tree.leaves(field)]
-    marks += [0] * (len(traced.in_avals) - len(marks))
-    reached = dependence.union(dependence.of_outputs(traced, marks))
-    return frozenset(name for n, name in enumerate(names) if reached >> n & 1)
 
 
 def _blame_absent_fields(
-    spec: RunSpec, hyper: TracedParams, state: LearnerState, t: Transition, error: Exception
+    spec: RunSpec, traced_params: TracedParams, state: Tree, t: Transition, error: Exception
 ) -> None:
-    """If the update works once the absent fields are filled in, name those that it needs."""
+    """If the update works once the absent fields are filled in, names those that it needs."""
     absent = {name: t.given["phi"] for name in FEATURE_FIELDS if name not in t.given}
     absent |= {name: t.reward for name in _POLICY_FIELDS if getattr(t, name) is None}
     try:
-        _next_state(spec, hyper, t.replace(**absent), state)
+        update = _trace(spec, traced_params, state, filled := t.replace(**absent))
+        _check_update(spec, state, update)
     except Exception:
         return
-    read = _fields_read(spec, hyper, state, t.replace(**absent))
+    read = fields_read(update.jaxpr, filled, update.new_state)
     needed = [name for name in absent if name in read]
     raise DoesNotApply(
         f"{spec.algorithm.name} does not apply to this problem: it needs "

@@ -1,31 +1,24 @@
 """What a run can measure."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax import metrics
 from gtd_jax.checks import inputs
-from gtd_jax.learner.algorithm import Algorithm, LearnerState
-from gtd_jax.learner.network import Input
+from gtd_jax.control.value_agent import is_custom_agent
+from gtd_jax.errors.evaluator import Predict
+from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.learner.trainable import flattened
-from gtd_jax.problems.finite.mdp import FiniteProblem
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import Index
 from gtd_jax.results.record import Better
 from gtd_jax.running.episodes import Episodes
 from gtd_jax.tracing.closures import call_with_copies
-from gtd_jax.tracing.differentiation import root
 from gtd_jax.tracing.types import Array, Scalar, Tree
-
-# An error whose matrix has more entries than this would dwarf the update that it follows.
-_COSTLY = 2**15
-_COSTLY_FOR_NETWORKS = 2**9  # their gradients are taken and factored each time
 
 OneMetric: TypeAlias = str | metrics.Function | metrics.Metric
 Metrics: TypeAlias = OneMetric | Sequence[OneMetric] | Mapping[str, OneMetric]
@@ -36,7 +29,7 @@ class Snapshot(NamedTuple):
 
     problem: Problem
     algorithm: Algorithm
-    state: LearnerState
+    state: Any
     problem_state: Tree
     episodes: Episodes | None
     step: Index
@@ -75,16 +68,37 @@ class ResolvedMetric:
         """Its value for a diverged run."""
         return -np.inf if self.better == "higher" else np.inf
 
-    def is_costly(self, problem: Problem, theta: Tree) -> bool:
-        """Whether taking it after every update would cost far more than learning."""
-        if self.built_in in _ERRORS:
-            problem.require(self.built_in)
-        if problem.for_networks and self.built_in in (*_ERRORS, "value"):
-            if not isinstance(problem, FiniteProblem):
-                return True
-            weights = sum(leaf.size for leaf in jax.tree.leaves(theta))
-            return np.size(problem.visitation) * weights > _COSTLY_FOR_NETWORKS
-        return self.built_in in _ERRORS and problem.error(self.built_in).entries > _COSTLY
+    @property
+    def of_values(self) -> bool:
+        """Whether the problem's evaluator takes it."""
+        return self.built_in in (*_ERRORS, "value")
+
+
+def theta_of(algorithm: Algorithm, state: Any, purpose: str) -> Any:
+    """A state's weights. Only an agent of the caller's own may have none."""
+    if not hasattr(state, "theta"):
+        raise ValueError(
+            f"{purpose} needs state.theta, which the state of {algorithm.name} lacks. A metric "
+            "from gtd.Metric(..., of_state=True) can read any state, and keep_state=True keeps it"
+        )
+    return state.theta
+
+
+def value_function(algorithm: Algorithm, state: Any) -> tuple[Predict, Tree]:
+    """A state's values as a function of weights and an input, and those weights."""
+    if is_custom_agent(algorithm) and algorithm.predict is not None:
+        return lambda state, x: jnp.atleast_1d(algorithm.predict(state, x)), state
+    theta = theta_of(algorithm, state, "without a predict function, an error or a value")
+    return lambda theta, x: algorithm.predict(state, x, theta), theta
+
+
+@dataclasses.dataclass(frozen=True)
+class _Error:
+    name: str
+
+    def __call__(self, now: Snapshot) -> Array:
+        predict, theta = value_function(now.algorithm, now.state)
+        return call_with_copies(now.problem.evaluator().error, self.name, predict, theta)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,8 +106,6 @@ class _OfWeights:
     function: Callable[..., Scalar]
 
     def __call__(self, now: Snapshot) -> Array:
-        if now.problem.for_networks and self.function in _ERRORS.values():
-            return _network_error(self.function.__name__, now)
         value = call_with_copies(
             lambda: jnp.asarray(self.function(now.problem, now.state.theta), float)
         )
@@ -112,32 +124,17 @@ class _OfState:
 
 
 def _average_reward(now: Snapshot) -> Array:
-    return jnp.asarray(getattr(now.state, "average_reward"), float).mean()  # noqa: B009
+    return jnp.asarray(now.state.average_reward, float).mean()
 
 
 def _weights(now: Snapshot) -> Array:
     return jnp.asarray(flattened(now.state.theta), float)
 
 
-def _network_error(metric: str, now: Snapshot) -> Array:
-    def predict(theta: Tree, x: Input) -> Array:
-        return now.algorithm.predict(now.state, x, theta)
-
-    square = call_with_copies(now.problem.network_error, metric, predict, now.state.theta)
-    return jnp.asarray(square if metric == "neu" else root(square), float)
-
-
 def _start_value(now: Snapshot) -> Array:
-    if now.problem.for_networks:
-        values = functools.partial(now.algorithm.predict, now.state)
-        return jnp.asarray(
-            call_with_copies(now.problem.start_value_of, values, now.problem_state), float
-        )
-    columns, theta = now.problem.start_columns, now.state.theta
-    weights = theta if columns is None else theta[..., columns]
-    return jnp.einsum(
-        "...i,...i->...", now.problem.start_entries(now.problem_state), weights
-    ).mean()
+    predict, theta = value_function(now.algorithm, now.state)
+    value = call_with_copies(now.problem.evaluator().start_value, predict, theta, now.problem_state)
+    return jnp.asarray(value, float)
 
 
 def _of_episodes(name: str, index: int, better: Better | None) -> ResolvedMetric:
@@ -152,7 +149,7 @@ _ERRORS = {own.__name__: own for own in (metrics.rmspbe, metrics.rmsve, metrics.
 BUILT_IN = {
     metric.name: metric
     for metric in [
-        *(ResolvedMetric(name, _OfWeights(own), "lower", name) for name, own in _ERRORS.items()),
+        *(ResolvedMetric(name, _Error(name), "lower", name) for name in _ERRORS),
         ResolvedMetric("value", _start_value, built_in="value"),
         ResolvedMetric("average_reward", _average_reward, built_in="average_reward"),
         ResolvedMetric("weights", _weights, built_in="weights"),

@@ -16,7 +16,6 @@ from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import key_bits
 from gtd_jax.running import fitting
 from gtd_jax.running.build import Inputs, Summary, build
-from gtd_jax.running.divergence import refuse_bad_experience
 from gtd_jax.running.options import CurvePoints, ErrorsAt, GivenParams, Options, read_setting
 from gtd_jax.running.resolved_metrics import Metrics
 from gtd_jax.running.spec import RunSpec, Schedule, TracedParams
@@ -80,14 +79,14 @@ def run(
     options = Options(steps, episodes, metrics, curve_points, errors_at)
     options.check_fits(runs=1)
     setting, problem = read_setting(algorithm, params), fitting.read_problem(problem)
-    problem = fitting.as_seen_by(algorithm, problem)
+    problem = fitting.encoded_for(algorithm, problem)
     compatibility = fitting.fit(algorithm, setting, problem)
     fitting.check_meaning(compatibility, problem)
     spec = fitting.make_spec(compatibility, problem, options)
     options.check_fits(runs=1, entries=spec.entries)
     start, steps_done = None, read_steps_done(state, steps_done)
     if state is not None:
-        start = single_start(state, steps_done, compatibility.state, compatibility.transition)
+        start = single_start(state, steps_done, compatibility)
         check_countable(int(start.steps_done), options.steps)
     summary = summarised_run(
         spec,
@@ -98,7 +97,7 @@ def run(
         key_bits(key),
         start,
     )
-    refuse_bad_experience(summary.bad_experience)
+    summary.faults.refuse()
     curves = {name: curve[1:] for name, curve in summary.curve.items()}
     return Run(summary.state, curves, summary.diverged, summary.mean, summary.final)
 
@@ -109,14 +108,14 @@ def summarised_run(
     length: int,
     schedule: Schedule,
     problem: Problem,
-    hyper: TracedParams,
+    traced_params: TracedParams,
     key: Bits,
     start: StartState | None = None,
 ) -> Summary:
     """A checked job from start to finish."""
 
     def whole() -> Summary:
-        inputs = Inputs(problem, hyper, schedule._replace(length=length), start)
+        inputs = Inputs(problem, traced_params, schedule._replace(length=length), start)
         steps = None if spec.by_episode else length
         return whole_run(build(spec), inputs, key, problem.bits_width, length, steps)
 

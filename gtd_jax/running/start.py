@@ -1,19 +1,25 @@
 """A state that a run goes on from."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.checks import inputs
-from gtd_jax.learner.algorithm import LearnerState
-from gtd_jax.learner.state import State, is_among
+from gtd_jax.control.state import stored_part
+from gtd_jax.control.value_agent import ValueAgent
+from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import Transition
-from gtd_jax.running.kept import STEPS_DONE, is_result, kept_states, state_names
+from gtd_jax.problems.acting import Interactive
+from gtd_jax.running.kept import STEPS_DONE, is_result, kept_states, only_cell, state_names
+from gtd_jax.running.probing import Compatibility
 from gtd_jax.tracing.dtypes import with_raw_keys
 from gtd_jax.tracing.types import Array, Tree
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 MOST_STEPS = 2**31 - 1  # they are counted in 32 bits
 
@@ -21,17 +27,9 @@ MOST_STEPS = 2**31 - 1  # they are counted in 32 bits
 class StartState(NamedTuple):
     """Where a run begins, in plain arrays."""
 
-    learner: LearnerState
-    steps_done: Array  # the steps behind it
+    state: Any  # the part that a result stores
+    steps_done: Array
     diverged: Array
-
-    def learner_in_place_of(self, fresh: LearnerState, memory: tuple[str, ...]) -> LearnerState:
-        """The run begins a new episode, so the traces are those of a `fresh` learner."""
-
-        def one(path: tuple[object, ...], fresh: Array, given: Array) -> Array:
-            return fresh if is_among(path, memory) else given
-
-        return jax.tree.map_with_path(one, with_raw_keys(fresh), self.learner)
 
 
 def _name(path: tuple[object, ...]) -> str:
@@ -39,8 +37,9 @@ def _name(path: tuple[object, ...]) -> str:
 
 
 def named_arrays(state: Tree) -> dict[str, Array]:
-    """A state's arrays, by names such as "state.theta"."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(with_raw_keys(state))}
+    """The arrays that a result stores of a state, by names such as "state.theta"."""
+    leaves = jax.tree.leaves_with_path(with_raw_keys(stored_part(state)))
+    return {_name(path): leaf for path, leaf in leaves}
 
 
 def shapes_of(state: Tree) -> dict[str, tuple[int, ...]]:
@@ -48,22 +47,34 @@ def shapes_of(state: Tree) -> dict[str, tuple[int, ...]]:
     return {name: own.shape for name, own in jax.eval_shape(named_arrays, state).items()}
 
 
-def arrays_of(state: object, example: Transition) -> dict[str, Array]:
-    """Those of a caller's state. `example` has the shapes of the transitions to come."""
-    if not hasattr(state, "theta"):
+def arrays_of(state: object, compatibility: Compatibility) -> dict[str, Array]:
+    """The named arrays of a caller's state, which must be of the kind that the run has."""
+    if not (hasattr(state, "theta") or compatibility.spec.custom_agent):
         raise ValueError(
             "state must be a learner's state, such as gtd.run(...).state or "
             f"algorithm.init(params, weights), got {type(state).__name__}"
         )
-    if isinstance(state, State) and state.pending:
-        state = state.completed(jax.tree.map(jnp.zeros_like, example))
+    if isinstance(state := stored_part(state), State) and state.pending:
+        state = state.completed(_learners_transition(compatibility))
     return named_arrays(state)
 
 
+def _learners_transition(compatibility: Compatibility) -> Transition:
+    """One of zeros, in the shapes that the learner gets."""
+    algorithm, t = (
+        compatibility.spec.algorithm,
+        jax.tree.map(jnp.zeros_like, compatibility.transition),
+    )
+    if isinstance(algorithm, ValueAgent):
+        actions = cast(Interactive, compatibility.problem).actions
+        return algorithm.example(compatibility.state.setup, t.phi, actions)
+    return t
+
+
 def as_state(
-    arrays: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]], like: LearnerState
-) -> LearnerState:
-    """Named arrays in the structure of `like`. `shapes` are theirs for one run."""
+    arrays: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]], like: Tree
+) -> Tree:
+    """Named arrays as the stored part of a state `like` this. `shapes` are theirs for one run."""
     wanted = shapes_of(like)
     for name in {**wanted, **shapes}:
         if shapes.get(name) != wanted.get(name):
@@ -74,7 +85,7 @@ def as_state(
             raise ValueError(
                 f"the given state has {has}, but this learner on this problem has {needs}"
             )
-    shaped = jax.eval_shape(with_raw_keys, like)
+    shaped = jax.eval_shape(with_raw_keys, stored_part(like))
     return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], shaped)
 
 
@@ -95,21 +106,20 @@ def check_countable(steps_done: int, steps: int | None) -> None:
         )
 
 
-def single_start(
-    state: object, steps_done: int, like: LearnerState, example: Transition
-) -> StartState:
+def single_start(state: object, steps_done: int, compatibility: Compatibility) -> StartState:
     """From one state of the caller's, or from one cell of a result."""
-    diverged = np.False_
     if is_result(state):
-        cell = kept_states(state, like)
-        if axes := [str(name) for name, size in cell.diverged.sizes.items() if size > 1]:
-            raise ValueError(
-                f"state is a result with a state for each {axes[0]}; choose one with .sel"
-            )
-        cell = cell.squeeze(cell.diverged.dims)
-        arrays = {name: cell[name].values for name in state_names(cell)}
-        steps_done, diverged = int(cell[STEPS_DONE]), np.bool_(cell.diverged)
-    else:
-        arrays = arrays_of(state, example)
-    shapes = {name: np.shape(own) for name, own in arrays.items()}
-    return StartState(as_state(arrays, shapes, like), np.int32(steps_done), diverged)
+        return start_from_cell(only_cell(state), compatibility.state)
+    stored = _as_one_state(arrays_of(state, compatibility), compatibility.state)
+    return StartState(stored, np.int32(steps_done), np.False_)
+
+
+def start_from_cell(cell: "xr.Dataset", like: Tree) -> StartState:
+    """From a result of one run, in the structure of `like`."""
+    kept = kept_states(cell, like)
+    stored = _as_one_state({name: kept[name].values for name in state_names(kept)}, like)
+    return StartState(stored, np.int32(kept[STEPS_DONE]), np.bool_(kept.diverged))
+
+
+def _as_one_state(arrays: Mapping[str, Array], like: Tree) -> Tree:
+    return as_state(arrays, {name: np.shape(array) for name, array in arrays.items()}, like)

@@ -10,7 +10,7 @@ import numpy as np
 from gtd_jax.engine.driver import Finished
 from gtd_jax.engine.loop import Batch, Loop
 from gtd_jax.running.build import Carry, Inputs, Summary, build
-from gtd_jax.running.divergence import refuse_bad_experience
+from gtd_jax.running.divergence import Faults
 from gtd_jax.running.kept import STEPS_DONE
 from gtd_jax.running.spec import RunSpec, Schedule
 from gtd_jax.running.start import StartState, named_arrays
@@ -62,7 +62,7 @@ def make_batch(
     )
     inputs, steps = Inputs(problems, hyper, times, start), None if spec.by_episode else length
     width = jax.tree.map(lambda leaf: leaf[0, 0, 0], problems).bits_width
-    return Batch(_loop(spec, keeps), shape, inputs, keys, width, length, steps, spec.closed_loop)
+    return Batch(_loop(spec, keeps), shape, inputs, keys, width, length, steps, spec.acts)
 
 
 def batch_of(study: Study, group: Group) -> Batch:
@@ -80,8 +80,8 @@ def gathered(study: Study, tiles: Iterable[Finished]) -> tuple[Summary, str]:
     whole: Any = None
     shape, backends = (len(study.grid), study.settings.count, len(study.seeds)), set()
     for number, (problems, seeds, settings), summary, backend in tiles:
-        refuse_bad_experience(summary.bad_experience)
-        group, summary = study.groups[number], summary._replace(bad_experience=None)
+        summary.faults.refuse()
+        group, summary = study.groups[number], summary._replace(faults=Faults())
         if whole is None:
             whole = jax.tree.map(lambda x: np.empty(shape + x.shape[3:], x.dtype), summary)
         cells, numbers = np.take(group.cells, problems)[:, None], group.settings.numbers[settings]

@@ -12,6 +12,7 @@ from gtd_jax.algorithms import (
     td,
     true_online,
 )
+from gtd_jax.control.value_agent import ValueAgent
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.learner.combinators import recompute_td_error, regularize
 
@@ -38,4 +39,12 @@ def is_built_in(algorithm: Algorithm, further: Iterable[object] = ()) -> bool:
         own = named(algorithm.name)
     except ValueError:  # no such combination exists
         return False
-    return own is not None and (own.init, own.update) == (algorithm.init, algorithm.update)
+    return own is not None and _definition(own) == _definition(algorithm)
+
+
+def _definition(algorithm: Algorithm) -> tuple[object, ...]:
+    """All that decides what it computes."""
+    if isinstance(algorithm, ValueAgent):
+        policies = algorithm.behaviour, algorithm.target, algorithm.cut_traces
+        return _definition(algorithm.learner), policies
+    return algorithm.init, algorithm.update

@@ -65,9 +65,7 @@ def read_start(
     shape = tuple(map(len, axes.values()))
     if isinstance(state, xr.Dataset):
         return _from_result(_with_labels_of(settings, state), axes, unit, compatibility)
-    one = jax.tree.map(
-        np.asarray, single_start(state, steps_done, compatibility.state, compatibility.transition)
-    )
+    one = jax.tree.map(np.asarray, single_start(state, steps_done, compatibility))
     every = jax.tree.map(lambda own: np.broadcast_to(own, shape + own.shape), one)
     past = Past([f"{steps_done:,} steps to a given state"], steps_done if unit == "step" else 0)
     identity = digest(one)

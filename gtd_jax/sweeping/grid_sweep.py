@@ -134,7 +134,7 @@ def sweep(
         for name, own in named.items():
             if any(isinstance(v, jax.core.Tracer) for v in jax.tree.leaves(grids[name])):
                 raise ValueError("sweep cannot run inside jit, vmap or grad; gtd.run_grid can")
-            earlier = several.state_for(state, name)
+            earlier = several.state_for(state, name, own)
             steps_done = read_steps_done(earlier, steps_done)
             studies[name] = Study(
                 own, grid, settings[name], numbers, options, keeps, earlier, steps_done

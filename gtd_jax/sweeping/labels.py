@@ -1,5 +1,6 @@
 """Labels a sweep's arrays, and makes the record of what was run."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import jax
@@ -17,6 +18,7 @@ from gtd_jax.running.kept import STEPS_DONE
 from gtd_jax.running.start import shapes_of
 from gtd_jax.sweeping import catalogue
 from gtd_jax.sweeping.settings import Settings
+from gtd_jax.sweeping.start_shapes import StartShapes
 from gtd_jax.sweeping.study import Study
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.fingerprints import digest
@@ -80,9 +82,12 @@ def grid_record(
 def _shapes(study: Study) -> dict[str, str]:
     """Of each agent, which across versions cannot show itself by its numbers."""
     found: dict[str, set[str]] = {}
-    for group in (group for group in study.groups if group.spec.closed_loop):
+    for group in (group for group in study.groups if group.spec.acts):
         state = group.compatibility.state
-        for name, arrays in {WEIGHT_SHAPES: state.theta, STATE_SHAPES: state}.items():
+        for name, arrays in {
+            WEIGHT_SHAPES: getattr(state, "theta", state),
+            STATE_SHAPES: state,
+        }.items():
             shapes = sorted(leaf.shape for leaf in jax.tree.leaves(arrays))
             found.setdefault(name + group.settings.where, set()).add(str(shapes))
     return {name: " or ".join(sorted(shapes)) for name, shapes in found.items()}
@@ -116,7 +121,14 @@ def record(study: Study) -> Record:
         code={name: digest(own) for name, own in code.items()} | _shapes(study),
         past=study.start.past if study.start else Past(),
     )
-    return grid_record(study.algorithm, study.grid, study.settings, runs)
+    described = grid_record(study.algorithm, study.grid, study.settings, runs)
+    if not study.keeps.state:
+        return described
+    problems = [
+        dataclasses.replace(problem, start_shapes=StartShapes.of(group.compatibility)._asdict())
+        for problem, group in zip(described.problems, each, strict=True)
+    ]
+    return dataclasses.replace(described, problems=problems)
 
 
 def label(study: Study, described: Record, summary: Summary) -> xr.Dataset:

@@ -10,7 +10,6 @@ from gtd_jax.problems.grid import Problems, as_grid
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import seed_keys
 from gtd_jax.running.build import Summary
-from gtd_jax.running.divergence import refuse_bad_experience
 from gtd_jax.running.options import CurvePoints, ErrorsAt, Options
 from gtd_jax.running.resolved_metrics import Metrics
 from gtd_jax.running.single import Run, summarised_run
@@ -57,7 +56,7 @@ def run_grid(
     summary = _grid(
         *layout, first.schedule, every, first.settings.traced_params, seed_keys(study.seeds)
     )
-    refuse_bad_experience(summary.bad_experience)
+    summary.faults.refuse()
     return Run(summary.state, summary.curve, summary.diverged, summary.mean, summary.final)
 
 

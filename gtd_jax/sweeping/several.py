@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from gtd_jax.checks.files import as_folder
+from gtd_jax.control.value_agent import is_custom_agent
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.sweeping.settings import Grid, as_dict, is_list
 
@@ -56,9 +57,11 @@ def folder_for(checkpoint: Folder, name: str) -> Path | None:
     return as_folder(checkpoint) / f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
-def state_for(state: object, name: str) -> object:
+def state_for(state: object, name: str, algorithm: Algorithm) -> object:
     """From a dict of states or results by name; any other state is everyone's."""
     if not isinstance(state, dict) or hasattr(state, "theta"):
+        return state
+    if name not in state and is_custom_agent(algorithm):  # its state may well be a dict
         return state
     if name not in state:
         raise ValueError(f"state has nothing for {name!r}; it has {list(state)}")

@@ -119,7 +119,7 @@ class Study:
                     fitting.check_meaning(compatibility, problem)
                 spec = fitting.make_spec(compatibility, problems[0], self.options)
                 kept = itertools.compress(
-                    [compatibility.state.theta, compatibility.state], self.keeps
+                    [getattr(compatibility.state, "theta", None), compatibility.state], self.keeps
                 )
                 copies = bytes_of([*kept, None if self.state is None else compatibility.state])
                 self.options.check_fits(self.runs, copies, spec.entries)
@@ -135,7 +135,7 @@ class Study:
         return groups
 
     def _by_shape(self) -> Iterator[tuple[list[int], Sequence[Problem], bool]]:
-        seen = functools.partial(fitting.as_seen_by, self.algorithm)
+        seen = functools.partial(fitting.encoded_for, self.algorithm)
         singles = {
             i: seen(p) for i, p in enumerate(self.grid.problems) if not isinstance(p, Family)
         }

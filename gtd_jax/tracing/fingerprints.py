@@ -30,7 +30,12 @@ def fingerprint(function: Callable[..., Tree], *args: Tree) -> str:
     It takes in the caller's rules for derivatives and batches, and the Python code of callbacks.
     It holds for one version of JAX and one precision.
     """
-    closed = jax.make_jaxpr(lambda *own: function(*own))(*args)  # JAX would reuse an old trace
+    # JAX would reuse an old trace of `function` itself.
+    return fingerprint_of_jaxpr(jax.make_jaxpr(lambda *arguments: function(*arguments))(*args))
+
+
+def fingerprint_of_jaxpr(closed: ClosedJaxpr) -> str:
+    """`fingerprint`, for a function that has just been traced."""
     return hashlib.sha256("\n".join(_describe(closed)).encode()).hexdigest()[:16]
 
 

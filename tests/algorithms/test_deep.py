@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 import gtd_jax as gtd
 from gtd_jax import deep, networks, problems
+from gtd_jax.learner.encoder import NetworkEncoder
 from gtd_jax.learner.replay import Target
 from tests.helpers import mdp_arrays, near, random_stream, reference, run, sweep
 
@@ -161,7 +162,7 @@ def expected_change(algorithm, problem, theta, w):
     state = state if state.w is None else state._replace(w=w)
 
     def change(s, a, k):
-        seen = problem.as_networks_see(False)
+        seen = problem.with_encoder(NetworkEncoder, False)
         t = seen.transition(s, a, seen.outcome(s, a, k), None, False)
         return ravel_pytree(algorithm.update(params, state, t).theta)[0] - ravel_pytree(theta)[0]
 

@@ -6,6 +6,7 @@ from jax.flatten_util import ravel_pytree
 
 import gtd_jax as gtd
 from gtd_jax import deep, metrics, networks, problems
+from gtd_jax.learner.encoder import NetworkEncoder
 from tests.helpers import mdp_arrays, near, run, sweep
 
 ERRORS = metrics.rmsve, metrics.rmsbe, metrics.rmspbe, metrics.neu
@@ -131,7 +132,7 @@ def test_on_a_log_a_linear_network_has_the_linear_numbers():
     np.testing.assert_allclose(found.rmspbe, expected.rmspbe, rtol=1e-3)
     assert found.rmspbe.attrs["estimated"]
     # With many weights it would mostly measure noise, so a network has to ask for it.
-    assert (log.as_networks_see(False).default_metrics, log.default_metrics) == (
+    assert (log.with_encoder(NetworkEncoder, False).default_metrics, log.default_metrics) == (
         ("value",),
         ("rmspbe", "value"),
     )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gtd_jax as gtd
+from gtd_jax.learner.encoder import NetworkEncoder
 from gtd_jax.problems import from_environment, from_log
 
 STAGE = np.tile([0, 1], 10)
@@ -56,7 +57,7 @@ def test_networks_get_whole_observations_raw_and_linear_learners_get_floats(kind
     else:
         target = None if kind == "log" else lambda x: np.full(2, 0.5 + 0 * float(x.sum()))
         problem = two_step_log(show, -999.5, target=target, held_out=0)
-    t = stream(problem.as_networks_see(by_action=kind != "log"))
+    t = stream(problem.with_encoder(NetworkEncoder, by_action=kind != "log"))
     assert t.phi.dtype == t.next_phi.dtype == dtype
     np.testing.assert_array_equal(t.phi, [show(stage) for stage in STAGE[:4]])
     assert stream(problem).phi.dtype == np.float32
@@ -78,7 +79,7 @@ def test_two_axes_are_an_image_unless_there_is_a_row_per_action(kind):
         return two_step_log(np.float32, features=features, target=lambda x: [0.5, 0.5], held_out=0)
 
     assert made(2).values == "action"
-    assert stream(made(3).as_networks_see(False)).phi.shape == (4, 3, 4)
+    assert stream(made(3).with_encoder(NetworkEncoder, False)).phi.shape == (4, 3, 4)
 
 
 def leaning(x):

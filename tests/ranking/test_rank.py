@@ -137,7 +137,8 @@ def test_an_interrupt_ends_every_thread(stage, monkeypatch):
     finally:
         signal.signal(signal.SIGINT, handler)
     for thread in set(threading.enumerate()) - before:
-        thread.join(30)
+        if thread.is_alive():  # the interrupt may have come while it was being started
+            thread.join(30)
         assert not thread.is_alive()
 
 

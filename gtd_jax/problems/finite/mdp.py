@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gtd_jax.errors.network import Gaps
+from gtd_jax.errors.evaluator import Evaluator
+from gtd_jax.errors.model import ModelEvaluator
 from gtd_jax.errors.quadratic import shortest_root
-from gtd_jax.learner.network import Values
 from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.acting import (
@@ -24,9 +24,9 @@ from gtd_jax.problems.acting import (
     Outcome,
     ProblemState,
 )
-from gtd_jax.problems.finite import gaps
 from gtd_jax.problems.problem import Step, pytree
-from gtd_jax.problems.sampling import draw, tree_index
+from gtd_jax.problems.sampling import draw
+from gtd_jax.tracing.trees import tree_index
 from gtd_jax.tracing.types import Array, Bits, Flag
 
 
@@ -118,11 +118,18 @@ class FiniteProblem(Interactive):
     def start_features(self, state: ProblemState) -> Array:
         return self.mean_start_features
 
-    def gaps(self, values: Values, bootstrapped: bool) -> Gaps:
-        return gaps.gaps(self, values, bootstrapped)
-
-    def start_value_of(self, values: Values, state: ProblemState) -> Array:
-        return gaps.start_value(self, values)
+    def nonlinear_evaluator(self) -> Evaluator:
+        return ModelEvaluator(
+            encoder=self.encoder,
+            features=self.features,
+            by_action=self.values == "action",
+            dynamics=self.outcomes,
+            start=self.start,
+            behaviour=self.behaviour.probability,
+            target=self.target.probability,
+            visitation=self.visitation,
+            true_values=self.exact_values,
+        )
 
     @property
     def bits_width(self) -> int:
@@ -137,6 +144,10 @@ class FiniteProblem(Interactive):
 
     def features_at(self, env_state: Array) -> Features:
         return tree_index(self.features, env_state)
+
+    @property
+    def masks_actions(self) -> bool:
+        return self.available is not None
 
     def available_at(self, env_state: Array) -> Array | None:
         return tree_index(self.available, env_state)
@@ -186,35 +197,32 @@ class FiniteProblem(Interactive):
 
         `sample` is the next action for action values, and a second `Outcome` for state values.
         """
-        fields: dict[str, Any] = {}
-        if self.values == "action" and self.for_networks:
-            tables = self.features, self.target.probability, self.behaviour.probability
-            ahead = tree_index(tables, outcome.env_state)
-            fields = self.network_fields(self.features_at(env_state), action, *ahead, sample)
-            fields["trace_rho"] = tree_index(self.ratio, env_state, action)
-        elif self.values == "action":
-            fields["phi"] = tree_index(self.features, env_state, action)
-            fields["next_phi"] = tree_index(self.target.features, outcome.env_state)
-            fields["next_phi_behaviour"] = tree_index(self.behaviour.features, outcome.env_state)
-            fields["next_phi_sampled"] = tree_index(self.features, outcome.env_state, sample)
-            fields["trace_rho"] = tree_index(self.ratio, env_state, action)
-        else:
-            fields["phi"] = self.as_input(self.features_at(env_state))
-            fields["next_phi"] = self.as_input(self.features_at(outcome.env_state))
-            fields["rho"] = tree_index(self.ratio, env_state, action)
-            if sample is not None:
-                fields["next_phi_sampled"] = self.as_input(self.features_at(sample.env_state))
-                fields["discount_sampled"] = sample.discount
-        return Transition(
+        ratio, successor = tree_index(self.ratio, env_state, action), outcome.env_state
+        t = Transition(
+            phi=self.features_at(env_state),
             reward=outcome.reward,
             discount=outcome.discount,
+            next_phi=self.features_at(successor),
             target_prob=tree_index(self.target.probability, env_state, action),
             behaviour_prob=tree_index(self.behaviour.probability, env_state, action),
             interest=tree_index(self.interest, env_state),
             active=tree_index(self.active, env_state),
             truncated=None if self.time_limit is None else truncated,
-            **fields,
         )
+        if self.values == "state":
+            if sample is not None:
+                second_phi = self.features_at(sample.env_state)
+                t = t.replace(next_phi_sampled=second_phi, discount_sampled=sample.discount)
+            return self.encoder.complete(t.replace(rho=ratio))
+        t = t.replace(
+            action=action,
+            trace_rho=ratio,
+            next_policy=tree_index(self.target.probability, successor),
+            next_behaviour=tree_index(self.behaviour.probability, successor),
+            next_action=sample,
+        )
+        means = tree_index((self.target.features, self.behaviour.features), successor)
+        return self.encoder.complete(t, means)
 
     @classmethod
     def aligned(cls, problems: Sequence[Self]) -> Sequence[Self]:

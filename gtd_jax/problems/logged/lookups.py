@@ -16,7 +16,7 @@ from gtd_jax.problems.arguments import (
     FeatureTable,
     PolicyFunction,
     feature_table,
-    image_shape,
+    gives_image,
 )
 from gtd_jax.problems.logged.cells import flat
 from gtd_jax.problems.logged.episodes import Log, whole_as_integers
@@ -56,11 +56,11 @@ class Lookups:
         return digest([_evaluated(function, seen, spots, spots < 0) for function in self.functions])
 
     @property
-    def input_shape(self) -> tuple[int, ...] | None:
-        """That of the features, if they are an image."""
+    def has_images(self) -> bool:
+        """Whether the features are images."""
         features, target, rows = self.by_name["features"], self.by_name.get("target"), self.log.rows
         if not callable(features):
-            return None
+            return False
 
         def first(function: Callable[[Any], Any]) -> Features:
             if self.on_host:
@@ -70,7 +70,7 @@ class Lookups:
         actions = int(rows.action.max()) + 1
         if target is not None:
             actions = (first(target) if callable(target) else _row(target, 0)).size
-        return image_shape(features, first(features), actions)
+        return gives_image(features, first(features), actions)
 
     def traceable(self) -> "Lookups":
         """The same, or else tables, with each observation replaced by the number of its row."""

@@ -11,6 +11,7 @@ from gtd_jax.checks import inputs
 from gtd_jax.errors import estimates
 from gtd_jax.errors.network import HeldOut
 from gtd_jax.errors.quadratic import Quadratic
+from gtd_jax.learner.encoder import LinearEncoder
 from gtd_jax.learner.sparse import NOT_FINITE, Sparse
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.arguments import (
@@ -25,14 +26,15 @@ from gtd_jax.problems.logged.episodes import Log, read_log, whole_as_integers
 from gtd_jax.problems.logged.lookups import Lookups, read_lookups
 from gtd_jax.problems.logged.replay import LoggedProblem, Rows
 from gtd_jax.problems.problem import few_columns
-from gtd_jax.problems.recipe import amended, following_edits, once_per_values, recorded
+from gtd_jax.problems.recipe import amended, recorded
+from gtd_jax.problems.remaking import following_edits, once_per_encoder
 from gtd_jax.problems.sketching import sketch
 from gtd_jax.tracing.fingerprints import digest
 from gtd_jax.tracing.types import Array, Numbers, Tree
 
 _NO_RMSVE = "logged returns belong to the behaviour policy, and not to the target; use rmspbe"
 _ENTRIES_AT_ONCE = 2**24
-_FOR_NETWORKS = 2000  # held-out rows, each of which takes a gradient
+_NETWORK_SAMPLES = 2000  # held-out rows, each of which takes a gradient
 _SKETCHED = 64  # rows at which a feature function's results are recorded
 _LARGEST_SIDE = 4096  # of the dense matrices behind the estimates
 
@@ -142,7 +144,7 @@ def _problem(
         values="state",
         episodic=True,
         estimated=True,
-        input_shape=given.input_shape,
+        encoder=LinearEncoder(given.has_images),
         input_dtype=log.dtype if given.by_name["features"] is observed else None,
     )
     ratio, shape = _checked_ratios(problem, log)
@@ -162,10 +164,12 @@ def _problem(
         scored = np.flatnonzero(scoring[np.cumsum(log.ends) - log.ends])
         problem = dataclasses.replace(problem, errors=_estimates(problem, scored))
 
-        def for_networks(seen: LoggedProblem) -> tuple[HeldOut, dict[str, str]]:
-            return HeldOut(jax.device_get(_some(seen, scored, _FOR_NETWORKS)), None), missing_errors
+        def sample(encoded: LoggedProblem) -> tuple[HeldOut, dict[str, str]]:
+            return HeldOut(
+                jax.device_get(_some(encoded, scored, _NETWORK_SAMPLES)), None
+            ), missing_errors
 
-        problem = amended(problem, held_out=once_per_values(for_networks))
+        problem = amended(problem, held_out=once_per_encoder(sample))
     else:
         missing_errors |= dict.fromkeys(
             ("rmspbe", "neu"), "held_out=0 leaves no episodes to score on"
@@ -261,8 +265,8 @@ def _checked_scale(problem: LoggedProblem, log: Log) -> np.ndarray:
 
     batch = int(np.clip(_ENTRIES_AT_ONCE // _entries_per_row(problem), 1, min(len(log.ends), 1024)))
     scales = np.asarray(jax.lax.map(scale, problem.rows, batch_size=batch), float)
-    if (unsound := np.isnan(scales)).any():
-        row = log.numbers[unsound.argmax()]
+    if (not_finite := np.isnan(scales)).any():
+        row = log.numbers[not_finite.argmax()]
         raise ValueError(f"features or target give NaN or infinity in row {row} ({NOT_FINITE})")
     if log.starts is not None:
         first = jax.jit(problem.init_state)(np.zeros(2, np.uint32))

@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gtd_jax.learner.encoder import Encoder, as_raw_features
 from gtd_jax.learner.network import Values, weighted
-from gtd_jax.learner.sparse import Features, Sparse, as_array, as_features
+from gtd_jax.learner.sparse import Features, Sparse, as_array
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.arguments import (
     FeatureFunction,
     PolicyFunction,
-    as_network_input,
     features_from,
 )
 from gtd_jax.problems.problem import Problem, Step, pytree, static
-from gtd_jax.problems.sampling import tree_index
 from gtd_jax.results.record import ProblemRecord
 from gtd_jax.tracing.closures import call_with_copies
+from gtd_jax.tracing.trees import tree_index
 from gtd_jax.tracing.types import Array, Bits, Tree
 
 _CHUNK = 256
@@ -97,16 +97,16 @@ class LoggedProblem(Problem):
     def start_entries(self, state: Cursor) -> Array:
         return state.start_features
 
-    def features_of(self, observation: Any) -> Features:
-        """[n] or [A, n]."""
+    def _raw_features(self, observation: Any) -> Features:
         if (function := self.feature_function) is None:
-            convert = as_network_input if self.for_networks else as_features
-            features = convert(tree_index(cast(Features, self.feature_table), observation))
+            features = as_raw_features(tree_index(cast(Features, self.feature_table), observation))
         else:
-            features = features_from(function, observation, self.for_networks)
-        if self.for_networks and self.input_dtype is not None:
-            features = as_array(features).astype(self.input_dtype)
-        return as_array(features).ravel() if self.input_shape else features
+            features = features_from(function, observation)
+        return features if self.input_dtype is None else as_array(features).astype(self.input_dtype)
+
+    def features_of(self, observation: Any) -> Features:
+        """What the learner gets for an observation."""
+        return self.encoder.observe(self._raw_features(observation))
 
     def target_of(self, observation: Any) -> Array | None:
         if (function := self.target_function) is None:
@@ -119,35 +119,25 @@ class LoggedProblem(Problem):
 
     def transition(self, row: Rows) -> Transition:
         """What a learner sees of one row."""
-        phi, by_action = self.features_of(row.observation), self.values == "action"
-        pi, ratio = row.behaviour_prob, None
-        if (
-            target := self.target_of(row.observation)
-        ) is not None and row.behaviour_prob is not None:
-            pi = tree_index(target, row.action)
-            ratio = pi / row.behaviour_prob
-        fields: dict[str, Any]
-        following = row.next_observation
-        if self.for_networks:
-            next_phi, next_policy = self.features_of(following), self.target_of(following)
-            fields = {"phi": self.as_input(phi), "next_phi": self.as_input(next_phi)}
-            fields |= {"action": row.action, "next_policy": next_policy} if by_action else {}
-        else:
-            next_phi = self._expected_features(following)
-            fields = {
-                "phi": tree_index(phi, row.action) if by_action else phi,
-                "next_phi": next_phi,
-            }
-        return Transition(
+        target_prob, ratio = row.behaviour_prob, None
+        target = self.target_of(row.observation)
+        if target is not None and row.behaviour_prob is not None:
+            target_prob = tree_index(target, row.action)
+            ratio = target_prob / row.behaviour_prob
+        t = Transition(
+            phi=self._raw_features(row.observation),
             reward=row.reward,
             discount=jnp.where(row.terminated, 0.0, self.discount),
-            rho=None if by_action else ratio,
-            trace_rho=ratio if by_action else None,
-            target_prob=pi,
+            next_phi=self._raw_features(row.next_observation),
+            target_prob=target_prob,
             behaviour_prob=row.behaviour_prob,
             truncated=row.truncated,
-            **fields,
         )
+        if self.values == "state":
+            return self.encoder.complete(t.replace(rho=ratio))
+        next_policy = self.target_of(row.next_observation)
+        t = t.replace(action=row.action, trace_rho=ratio, next_policy=next_policy)
+        return self.encoder.complete(t)
 
     def _first_row(self, salt: tuple[Bits, Bits], episode: Array | int) -> Array:
         """Of the seed's episode with this number. A hash stands in for a table of its draws."""
@@ -178,21 +168,21 @@ class LoggedProblem(Problem):
 
         return lax.fori_loop(0, -(-count // _CHUNK), add, jnp.zeros(shape)) / count
 
-    def start_value_of(self, values: Values, state: Cursor) -> Array:
+    def mean_start_value(self, values: Values, state: Cursor) -> Array:
         def value(observation: Tree) -> Array:
             target = self.target_of(observation) if self.values == "action" else None
-            return weighted(values(self.as_input(self.features_of(observation))), target)
+            return weighted(values(self.features_of(observation)), target)
 
         return self._mean_at_starts(value, (), state.salt)
 
-    def as_networks_see(self, by_action: bool) -> Self:
+    def with_encoder(self, kind: type[Encoder], by_action: bool = False) -> Self:
         if by_action and self.target_table is None and self.target_function is None:
             raise ValueError("action values on a log need a policy; pass target= to from_log")
-        return super().as_networks_see(by_action)
+        return super().with_encoder(kind, by_action)
 
     def init_state(self, bits: Bits) -> Cursor:
         salt, start = (bits[0], bits[1]), jnp.zeros(())
-        if not self.for_networks:
+        if self.encoder.linear:
             start = self._mean_at_starts(self._expected_features, self.initial_weights.shape, salt)
             start = start if self.start_columns is None else start[self.start_columns]
         return Cursor(self._first_row(salt, 0), jnp.int32(0), salt, start)

@@ -12,6 +12,7 @@ from gtd_jax.checks import inputs
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.errors import estimates
 from gtd_jax.errors.network import HeldOut
+from gtd_jax.learner.encoder import LinearEncoder
 from gtd_jax.learner.sparse import NOT_FINITE, Features
 from gtd_jax.problems.acting import UNDECIDED
 from gtd_jax.problems.arguments import (
@@ -21,7 +22,8 @@ from gtd_jax.problems.arguments import (
     starting_weights,
 )
 from gtd_jax.problems.problem import ERRORS, few_columns
-from gtd_jax.problems.recipe import amended, following_edits, once_per_values, recorded
+from gtd_jax.problems.recipe import amended, recorded
+from gtd_jax.problems.remaking import following_edits, once_per_encoder
 from gtd_jax.problems.sampling import as_key
 from gtd_jax.problems.simulated import rollouts
 from gtd_jax.problems.simulated.simulator import (
@@ -133,7 +135,7 @@ class EnvironmentOptions:
             episodic=self.time_limit is not None,
             time_limit=self.time_limit,
             estimated=True,
-            input_shape=simulator.input_shape,
+            encoder=LinearEncoder(simulator.has_images),
             missing_errors=tuple((name, _FOR_CONTROL) for name in ERRORS),
             differential=None if self.discount == 1 else False,
         )
@@ -151,8 +153,8 @@ class EnvironmentOptions:
             problem = self._with_estimates(problem, found, self.simulator(unlimited))
             numbers = found.transition.reward, found.behaviour, found.target
             sampled = [np.asarray(found.action), *(np.asarray(x, np.float32) for x in numbers)]
-            for_networks = functools.partial(self._for_networks, self.simulator(unlimited))
-            problem = amended(problem, held_out=once_per_values(for_networks))
+            sample = functools.partial(self._with_returns, self.simulator(unlimited))
+            problem = amended(problem, held_out=once_per_encoder(sample))
         # A mean at the start may be near 0, where only the largest gives rounding its scale.
         summary = sketch(given, [start[:, None], [x.reshape(len(x), -1) for x in sampled]])
         former = digest([np.float32(start), given, sampled])
@@ -206,7 +208,7 @@ class EnvironmentOptions:
             "Raise that, or lower the discount"
         )
 
-    def _for_networks(
+    def _with_returns(
         self, unlimited: Simulator, problem: SimulatedProblem
     ) -> tuple[HeldOut, dict[str, str]]:
         found = self._held_out(problem, _MONTE_CARLO_STATES)
@@ -248,8 +250,12 @@ def _first_env_state(simulator: Simulator) -> EnvState:
 
 
 def _feature_shape(simulator: Simulator) -> tuple[int, ...]:
+    observe = LinearEncoder(simulator.has_images).observe
     phi, behaviour, target = jax.eval_shape(
-        lambda env_state: (simulator.features_at(env_state), *simulator.policies(env_state)),
+        lambda env_state: (
+            observe(simulator.features_at(env_state)),
+            *simulator.policies(env_state),
+        ),
         _first_env_state(simulator),
     )
     actions = int(simulator.env.num_actions)

@@ -11,7 +11,8 @@ import numpy as np
 from gtd_jax.checks.extras import require
 from gtd_jax.features import dense, state_aggregation
 from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction, observed
-from gtd_jax.problems.recipe import amended, brief, following_edits
+from gtd_jax.problems.recipe import amended, brief
+from gtd_jax.problems.remaking import following_edits
 from gtd_jax.problems.sampling import as_key
 from gtd_jax.problems.simulated.environment import EnvironmentOptions
 from gtd_jax.problems.simulated.simulator import SimulatedProblem, in_32_bits, is_environment

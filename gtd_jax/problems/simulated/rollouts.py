@@ -102,7 +102,7 @@ def mean_start_features(problem: SimulatedProblem, starts: int, size: int) -> Ar
 
     def add(number: Array, total: Array) -> Features:
         env_state = problem.env_reset(_bits(problem, _START_KEYS, jnp.asarray(number), 0))
-        phi = problem.features_at(env_state)
+        phi = problem.encoder.observe(problem.features_at(env_state))
         return total + (problem.policies(env_state)[1] @ phi if problem.values == "action" else phi)
 
     return lax.fori_loop(0, starts, add, jnp.zeros(size)) / starts

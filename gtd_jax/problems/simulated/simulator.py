@@ -10,19 +10,29 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from gtd_jax.learner.network import Values, weighted
-from gtd_jax.learner.sparse import Features, as_array, as_features
-from gtd_jax.problems.acting import Interactive, Outcome, ProblemState
+from gtd_jax.learner.sparse import Features
+from gtd_jax.learner.transition import Transition
+from gtd_jax.problems.acting import (
+    ACTION,
+    NEXT_ACTION,
+    UNDECIDED,
+    Interactive,
+    Outcome,
+    ProblemState,
+    importance_ratio,
+)
 from gtd_jax.problems.arguments import (
     FeatureFunction,
     PolicyFunction,
     features_from,
-    image_shape,
+    gives_image,
 )
 from gtd_jax.problems.problem import Step, pytree, static
-from gtd_jax.problems.sampling import as_key
+from gtd_jax.problems.sampling import as_key, draw_from
 from gtd_jax.tracing.closures import call_with_copies
 from gtd_jax.tracing.dtypes import cast, dtypes_of, settled
 from gtd_jax.tracing.fingerprints import fingerprint
+from gtd_jax.tracing.trees import tree_index
 from gtd_jax.tracing.types import Array, Bits, Flag, Key, Scalar, Tree
 
 T = TypeVar("T")
@@ -119,19 +129,17 @@ class Simulator:
         return env_state, jnp.asarray(reward, float).reshape(()), terminated, truncated
 
     @functools.cached_property
-    def input_shape(self) -> tuple[int, ...] | None:
-        """That of the features, if they are an image."""
+    def has_images(self) -> bool:
+        """Whether its features are images."""
+        features = jax.eval_shape(
+            lambda bits: self.features_at(self.reset(as_key(bits))),
+            jax.ShapeDtypeStruct((2,), jnp.uint32),
+        )
+        return gives_image(self.features, features, int(self.env.num_actions))
 
-        def first(bits: Bits) -> Features:
-            return as_features(self.features(self.reset(as_key(bits)).observation))
-
-        features = jax.eval_shape(first, jax.ShapeDtypeStruct((2,), jnp.uint32))
-        return image_shape(self.features, features, int(self.env.num_actions))
-
-    def features_at(self, env_state: EnvState, for_networks: bool = False) -> Features:
-        """[n] or [A, n]."""
-        features = features_from(self.features, env_state.observation, for_networks)
-        return as_array(features).ravel() if self.input_shape else features
+    def features_at(self, env_state: EnvState) -> Features:
+        """Raw features: [n], an image, or [A, n]."""
+        return features_from(self.features, env_state.observation)
 
     def policies(self, env_state: EnvState) -> tuple[Array, Array]:
         def probabilities(policy: PolicyFunction) -> Array:
@@ -167,10 +175,9 @@ class SimulatedProblem(Interactive):
     @property
     def default_metrics(self) -> tuple[str, ...]:
         # With about as many weights as samples, a projection keeps most of the noise.
-        missing_errors = dict(self.missing_errors)
-        if not self.for_networks or "rmspbe" in missing_errors:
+        if self.held_out is None:
             return ("rmspbe",)
-        return ("value",) if "rmsve" in missing_errors else ("rmsve",)
+        return ("value",) if "rmsve" in dict(self.missing_errors) else ("rmsve",)
 
     @property
     def bits_width(self) -> int:
@@ -183,11 +190,11 @@ class SimulatedProblem(Interactive):
     def start_features(self, state: ProblemState) -> Array:
         return self.mean_start_features
 
-    def start_value_of(self, values: Values, state: ProblemState) -> Array:
+    def mean_start_value(self, values: Values, state: ProblemState) -> Array:
         def at(key: Key) -> Array:
             env_state = self.simulator.reset(key)
             target = self.policies(env_state)[1] if self.values == "action" else None
-            return weighted(values(self.as_input(self.features_at(env_state))), target)
+            return weighted(values(self.encoder.observe(self.features_at(env_state))), target)
 
         return jax.vmap(at)(jax.random.split(as_key(jnp.uint32([3, 0])), _STARTS)).mean()
 
@@ -208,11 +215,9 @@ class SimulatedProblem(Interactive):
         )
 
     def features_at(self, env_state: EnvState) -> Features:
-        return self.simulator.features_at(env_state, self.for_networks)
+        return self.simulator.features_at(env_state)
 
-    def policies(
-        self, env_state: EnvState, features: Features | None = None
-    ) -> tuple[Array, Array]:
+    def policies(self, env_state: EnvState) -> tuple[Array, Array]:
         """The behaviour's and the target's probabilities, each [A]."""
         return self.simulator.policies(env_state)
 
@@ -220,4 +225,31 @@ class SimulatedProblem(Interactive):
         return self.start_episode(bits)
 
     def behaviour_step(self, bits: Bits, state: ProblemState) -> Step:
-        return self.follow(self.policies, bits, state)
+        behaviour, target = self.policies(state.env_state)
+        drawn = draw_from(behaviour, bits[ACTION])
+        action = jnp.where(state.action == UNDECIDED, drawn, state.action)
+        next_state, outcome, ended = self.take_action(bits, state, action)
+        behaviour_prob, target_prob = tree_index((behaviour, target), action)
+        ratio = importance_ratio(target_prob, behaviour_prob)
+        t = Transition(
+            phi=self.features_at(state.env_state),
+            reward=outcome.reward,
+            discount=outcome.discount,
+            next_phi=self.features_at(outcome.env_state),
+            target_prob=target_prob,
+            behaviour_prob=behaviour_prob,
+            truncated=outcome.truncated,
+        )
+        if self.values == "state":
+            return Step(next_state, self.encoder.complete(t.replace(rho=ratio)), ended)
+        next_behaviour, next_target = self.policies(outcome.env_state)
+        next_action = draw_from(next_behaviour, bits[NEXT_ACTION])
+        t = t.replace(
+            action=action,
+            trace_rho=ratio,
+            next_policy=next_target,
+            next_behaviour=next_behaviour,
+            next_action=next_action,
+        )
+        next_state = next_state._replace(action=jnp.where(ended, UNDECIDED, next_action))
+        return Step(next_state, self.encoder.complete(t), ended)

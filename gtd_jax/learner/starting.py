@@ -1,0 +1,43 @@
+"""A learner's first state."""
+
+import jax
+import jax.numpy as jnp
+
+from gtd_jax.learner.algorithm import Algorithm, LearnerState
+from gtd_jax.learner.network import outputs_for
+from gtd_jax.learner.params import Params
+from gtd_jax.learner.transition import Transition
+from gtd_jax.tracing.types import Key, Tree, Weights
+
+
+def first_state(
+    learner: Algorithm,
+    params: Params,
+    key: Key,
+    example: Transition | None,
+    initial_weights: Weights | None,
+    theta: Tree = None,
+) -> LearnerState:
+    """Returns a learner's state before any update.
+
+    Args:
+        learner: Any learner.
+        params: Its hyper-parameters.
+        key: Draws a network's weights, and gives the learner a key if it is `seeded`.
+        example: A transition like those to come. Only a `seeded` learner needs one.
+        initial_weights: Of linear features. A network reads them only if it has `from_linear`.
+        theta: The learner's weights, in place of those.
+    """
+    network = learner.network
+    if theta is None and not (network and learner.seeded):
+        theta = jnp.asarray(initial_weights)
+    if not learner.seeded:
+        return learner.init(params, theta)
+    assert example is not None
+    for_network, for_learner = jax.random.split(key)
+    if network:
+        if theta is None and network.from_linear and initial_weights is not None:
+            theta = network.from_linear(jnp.asarray(initial_weights), outputs_for(example))
+        theta = network.draw(for_network, example) if theta is None else theta
+        network.check(theta, example)
+    return learner.init(params, theta, key=for_learner, example=example)

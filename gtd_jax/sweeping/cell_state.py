@@ -1,0 +1,105 @@
+"""`gtd.state_of`."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import xarray as xr
+
+from gtd_jax.checks.axes import fixed, split_axes
+from gtd_jax.control.agent import Agent
+from gtd_jax.control.state import AgentState, undecided, with_stored_part
+from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.encoder import LinearEncoder, NetworkEncoder
+from gtd_jax.learner.horde import Horde, horde
+from gtd_jax.results.datasets import problem_numbers, record_of
+from gtd_jax.results.record import Record
+from gtd_jax.running import interaction
+from gtd_jax.running.kept import only_cell, state_names
+from gtd_jax.running.options import Setting, read_setting
+from gtd_jax.running.spec import RunSpec
+from gtd_jax.running.start import start_from_cell
+from gtd_jax.sweeping.start_shapes import StartShapes, inferred
+from gtd_jax.tracing import flags
+from gtd_jax.tracing.dtypes import with_typed_keys
+
+
+@flags.with_plain_arithmetic
+def state_of(cell: xr.Dataset, algorithm: Algorithm) -> Any:
+    """Gives the last state of one run of a sweep, ready for `predict`, `act` or `update`.
+
+    Args:
+        cell: One run of a sweep that had `keep_state=True`, as `result.sel(...)` selects it. The
+            result may have been saved and loaded.
+        algorithm: The learner or the agent that was swept.
+
+    Returns:
+        The state that `gtd.run` gives for that run, as JAX arrays. An agent's has its number of
+        steps, so its ε goes on from where it was. Traces are as the last step left them.
+
+    Raises:
+        ValueError: If the result kept no states, holds more than one run, or has a state that does
+            not fit the algorithm.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=2, steps=50, keep_state=True)
+        >>> state = gtd.state_of(result.sel(alpha=0.1, seed=0), gtd.tdc)
+        >>> gtd.tdc.predict(state, problem.features).shape
+        (5,)
+    """
+    record, cell = record_of(cell), only_cell(cell)
+    setting = _setting_of(cell, record, algorithm)
+    recorded: Any = record.problems[problem_numbers(record, cell).values[0]].start_shapes
+    if recorded and (recorded["actions"] is not None) == isinstance(algorithm, Agent):
+        return _rebuilt(cell, algorithm, setting, StartShapes(**recorded))
+
+    stored = {name: (cell[name].shape, cell[name].dtype.name) for name in state_names(cell)}
+    cause = None
+    for shapes in inferred(algorithm, stored):
+        try:
+            state = _rebuilt(cell, algorithm, setting, shapes)
+        except ValueError as error:
+            cause = error
+            continue
+        if isinstance(state, AgentState) and state.setup:
+            return state._replace(setup=state.setup._replace(observation_shape=None))
+        return state
+    raise cause or ValueError(
+        f"the state in this result does not fit {algorithm.name}, or does not show what it takes "
+        "as input. In that case, go on from it for a step with gtd.run(..., state=cell, steps=1)"
+    )
+
+
+def _setting_of(cell: xr.Dataset, record: Record, algorithm: Algorithm) -> Setting:
+    """The cell's hyper-parameters. A function is only named in a record, so it gets its default."""
+    values: dict[str, Any] = dict(record.fixed)
+    for name, axis in record.swept.items():
+        # A cell that was selected with drop=True has lost its labels, which rarely shape a state.
+        value = axis.values[axis.labels.index(cell[name].item()) if name in cell.coords else 0]
+        values |= value if isinstance(value, dict) and record.listed else {name: value}
+    names = getattr(getattr(algorithm, "params", None), "_fields", ())
+    given = {k: fixed(v) for k, v in values.items() if k in names and not isinstance(v, dict)}
+    return read_setting(algorithm, split_axes(given)[1])
+
+
+def _rebuilt(cell: xr.Dataset, algorithm: Algorithm, setting: Setting, shapes: StartShapes) -> Any:
+    if isinstance(algorithm, Agent):
+        algorithm = algorithm.fitted(
+            (NetworkEncoder if algorithm.network else LinearEncoder)(shapes.image)
+        )
+    elif len(shapes.weights) == 2 and not isinstance(algorithm, Horde):
+        algorithm = horde(algorithm)
+    spec = RunSpec(algorithm, tuple(setting.static_params.items()))
+    like = jax.eval_shape(
+        functools.partial(interaction.start_algorithm, spec, actions=shapes.actions),
+        setting.traced_params,
+        jnp.zeros(2, jnp.uint32),
+        shapes.example(),
+        jnp.zeros(shapes.weights),
+    )
+    stored, steps_done, _ = start_from_cell(cell, like)
+    arrays = with_typed_keys(jax.tree.map(jnp.asarray, stored))
+    return undecided(with_stored_part(like, arrays, steps_done))

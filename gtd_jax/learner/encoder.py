@@ -78,7 +78,9 @@ class LinearEncoder(Encoder):
         fields: dict[str, Any] = (
             derived | t.given | {"phi": tree_index(t.phi, t.action), "next_phi": under_target}
         )
-        used_up = dict.fromkeys(["action", "next_policy", "next_behaviour", "next_action"])
+        used_up: dict[str, Any] = dict.fromkeys(
+            ["action", "next_policy", "next_behaviour", "next_action"]
+        )
         return Transition(**fields | used_up)
 
 

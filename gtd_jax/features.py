@@ -97,12 +97,12 @@ def tile_coding(low: Numbers, high: Numbers, *, tiles: Numbers = 8, tilings: int
 def fourier(low: Numbers, high: Numbers, *, order: int = 3) -> FeatureMap:
     """cos(π c·x) for every c in {0..order}ᵈ, with x scaled to the unit box: [(order + 1)ᵈ]."""
     dimensions, scale = _unit_box(low, high)
-    waves = _lattice("order", [inputs.count("order", order, least=0) + 1] * dimensions)
+    frequencies = _lattice("order", [inputs.count("order", order, least=0) + 1] * dimensions)
 
     @flags.with_plain_arithmetic
     def features(observation: Numbers) -> Array:
         point = scale(observation).astype(float)
-        return call_with_copies(lambda: jnp.cos(jnp.pi * (waves * point).sum(-1)))
+        return call_with_copies(lambda: jnp.cos(jnp.pi * (frequencies * point).sum(-1)))
 
     return features
 
@@ -133,15 +133,17 @@ def state_aggregation(groups: Numbers) -> FeatureMap:
     table = inputs.non_negative("groups", groups)
     if table.ndim != 1 or not table.size or (table % 1).any():
         raise ValueError(f"groups must hold one whole number per state, got {groups!r}")
-    numbers, size = table.astype(np.int32), int(table.max()) + 1
+    group_of, size = table.astype(np.int32), int(table.max()) + 1
 
     @flags.with_plain_arithmetic
     def features(observation: Numbers) -> Sparse:
         state = jnp.asarray(observation).reshape(1)
-        index = jnp.clip(state.astype(jnp.int32), 0, len(numbers) - 1)
-        if not isinstance(known := index == state, jax.core.Tracer) and not known:
-            raise ValueError(f"state {state[0]} is outside the {len(numbers)} that have a group")
-        return Sparse(jnp.asarray(numbers)[index], jnp.where(known, jnp.ones(1), jnp.nan), size)
+        index = jnp.clip(state.astype(jnp.int32), 0, len(group_of) - 1)
+        if not isinstance(has_group := index == state, jax.core.Tracer) and not has_group:
+            raise ValueError(f"state {state[0]} is outside the {len(group_of)} that have a group")
+        return Sparse(
+            jnp.asarray(group_of)[index], jnp.where(has_group, jnp.ones(1), jnp.nan), size
+        )
 
     return features
 

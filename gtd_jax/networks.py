@@ -42,7 +42,7 @@ def _normalised(x: Array) -> Array:
     return centred * jax.lax.rsqrt(jnp.mean(centred * centred) + 1e-5)
 
 
-def _through(layers: Sequence[Layer], x: Array, norms: int, activation: Activation) -> Array:
+def _forward(layers: Sequence[Layer], x: Array, norms: int, activation: Activation) -> Array:
     """The first `norms` hidden layers have a layer norm."""
     for number, (matrix, bias) in enumerate(layers[:-1]):
         x = x @ matrix + bias
@@ -54,7 +54,9 @@ def _layers(key: Key, shapes: Sequence[tuple[int, int]], sparsity: float) -> lis
     # A scaled first observation is exactly 0. With biases of 0, a layer norm would then see no
     # variance, and each would multiply the first gradient by 316.
     keys = jax.random.split(key, len(shapes))
-    return [_layer(keys[i], *own, sparsity, i + 1 < len(shapes)) for i, own in enumerate(shapes)]
+    return [
+        _layer(keys[i], *shape, sparsity, i + 1 < len(shapes)) for i, shape in enumerate(shapes)
+    ]
 
 
 def mlp(
@@ -94,7 +96,7 @@ def _mlp(hidden: tuple[int, ...], norms: int, activation: Activation, sparsity: 
     def init(key: Key, x: Array, outputs: int) -> list[Layer]:
         return _layers(key, list(itertools.pairwise([np.size(x), *hidden, outputs])), sparsity)
 
-    return Network(init, lambda own, x: _through(own, jnp.ravel(x), norms, activation), "mlp")
+    return Network(init, lambda layers, x: _forward(layers, jnp.ravel(x), norms, activation), "mlp")
 
 
 def minatar(*, sparsity: float = 0.9) -> Network:
@@ -108,11 +110,13 @@ def minatar(*, sparsity: float = 0.9) -> Network:
 @functools.lru_cache(maxsize=256)
 def _minatar(sparsity: float) -> Network:
     def init(key: Key, x: Array, outputs: int) -> list[Layer]:
-        places, patch = jax.eval_shape(_patches, x).shape
-        shapes = [(patch, _FILTERS), (places * _FILTERS, _UNITS), (_UNITS, outputs)]
+        positions, patch_size = jax.eval_shape(_patches, x).shape
+        shapes = [(patch_size, _FILTERS), (positions * _FILTERS, _UNITS), (_UNITS, outputs)]
         return _layers(key, shapes, sparsity)
 
-    return Network(init, lambda own, x: _through(own, _patches(x), 2, jax.nn.leaky_relu), "minatar")
+    return Network(
+        init, lambda layers, x: _forward(layers, _patches(x), 2, jax.nn.leaky_relu), "minatar"
+    )
 
 
 def _patches(image: Array) -> Array:
@@ -143,12 +147,12 @@ def spiral() -> Network:
 
     v = exp(0.05θ)(a cos ωθ − b sin ωθ), with ω = √3/2 (Tsitsiklis and Van Roy 1997).
     """
-    turn = math.sqrt(3) / 2
-    a, b = np.array([100.0, -70, -30]), np.array([-20.0, -65, 85]) / turn
+    omega = math.sqrt(3) / 2
+    a, b = np.array([100.0, -70, -30]), np.array([-20.0, -65, 85]) / omega
 
     def apply(theta: Array, x: Array) -> Array:
         inputs.shaped("the spiral's input", x, (3,), advice=", as in gtd.problems.spiral()")
-        values = jnp.exp(0.05 * theta) * (a * jnp.cos(turn * theta) - b * jnp.sin(turn * theta))
+        values = jnp.exp(0.05 * theta) * (a * jnp.cos(omega * theta) - b * jnp.sin(omega * theta))
         return (x @ values)[None]
 
     return Network(lambda key, x, outputs: jnp.zeros(()), apply, "spiral")

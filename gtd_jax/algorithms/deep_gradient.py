@@ -47,50 +47,50 @@ class Terms(NamedTuple):
     z: Any = None
 
 
-def _td(params: Params, state: State, g: Terms) -> Vector:
+def _td(params: Params, state: State, terms: Terms) -> Vector:
     """δe"""
-    return g.e * g.delta(state.theta)
+    return terms.e * terms.delta(state.theta)
 
 
-def _gtd2(params: Params, state: State, g: Terms) -> Vector:
+def _gtd2(params: Params, state: State, terms: Terms) -> Vector:
     """z(x − p)"""
-    return (g.x - g.p) * g.z
+    return (terms.x - terms.p) * terms.z
 
 
-def _tdc(params: Params, state: State, g: Terms) -> Vector:
+def _tdc(params: Params, state: State, terms: Terms) -> Vector:
     """δe − hx + z(x − p)"""
-    return g.e * g.delta(state.theta) + g.x * (g.z - g.h) - g.p * g.z
+    return terms.e * terms.delta(state.theta) + terms.x * (terms.z - terms.h) - terms.p * terms.z
 
 
-def _regress_td_error(params: Params, state: State, g: Terms) -> Vector:
+def _regress_td_error(params: Params, state: State, terms: Terms) -> Vector:
     """δe_w − hx_w"""
-    return g.e_w * g.delta(state.theta) - g.x_w * g.h
+    return terms.e_w * terms.delta(state.theta) - terms.x_w * terms.h
 
 
-def _overshoot_bounded(params: Params, state: State, g: Terms) -> Vector:
+def _overshoot_bounded(params: Params, state: State, terms: Terms) -> Vector:
     """δe / max(M, 1), with M = ακ max(|δ|, 1)‖e‖₁ (Elsayed et al. 2024)"""
-    delta = g.delta(state.theta)
-    overshoot = params.alpha * params.kappa * jnp.maximum(abs(delta), 1) * abs(g.e).sum()
-    return g.e * (delta / jnp.maximum(overshoot, 1))
+    delta = terms.delta(state.theta)
+    overshoot = params.alpha * params.kappa * jnp.maximum(abs(delta), 1) * abs(terms.e).sum()
+    return terms.e * (delta / jnp.maximum(overshoot, 1))
 
 
 def _step(
     network: Network, params: Params, state: State, t: Transition
 ) -> tuple[Eligibility, Memory | None]:
-    now = functools.partial(network.value, t=t)
+    value_of = functools.partial(network.value, t=t)
     x, p = (
-        gradient(now, state.theta)[1],
-        gradient(lambda own: network.ahead(own, t), state.theta)[1],
+        gradient(value_of, state.theta)[1],
+        gradient(lambda theta: network.ahead(theta, t), state.theta)[1],
     )
-    present: dict[str, Any] = {"e": x}
+    untraced: dict[str, Any] = {"e": x}
     h = x_w = None
     if state.w is not None:
-        h, x_w = gradient(now, state.w)
-        present |= {"e_w": x_w, "z": h}
+        h, x_w = gradient(value_of, state.w)
+        untraced |= {"e_w": x_w, "z": h}
     if params.lam is not None:
         k = state.trace.decay * params.lam * t.trace_rho
-        present = jax.tree.map(lambda new, old: new + k * old, present, state.trace.traces)
-    traced = jax.tree.map(lambda own: t.rho * own, present)
+        untraced = jax.tree.map(lambda new, old: new + k * old, untraced, state.trace.traces)
+    traced = jax.tree.map(lambda leaf: t.rho * leaf, untraced)
     memory = state.trace and Memory(traced, traces.unless_truncated(t.discount, t))
     terms = Terms(lambda theta: network.td_error(theta, t), x, p, h=h, x_w=x_w, **traced)
     return Eligibility(traced["e"], extra=terms), memory
@@ -98,11 +98,11 @@ def _step(
 
 def _start(network: Network, parts: Parts, params: Params, theta: Weights, seed: Seed) -> State:
     zero = jnp.zeros((), jnp.result_type(*jax.tree.leaves(trainable(theta))))
-    state, nothing = State(theta), Vector(zeros_like_weights(theta))
-    empty: dict[str, Any] = {"e": nothing}
+    state, zeros = State(theta), Vector(zeros_like_weights(theta))
+    empty: dict[str, Any] = {"e": zeros}
     if parts.secondary:
         state = state._replace(w=secondary_start("network", network, "w", theta, seed))
-        empty |= {"e_w": nothing, "z": zero}
+        empty |= {"e_w": zeros, "z": zero}
     return state if params.lam is None else state._replace(trace=Memory(empty, zero))
 
 
@@ -110,7 +110,12 @@ _Rule = Callable[[Params, State, Terms], Vector]
 
 
 def _rule(
-    name: str, network: Network, theta: _Rule, w: _Rule | None, bounded: bool = False, **rest: Any
+    name: str,
+    network: Network,
+    theta: _Rule,
+    w: _Rule | None,
+    bounded: bool = False,
+    **options: Any,
 ) -> Algorithm:
     def direction(rule: _Rule) -> Callable[[Params, State, Transition, Eligibility], Vector]:
         return lambda params, state, t, e: rule(params, state, e.extra)
@@ -126,7 +131,7 @@ def _rule(
         ),
         network=network,
         start=functools.partial(_start, network),
-        **rest,
+        **options,
     )
 
 

@@ -16,7 +16,9 @@ def _factored(name: str, correction: Callable[[State], Weights], **options: Any)
     def theta(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
         """δφ − γφ′(φ·h), where h stands for GQ's secondary weights"""
         # h is linear in the weights, so it can be formed from their predictions at φ alone.
-        predictions = State(*(x if x is None else t.phi @ x for x in state[:3]))
+        predictions = State(
+            *(weights if weights is None else t.phi @ weights for weights in state[:3])
+        )
         return td_error(state.theta, t) * t.phi - correction(predictions) * t.discount * t.next_phi
 
     return from_parts(

@@ -46,8 +46,8 @@ def _hybrid_theta(params: Params, state: State, t: Transition, e: Eligibility) -
 
 def _hybrid_w(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
     """(δ − φ·w)φ + (φ·w)γφ′_μ"""
-    guess = t.phi @ state.w
-    return (td_error(state.theta, t) - guess) * t.phi + guess * _next_mu(t)
+    h = t.phi @ state.w
+    return (td_error(state.theta, t) - h) * t.phi + h * _next_mu(t)
 
 
 def _tdgq_theta(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
@@ -65,8 +65,8 @@ def _two_traces(params: Params, state: State, t: Transition) -> tuple[Eligibilit
     """The standard trace e, and e_b, the same without importance ratios"""
     memories = state.trace or (None, None)
     (e, memory), (e_b, memory_b) = (
-        traces.standard.step(params, state._replace(trace=own), step)
-        for own, step in zip(memories, (t, t.replace(rho=None)), strict=True)
+        traces.standard.step(params, state._replace(trace=old_memory), transition)
+        for old_memory, transition in zip(memories, (t, t.replace(rho=None)), strict=True)
     )
     return e._replace(extra=e_b.vector), memory and (memory, memory_b)
 

@@ -84,7 +84,8 @@ def _lspe(params: Params, state: LspeState, t: Transition) -> LspeState:
     t = _dense(state, t)
     e, memory = traces.standard.advance(params, state, t)
     trace, difference, reward = (
-        single(jnp.asarray(own, state.theta.dtype)) for own in (e.vector, _difference(t), t.reward)
+        single(jnp.asarray(array, state.theta.dtype))
+        for array in (e.vector, _difference(t), t.reward)
     )
     matrix = plus(state.matrix, times(upright(trace), difference))
     vector, inverse = plus(state.vector, times(trace, reward)), _with_features(state.inverse, t)[0]
@@ -95,8 +96,8 @@ def _lspe(params: Params, state: LspeState, t: Transition) -> LspeState:
 
 def _fpkf_init(params: Params, initial_weights: Numbers) -> LeastSquaresState:
     start = _lstd_init(params, initial_weights)
-    earlier = jnp.zeros_like(start.theta, shape=2 * start.theta.shape)
-    return start._replace(trace=start.trace and (start.trace, earlier))
+    matrix_trace = jnp.zeros_like(start.theta, shape=2 * start.theta.shape)
+    return start._replace(trace=start.trace and (start.trace, matrix_trace))
 
 
 @flags.with_plain_arithmetic
@@ -112,12 +113,12 @@ def _fpkf(params: Params, state: LeastSquaresState, t: Transition) -> LeastSquar
     scale = params.gain / (1 + (params.gain - 1) * (t.phi @ change))
     change, trace = td_error(state.theta, t) * change, None
     if state.trace:
-        memory, earlier = state.trace
-        kept = t.rho * memory.decay * t.trace_rho * params.lam
-        older = t.reward * memory.vector - earlier @ _difference(t)
-        change += inverse.times(single(jnp.asarray(kept * older, t.phi.dtype)))
+        memory, matrix_trace = state.trace
+        decay = t.rho * memory.decay * t.trace_rho * params.lam
+        past_errors = t.reward * memory.vector - matrix_trace @ _difference(t)
+        change += inverse.times(single(jnp.asarray(decay * past_errors, t.phi.dtype)))
         memory = traces.standard.advance(params, state._replace(trace=memory), t)[1]
-        trace = memory, t.rho * jnp.outer(t.phi, state.theta) + kept * earlier
+        trace = memory, t.rho * jnp.outer(t.phi, state.theta) + decay * matrix_trace
     return cast(LeastSquaresState(state.theta + scale * change, inverse, trace), dtypes_of(state))
 
 

@@ -23,38 +23,40 @@ from gtd_jax.tracing.types import Array, Scalar, Tree, Weights
 _Rule = Callable[[Scalar, Array, Array, Vector, Vector, Vector], Vector]
 
 
-def _gtd2(rho: Scalar, delta: Array, guess: Array, x: Vector, p: Vector, k: Vector) -> Vector:
+def _gtd2(rho: Scalar, delta: Array, h: Array, x: Vector, p: Vector, k: Vector) -> Vector:
     """(x − ρp)(x·w) − K"""
-    return (x - p * rho) * guess - k
+    return (x - p * rho) * h - k
 
 
-def _tdc(rho: Scalar, delta: Array, guess: Array, x: Vector, p: Vector, k: Vector) -> Vector:
+def _tdc(rho: Scalar, delta: Array, h: Array, x: Vector, p: Vector, k: Vector) -> Vector:
     """ρ(δx − p(x·w)) − K"""
-    return (x * delta - p * guess) * rho - k
+    return (x * delta - p * h) * rho - k
 
 
-def _regress(rho: Scalar, delta: Array, guess: Array, x: Vector, p: Vector, k: Vector) -> Vector:
+def _regress(rho: Scalar, delta: Array, h: Array, x: Vector, p: Vector, k: Vector) -> Vector:
     """(ρδ − x·w)x"""
-    return x * (rho * delta - guess)
+    return x * (rho * delta - h)
 
 
 def _start(parts: Parts, params: Params, theta: Weights, seed: Seed) -> State:
     return State(theta, zeros_like_weights(theta))
 
 
-def _maei(name: str, network: Network, theta: _Rule, **rest: Any) -> Algorithm:
+def _maei(name: str, network: Network, theta: _Rule, **options: Any) -> Algorithm:
     def direction(rule: _Rule) -> Callable[[Params, State, Transition, Eligibility], Vector]:
-        def take(params: Params, state: State, t: Transition, e: Eligibility) -> Vector:
-            def slope(theta: Tree) -> Vector:
-                return gradient(lambda own: network.value(own, t), theta)[1]
+        def compute(params: Params, state: State, t: Transition, e: Eligibility) -> Vector:
+            def value_gradient(theta: Tree) -> Vector:
+                return gradient(lambda weights: network.value(weights, t), theta)[1]
 
-            at = trainable(state.theta)
-            x, curvature = jax.jvp(of_trainable(slope, state.theta), (at,), (state.w,))
-            p = gradient(lambda own: network.ahead(own, t), state.theta)[1]
-            delta, guess = network.td_error(state.theta, t), x @ Vector(state.w)
-            return rule(t.rho, delta, guess, x, p, curvature * (t.rho * delta - guess))
+            trainable_theta = trainable(state.theta)
+            x, curvature = jax.jvp(
+                of_trainable(value_gradient, state.theta), (trainable_theta,), (state.w,)
+            )
+            p = gradient(lambda weights: network.ahead(weights, t), state.theta)[1]
+            delta, h = network.td_error(state.theta, t), x @ Vector(state.w)
+            return rule(t.rho, delta, h, x, p, curvature * (t.rho * delta - h))
 
-        return take
+        return compute
 
     check_is_network(network)
     return from_parts(
@@ -65,7 +67,7 @@ def _maei(name: str, network: Network, theta: _Rule, **rest: Any) -> Algorithm:
         network=network,
         start=_start,
         variant=3,
-        **rest,
+        **options,
     )
 
 

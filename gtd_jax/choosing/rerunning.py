@@ -72,23 +72,25 @@ def rerun(
         A result like `chosen`, on the new seeds.
     """
     changes: dict[str, Any] = dict(options)
-    how = {k: changes.pop(k) for k in ("progress", "checkpoint", "executor") if k in changes}
+    execution = {k: changes.pop(k) for k in ("progress", "checkpoint", "executor") if k in changes}
     named, state = several.by_name(algorithm), changes.pop("state", None)
 
-    def study(name: str, own: xr.Dataset) -> Study:
-        swept = named.get(name) or named.get(record_of(own).algorithm)
+    def study(name: str, result: xr.Dataset) -> Study:
+        swept = named.get(name) or named.get(record_of(result).algorithm)
         if swept is None and len(named) > 1:
             raise ValueError(f"the result {name!r} is of none of the algorithms {list(named)}")
         swept = swept or next(iter(named.values()))
-        earlier = several.state_for(state, name, swept)
-        return _study(own, swept, grid, seeds, earlier, dict(changes))
+        start_state = several.state_for(state, name, swept)
+        return _study(result, swept, grid, seeds, start_state, dict(changes))
 
     with flags.plain_arithmetic():
         grid = as_grid(problem_or_grid)
         if not isinstance(chosen, dict):
-            return _like(chosen, carry_out(study(record_of(chosen).algorithm, chosen), **how))
-        results = carry_out_all({name: study(name, own) for name, own in chosen.items()}, **how)
-        return {name: _like(chosen[name], own) for name, own in results.items()}
+            return _like(chosen, carry_out(study(record_of(chosen).algorithm, chosen), **execution))
+        results = carry_out_all(
+            {name: study(name, result) for name, result in chosen.items()}, **execution
+        )
+        return {name: _like(chosen[name], result) for name, result in results.items()}
 
 
 def _study(
@@ -106,59 +108,61 @@ def _study(
     if record.algorithm != algorithm.name:
         raise ValueError(f"the result is of {record.algorithm}, and not of {algorithm.name}")
     keeps = Keeps(*(bool(changes.pop(name, False)) for name in ("weights", "keep_state")))
-    steps_done, same = (
+    steps_done, original_options = (
         read_steps_done(state, changes.pop("steps_done", 0)),
         _options(record.runs, changes),
     )
     if changes.keys() & {"steps", "episodes"}:
         changes = {"steps": None, "episodes": None} | changes
-    settings, fresh = _settings(algorithm, chosen, record), _fresh_seeds(chosen, seeds)
-    options = dataclasses.replace(same, **changes)
-    study = Study(algorithm, grid, settings, fresh, options, keeps, state, steps_done)
+    settings, fresh_seeds = _settings(algorithm, chosen, record), _fresh_seeds(chosen, seeds)
+    options = dataclasses.replace(original_options, **changes)
+    study = Study(algorithm, grid, settings, fresh_seeds, options, keeps, state, steps_done)
 
-    now = labels.record(study)
-    found = record.differences(now, "problems", "code", "origin")
-    proven = record.proves_same_algorithm(now)
-    if not (found or proven) and isinstance(algorithm, Agent):
+    new_record = labels.record(study)
+    differences = record.differences(new_record, "problems", "code", "origin")
+    proven = record.proves_same_algorithm(new_record)
+    if not (differences or proven) and isinstance(algorithm, Agent):
         # Rounding can change an action, so an agent need not repeat its numbers.
-        found, proven = _agent_differences(record, now, study), True
-    if found:
+        differences, proven = _agent_differences(record, new_record, study), True
+    if differences:
         raise ValueError(
             "this is not the algorithm and the problem that the result was swept on. They differ "
-            f"in: {'; '.join(found)}"
+            f"in: {'; '.join(differences)}"
         )
     if not proven:
-        _check_by_repeating(chosen, dataclasses.replace(study, options=same))
+        _check_by_repeating(chosen, dataclasses.replace(study, options=original_options))
     return study
 
 
-def _agent_differences(then: Record, now: Record, study: Study) -> list[str]:
+def _agent_differences(old: Record, new: Record, study: Study) -> list[str]:
     """As far as they can be told where the precision or a version has changed."""
-    assert then.runs is not None
-    assert now.runs is not None
-    if then.versions == now.versions:
-        with jax.enable_x64(then.runs.precision == "float64"):
-            as_then = labels.record(dataclasses.replace(study, state=None))
-        return then.differences(as_then, "code")
+    assert old.runs is not None
+    assert new.runs is not None
+    if old.versions == new.versions:
+        with jax.enable_x64(old.runs.precision == "float64"):
+            at_old_precision = labels.record(dataclasses.replace(study, state=None))
+        return old.differences(at_old_precision, "code")
     # Another release of this library may lay out the rest of the state differently.
-    same_release = then.versions[0] == now.versions[0]
+    same_release = old.versions[0] == new.versions[0]
     kinds = (labels.WEIGHT_SHAPES, *[labels.STATE_SHAPES] * same_release)
-    names = [name for name in then.runs.code if name.startswith(kinds) and name in now.runs.code]
-    return named_differences(*({k: runs.code[k] for k in names} for runs in (then.runs, now.runs)))
+    names = [name for name in old.runs.code if name.startswith(kinds) and name in new.runs.code]
+    return named_differences(*({k: runs.code[k] for k in names} for runs in (old.runs, new.runs)))
 
 
 def _settings(algorithm: Algorithm, chosen: xr.Dataset, record: Record) -> Settings:
     """The chosen ones. A function is only named in the record, so it must be the default."""
 
-    def given(values: Mapping[str, Json]) -> dict[str, object]:
+    def as_fixed(values: Mapping[str, Json]) -> dict[str, object]:
         return {k: fixed(v) for k, v in values.items() if not isinstance(v, dict)}
 
-    hyper = given(record.fixed)
+    hyper = as_fixed(record.fixed)
     for name, axis in record.swept.items():
         wanted = np.unique(chosen[name].values).tolist()
-        values: dict[Any, Any] = {own: axis.values[axis.labels.index(own)] for own in wanted}
+        values: dict[Any, Any] = {label: axis.values[axis.labels.index(label)] for label in wanted}
         if isinstance(axis.values[0], dict):
-            return _listed(algorithm, {label: given(own) for label, own in values.items()}, hyper)
+            return _listed(
+                algorithm, {label: as_fixed(setting) for label, setting in values.items()}, hyper
+            )
         hyper[name] = values
     return read_settings(algorithm, hyper)
 
@@ -183,18 +187,20 @@ def _listed(
 def _options(runs: Runs, changes: dict[str, Any]) -> Options:
     """Those of the sweep, with the metrics that can be made again."""
     metrics: dict[str, OneMetric] = {}
-    for name, own in runs.metrics.items():
-        if own.built_in:
-            metrics[name] = Metric(own.built_in, own.better) if own.better else own.built_in
+    for name, metric in runs.metrics.items():
+        if metric.built_in:
+            metrics[name] = (
+                Metric(metric.built_in, metric.better) if metric.better else metric.built_in
+            )
         elif "metrics" not in changes:
             raise ValueError(f"the metric {name!r} is your own function; pass it again in metrics=")
     length = {"steps": None, "episodes": None, f"{runs.unit}s": runs.length}
-    given: dict[str, Any] = {
+    keywords: dict[str, Any] = {
         "curve_points": runs.curve_points,
         "errors_at": runs.errors_at,
         **length,
     }
-    return Options(metrics=metrics or changes.get("metrics", {}), **given)
+    return Options(metrics=metrics or changes.get("metrics", {}), **keywords)
 
 
 def _fresh_seeds(chosen: xr.Dataset, seeds: Seeds | None) -> np.ndarray:
@@ -219,10 +225,12 @@ def _like(chosen: xr.Dataset, result: xr.Dataset) -> xr.Dataset:
 def _check_by_repeating(chosen: xr.Dataset, study: Study) -> None:
     """Fingerprints hold for one version only, so across versions an old seed must repeat itself."""
     old = chosen.isel(seed=0) if "seed" in chosen.dims else chosen
-    again = carry_out(dataclasses.replace(study, seeds=old.seed.values[None]), progress=False)
-    again = _like(chosen, again).isel(seed=0)
-    for name in (name for name in again.data_vars if str(name).endswith("_final") and name in old):
-        if not agree(*(own.values for own in xr.broadcast(old[name], again[name]))):
+    repeated = carry_out(dataclasses.replace(study, seeds=old.seed.values[None]), progress=False)
+    repeated = _like(chosen, repeated).isel(seed=0)
+    for name in (
+        name for name in repeated.data_vars if str(name).endswith("_final") and name in old
+    ):
+        if not agree(*(final.values for final in xr.broadcast(old[name], repeated[name]))):
             raise ValueError(
                 f"this {study.algorithm.name} is not the algorithm that was swept: with seed "
                 f"{old.seed.item()} it does not repeat the result's {name}"

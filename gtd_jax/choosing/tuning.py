@@ -79,8 +79,8 @@ def tune(
         raise ValueError(f"tune does not apply to the agent {algorithm.name}; sweep it")
     if not starts or (both := set(starts) & set(fixed or {})):
         raise ValueError(f"{both} cannot be both tuned and fixed" if starts else "starts is empty")
-    held = {name: axes.fixed(value) for name, value in (fixed or {}).items()}
-    settings, numbers = read_settings(algorithm, {**starts, **held}), read_seeds(seeds)
+    fixed_axes = {name: axes.fixed(value) for name, value in (fixed or {}).items()}
+    settings, tuning_seeds = read_settings(algorithm, {**starts, **fixed_axes}), read_seeds(seeds)
     if integers := [name for name in starts if algorithm.hyper[name].integer]:
         raise ValueError(f"{integers[0]} is an integer, which has no gradient; sweep it")
     (resolved,) = resolve([metric])
@@ -95,20 +95,30 @@ def tune(
     optimizer = optimizer or optax.adam(
         optax.cosine_decay_schedule(0.2, iterations, 0.05), b1=0.7, b2=0.9
     )
-    run: dict[str, Any] = {"steps": steps, "episodes": episodes, "metrics": {"score": metric}}
+    run_options: dict[str, Any] = {
+        "steps": steps,
+        "episodes": episodes,
+        "metrics": {"score": metric},
+    }
 
     def score(point: Array) -> tuple[Array, Array]:
-        hyper = held | dict(zip(starts, jnp.exp(point), strict=True))
-        grid = run_grid(algorithm, problem_or_grid, hyper, seeds=numbers, curve_points=0, **run)
+        hyper = fixed_axes | dict(zip(starts, jnp.exp(point), strict=True))
+        grid = run_grid(
+            algorithm, problem_or_grid, hyper, seeds=tuning_seeds, curve_points=0, **run_options
+        )
         return (sign * grid.mean["score"].mean(),) * 2
 
     declared = [algorithm.hyper[name] for name in starts]
     with np.errstate(divide="ignore"):
-        bounds = np.log([(max(0, own.at_least, own.above or 0), own.at_most) for own in declared]).T
-    path, scores, sound = jax.device_get(_descend(score, points, bounds, optimizer, iterations))
+        bounds = np.log(
+            [(max(0, bound.at_least, bound.above or 0), bound.at_most) for bound in declared]
+        ).T
+    path, scores, had_gradient = jax.device_get(
+        _descend(score, points, bounds, optimizer, iterations)
+    )
     if np.isinf(scores).all():
         raise ValueError(f"all starts of {algorithm.name} diverged, however far they backed off")
-    if not sound.any():
+    if not had_gradient.any():
         raise ValueError(
             f"every gradient through {algorithm.name} was NaN, infinite or 0, so nothing was "
             "tuned. Look for a root, a norm or a rounding at 0 in the update, or sweep it"
@@ -116,26 +126,36 @@ def tune(
     best = path[np.unravel_index(scores.argmin(), scores.shape)]
     tuned = dict(zip(starts, np.exp(best).tolist(), strict=True))
 
-    run["metrics"], fresh = [metric], numbers.max() + 1 + np.arange(len(numbers))
-    result = sweep(algorithm, problem_or_grid, tuned | held, seeds=fresh, progress=False, **run)
+    run_options["metrics"], fresh_seeds = (
+        [metric],
+        tuning_seeds.max() + 1 + np.arange(len(tuning_seeds)),
+    )
+    result = sweep(
+        algorithm,
+        problem_or_grid,
+        tuned | fixed_axes,
+        seeds=fresh_seeds,
+        progress=False,
+        **run_options,
+    )
     per_seed = stats.scores(result)
-    report = stats.interval(per_seed.mean([name for name in per_seed.dims if name != "seed"]))
-    trail = {"score": sign * scores} | dict(
+    interval = stats.interval(per_seed.mean([name for name in per_seed.dims if name != "seed"]))
+    history = {"score": sign * scores} | dict(
         zip(starts, np.moveaxis(np.exp(path), -1, 0), strict=True)
     )
     setting = tuned | dict(fixed or {})
     return Tuning(
         setting,
         algorithm.params(**setting),
-        report.estimate.item(),
-        (report.low.item(), report.high.item()),
+        interval.estimate.item(),
+        (interval.low.item(), interval.high.item()),
         result,
-        xr.Dataset({name: (("iteration", "start"), own) for name, own in trail.items()}),
+        xr.Dataset({name: (("iteration", "start"), series) for name, series in history.items()}),
     )
 
 
 _State = tuple[Array, Array, optax.OptState]
-_Trail = tuple[Array, Array, Array]
+_History = tuple[Array, Array, Array]
 
 
 def _descend(
@@ -144,28 +164,28 @@ def _descend(
     bounds: np.ndarray,
     optimizer: optax.GradientTransformation,
     iterations: int,
-) -> _Trail:
+) -> _History:
     """The points visited, [iterations, starts, d], their scores, and which had a gradient."""
 
-    def step(state: _State, _: None) -> tuple[_State, _Trail]:
-        point, safe, moments = state
+    def step(state: _State, _: None) -> tuple[_State, _History]:
+        point, last_finite, optimizer_state = state
         # Forward mode: there are few inputs, and it needs no memory of the run.
         gradient, value = jax.jacfwd(score, has_aux=True)(point)
-        sound = jnp.isfinite(value) & jnp.isfinite(gradient).all()
+        finite = jnp.isfinite(value) & jnp.isfinite(gradient).all()
         # Near divergence the gradient explodes, so only the direction of a steep one counts.
-        slope = jnp.where(sound, gradient / jnp.maximum(jnp.abs(value), 1e-30), 0)
-        change, moments = optimizer.update(
-            slope / jnp.maximum(1, jnp.abs(slope).max()), moments, point
+        slope = jnp.where(finite, gradient / jnp.maximum(jnp.abs(value), 1e-30), 0)
+        change, optimizer_state = optimizer.update(
+            slope / jnp.maximum(1, jnp.abs(slope).max()), optimizer_state, point
         )
-        retreat = jnp.where(jnp.isnan(safe), point - jnp.log(2.0), (point + safe) / 2)
-        following = jnp.clip(jnp.where(sound, point + change, retreat), *bounds)
-        return (following, jnp.where(sound, point, safe), moments), (
+        retreat = jnp.where(jnp.isnan(last_finite), point - jnp.log(2.0), (point + last_finite) / 2)
+        next_point = jnp.clip(jnp.where(finite, point + change, retreat), *bounds)
+        return (next_point, jnp.where(finite, point, last_finite), optimizer_state), (
             point,
             value,
-            sound & gradient.any(),
+            finite & gradient.any(),
         )
 
-    def descend(point: Array) -> _Trail:
+    def descend(point: Array) -> _History:
         start = point, jnp.full_like(point, jnp.nan), optimizer.init(point)
         return jax.lax.scan(step, start, length=iterations)[1]
 

@@ -40,7 +40,7 @@ class System:
         start: The initial z.
         theta: Where θ lies in z.
         trace_radius: The factor by which the second moments of the traces grow per step.
-        endless: The update reads a trace whose very mean is infinite, and `drift` means nothing.
+        infinite_mean: The update reads a trace with an infinite mean, so `drift` means nothing.
     """
 
     chain: Chain
@@ -51,7 +51,7 @@ class System:
     start: np.ndarray
     theta: np.ndarray
     trace_radius: float = 0.0
-    endless: bool = False
+    infinite_mean: bool = False
 
 
 class Linearizer:
@@ -63,10 +63,10 @@ class Linearizer:
         setting: Setting,
         problem: object,
         second_moments: bool,
-        fitted: dict[Hashable, Compatibility] | None = None,
+        compatibilities: dict[Hashable, Compatibility] | None = None,
     ):
         """`fitted` is a dict in which calls for one algorithm share their work per shape."""
-        self.hyper, problem = setting.traced_params, fitting.read_problem(problem)
+        self.traced_params, problem = setting.traced_params, fitting.read_problem(problem)
         if not isinstance(problem, FiniteProblem) or problem.predictions:
             raise ValueError(
                 f"exact analysis needs a finite problem with one prediction, got {problem!r}"
@@ -82,10 +82,13 @@ class Linearizer:
                 f"the agent {algorithm.name} is not affine: its policy follows its weights"
             )
         with jax.enable_x64(True), flags.plain_arithmetic():
-            fitted, shape = {} if fitted is None else fitted, signature(problem)
-            if shape not in fitted:
-                fitted[shape] = fitting.fit(algorithm, setting, problem)
-            self.compatibility = fitted[shape]
+            compatibilities, shape = (
+                {} if compatibilities is None else compatibilities,
+                signature(problem),
+            )
+            if shape not in compatibilities:
+                compatibilities[shape] = fitting.fit(algorithm, setting, problem)
+            self.compatibility = compatibilities[shape]
             fitting.check_meaning(self.compatibility, problem)
             sampled = _reads_a_second_sample(self.compatibility)
             self.arrays = tuple(range(len(jax.tree.leaves(self.compatibility.state))))
@@ -98,32 +101,44 @@ class Linearizer:
 
     def system(self, **changes: Scalar) -> System:
         """The system at the given params, with some of the numeric ones changed."""
-        hyper = self.hyper | {name: np.asarray(own) for name, own in changes.items()}
-        update = Update(self.compatibility, self.problem, self.kinds, hyper)
-        at_rest = (dataclasses.replace(update, step_sizes=own) for own in _subsets(hyper))
+        traced_params = self.traced_params | {
+            name: np.asarray(value) for name, value in changes.items()
+        }
+        update = Update(self.compatibility, self.problem, self.kinds, traced_params)
+        frozen_updates = (
+            dataclasses.replace(update, step_sizes=names)
+            for names in _step_size_candidates(traced_params)
+        )
         with jax.enable_x64(True), flags.plain_arithmetic(), flags.quiet_overflow():
             if not self.has_traces:
-                return self._one_step(update, at_rest)
-            for own in at_rest:
-                if (roles := roles_of(own)) and (found := _with_traces(self.chain, own, roles)):
-                    return found
+                return self._one_step(update, frozen_updates)
+            for frozen in frozen_updates:
+                if (roles := roles_of(frozen)) and (
+                    system := _with_traces(self.chain, frozen, roles)
+                ):
+                    return system
         raise NotAffine(self.compatibility.spec)
 
-    def _one_step(self, update: Update, at_rest: Iterator[Update]) -> System:
+    def _one_step(self, update: Update, frozen_updates: Iterator[Update]) -> System:
         chain, kinds = self.chain, np.arange(len(self.kinds.state))
         arguments = self.arrays, kinds, np.zeros((len(kinds), len(update.blocks)))
         maps, identity = update.maps(*arguments).values, np.eye(len(update.blocks) + 1)
-        weights = np.bincount(
+        frequencies = np.bincount(
             chain.kind, chain.frequency[chain.source] * chain.probability, len(kinds)
         )
-        candidates = (own.maps(*arguments) for own in at_rest)
-        still = next((own for own in candidates if (own.values == identity).all()), None)
+        candidates = (frozen.maps(*arguments) for frozen in frozen_updates)
+        frozen_maps = next(
+            (candidate for candidate in candidates if (candidate.values == identity).all()), None
+        )
         changes, drift, terms = maps - identity, None, None
-        if still is not None:
+        if frozen_maps is not None:
             # A small change is lost when it is added to the diagonal's 1, but its slope is not.
-            lost = identity * (np.abs(changes - still.slopes) < 1e-15) > 0
-            changes = np.where(lost, still.slopes, changes)
-            drift, terms = (np.tensordot(weights, x, 1) for x in (still.slopes, abs(still.slopes)))
+            lost = identity * (np.abs(changes - frozen_maps.slopes) < 1e-15) > 0
+            changes = np.where(lost, frozen_maps.slopes, changes)
+            drift, terms = (
+                np.tensordot(frequencies, slopes, 1)
+                for slopes in (frozen_maps.slopes, abs(frozen_maps.slopes))
+            )
         return System(
             chain,
             maps,
@@ -131,7 +146,7 @@ class Linearizer:
             drift,
             terms,
             np.append(update.start, 1),
-            update.places((update.theta,)),
+            update.indices((update.theta,)),
         )
 
 
@@ -141,49 +156,55 @@ def _with_traces(chain: Chain, update: Update, roles: Roles) -> System | None:
     points = np.random.RandomState(1).uniform(0.5, 1, (len(kinds), len(update.blocks)))
     # A weight that only copies others, as true online rules keep one, settles in a step.
     settle, *others = update.maps(roles.weights, kinds, points).values
-    if (settle @ settle != settle).any() or any((own != settle).any() for own in others):
+    if (settle @ settle != settle).any() or any((other != settle).any() for other in others):
         return None
     if not is_affine(update.compatibility, roles.traces):
         raise NotAffine(update.compatibility.spec)
 
-    edges, traces = memory.with_echoes(chain, update, roles), update.places(roles.traces)
-    found = memory.Moments(edges.points[:, traces], np.zeros(0, bool), 0.0)
+    edges, traces = memory.with_short_memory(chain, update, roles), update.indices(roles.traces)
+    trace_moments = memory.Moments(edges.points[:, traces], np.zeros(0, bool), 0.0)
     if traces.size:
-        found = memory.moments(edges, update.maps(roles.traces, edges.kinds, edges.points).values)
+        trace_moments = memory.moments(
+            edges, update.maps(roles.traces, edges.kinds, edges.points).values
+        )
 
-    def changes(at: np.ndarray) -> np.ndarray:
+    def changes(trace_values: np.ndarray) -> np.ndarray:
         points = edges.points.copy()
-        points[:, traces] = at
+        points[:, traces] = trace_values
         return settle @ update.maps(roles.weights, edges.kinds, points).slopes @ settle
 
     def differ(a: np.ndarray, b: np.ndarray, sizes: np.ndarray) -> bool:
         return not (np.abs(a - b).max(axis=(1, 2)) <= MISFIT * sizes.max(axis=(1, 2))).all()
 
     # The mean of the traces can stand in for them only if a small step is affine in them too.
-    expected, generator = changes(found.means), np.random.RandomState(2)
+    expected, generator = changes(trace_moments.means), np.random.RandomState(2)
     for size in 10.0 ** np.arange(-1, 9, 3):
-        shift = size * generator.normal(size=found.means.shape)
-        near, far = changes(found.means + shift), changes(found.means + 2 * shift)
+        shift = size * generator.normal(size=trace_moments.means.shape)
+        near, far = changes(trace_moments.means + shift), changes(trace_moments.means + 2 * shift)
         if differ(2 * near, expected + far, abs(near) + abs(expected)):
             raise NotAffine(update.compatibility.spec)
-    places = update.places(roles.weights)
-    nudged = found.means + found.endless * abs(found.means).max(initial=1)
+    indices = update.indices(roles.weights)
+    nudged = trace_moments.means + trace_moments.infinite_mean * abs(trace_moments.means).max(
+        initial=1
+    )
     return System(
         chain,
         None,
         expected,
         np.tensordot(edges.weights, expected, 1),
         np.tensordot(edges.weights, abs(expected), 1),
-        settle @ np.append(update.start[places], 1),
-        np.flatnonzero(update.blocks[places] == update.theta),
-        found.radius,
+        settle @ np.append(update.start[indices], 1),
+        np.flatnonzero(update.blocks[indices] == update.theta),
+        trace_moments.radius,
         differ(changes(nudged), expected, abs(expected)),
     )
 
 
-def _subsets(hyper: TracedParams) -> Iterator[tuple[str, ...]]:
+def _step_size_candidates(traced_params: TracedParams) -> Iterator[tuple[str, ...]]:
     """Candidates for the step sizes: the fewest hyper-parameters without which nothing moves."""
-    names = sorted((k for k, v in hyper.items() if v.dtype.kind == "f"), key=lambda k: k != "alpha")
+    names = sorted(
+        (k for k, v in traced_params.items() if v.dtype.kind == "f"), key=lambda k: k != "alpha"
+    )
     for size in range(1, len(names) + 1):
         yield from itertools.combinations(names, size)
 
@@ -201,9 +222,9 @@ def _check_size(
     edges = kinds * (problem.time_limit or 1)
     entries = max(edges, (edges if second_moments else 2 * kinds) * width**2)
     if entries > MOST_ENTRIES or (second_moments and edges * width**3 > _MOST_OPERATIONS):
-        episode_step = ", counting each step up to its time_limit" if problem.time_limit else ""
+        time_limit_note = ", counting each step up to its time_limit" if problem.time_limit else ""
         raise ValueError(
             f"{problem.name} is too large to analyse exactly: {len(problem.start):,} states, "
-            f"{edges:,} transitions{episode_step}, and {width - 1:,} weights would take "
+            f"{edges:,} transitions{time_limit_note}, and {width - 1:,} weights would take "
             f"{8 * entries / 1e9:,.1f} GB of memory and {edges * width**3:.1e} operations a step"
         )

@@ -33,14 +33,14 @@ class Stability:
 
     @functools.cached_property
     def _modes(self) -> np.ndarray:
-        if self._system.endless:
+        if self._system.infinite_mean:
             return np.array([np.inf], complex)
         return spectra.eigenvalues(self._system, self._directions)
 
     @functools.cached_property
-    def _rest(self) -> np.ndarray | None:
+    def _equilibrium(self) -> np.ndarray | None:
         system = self._system
-        return None if system.endless else spectra.rest_point(system, self._directions)
+        return None if system.infinite_mean else spectra.equilibrium(system, self._directions)
 
     @property
     def _has_idle_modes(self) -> bool:
@@ -61,9 +61,9 @@ class Stability:
     @property
     def mean_stable(self) -> bool:
         """In the limit of small steps no mode grows, and the weights do not drift for ever."""
-        if self._system.endless or not spectra.is_stable(self._modes):
+        if self._system.infinite_mean or not spectra.is_stable(self._modes):
             return False
-        return not (self._has_idle_modes and self._rest is None)
+        return not (self._has_idle_modes and self._equilibrium is None)
 
     @property
     def trace_radius(self) -> float:
@@ -94,20 +94,23 @@ class Stability:
             return False
         # An idle mode forgets nothing, so any noise that reaches it adds up.
         if self._has_idle_modes:
-            return spectra.is_noiseless(self._system, self._directions, self._rest)
+            return spectra.is_noiseless(self._system, self._directions, self._equilibrium)
         return True
 
     @property
     def fixed_point(self) -> np.ndarray | None:
         """[n]. The θ at which the expected update is 0 for small steps; None if there is none."""
-        return None if self._rest is None else self._rest[self._system.theta]
+        return None if self._equilibrium is None else self._equilibrium[self._system.theta]
 
     def __repr__(self) -> str:
-        rest = f"trace_variance_finite={self.trace_variance_finite}, mean_square_radius=unknown"
+        second_moments = (
+            f"trace_variance_finite={self.trace_variance_finite}, mean_square_radius=unknown"
+        )
         if self.mean_square_radius is not None:
-            rest = f"mean_square_radius={self.mean_square_radius:.6f}"
+            second_moments = f"mean_square_radius={self.mean_square_radius:.6f}"
         return (
-            f"Stability(mean_stable={self.mean_stable}, growth_rate={self.growth_rate:.4g}, {rest})"
+            f"Stability(mean_stable={self.mean_stable}, growth_rate={self.growth_rate:.4g}, "
+            f"{second_moments})"
         )
 
 
@@ -171,7 +174,7 @@ def smallest_stable_eta(algorithm: Algorithm, params: GivenParams, problem: Prob
     linearizer = Linearizer(
         algorithm, read_setting(algorithm, params), problem, second_moments=False
     )
-    if "eta" not in linearizer.hyper:
+    if "eta" not in linearizer.traced_params:
         raise ValueError(
             f"{algorithm.name} has no eta; ask gtd.exact.stability whether it is stable"
         )

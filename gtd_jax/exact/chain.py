@@ -39,10 +39,15 @@ class Chain(NamedTuple):
     def recurrent(self) -> "Chain":
         """Without the nodes that are visited only finitely often."""
         keep = self.frequency > 0
-        number, edges = np.append(np.cumsum(keep) - 1, keep.sum()), keep[self.source]
-        source, destination = number[self.source[edges]], number[self.destination[edges]]
-        rest = self.probability[edges], self.kind[edges], self.start[keep], self.frequency[keep]
-        return Chain(source, destination, *rest)
+        new_index, edges = np.append(np.cumsum(keep) - 1, keep.sum()), keep[self.source]
+        source, destination = new_index[self.source[edges]], new_index[self.destination[edges]]
+        other_fields = (
+            self.probability[edges],
+            self.kind[edges],
+            self.start[keep],
+            self.frequency[keep],
+        )
+        return Chain(source, destination, *other_fields)
 
 
 def count_kinds(problem: FiniteProblem, sampled: bool) -> int:
@@ -83,9 +88,9 @@ def enumerate_steps(problem: FiniteProblem, sampled: bool) -> tuple[Kinds, Chain
         chain = Chain(source, destination, probability, kind, start, frequency)
         return Kinds._make([*index, np.zeros(len(kind), bool)]), chain
 
-    present = [start]
+    occupancy = [start]
     for _ in range(limit - 1):
-        present.append(present[-1] @ moves)
+        occupancy.append(occupancy[-1] @ moves)
     episode_step, ended = np.arange(limit)[:, None], destination == nodes
     last = episode_step == limit - 1
     chain = Chain(
@@ -94,6 +99,6 @@ def enumerate_steps(problem: FiniteProblem, sampled: bool) -> tuple[Kinds, Chain
         np.tile(probability, limit),
         (kind + last * len(kind)).ravel(),
         np.pad(start, (0, (limit - 1) * nodes)),
-        np.ravel(present) / np.sum(present),
+        np.ravel(occupancy) / np.sum(occupancy),
     )
     return Kinds._make([*np.tile(index, 2), np.append(np.zeros_like(ended), ~ended)]), chain

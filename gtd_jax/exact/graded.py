@@ -53,13 +53,13 @@ def span(scaled: np.ndarray, rows: np.ndarray, tolerance: float) -> Span:
     Singular values below `tolerance` count as 0, so the entries should be of the order of 1.
     """
     triangle = np.asarray(np.linalg.qr(scaled.T, mode="r"))
-    _, strengths, directions = np.linalg.svd(triangle, full_matrices=False)
-    kept = strengths > tolerance * strengths.max(initial=1)
+    _, singular_values, directions = np.linalg.svd(triangle, full_matrices=False)
+    kept = singular_values > tolerance * singular_values.max(initial=1)
     if kept.sum() == len(rows):
         return Span(np.eye(len(rows)), np.arange(len(rows)))
     basis, pivots = directions[kept].T, np.zeros(kept.sum(), int)
-    dropped = max(strengths[~kept].max(initial=0), 1e-15 * strengths.max(initial=0))
-    rounding = min(1e-6, 100 * dropped / strengths[kept].min(initial=np.inf))
+    dropped = max(singular_values[~kept].max(initial=0), 1e-15 * singular_values.max(initial=0))
+    rounding = min(1e-6, 100 * dropped / singular_values[kept].min(initial=np.inf))
     for column in range(len(pivots)):
         # Rounding in a large row must not pass for an entry. The largest rows are the pivots.
         basis[np.abs(basis) < rounding] = 0
@@ -83,13 +83,13 @@ def eigenvalues(matrix: np.ndarray) -> np.ndarray:
     """
     estimates, identity = np.linalg.eigvals(matrix).astype(complex), np.eye(len(matrix))
     floor = np.abs(estimates).max(initial=0) / _WINDOW
-    found = estimates[np.abs(estimates) > floor]
-    while len(found) < len(matrix) and floor > 1e-280:
+    accepted = estimates[np.abs(estimates) > floor]
+    while len(accepted) < len(matrix) and floor > 1e-280:
         shift, floor = floor / np.pi**4, floor / _WINDOW  # no round number, which might be a mode
         rows, columns = scales(np.abs(matrix) + shift * identity)
         inverse = np.linalg.inv((matrix - shift * identity) / rows[:, None] / columns)
         reciprocals = np.linalg.eigvals(inverse / columns[:, None] / rows * shift)
         estimates = shift + shift / np.where(np.abs(reciprocals) > 1e-16, reciprocals, 1e-16)
-        smallest = estimates[np.argsort(np.abs(estimates))[: len(matrix) - len(found)]]
-        found = np.append(found, smallest[np.abs(smallest) > floor])
-    return np.pad(found, (0, len(matrix) - len(found)))
+        smallest = estimates[np.argsort(np.abs(estimates))[: len(matrix) - len(accepted)]]
+        accepted = np.append(accepted, smallest[np.abs(smallest) > floor])
+    return np.pad(accepted, (0, len(matrix) - len(accepted)))

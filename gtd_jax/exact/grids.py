@@ -54,44 +54,52 @@ def sweep(
     shape, second_moments = (*grid.shape, *settings.shape), mean_square or steps > 0
     size = 16 * len(grid) * settings.count * (8 + len(metrics) * steps)
     fits_memory(size, "the result", "Lower steps, or thin the grid")
-    work = []
+    analyses = []
     for batch in settings.batches():
-        fitted: dict[Hashable, Compatibility] = {}
+        compatibilities: dict[Hashable, Compatibility] = {}
         for cell, problem in enumerate(grid.problems):
-            linearizer = Linearizer(algorithm, batch.one(), problem, second_moments, fitted)
-            work.append((batch, cell, linearizer, [linearizer.problem.error(own) for own in roots]))
+            linearizer = Linearizer(
+                algorithm, batch.one(), problem, second_moments, compatibilities
+            )
+            analyses.append(
+                (batch, cell, linearizer, [linearizer.problem.error(root) for root in roots])
+            )
 
-    kinds = {
+    dtypes = {
         "mean_stable": bool,
         "growth_rate": float,
         "trace_radius": float,
         "trace_variance_finite": bool,
     }
-    kinds |= {"mean_square_radius": float, "mean_square_stable": bool} if mean_square else {}
-    found = {name: np.empty((len(grid), settings.count), kind) for name, kind in kinds.items()}
-    sizes = {len(linearizer.problem.initial_weights) for _, _, linearizer, _ in work}
-    points = np.full((len(grid), settings.count, sizes.pop() if len(sizes) == 1 else 0), np.nan)
+    dtypes |= {"mean_square_radius": float, "mean_square_stable": bool} if mean_square else {}
+    tables = {name: np.empty((len(grid), settings.count), dtype) for name, dtype in dtypes.items()}
+    sizes = {len(linearizer.problem.initial_weights) for _, _, linearizer, _ in analyses}
+    fixed_points = np.full(
+        (len(grid), settings.count, sizes.pop() if len(sizes) == 1 else 0), np.nan
+    )
     curves = np.empty((len(metrics), len(grid), settings.count, steps))
-    for batch, cell, linearizer, errors in work:
+    for batch, cell, linearizer, errors in analyses:
         for index, number in enumerate(batch.numbers):
             verdict = Stability(system := linearizer.system(**batch.one(index).traced_params))
-            for name, table in found.items():
+            for name, table in tables.items():
                 table[cell, number] = getattr(verdict, name)
-            if points.size and verdict.fixed_point is not None:
-                points[cell, number] = verdict.fixed_point
+            if fixed_points.size and verdict.fixed_point is not None:
+                fixed_points[cell, number] = verdict.fixed_point
             if metrics:
                 curves[:, cell, number] = expected_errors(system, errors, steps)
 
     coords = grid.axes | settings.axes
     variables = {
-        name: xr.Variable(tuple(coords), own.reshape(shape)) for name, own in found.items()
+        name: xr.Variable(tuple(coords), table.reshape(shape)) for name, table in tables.items()
     }
-    if points.size:
-        variables["fixed_point"] = xr.Variable((*coords, "feature"), points.reshape(*shape, -1))
-    about = grid_record(algorithm, grid, settings).attributes()
-    if mean_square and np.isnan(found["mean_square_radius"]).any():
+    if fixed_points.size:
+        variables["fixed_point"] = xr.Variable(
+            (*coords, "feature"), fixed_points.reshape(*shape, -1)
+        )
+    attributes = grid_record(algorithm, grid, settings).attributes()
+    if mean_square and np.isnan(tables["mean_square_radius"]).any():
         del variables["mean_square_stable"]
-        about["unknown"] = "mean_square_radius, mean_square_stable"
+        attributes["unknown"] = "mean_square_radius, mean_square_stable"
     for metric, curve in zip(metrics, curves.reshape(len(metrics), *shape, steps), strict=True):
         attrs = {"metric": metric, "built_in": metric, "better": "lower"}
         variables[f"{metric}_mean"] = xr.Variable(
@@ -100,4 +108,4 @@ def sweep(
         variables[f"{metric}_final"] = xr.Variable(tuple(coords), curve[..., -1], attrs)
         variables[metric] = xr.Variable((*coords, "step"), curve, attrs)
     coords |= {"step": np.arange(1, steps + 1)} if metrics else {}
-    return xr.Dataset(variables, {**coords, **settings.coordinates}, about)
+    return xr.Dataset(variables, {**coords, **settings.coordinates}, attributes)

@@ -24,7 +24,7 @@ from gtd_jax.tracing.jaxprs import depends_on
 from gtd_jax.tracing.programs import jit_recent
 from gtd_jax.tracing.types import Array, Scalar, Tree
 
-Arrays: TypeAlias = tuple[int, ...]  # some of the state's, by their numbers
+LeafIndices: TypeAlias = tuple[int, ...]  # some of the state's, by their numbers
 MISFIT = 1e-9
 _TRIAL_SIZES = np.array([1e-30, 1e-3, 1, 1e3, 1e6, 1e9, 1e30])
 _FAR = 2.0**150  # a difference over this distance is not lost beside a reward in any unit
@@ -61,7 +61,7 @@ class Update:
     compatibility: Compatibility
     problem: FiniteProblem
     kinds: Kinds
-    hyper: TracedParams
+    traced_params: TracedParams
     step_sizes: Sequence[str] = ()
 
     @functools.cached_property
@@ -79,17 +79,19 @@ class Update:
     @functools.cached_property
     def start(self) -> np.ndarray:
         """The initial z."""
-        return np.asarray(_start(self.compatibility.spec, self.hyper, self.problem.initial_weights))
+        return np.asarray(
+            _start(self.compatibility.spec, self.traced_params, self.problem.initial_weights)
+        )
 
-    def places(self, arrays: Arrays) -> np.ndarray:
+    def indices(self, arrays: LeafIndices) -> np.ndarray:
         """Where those lie in z."""
         return np.flatnonzero(np.isin(self.blocks, arrays))
 
     def _arguments(self, kinds: np.ndarray, points: np.ndarray) -> tuple[Any, ...]:
         padded = np.arange(1 << (len(kinds) - 1).bit_length()) % len(kinds)  # few shapes to compile
         chosen = jax.tree.map(lambda column: column[kinds[padded]], self.kinds)
-        scaled = {name: name in self.step_sizes for name in self.hyper}
-        return self.problem, self.hyper, scaled, chosen, points[padded]
+        scaled = {name: name in self.step_sizes for name in self.traced_params}
+        return self.problem, self.traced_params, scaled, chosen, points[padded]
 
     def step(self, kinds: np.ndarray, points: np.ndarray) -> np.ndarray:
         """Where each of those kinds takes its own z."""
@@ -97,16 +99,16 @@ class Update:
             : len(kinds)
         ]
 
-    def maps(self, arrays: Arrays, kinds: np.ndarray, points: np.ndarray) -> Maps:
+    def maps(self, arrays: LeafIndices, kinds: np.ndarray, points: np.ndarray) -> Maps:
         """The same as affine maps of some of the arrays, while the others are held."""
-        spec, places = self.compatibility.spec, tuple(self.places(arrays).tolist())
+        spec, indices = self.compatibility.spec, tuple(self.indices(arrays).tolist())
         if not is_affine(self.compatibility, arrays):
             raise NotAffine(spec)
         # `stop_gradient` hides part of an affine map from autodiff, but not from differences.
         for by_differences in (False, True):
-            maps, misfit = _maps(spec, places, by_differences, *self._arguments(kinds, points))
+            maps, misfit = _maps(spec, indices, by_differences, *self._arguments(kinds, points))
             if misfit < MISFIT:
-                return Maps._make(np.asarray(own)[: len(kinds)] for own in maps)
+                return Maps._make(np.asarray(stacked)[: len(kinds)] for stacked in maps)
         raise NotAffine(spec)
 
 
@@ -115,49 +117,56 @@ def on_arrays(compatibility: Compatibility, arrays: Sequence[int]) -> Callable[.
     structure = jax.tree.structure(compatibility.state)
 
     def update(
-        own: list[Array], every: list[Array], hyper: TracedParams, t: Transition
+        selected: list[Array], all_leaves: list[Array], traced_params: TracedParams, t: Transition
     ) -> list[Array]:
-        leaves = dict(enumerate(every)) | dict(zip(arrays, own, strict=True))
+        leaves = dict(enumerate(all_leaves)) | dict(zip(arrays, selected, strict=True))
         state = jax.tree.unflatten(structure, leaves.values())
-        return jax.tree.leaves(compatibility.spec.update(hyper, state, t))
+        return jax.tree.leaves(compatibility.spec.update(traced_params, state, t))
 
     return update
 
 
 @functools.lru_cache(maxsize=1024)
-def is_affine(compatibility: Compatibility, arrays: Arrays) -> bool:
+def is_affine(compatibility: Compatibility, arrays: LeafIndices) -> bool:
     """Whether the Jacobian of those arrays' new values in their old ones is free of them."""
-    every, update = jax.tree.leaves(compatibility.state), on_arrays(compatibility, arrays)
+    all_leaves, update = jax.tree.leaves(compatibility.state), on_arrays(compatibility, arrays)
 
-    def tangent(point: list[Array], direction: list[Array], *rest: Tree) -> list[Array]:
-        changes = jax.jvp(lambda own: update(own, *rest), (point,), (direction,))[1]
+    def tangent(point: list[Array], direction: list[Array], *other_arguments: Tree) -> list[Array]:
+        changes = jax.jvp(lambda leaves: update(leaves, *other_arguments), (point,), (direction,))[
+            1
+        ]
         return [changes[number] for number in arrays]
 
-    own = [every[number] for number in arrays]
-    floats = all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in every)
+    selected = [all_leaves[number] for number in arrays]
+    floats = all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in all_leaves)
     return floats and not depends_on(
-        tangent, own, own, every, compatibility.traced_params, compatibility.transition
+        tangent,
+        selected,
+        selected,
+        all_leaves,
+        compatibility.traced_params,
+        compatibility.transition,
     )
 
 
 def _flat(
-    spec: RunSpec, hyper: TracedParams, weights: Array
+    spec: RunSpec, traced_params: TracedParams, weights: Array
 ) -> tuple[Array, Callable[[Array], LearnerState]]:
     return ravel_pytree(
-        jax.tree.map(lambda own: jnp.asarray(own, float), spec.init(hyper, weights))
+        jax.tree.map(lambda leaf: jnp.asarray(leaf, float), spec.init(traced_params, weights))
     )
 
 
 @jit_recent(0, compiler_options=BRIEF)
-def _start(spec: RunSpec, hyper: TracedParams, weights: Array) -> Array:
-    return _flat(spec, hyper, weights)[0]
+def _start(spec: RunSpec, traced_params: TracedParams, weights: Array) -> Array:
+    return _flat(spec, traced_params, weights)[0]
 
 
 def _one_step(
-    spec: RunSpec, problem: FiniteProblem, hyper: TracedParams, scaled: dict[str, bool]
+    spec: RunSpec, problem: FiniteProblem, traced_params: TracedParams, scaled: dict[str, bool]
 ) -> Callable[[Scalar, Kinds, Array], Array]:
     """`(scale of the step sizes, kind, z) -> z`"""
-    unravel = _flat(spec, hyper, problem.initial_weights)[1]
+    unravel = _flat(spec, traced_params, problem.initial_weights)[1]
 
     def update(scale: Scalar, kind: Kinds, z: Array) -> Array:
         outcome = problem.outcome(kind.state, kind.action, kind.outcome)
@@ -165,10 +174,11 @@ def _one_step(
         if problem.values == "state":
             sample = problem.outcome(kind.state, kind.other_action, kind.other_outcome)
         t = problem.transition(kind.state, kind.action, outcome, sample, kind.truncated)
-        own = {
-            k: jnp.where(scaled[k], scale * v, v) if is_float(v) else v for k, v in hyper.items()
+        scaled_params = {
+            name: jnp.where(scaled[name], scale * value, value) if is_float(value) else value
+            for name, value in traced_params.items()
         }
-        return ravel_pytree(spec.update(own, unravel(z), densify(t)))[0]
+        return ravel_pytree(spec.update(scaled_params, unravel(z), densify(t)))[0]
 
     return update
 
@@ -177,43 +187,49 @@ def _one_step(
 def _step(
     spec: RunSpec,
     problem: FiniteProblem,
-    hyper: TracedParams,
+    traced_params: TracedParams,
     scaled: dict[str, bool],
     kinds: Kinds,
     points: Array,
 ) -> Array:
-    return jax.vmap(functools.partial(_one_step(spec, problem, hyper, scaled), 0.0))(kinds, points)
+    return jax.vmap(functools.partial(_one_step(spec, problem, traced_params, scaled), 0.0))(
+        kinds, points
+    )
 
 
 @jit_recent(0, 1, 2, compiler_options=BRIEF)
 def _maps(
     spec: RunSpec,
-    places: tuple[int, ...],
+    indices: tuple[int, ...],
     by_differences: bool,
     problem: FiniteProblem,
-    hyper: TracedParams,
+    traced_params: TracedParams,
     scaled: dict[str, bool],
     kinds: Kinds,
     points: Array,
 ) -> tuple[tuple[Array, Array], Array]:
     """Also how badly they fit."""
-    step, size, index = _one_step(spec, problem, hyper, scaled), len(places), np.array(places)
+    step, size, index = (
+        _one_step(spec, problem, traced_params, scaled),
+        len(indices),
+        np.array(indices),
+    )
     # A sign or a rounding has derivative 0, so the maps are also tried on states of every size.
     trials = _TRIAL_SIZES[:, None] * np.random.RandomState(0).normal(size=(len(_TRIAL_SIZES), size))
 
-    def one(kind: Kinds, z: Array, scale: Scalar) -> tuple[Array, Array]:
-        def update(own: Array) -> Array:
-            return step(scale, kind, z.at[index].set(own) if size < len(z) else own)[index]
+    def affine_map(kind: Kinds, z: Array, scale: Scalar) -> tuple[Array, Array]:
+        def update(entries: Array) -> Array:
+            return step(scale, kind, z.at[index].set(entries) if size < len(z) else entries)[index]
 
-        found = jax.vmap(update)(
+        outputs = jax.vmap(update)(
             np.vstack([np.zeros(size), trials, _FAR * np.eye(size)[: size * by_differences]])
         )
-        offset, tried, far = jnp.split(found, [1, 1 + len(trials)])
+        offset, tried, far = jnp.split(outputs, [1, 1 + len(trials)])
         linear = (far - offset).T / _FAR if by_differences else jax.jacfwd(update)(jnp.zeros(size))
         return jnp.vstack([jnp.hstack([linear, offset.T]), jnp.eye(size + 1)[-1]]), tried
 
     values, slopes = jax.jvp(
-        lambda s: jax.vmap(one, (0, 0, None))(kinds, points, s), (0.0,), (1.0,)
+        lambda scale: jax.vmap(affine_map, (0, 0, None))(kinds, points, scale), (0.0,), (1.0,)
     )
     extended = np.column_stack([trials, np.ones(len(trials))])
 

@@ -42,8 +42,10 @@ class Edges(NamedTuple):
 def _join(left: np.ndarray, right: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Every pair of places at which two arrays hold the same number."""
     a, b = (
-        sparse.csr_array((np.ones(len(own)), (np.arange(len(own)), own)), (len(own), size))
-        for own in (left, right)
+        sparse.csr_array(
+            (np.ones(len(labels)), (np.arange(len(labels)), labels)), (len(labels), size)
+        )
+        for labels in (left, right)
     )
     return (a @ b.T).nonzero()
 
@@ -54,33 +56,33 @@ def _distinct(numbers: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.nda
     return pairs[:, 0].astype(int), pairs[:, 1:], which.ravel()
 
 
-def with_echoes(chain: Chain, update: Update, roles: Roles) -> Edges:
+def with_short_memory(chain: Chain, update: Update, roles: Roles) -> Edges:
     """Follow the long-run visits until the echoes have forgotten their start."""
-    chain, places = chain.recurrent(), update.places(roles.echoes)
+    chain, indices = chain.recurrent(), update.indices(roles.short_memory)
     nodes, starts = len(chain.start), np.flatnonzero(chain.start)
     leads_to = np.append(np.arange(nodes), starts)
-    edge, way = _join(
+    edge, route = _join(
         chain.destination, np.append(np.arange(nodes), [nodes] * len(starts)), nodes + 1
     )
-    chances = chain.probability[edge] * np.append(np.ones(nodes), chain.start[starts])[way]
+    chances = chain.probability[edge] * np.append(np.ones(nodes), chain.start[starts])[route]
 
     base, frequency = np.arange(nodes), chain.frequency
-    echoes = np.tile(update.start[places], (nodes, 1))
-    for _ in range(len(roles.echoes) + 1):
+    short_memory = np.tile(update.start[indices], (nodes, 1))
+    for _ in range(len(roles.short_memory) + 1):
         source, taken = _join(base, chain.source[edge], nodes)
-        kinds, heard, case = _distinct(chain.kind[edge[taken]], echoes[source])
+        kinds, case_memory, case = _distinct(chain.kind[edge[taken]], short_memory[source])
         if max(len(source) * len(update.start), len(kinds) * len(update.start) ** 2) > MOST_ENTRIES:
             raise ValueError(
                 f"{update.problem.name} is too large to analyse exactly with traces: it has "
                 f"{len(source):,} transitions once what they remember counts"
             )
         points = np.tile(update.start, (len(kinds), 1))
-        points[:, places] = heard
-        following = update.step(kinds, points)[:, places]
-        base, echoes, destination = _distinct(leads_to[way[taken]], following[case])
-        found = Edges(source, destination, chances[taken], case, frequency, kinds, points)
+        points[:, indices] = case_memory
+        next_memory = update.step(kinds, points)[:, indices]
+        base, short_memory, destination = _distinct(leads_to[route[taken]], next_memory[case])
+        edges = Edges(source, destination, chances[taken], case, frequency, kinds, points)
         frequency = np.bincount(destination, frequency[source] * chances[taken])
-    return found
+    return edges
 
 
 def _operator(edges: Edges, matrices: np.ndarray) -> sparse.csr_array:
@@ -88,8 +90,8 @@ def _operator(edges: Edges, matrices: np.ndarray) -> sparse.csr_array:
     size = matrices.shape[-1]
     entries = sparse.csr_array(matrices.reshape(len(matrices), -1))[edges.case].tocoo()
     (row, column), edge = np.divmod(entries.col, size), entries.row
-    places = [edges.destination[edge] * size + row, edges.source[edge] * size + column]
-    rows, columns = np.array(places, np.int32)  # SciPy 1.14's graphs take no wider indices
+    indices = [edges.destination[edge] * size + row, edges.source[edge] * size + column]
+    rows, columns = np.array(indices, np.int32)  # SciPy 1.14's graphs take no wider indices
     shape = (len(edges.frequency) * size,) * 2
     return sparse.csr_array((entries.data * edges.probability[edge], (rows, columns)), shape)
 
@@ -111,21 +113,21 @@ def _radii(operator: sparse.csr_array, among: np.ndarray) -> np.ndarray:
     inside = operator[among][:, among]
     radii = np.abs(inside.diagonal())
     _, labels = csgraph.connected_components(inside != 0, connection="strong")
-    known: dict[bytes, float] = {}  # the entries of a trace mostly decay alike
+    radius_by_block: dict[bytes, float] = {}  # the entries of a trace mostly decay alike
     for label in np.flatnonzero(np.bincount(labels) > 1):
         block = inside[labels == label][:, labels == label]
-        if (key := block.data.tobytes() + block.indices.tobytes()) not in known:
+        if (key := block.data.tobytes() + block.indices.tobytes()) not in radius_by_block:
             size = block.shape[0]
             modes = (
                 np.linalg.eigvals(block.toarray())
                 if size <= _LARGEST_DENSE
                 else eigs(block, 1, which="LR", v0=np.ones(size), ncv=80)[0]
             )
-            known[key] = np.abs(modes).max()
-        radii[labels == label] = known[key]
-    every = np.zeros(len(among))
-    every[among] = radii
-    return every
+            radius_by_block[key] = np.abs(modes).max()
+        radii[labels == label] = radius_by_block[key]
+    all_radii = np.zeros(len(among))
+    all_radii[among] = radii
+    return all_radii
 
 
 class Moments(NamedTuple):
@@ -138,7 +140,7 @@ class Moments(NamedTuple):
     """
 
     means: np.ndarray
-    endless: np.ndarray
+    infinite_mean: np.ndarray
     radius: float
 
 
@@ -150,21 +152,21 @@ def moments(edges: Edges, maps: np.ndarray) -> Moments:
 
     # In the right order the maps are block triangular, and the diagonal blocks decide the growth.
     count, groups = csgraph.connected_components(linear.any(axis=0), connection="strong")
-    radius, seen = 0.0, set()
-    for own in (np.flatnonzero(groups == label) for label in range(count)):
-        block, alive = linear[:, own][:, :, own], fed.reshape(-1, size)[:, own]
-        if (key := block.tobytes() + alive.tobytes()) not in seen:
-            seen.add(key)
+    radius, visited_blocks = 0.0, set()
+    for entries in (np.flatnonzero(groups == label) for label in range(count)):
+        block, alive = linear[:, entries][:, :, entries], fed.reshape(-1, size)[:, entries]
+        if (key := block.tobytes() + alive.tobytes()) not in visited_blocks:
+            visited_blocks.add(key)
             squares = np.einsum("kab,kcd->kacbd", block, block).reshape(
-                len(block), len(own) ** 2, -1
+                len(block), len(entries) ** 2, -1
             )
             pairs = (alive[:, :, None] & alive[:, None]).ravel()
             radius = max(radius, _radii(_operator(edges, squares), pairs).max())
 
-    endless = np.zeros_like(fed)
+    infinite_mean = np.zeros_like(fed)
     if radius >= BOUNDED:
-        endless = _downstream(feeds, _radii(step, fed) >= BOUNDED)
-    solved, weighted = fed & ~endless, np.zeros(len(fed))
+        infinite_mean = _downstream(feeds, _radii(step, fed) >= BOUNDED)
+    solved, weighted = fed & ~infinite_mean, np.zeros(len(fed))
     if solved.any():
         system = sparse.eye_array(solved.sum()) - step[solved][:, solved]
         weighted[solved] = spsolve(system.tocsc(), _inflow(edges, offsets)[solved])
@@ -172,4 +174,4 @@ def moments(edges: Edges, maps: np.ndarray) -> Moments:
         (edges.probability, (edges.case, edges.source)), (len(maps), len(edges.frequency))
     )
     means = by_case @ weighted.reshape(-1, size) / np.maximum(edges.weights, 1e-300)[:, None]
-    return Moments(means, endless.reshape(-1, size).any(axis=0), float(radius))
+    return Moments(means, infinite_mean.reshape(-1, size).any(axis=0), float(radius))

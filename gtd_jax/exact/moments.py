@@ -48,7 +48,7 @@ def _maps(system: System) -> np.ndarray:
 def expected_weights(system: System, steps: int) -> np.ndarray:
     """[steps, n]. With traces, this follows the drift, which is right for small steps."""
     fits_memory(8 * len(system.theta) * steps, f"curves of {steps:,} steps", "Lower steps")
-    if system.endless:
+    if system.infinite_mean:
         raise ValueError("a trace has no mean here, and so neither have the weights")
     if system.maps is None:
         step: Callable[..., np.ndarray] = functools.partial(
@@ -60,11 +60,11 @@ def expected_weights(system: System, steps: int) -> np.ndarray:
         means = system.chain.start[:, None, None] * system.start[:, None]
     curve = np.full((steps, len(system.theta)), np.inf)
     with np.errstate(over="ignore", invalid="ignore"):
-        for number in range(steps):
+        for step_index in range(steps):
             means = step(means)
             if not np.isfinite(total := means.sum(axis=0)).all():
                 break
-            curve[number] = total[system.theta, 0]
+            curve[step_index] = total[system.theta, 0]
     return curve
 
 
@@ -80,12 +80,12 @@ def expected_errors(system: System, errors: list[Quadratic], steps: int) -> np.n
     step, curves = _stepper(system.chain, _maps(system)), np.full((len(errors), steps), np.inf)
     moments = system.chain.start[:, None, None] * np.outer(system.start, system.start)
     with np.errstate(over="ignore", invalid="ignore"):
-        for number in range(steps):
+        for step_index in range(steps):
             moments = step(moments)
             values = np.tensordot(forms, moments.sum(axis=0))
             if not np.isfinite(values).all():
                 break
-            curves[:, number] = np.maximum(values, 0)
+            curves[:, step_index] = np.maximum(values, 0)
     return curves
 
 
@@ -111,8 +111,10 @@ def mean_square_radius(system: System, directions: Directions) -> float:
         identity = np.outer(chain.frequency, rows == columns).ravel()
         restarts = 40 if unknowns <= _LARGEST_DENSE else 500
         try:
-            found = eigs(operator, 1, which="LR", v0=identity, ncv=80, maxiter=restarts, tol=1e-12)
-            return float(found[0][0].real)
+            eigenpairs = eigs(
+                operator, 1, which="LR", v0=identity, ncv=80, maxiter=restarts, tol=1e-12
+            )
+            return float(eigenpairs[0][0].real)
         except ArpackNoConvergence:
             if unknowns > _LARGEST_DENSE:
                 raise ValueError(

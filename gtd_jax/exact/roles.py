@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from gtd_jax.exact.maps import Arrays, Update, on_arrays
+from gtd_jax.exact.maps import LeafIndices, Update, on_arrays
 from gtd_jax.problems.finite import markov
 from gtd_jax.running.probing import Compatibility
 from gtd_jax.tracing.jaxprs import dependent_outputs
@@ -21,21 +21,21 @@ class Roles(NamedTuple):
         echoes: The others, such as the last discount, which a few transitions decide.
     """
 
-    weights: Arrays
-    traces: Arrays
-    echoes: Arrays
+    weights: LeafIndices
+    traces: LeafIndices
+    short_memory: LeafIndices
 
 
 @functools.lru_cache(maxsize=256)
 def _links(compatibility: Compatibility) -> np.ndarray:
     """[from, to]: whether an array's new value is computed from another's old one."""
-    every = jax.tree.leaves(compatibility.state)
-    update = on_arrays(compatibility, range(len(every)))
+    leaves = jax.tree.leaves(compatibility.state)
+    update = on_arrays(compatibility, range(len(leaves)))
     closed = jax.make_jaxpr(update)(
-        every, every, compatibility.traced_params, compatibility.transition
+        leaves, leaves, compatibility.traced_params, compatibility.transition
     )
-    inputs = np.eye(len(every), len(closed.in_avals), dtype=bool)
-    return np.array([dependent_outputs(closed, own.tolist()) for own in inputs])
+    inputs = np.eye(len(leaves), len(closed.in_avals), dtype=bool)
+    return np.array([dependent_outputs(closed, input_mask.tolist()) for input_mask in inputs])
 
 
 def roles_of(update: Update) -> Roles | None:
@@ -47,7 +47,7 @@ def roles_of(update: Update) -> Roles | None:
     if not still[update.theta]:
         return None
     weights = markov.reachable(links, still)
-    cyclic = np.array([markov.reachable(links, row)[own] for own, row in enumerate(links)])
+    cyclic = np.array([markov.reachable(links, row)[index] for index, row in enumerate(links)])
     traces = markov.reachable(links, cyclic) & ~weights
     masks = weights, traces, ~weights & ~traces
-    return Roles._make(tuple(np.flatnonzero(own).tolist()) for own in masks)
+    return Roles._make(tuple(np.flatnonzero(mask).tolist()) for mask in masks)

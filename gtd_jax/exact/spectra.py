@@ -81,14 +81,16 @@ def _range(matrix: np.ndarray, sizes: np.ndarray) -> graded.Span:
     return graded.span(matrix / rows[:, None] / columns, rows, _ROUNDING)
 
 
-def eigenvalues(system: System, found: Directions) -> np.ndarray:
+def eigenvalues(system: System, subspaces: Directions) -> np.ndarray:
     """Of the expected update along the active directions. One that is only rounding is 0."""
-    matrix = found.restricted(drift(system))
-    sizes = np.abs(found.coordinates) @ _sizes_of_terms(system)[:, :-1] @ np.abs(found.active)
+    matrix = subspaces.restricted(drift(system))
+    sizes = (
+        np.abs(subspaces.coordinates) @ _sizes_of_terms(system)[:, :-1] @ np.abs(subspaces.active)
+    )
     while len((reach := _range(matrix, sizes)).pivots) < len(matrix):
         matrix = matrix[reach.pivots] @ reach.basis
         sizes = sizes[reach.pivots] @ np.abs(reach.basis)
-    return np.pad(graded.eigenvalues(matrix), (0, found.active.shape[1] - len(matrix)))
+    return np.pad(graded.eigenvalues(matrix), (0, subspaces.active.shape[1] - len(matrix)))
 
 
 def is_stable(eigenvalues: np.ndarray) -> bool:
@@ -96,9 +98,9 @@ def is_stable(eigenvalues: np.ndarray) -> bool:
     return bool((eigenvalues.real <= _GROWTH_TOLERANCE * np.abs(eigenvalues)).all())
 
 
-def rest_point(system: System, found: Directions) -> np.ndarray | None:
+def equilibrium(system: System, subspaces: Directions) -> np.ndarray | None:
     """The state z, within reach of the initial weights, at which the expected update is 0."""
-    update, terms, (basis, pivots) = drift(system)[:-1], _sizes_of_terms(system), found.moved
+    update, terms, (basis, pivots) = drift(system)[:-1], _sizes_of_terms(system), subspaces.moved
     reach = _range(update[pivots, :-1] @ basis, terms[pivots, :-1] @ np.abs(basis))
     basis, pivots = basis @ reach.basis, pivots[reach.pivots]
     rows, columns = graded.scales(terms[pivots, :-1] @ np.abs(basis))
@@ -107,13 +109,15 @@ def rest_point(system: System, found: Directions) -> np.ndarray | None:
     for _ in range(3):  # each pass removes what rounding left of the start, which may dwarf it
         point[:-1] -= basis @ (inverse @ (update[pivots] @ point / rows) / columns)
     sizes = np.abs(update) + 1e-7 * terms
-    return point if _vanishes(update, sizes, point, system.start, found.rows) else None
+    return point if _vanishes(update, sizes, point, system.start, subspaces.rows) else None
 
 
-def is_noiseless(system: System, found: Directions, point: np.ndarray | None) -> bool:
+def is_noiseless(system: System, subspaces: Directions, point: np.ndarray | None) -> bool:
     """Whether every transition leaves the state z = `point` where it is."""
     changes = system.changes[:, :-1]
-    return point is not None and _vanishes(changes, found.sizes, point, system.start, found.rows)
+    return point is not None and _vanishes(
+        changes, subspaces.sizes, point, system.start, subspaces.rows
+    )
 
 
 def _vanishes(

@@ -15,14 +15,18 @@ def settings_for(algorithm: Algorithm, hyper: Mapping[str, object]) -> list[dict
 
     They are Hammersley's points, so each has a value of the first range to itself.
     """
-    space = {k: v for k, v in {**suite.SPACE, **hyper}.items() if k in algorithm.hyper}
+    space = {
+        name: values for name, values in {**suite.SPACE, **hyper}.items() if name in algorithm.hyper
+    }
     for name, declared in algorithm.hyper.items():
         if declared.required and name not in space:
             raise ValueError(
                 f"{algorithm.name} has no default for {name}, and the suite has no range for it. "
                 f"Pass one, as in hyper={{{name!r}: gtd.log_uniform(0.01, 1)}}, or a value"
             )
-    further = qmc.Halton(max(0, len(varying(space)) - 1), scramble=False).random(suite.BUDGET)
-    points = np.column_stack([np.linspace(0, 1, suite.BUDGET), further])
-    found = settings_at(space, points[:, : len(varying(space))])
-    return list({repr(own): own for own in found}.values())
+    other_coordinates = qmc.Halton(max(0, len(varying(space)) - 1), scramble=False).random(
+        suite.BUDGET
+    )
+    points = np.column_stack([np.linspace(0, 1, suite.BUDGET), other_coordinates])
+    settings = settings_at(space, points[:, : len(varying(space))])
+    return list({repr(setting): setting for setting in settings}.values())

@@ -47,9 +47,13 @@ def _paired_curves(
     """
     spec = fitting.make_spec(group.compatibility, group.problems[0], options)
     problems = stack([group.problems[member] for member in members])
-    hyper = {name: values[settings] for name, values in group.settings.traced_params.items()}
+    traced_params = {
+        name: values[settings] for name, values in group.settings.traced_params.items()
+    }
     shape, schedule = (len(members), len(keys), 1), options.schedule(spec)
-    batch = make_batch(spec, Keeps(), shape, along(0, problems), along(0, hyper), schedule, keys)
+    batch = make_batch(
+        spec, Keeps(), shape, along(0, problems), along(0, traced_params), schedule, keys
+    )
     curves = np.empty((*shape, options.points))
     for _, tile, summary, _ in execute([batch], stop=stop):
         summary.faults.refuse()

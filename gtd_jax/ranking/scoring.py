@@ -48,10 +48,10 @@ def score(
     path = folder / f"{_identity(study)}.nc"
     with _FILES, contextlib.suppress(FileNotFoundError, ValueError):  # damaged: measure again
         return load(path)
-    found = _measured(study, stop)
+    scores = _measured(study, stop)
     with _FILES:
-        save(found, path)
-    return found
+        save(scores, path)
+    return scores
 
 
 def _identity(study: Study) -> str:
@@ -62,16 +62,18 @@ def _identity(study: Study) -> str:
 
 
 def _measured(study: Study, stop: threading.Event) -> xr.Dataset:
-    fresh = stats.held_out(carry_out(study, progress=False, stop=stop))
-    per_problem = fresh.error_mean.isel(seed=0, drop=True)
-    chosen, on_edge = (fresh[k].broadcast_like(per_problem).values for k in (SETTING, "on_edge"))
+    held_out = stats.held_out(carry_out(study, progress=False, stop=stop))
+    per_problem = held_out.error_mean.isel(seed=0, drop=True)
+    chosen, on_edge = (
+        held_out[name].broadcast_like(per_problem).values for name in (SETTING, "on_edge")
+    )
     tuned = {
-        name: np.sort(own.values)[own.size // 2].item()
-        for name, own in fresh.coords.items()
-        if name in study.algorithm.hyper and own.dims == ("problem",)
+        name: np.sort(coordinate.values)[coordinate.size // 2].item()
+        for name, coordinate in held_out.coords.items()
+        if name in study.algorithm.hyper and coordinate.dims == ("problem",)
     }
     variables = {
-        "error": (("problem", "seed"), fresh.error_mean.transpose("problem", "seed").values),
+        "error": (("problem", "seed"), held_out.error_mean.transpose("problem", "seed").values),
         "on_edge": ("problem", on_edge),
         "unstable": ("problem", instability.unstable(study, chosen, stop)),
     }

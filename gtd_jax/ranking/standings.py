@@ -83,73 +83,98 @@ def rank(
         numbers are NaN: "no baseline" or "does not apply".
     """
     ranked = several.by_name(algorithm_or_list)
-    differential, *mixed = {own.differential for own in ranked.values()}
+    differential, *mixed = {algorithm.differential for algorithm in ranked.values()}
     if mixed:
         raise ValueError("rank discounted and differential rules apart: no problem suits both")
-    field = _field(ranked, _RIVALS[differential] if rivals is None else rivals)
+    competitors = _competitors(ranked, _RIVALS[differential] if rivals is None else rivals)
     baseline = baseline or _RIVALS[differential][0]
-    everyone = dict.fromkeys([*field.values(), *several.by_name([baseline]).values()])
-    _check(everyone, hyper := as_dict(hyper or {}), metric)
+    learners = dict.fromkeys([*competitors.values(), *several.by_name([baseline]).values()])
+    _check(learners, hyper := as_dict(hyper or {}), metric)
     with flags.plain_arithmetic():
-        settings = {own: read_settings(own, budget.settings_for(own, hyper)) for own in everyone}
+        settings = {
+            learner: read_settings(learner, budget.settings_for(learner, hyper))
+            for learner in learners
+        }
         families = _families(problems, steps, _SUITES[differential])
-        caller = flags.current(), jax.default_device.value
+        caller_config = flags.current(), jax.default_device.value
     folder = None if checkpoint is None else as_folder(checkpoint)
     stop = Event()  # Ctrl-C and errors reach only this thread, which tells the others
 
-    def measure(algorithm: Algorithm, family: ProblemSet) -> Outcome:
-        with flags.applied(caller[0]), jax.default_device(caller[1]), flags.quiet_overflow():
+    def score_family(algorithm: Algorithm, family: ProblemSet) -> Outcome:
+        with (
+            flags.applied(caller_config[0]),
+            jax.default_device(caller_config[1]),
+            flags.quiet_overflow(),
+        ):
             try:
                 return scoring.score(algorithm, settings[algorithm], family, metric, folder, stop)
             except DoesNotApply as refusal:
                 return refusal
 
     # Most of the time goes into tracing and compiling, which overlap in threads.
-    pool, found = ThreadPoolExecutor(min(4, cores() + 1)), dict[Algorithm, list[Outcome]]()
+    pool, outcomes = ThreadPoolExecutor(min(4, cores() + 1)), dict[Algorithm, list[Outcome]]()
     try:
-        jobs = {a: [pool.submit(measure, a, own) for own in families.values()] for a in everyone}
-        with progress_bar("Ranking", len(jobs) * len(families), progress, "sweeps") as report:
-            for algorithm, futures in jobs.items():
+        pending = {
+            learner: [pool.submit(score_family, learner, family) for family in families.values()]
+            for learner in learners
+        }
+        with progress_bar("Ranking", len(pending) * len(families), progress, "sweeps") as report:
+            for algorithm, futures in pending.items():
                 for future in futures:
-                    found.setdefault(algorithm, []).append(future.result())
+                    outcomes.setdefault(algorithm, []).append(future.result())
                     report(1)
-                refusals = [own for own in found[algorithm] if isinstance(own, DoesNotApply)]
+                refusals = [
+                    outcome for outcome in outcomes[algorithm] if isinstance(outcome, DoesNotApply)
+                ]
                 if algorithm in ranked.values() and len(refusals) == len(families):
                     raise refusals[0]
     finally:
         stop.set()
         pool.shutdown(wait=False, cancel_futures=True)
 
-    cells = [list(map(_cell, found[own], found[baseline])) for own in field.values()]
+    cells = [
+        list(map(_cell, outcomes[learner], outcomes[baseline])) for learner in competitors.values()
+    ]
     attrs: dict[str, object] = {"baseline": baseline.name}
     attrs["metric"] = resolve([metric])[0].name
     attrs |= {"gtd_jax_version": __version__, "jax_version": jax.__version__}
     attrs[rankings.STABILITY_TEST] = instability.VERSION
     return xr.Dataset(
-        {k: (("algorithm", "family"), [[own[k] for own in row] for row in cells]) for k in _ABSENT},
         {
-            "algorithm": list(field),
-            "label": ("algorithm", [own.label if k == own.name else k for k, own in field.items()]),
-            "family": list(families),
-            "problems": ("family", [len(own.problems) for own in families.values()]),
-            "steps": ("family", [own.steps for own in families.values()]),
+            name: (("algorithm", "family"), [[cell[name] for cell in row] for row in cells])
+            for name in _ABSENT
         },
-        {**attrs, **({"suite_version": suite.VERSION} if _of_the_suite(problems) else {})},
+        {
+            "algorithm": list(competitors),
+            "label": (
+                "algorithm",
+                [
+                    learner.label if name == learner.name else name
+                    for name, learner in competitors.items()
+                ],
+            ),
+            "family": list(families),
+            "problems": ("family", [len(family.problems) for family in families.values()]),
+            "steps": ("family", [family.steps for family in families.values()]),
+        },
+        {**attrs, **({"suite_version": suite.VERSION} if _is_from_suite(problems) else {})},
     )
 
 
-def _field(ranked: dict[str, Algorithm], rivals: Algorithm | Algorithms) -> dict[str, Algorithm]:
+def _competitors(
+    ranked: dict[str, Algorithm], rivals: Algorithm | Algorithms
+) -> dict[str, Algorithm]:
     others = several.by_name(rivals) if rivals else {}
-    for name, own in ranked.items():
-        if others.get(name, own) != own:
+    for name, algorithm in ranked.items():
+        if others.get(name, algorithm) != algorithm:
             raise ValueError(f"a rule and a rival are both named {name!r}; rename one with .alias")
     return ranked | others
 
 
-def _check(everyone: Iterable[Algorithm], hyper: Mapping[str, object], metric: OneMetric) -> None:
-    if agent := next((own for own in everyone if isinstance(own, Agent)), None):
+def _check(learners: Iterable[Algorithm], hyper: Mapping[str, object], metric: OneMetric) -> None:
+    if agent := next((learner for learner in learners if isinstance(learner, Agent)), None):
         raise ValueError(f"rank compares errors of prediction, so sweep the agent {agent.name}")
-    several.grids_by_name({str(i): own for i, own in enumerate(everyone)}, hyper)
+    several.grids_by_name({str(i): learner for i, learner in enumerate(learners)}, hyper)
     if (resolved := resolve([metric])[0]).better != "lower":
         raise ValueError(
             f"rank needs an error, which {resolved.name!r} is not known to be; declare one with "
@@ -157,8 +182,8 @@ def _check(everyone: Iterable[Algorithm], hyper: Mapping[str, object], metric: O
         )
 
 
-def _of_the_suite(problems: object) -> bool:
-    named = isinstance(problems, Sequence) and all(isinstance(own, str) for own in problems)
+def _is_from_suite(problems: object) -> bool:
+    named = isinstance(problems, Sequence) and all(isinstance(name, str) for name in problems)
     return named or problems is None
 
 
@@ -166,29 +191,37 @@ def _families(
     problems: object, steps: int | None, standard: Callable[[], dict[str, ProblemSet]]
 ) -> dict[str, ProblemSet]:
     if problems is None:
-        found = standard()
-    elif isinstance(problems, Sequence) and _of_the_suite(problems):
+        families = standard()
+    elif isinstance(problems, Sequence) and _is_from_suite(problems):
         names = [problems] if isinstance(problems, str) else problems
-        found = {name: inputs.one_of("family", name, standard()) for name in names}
+        families = {name: inputs.one_of("family", name, standard()) for name in names}
     else:
-        given: Any = problems if isinstance(problems, Mapping) else {"problems": problems}
-        found = {str(name): ProblemSet(_members(own), _STEPS) for name, own in given.items()}
-    if not found:
+        members_by_name: Any = problems if isinstance(problems, Mapping) else {"problems": problems}
+        families = {
+            str(name): ProblemSet(_members(members), _STEPS)
+            for name, members in members_by_name.items()
+        }
+    if not families:
         raise ValueError("problems is empty")
     if steps is None:
-        return found
-    return {name: own._replace(steps=inputs.count("steps", steps)) for name, own in found.items()}
+        return families
+    return {
+        name: family._replace(steps=inputs.count("steps", steps))
+        for name, family in families.items()
+    }
 
 
 def _members(family: Members) -> list[Problem]:
-    found: list[Problem] = []
-    for own in as_grid(
+    problems: list[Problem] = []
+    for problem in as_grid(
         dict(enumerate(family)) if isinstance(family, Sequence) else family
     ).problems:
-        found += map(own.member, range(_MEMBERS)) if isinstance(own, Family) else [own]
-    if any(own.resampled for own in found):
+        problems += (
+            map(problem.member, range(_MEMBERS)) if isinstance(problem, Family) else [problem]
+        )
+    if any(problem.resampled for problem in problems):
         raise ValueError("rank needs fresh experience to score a setting on, which a log lacks")
-    return [own.current() for own in found]
+    return [problem.current() for problem in problems]
 
 
 _ABSENT: dict[str, object] = {
@@ -200,30 +233,41 @@ _ABSENT: dict[str, object] = {
 }
 
 
-def _cell(own: Outcome, base: Outcome) -> dict[str, object]:
-    if isinstance(own, DoesNotApply):
+def _cell(outcome: Outcome, baseline: Outcome) -> dict[str, object]:
+    if isinstance(outcome, DoesNotApply):
         return _ABSENT
-    errors = own.error.values.astype(float)
-    cell = {**_ABSENT, **own.attrs, "status": rankings.NO_BASELINE}
-    cell |= {name: own[name].mean().item() for name in ("unstable", "on_edge")}
+    errors = outcome.error.values.astype(float)
+    cell = {**_ABSENT, **outcome.attrs, "status": rankings.NO_BASELINE}
+    cell |= {name: outcome[name].mean().item() for name in ("unstable", "on_edge")}
     cell["error"] = np.exp(np.log(np.maximum(errors.mean(axis=1), 1e-300)).mean())
-    if isinstance(base, DoesNotApply):
+    if isinstance(baseline, DoesNotApply):
         return cell
-    theirs = base.error.values.astype(float)
-    if not (usable := ~base.unstable.values & np.isfinite(theirs).all(1) & theirs.any(1)).any():
+    baseline_errors = baseline.error.values.astype(float)
+    if not (
+        usable := ~baseline.unstable.values
+        & np.isfinite(baseline_errors).all(1)
+        & baseline_errors.any(1)
+    ).any():
         return cell
-    ratio = zip(("error_ratio", "low", "high"), _ratio(errors[usable], theirs[usable]), strict=True)
+    ratio = zip(
+        ("error_ratio", "low", "high"), _ratio(errors[usable], baseline_errors[usable]), strict=True
+    )
     return cell | dict(ratio) | {"status": rankings.RANKED}
 
 
-def _ratio(ours: np.ndarray, theirs: np.ndarray) -> list[float]:
+def _ratio(errors: np.ndarray, baseline_errors: np.ndarray) -> list[float]:
     """Over [problems, seeds], the geometric mean of the ratios of mean errors, and its interval.
 
     To first order its logarithm is a mean over seeds, which are paired.
     """
-    if np.isinf(ours).any():
+    if np.isinf(errors).any():
         return [np.inf] * 3
-    a, b = (np.maximum(own.mean(axis=1, keepdims=True), 1e-300) for own in (ours, theirs))
-    by_seed = (np.log(a / b) + ours / a - theirs / b).mean(axis=0)
-    found = stats.interval(xr.DataArray(by_seed, dims="seed"))
-    return [np.exp(found[name].item()) for name in ("estimate", "low", "high")]
+    mean, baseline_mean = (
+        np.maximum(values.mean(axis=1, keepdims=True), 1e-300)
+        for values in (errors, baseline_errors)
+    )
+    by_seed = (np.log(mean / baseline_mean) + errors / mean - baseline_errors / baseline_mean).mean(
+        axis=0
+    )
+    interval = stats.interval(xr.DataArray(by_seed, dims="seed"))
+    return [np.exp(interval[name].item()) for name in ("estimate", "low", "high")]

@@ -49,8 +49,16 @@ def _mdps(
 @functools.cache
 def standard() -> dict[str, ProblemSet]:
     """By family."""
-    walks = [problems.random_walk_with_actions(k, *own) for k in _FEATURES for own in _POLICIES]
-    state_walks = [problems.random_walk(k, target=own) for k in _FEATURES for own in (0.6, 0.8)]
+    walks = [
+        problems.random_walk_with_actions(features, *policies)
+        for features in _FEATURES
+        for policies in _POLICIES
+    ]
+    state_walks = [
+        problems.random_walk(features, target=target)
+        for features in _FEATURES
+        for target in (0.6, 0.8)
+    ]
     any_distance = [0, 0.25, 0.5, 0.75, 1]
     noisy = _mdps(100, any_distance, True, 0.9, states=6, features=4, branching=2)
     larger = _mdps(20, any_distance, True, 0.95, states=30, features=10, branching=4)

@@ -78,7 +78,9 @@ def test_sparse_features_equal_dense(algorithm, x64):
     }
     dense = {k: v.dense() for k, v in sparse.items()}
     for params in {some_params(algorithm), some_params(algorithm, lam=None, zeta=None)}:
-        a, b = (replay(algorithm, params, THETA, stream.replace(**own)) for own in (sparse, dense))
+        a, b = (
+            replay(algorithm, params, THETA, stream.replace(**fields)) for fields in (sparse, dense)
+        )
         np.testing.assert_allclose(a.theta, b.theta, atol=1e-12)
 
 
@@ -128,7 +130,8 @@ class Enumerated:
         if by_action:
             self.weights *= mu[s2, a2] / 5
             mean = {
-                k: np.einsum("sa,san->sn", own, phi)[s2] for k, own in {"pi": pi, "mu": mu}.items()
+                k: np.einsum("sa,san->sn", policy, phi)[s2]
+                for k, policy in {"pi": pi, "mu": mu}.items()
             }
             fields = {"phi": phi[s, a], "next_phi": mean["pi"], "next_phi_behaviour": mean["mu"]}
             fields["next_phi_sampled"] = phi[s2, a2]

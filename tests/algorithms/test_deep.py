@@ -56,8 +56,8 @@ def cases(*streams):
 
 
 def check(state, case):
-    found = {name: getattr(state, name.replace("head", "w")) for name in case["final"]}
-    chex.assert_trees_all_close(found, arrays(case["final"]), rtol=0, atol=1e-9)
+    final = {name: getattr(state, name.replace("head", "w")) for name in case["final"]}
+    chex.assert_trees_all_close(final, arrays(case["final"]), rtol=0, atol=1e-9)
 
 
 def after(algorithm, case, greedy=False):
@@ -114,9 +114,11 @@ def test_scaling_matches_the_reference(x64):
     def step(state, t):
         acted_on = agent.predict(state, t.phi) / state.scaling.reward_unit
         state, scaled = agent.parts.through_stages(params, state, t)
-        seen, returns = (jnp.sqrt(1 + 1e-8 / own.deviation**2) for own in state.scaling[:2])
+        observation_factor, reward_factor = (
+            jnp.sqrt(1 + 1e-8 / statistics.deviation**2) for statistics in state.scaling[:2]
+        )
         gap = acted_on - TINY.apply(state.theta, scaled.phi)
-        return state, (scaled.next_phi / seen, scaled.reward / returns, gap)
+        return state, (scaled.next_phi / observation_factor, scaled.reward / reward_factor, gap)
 
     state = agent.init(params, initial["theta"], example=first(steps))
     observations, rewards, gap = jax.lax.scan(step, state, steps)[1]
@@ -162,8 +164,8 @@ def expected_change(algorithm, problem, theta, w):
     state = state if state.w is None else state._replace(w=w)
 
     def change(s, a, k):
-        seen = problem.with_encoder(NetworkEncoder, False)
-        t = seen.transition(s, a, seen.outcome(s, a, k), None, False)
+        encoded = problem.with_encoder(NetworkEncoder, False)
+        t = encoded.transition(s, a, encoded.outcome(s, a, k), None, False)
         return ravel_pytree(algorithm.update(params, state, t).theta)[0] - ravel_pytree(theta)[0]
 
     chances = (problem.visitation[:, None] * problem.behaviour.probability)[
@@ -189,8 +191,8 @@ def test_on_the_spiral_td_diverges_and_maeis_rules_converge():
     td = sweep(deep.td(network), problem, {"alpha": 1e-5}, steps=500, **options)
     assert (td.diverged | (td.rmsve_final > 1.5 * td.rmsve.isel(step=0))).all()
     for make in (deep.maei_gtd2, deep.maei_tdc):
-        found = sweep(make(network), problem, {"alpha": 1e-5, "eta": 10}, steps=10_000, **options)
-        assert ((found.theta > -18) & (found.theta < -16)).all()
+        result = sweep(make(network), problem, {"alpha": 1e-5, "eta": 10}, steps=10_000, **options)
+        assert ((result.theta > -18) & (result.theta < -16)).all()
 
 
 @pytest.mark.parametrize("make", [deep.maei_gtd2, deep.maei_tdc])
@@ -228,5 +230,5 @@ def test_each_seed_draws_its_own_two_networks():
     one, other = (
         run(learner, {"alpha": 0}, walk, seed, steps=1, metrics=[]).state for seed in (0, 1)
     )
-    drawn = [own[0].matrix for own in (one.theta, one.w, other.theta, other.w)]
+    drawn = [layers[0].matrix for layers in (one.theta, one.w, other.theta, other.w)]
     assert len(np.unique(drawn)) == np.size(drawn)

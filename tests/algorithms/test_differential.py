@@ -23,8 +23,8 @@ def test_the_rate_and_the_values_are_the_limits_of_discounted_ones(by_action):
     problem, gamma = tabular(by_action)[0], 1 - 1e-6
     values = tabular(by_action, discount=gamma)[0].true_values
     np.testing.assert_allclose((1 - gamma) * values, problem.average_reward, atol=1e-5)
-    rest = values - problem.average_reward / (1 - gamma)
-    np.testing.assert_allclose(rest, problem.true_values, atol=1e-4)
+    differential_values = values - problem.average_reward / (1 - gamma)
+    np.testing.assert_allclose(differential_values, problem.true_values, atol=1e-4)
 
 
 @both_forms
@@ -44,15 +44,17 @@ def test_the_projected_error_is_0_where_the_learners_rest_also_with_a_constant_f
     features = np.column_stack([mdp_arrays(n=2)["features"], np.ones(4)])
     problem = tabular(False, features=features)[0]
     for learner in LEARNERS:
-        rest = exact.stability(learner, {"alpha": 0.1}, problem).fixed_point
-        assert gtd.metrics.rmspbe(problem, rest) == near(0, abs=1e-9)
-        np.testing.assert_allclose(problem.td_fixed_point, [*rest[:2], 0], atol=1e-8)
+        fixed_point = exact.stability(learner, {"alpha": 0.1}, problem).fixed_point
+        assert gtd.metrics.rmspbe(problem, fixed_point) == near(0, abs=1e-9)
+        np.testing.assert_allclose(problem.td_fixed_point, [*fixed_point[:2], 0], atol=1e-8)
 
 
 def test_one_step_by_hand():
     t = gtd.Transition(phi=[1, 0], reward=3, discount=1, next_phi=[0, 1], rho=2)
     params = gtd.differential_td.params(alpha=0.5, eta=0.25)
-    td, gq = (own.init(params, [1, 2])._replace(average_reward=jnp.ones(())) for own in LEARNERS)
+    td, gq = (
+        learner.init(params, [1, 2])._replace(average_reward=jnp.ones(())) for learner in LEARNERS
+    )
     new = gtd.differential_td.update(params, td, t)  # ρδ = 6
     np.testing.assert_array_equal(np.hstack(new), [4, 2, 1.75])
     gq = gq._replace(w=jnp.array([1.0, 5]), w_bias=jnp.ones(()))  # h = 2
@@ -61,7 +63,7 @@ def test_one_step_by_hand():
 
 
 @both_forms
-@pytest.mark.parametrize("learner", LEARNERS, ids=lambda own: own.name)
+@pytest.mark.parametrize("learner", LEARNERS, ids=lambda learner: learner.name)
 @pytest.mark.slow
 def test_off_policy_both_find_the_targets_rate(learner, by_action):
     arrays = tabular(by_action)[1]
@@ -79,7 +81,7 @@ def test_on_the_counterexample_only_td_diverges(by_action):
     problem = problems.differential_counterexample(by_action)
     assert problem.average_reward == near(1)
     grid = {"alpha": 1, "eta": [0.01, 1, 100]}
-    td, gq = (exact.sweep(own, problem, grid, mean_square=False) for own in LEARNERS)
+    td, gq = (exact.sweep(learner, problem, grid, mean_square=False) for learner in LEARNERS)
     assert not td.mean_stable.any()
     assert gq.mean_stable.all()
     np.testing.assert_allclose(gq.fixed_point, 1)
@@ -103,15 +105,20 @@ class Seesaw:
 
 @pytest.mark.slow
 def test_an_environment_that_never_ends_and_an_agent_in_it():
-    options = {"discount": 1, "features": lambda seen: jnp.append(seen, 1 - seen)}
+    options = {
+        "discount": 1,
+        "features": lambda observation: jnp.append(observation, 1 - observation),
+    }
     problem = problems.from_environment(
-        Seesaw(), target=lambda seen: jnp.array([0.2, 0.8]), **options
+        Seesaw(), target=lambda observation: jnp.array([0.2, 0.8]), **options
     )
-    found = run(gtd.differential_td, {"alpha": 0.003}, problem, steps=20_000)
-    assert found.metrics["average_reward"][5000:].mean() == near(0.8, abs=0.02)
+    result = run(gtd.differential_td, {"alpha": 0.003}, problem, steps=20_000)
+    assert result.metrics["average_reward"][5000:].mean() == near(0.8, abs=0.02)
     with pytest.raises(ValueError, match="differential_td"):
         run(gtd.td, {"alpha": 0.1}, problem, steps=5)
-    problem = problems.from_environment(Seesaw(), discount=1, features=lambda seen: jnp.eye(2))
+    problem = problems.from_environment(
+        Seesaw(), discount=1, features=lambda observation: jnp.eye(2)
+    )
     agent = gtd.agent(gtd.differential_td, target=gtd.policies.greedy)
     assert run(agent, {"alpha": 0.05}, problem, steps=5000).final["average_reward"] == near(
         1, abs=0.01

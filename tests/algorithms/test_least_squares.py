@@ -73,7 +73,7 @@ def test_with_drift_it_is_the_posterior_mean_of_a_random_walk(x64):
 @pytest.mark.parametrize(
     ("name", "same_limit", "setting"),
     [
-        *[(name, gtd.td, own) for name in ("lspe", "fpkf") for own in ({}, {"lam": 0.6})],
+        *[(name, gtd.td, setting) for name in ("lspe", "fpkf") for setting in ({}, {"lam": 0.6})],
         ("kalman_td", gtd.brm, {}),
     ],
 )
@@ -90,14 +90,14 @@ def test_with_defaults_each_reaches_its_exact_fixed_point(name, same_limit, sett
 @pytest.mark.slow
 def test_float32_keeps_up_with_a_tiny_ridge_and_dependent_features(name):
     features = np.array([[1, 0, 1, 0], [0, 1, 1, 0], [1, 1, 2, 0], [2, 1, 3, 0]]) / 2
-    problem, found = problems.from_arrays(**mdp_arrays(2, features=features)), []
+    problem, weights = problems.from_arrays(**mdp_arrays(2, features=features)), []
     for double in (False, True):
         with jax.enable_x64(double):
             options = {"seeds": 4, "steps": 20_000, "weights": True}
-            found.append(
+            weights.append(
                 sweep(getattr(gtd, name), problem, {"ridge": 1e-6}, **options).theta.values
             )
-    np.testing.assert_allclose(found[0] @ features.T, found[1] @ features.T, atol=1e-3)
+    np.testing.assert_allclose(weights[0] @ features.T, weights[1] @ features.T, atol=1e-3)
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def by_the_book(name, stream, alpha=0.05, eta=0.7, lam=0.6, followon_decay=None)
     A, b = np.eye(4), THETA
     for t in rows(stream):
         x, p, rho, k = t.phi, t.discount * t.next_phi, t.rho, g_old * lam
-        rest = 1 if t.truncated else 1 - lam
+        one_minus_lam = 1 if t.truncated else 1 - lam
         delta, before = t.reward + theta @ (p - x), theta
         if name == "etd":
             c = g_old if followon_decay is None else followon_decay * (g_old > 0)
@@ -57,13 +57,13 @@ def by_the_book(name, stream, alpha=0.05, eta=0.7, lam=0.6, followon_decay=None)
             e, e_b = rho * (x + k * t.trace_rho * e), k * e_b + x
 
         if name in ("tdc", "tdrc"):
-            theta = theta + alpha * (delta * e - rest * (e @ w) * p)
+            theta = theta + alpha * (delta * e - one_minus_lam * (e @ w) * p)
             w = w + beta * (delta * e - (x @ w) * x - (name == "tdrc") * w)
         elif name in ("gtd2", "proximal_gtd2"):
             at_theta, at_w = theta, w
             for _ in range(1 + (name == "proximal_gtd2")):
                 at_theta, at_w = (
-                    theta + alpha * ((x @ at_w) * x - rest * (e @ at_w) * p),
+                    theta + alpha * ((x @ at_w) * x - one_minus_lam * (e @ at_w) * p),
                     w + beta * ((t.reward + at_theta @ (p - x)) * e - (x @ at_w) * x),
                 )
             theta, w = at_theta, at_w
@@ -72,7 +72,7 @@ def by_the_book(name, stream, alpha=0.05, eta=0.7, lam=0.6, followon_decay=None)
             w = w + beta * (delta * e - (x - p) * (e_b @ w))
         elif name == "true_online_tdc":
             online = (e - alpha * rho * x) * ((theta - old_theta) @ x)
-            theta = theta + delta * e + online - alpha * rest * (w @ e_g) * p
+            theta = theta + delta * e + online - alpha * one_minus_lam * (w @ e_g) * p
             w = w + rho * delta * e_w - beta * (x @ w) * x
         elif name == "lstd":
             A, b = A + np.outer(e, x - p), b + t.reward * e
@@ -186,8 +186,8 @@ def test_corrections_hold_for_traces_that_only_vary_lambda(trace, x64):
         def step(state, t, base=base, parts=parts, params=params):
             e, memory = parts.trace.step(params, state, t)
             exact = (t.phi - t.discount * t.next_phi) * (e.vector @ w)  # a sample of Aᵀw
-            own = parts.directions["theta"](params, state, t, e)
-            return state._replace(trace=memory), own if base is gtd.gtd2 else exact
+            direction = parts.directions["theta"](params, state, t, e)
+            return state._replace(trace=memory), direction if base is gtd.gtd2 else exact
 
         means.append(jax.lax.scan(step, state, stream)[1].mean(axis=0))
     np.testing.assert_allclose(*means, atol=0.01)

@@ -43,11 +43,11 @@ def test_smallest_stable_eta(problem, name, eta):
 def test_td_diverges_on_baird_and_neutral_directions_do_not_count():
     assert not exact.stability(gtd.td, ALPHA, PROBLEMS["baird"]).mean_stable
     assert not exact.stability(gtd.expected_sarsa, ALPHA, PROBLEMS["baird actions"]).mean_stable
-    found = exact.stability(gtd.brm, ALPHA, PROBLEMS["baird"])
-    assert found.mean_stable
-    assert found.mean_square_radius < 1
-    assert (found.eigenvalues == 0).sum() == 1
-    np.testing.assert_allclose(PROBLEMS["baird"].features @ found.fixed_point, 0, atol=1e-7)
+    stability = exact.stability(gtd.brm, ALPHA, PROBLEMS["baird"])
+    assert stability.mean_stable
+    assert stability.mean_square_radius < 1
+    assert (stability.eigenvalues == 0).sum() == 1
+    np.testing.assert_allclose(PROBLEMS["baird"].features @ stability.fixed_point, 0, atol=1e-7)
 
 
 @pytest.mark.parametrize(
@@ -116,14 +116,14 @@ def test_eigenvalues_and_own_fixed_points():
     np.testing.assert_allclose(
         exact.stability(gtd.sarsa, ALPHA, problem).fixed_point, on_policy.td_fixed_point
     )
-    found = exact.stability(gtd.td, ALPHA, PROBLEMS["two actions"])
-    np.testing.assert_allclose(found.eigenvalues, [0.01 * (0.9 * 0.98 + 0.1 * 2 * -0.02)])
+    stability = exact.stability(gtd.td, ALPHA, PROBLEMS["two actions"])
+    np.testing.assert_allclose(stability.eigenvalues, [0.01 * (0.9 * 0.98 + 0.1 * 2 * -0.02)])
 
 
 def test_stop_gradient_does_not_hide_an_affine_update():
     hidden, problem = user_algorithm(jax.lax.stop_gradient), walk("dependent", target=0.2)
-    ours, theirs = (exact.stability(a, ALPHA, problem) for a in (hidden, gtd.tdc))
-    np.testing.assert_allclose(ours.eigenvalues, theirs.eigenvalues, atol=1e-10)
+    actual, reference = (exact.stability(a, ALPHA, problem) for a in (hidden, gtd.tdc))
+    np.testing.assert_allclose(actual.eigenvalues, reference.eigenvalues, atol=1e-10)
 
 
 @pytest.mark.parametrize(
@@ -201,8 +201,8 @@ def test_weights_that_drift_or_wander_for_ever_are_not_stable(rewards, verdicts)
     half = [[0.5, 0.5]]
     problem = problems.from_arrays(np.ones((1, 2, 1)), [rewards], 0.9, half, half, [[1]], 0)
     adder = gtd.from_parts("adder", theta=lambda params, state, t, e: t.reward * e.vector)
-    found = exact.stability(adder, ALPHA, problem)
-    assert (found.mean_stable, found.mean_square_stable) == verdicts
+    stability = exact.stability(adder, ALPHA, problem)
+    assert (stability.mean_stable, stability.mean_square_stable) == verdicts
 
 
 def test_a_mode_is_found_whatever_the_units_of_its_feature():

@@ -30,7 +30,7 @@ def closed_form(kept=PI, learned=PI, emphatic=False):
     return left @ (np.diag(learned.sum(axis=1)) - GAMMA * moves(learned)) @ PHI, left @ reward
 
 
-class Own(NamedTuple):
+class CustomState(NamedTuple):
     theta: jax.Array
     z: jax.Array
     last_rho: jax.Array
@@ -43,10 +43,10 @@ def own_rule(accumulate=jnp.add, direction=lambda z: z):
     def update(params, state, t):
         z = accumulate(t.phi, state.last_discount * state.last_rho * params.lam * state.z)
         theta = state.theta + params.alpha * t.rho * gtd.td_error(state.theta, t) * direction(z)
-        return Own(theta, z, t.rho, t.discount)
+        return CustomState(theta, z, t.rho, t.discount)
 
     params = gtd.hyperparameters("alpha", "lam")
-    return gtd.Algorithm("own", params, lambda params, x: Own(x, 0 * x, 0.0, 0.0), update)
+    return gtd.Algorithm("own", params, lambda params, x: CustomState(x, 0 * x, 0.0, 0.0), update)
 
 
 @pytest.mark.parametrize(
@@ -58,25 +58,25 @@ def own_rule(accumulate=jnp.add, direction=lambda z: z):
         (gtd.tree_backup, {"kept": PI * MU}),
         (gtd.vtrace, {"kept": np.minimum(PI, MU), "learned": np.minimum(PI, MU)}),
     ],
-    ids=lambda own: getattr(own, "name", ""),
+    ids=lambda argument: getattr(argument, "name", ""),
 )
 def test_closed_forms(algorithm, form):
-    (A, b), found = closed_form(**form), exact.stability(algorithm, SETTING, PROBLEM)
-    np.testing.assert_allclose(found.fixed_point, np.linalg.solve(A, b), rtol=1e-9)
+    (A, b), stability = closed_form(**form), exact.stability(algorithm, SETTING, PROBLEM)
+    np.testing.assert_allclose(stability.fixed_point, np.linalg.solve(A, b), rtol=1e-9)
     expected = np.sort_complex(np.linalg.eigvals(-0.5 * A))[::-1]
-    np.testing.assert_allclose(found.eigenvalues, expected, rtol=1e-9)
-    assert (found.mean_stable, found.growth_rate) == (True, near(expected[0].real))
-    assert (found.mean_square_radius, found.mean_square_stable) == (None, None)
-    assert "unknown" in repr(found)
+    np.testing.assert_allclose(stability.eigenvalues, expected, rtol=1e-9)
+    assert (stability.mean_stable, stability.growth_rate) == (True, near(expected[0].real))
+    assert (stability.mean_square_radius, stability.mean_square_stable) == (None, None)
+    assert "unknown" in repr(stability)
 
 
 @pytest.mark.parametrize("name", ["gtd2", "gq_plus", "htd", "proximal_gtd2", "true_online_tdc"])
 @pytest.mark.slow
 def test_gradient_rules_rest_where_td_does(name):
-    found = exact.stability(getattr(gtd, name), SETTING, PROBLEM)
-    np.testing.assert_allclose(found.fixed_point, np.linalg.solve(*closed_form()), rtol=1e-8)
+    stability = exact.stability(getattr(gtd, name), SETTING, PROBLEM)
+    np.testing.assert_allclose(stability.fixed_point, np.linalg.solve(*closed_form()), rtol=1e-8)
     if name in ("gq_plus", "true_online_tdc"):
-        assert found.growth_rate == near(exact.stability(gtd.tdc, SETTING, PROBLEM).growth_rate)
+        assert stability.growth_rate == near(exact.stability(gtd.tdc, SETTING, PROBLEM).growth_rate)
 
 
 def test_the_variance_of_a_trace():

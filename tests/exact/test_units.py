@@ -29,10 +29,10 @@ def two_loops(units, rewards=(0, 0), **options):
 @pytest.mark.parametrize("units", [(1, 1), (1, 1e6), (1e-9, 1), (1e-15, 1e15), (1e9, 1)])
 def test_a_growing_mode_is_found_beside_any_other(units):
     setting = small_step(units)
-    found = exact.stability(gtd.td, setting, two_loops(np.array(units)))
+    stability = exact.stability(gtd.td, setting, two_loops(np.array(units)))
     rates = np.array([0.8 * (1.8 - 1) + 0.1 * 2 * (1.8 - 2), -0.1])
-    np.testing.assert_allclose(found.eigenvalues, setting["alpha"] * rates * np.square(units))
-    assert (found.mean_stable, found.mean_square_stable) == (False, False)
+    np.testing.assert_allclose(stability.eigenvalues, setting["alpha"] * rates * np.square(units))
+    assert (stability.mean_stable, stability.mean_square_stable) == (False, False)
 
 
 @pytest.mark.parametrize("algorithm", [gtd.td, gtd.gtd2, gtd.gtd, gtd.tdrc], ids=lambda a: a.name)
@@ -44,12 +44,12 @@ def test_the_fixed_point_follows_the_units(algorithm):
             "features": arrays["features"] * units,
             "rewards": arrays["rewards"] * reward_unit,
         }
-        found = exact.stability(
+        stability = exact.stability(
             algorithm, small_step(units), problems.from_arrays(**arrays | scaled)
         )
-        assert found.mean_stable
-        assert found.eigenvalues.all()
-        np.testing.assert_allclose(found.fixed_point * units / reward_unit, plain, rtol=1e-7)
+        assert stability.mean_stable
+        assert stability.eigenvalues.all()
+        np.testing.assert_allclose(stability.fixed_point * units / reward_unit, plain, rtol=1e-7)
 
 
 @pytest.mark.parametrize("units", UNITS)
@@ -65,19 +65,19 @@ def test_the_product_of_the_eigenvalues_is_the_determinant(units):
 def test_dependent_features_stay_neutral(units):
     features = np.column_stack([ARRAYS["features"], ARRAYS["features"] @ [1, 0, -2]]) * units
     problem = problems.from_arrays(**ARRAYS | {"features": features})
-    found = exact.stability(gtd.gtd2, small_step(units), problem)
-    assert (found.mean_stable, found.mean_square_stable) == (True, True)
-    assert np.count_nonzero(found.eigenvalues) == 6
+    stability = exact.stability(gtd.gtd2, small_step(units), problem)
+    assert (stability.mean_stable, stability.mean_square_stable) == (True, True)
+    assert np.count_nonzero(stability.eigenvalues) == 6
     values = ARRAYS["features"] @ problems.from_arrays(**ARRAYS).td_fixed_point
-    np.testing.assert_allclose(features @ found.fixed_point, values, rtol=1e-7)
+    np.testing.assert_allclose(features @ stability.fixed_point, values, rtol=1e-7)
 
 
 @pytest.mark.parametrize(("units", "reward"), [((1, 1), 1e-20), ((1e-12, 1), 1), ((1, 1), 1e20)])
 def test_weights_that_drift_are_found_in_any_units(units, reward):
     adder = gtd.from_parts("adder", theta=lambda params, state, t, e: t.reward * e.vector)
     problem = two_loops(np.array(units), (reward, 0), initial_weights=[1, 1])
-    found = exact.stability(adder, {"alpha": 0.1}, problem)
-    assert (found.mean_stable, found.fixed_point) == (False, None)
+    stability = exact.stability(adder, {"alpha": 0.1}, problem)
+    assert (stability.mean_stable, stability.fixed_point) == (False, None)
 
 
 def test_large_rewards_do_not_hide_what_is_behind_stop_gradient():

@@ -39,8 +39,8 @@ def test_slow_divergence_is_found_alike_with_and_without_a_clip():
     setting = {"alpha": 2**-10}
     modes = [gtd.exact.stability(gtd.td, setting, mdp).growth_rate for mdp in families.values()]
     assert modes[0] < 0 < modes[1] < 2e-5
-    found = rank([gtd.td, clipped_td(1e4)], problems=families, hyper=setting)
-    assert found.unstable.values.tolist() == [[0, 1], [0, 1]]
+    ranking = rank([gtd.td, clipped_td(1e4)], problems=families, hyper=setting)
+    assert ranking.unstable.values.tolist() == [[0, 1], [0, 1]]
 
 
 @pytest.mark.parametrize(("alpha", "unstable"), [(0.5, False), (1.7, True)])
@@ -54,8 +54,8 @@ def test_a_step_can_be_too_large_for_a_rule_that_is_stable_in_the_mean(alpha, un
 def test_bounded_updates_that_spiral_outwards_are_unstable_under_any_metric():
     capped = gtd.Metric(lambda *at: gtd.metrics.rmsve(*at).clip(max=1), better="lower")
     rule = clipped_td(1)
-    found = rank(rule, baseline=rule, problems=["baird"], hyper={"alpha": 2**-9}, metric=capped)
-    assert found.unstable == 1
+    ranking = rank(rule, baseline=rule, problems=["baird"], hyper={"alpha": 2**-9}, metric=capped)
+    assert ranking.unstable == 1
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from gtd_jax.tracing.fingerprints import digest
 from tests.helpers import near, sweep, user_algorithm
 
 rank = functools.partial(gtd.rank, progress=False)
-WALKS = [gtd.problems.random_walk(target=own) for own in (0.6, 0.7)]
+WALKS = [gtd.problems.random_walk(target=target) for target in (0.6, 0.7)]
 FAMILIES = {"walks": WALKS, "baird": gtd.problems.baird()}
 SMALL = {"problems": FAMILIES, "rivals": [gtd.td, gtd.hybrid_gq], "steps": 200}
 
@@ -68,7 +68,7 @@ def test_every_learner_has_the_same_budget():
         assert len(budget.settings_for(algorithm, {})) == 128
     settings = budget.settings_for(gtd.tdc, {"lam": [0, 0.9], "eta": 1})
     assert len(settings) == 128
-    assert {(own["lam"], own["eta"]) for own in settings} == {(0, 1), (0.9, 1)}
+    assert {(setting["lam"], setting["eta"]) for setting in settings} == {(0, 1), (0.9, 1)}
 
 
 def test_a_checkpoint_reruns_only_what_was_edited_or_damaged(ranking, folder, monkeypatch):
@@ -85,9 +85,9 @@ def test_a_checkpoint_reruns_only_what_was_edited_or_damaged(ranking, folder, mo
     mine = user_algorithm(lambda delta: share[0] * delta)
     ratios = []
     for share[0] in (1.0, 0.0):
-        found = rank(mine, checkpoint=folder, **SMALL | {"problems": {"walks": WALKS}})
-        ratios.append(found.error_ratio[0, 0])
-    assert [own.algorithm.name for own in measured[1:]] == ["mine"] * 2
+        result = rank(mine, checkpoint=folder, **SMALL | {"problems": {"walks": WALKS}})
+        ratios.append(result.error_ratio[0, 0])
+    assert [study.algorithm.name for study in measured[1:]] == ["mine"] * 2
     assert ratios[1] > 1.5 * ratios[0]
 
 
@@ -148,13 +148,13 @@ def test_a_ranking_is_printed_drawn_and_saved(ranking, tmp_path):
     assert lines[2].endswith("| 1 [1, 1] | does not apply |")
     assert "no baseline †; 100% unstable" in lines[3]
     assert r"100\% unstable" in gtd.stats.table(ranking.sel(algorithm="td"), format="latex")
-    assert "100% unstable" in [own.get_text() for own in gtd.plot.ranking(ranking).texts]
+    assert "100% unstable" in [text.get_text() for text in gtd.plot.ranking(ranking).texts]
     gtd.save(ranking, tmp_path / "ranking.nc")
     assert gtd.stats.table(gtd.load(tmp_path / "ranking.nc")).splitlines() == lines
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "options", "words"),
+    ("algorithm", "options", "message"),
     [
         (gtd.agents.qrc, {}, "sweep the agent"),
         (gtd.tdc.alias("td"), {}, "both named 'td'"),
@@ -165,14 +165,19 @@ def test_a_ranking_is_printed_drawn_and_saved(ranking, tmp_path):
         (gtd.from_parts("own", theta=abs, hyper={"mix": gtd.Hyper()}), {}, "no default for mix"),
     ],
 )
-def test_bad_input_is_refused(algorithm, options, words):
-    with pytest.raises(ValueError, match=words):
+def test_bad_input_is_refused(algorithm, options, message):
+    with pytest.raises(ValueError, match=message):
         rank(algorithm, **options)
 
 
 def test_the_suite_changes_only_with_its_version():
     families = suite.standard() | suite.average_reward()
-    sizes = {name: (len(own.problems), own.steps, own.seeds) for name, own in families.items()}
-    rewards = [np.float32(p.outcomes.reward) for own in families.values() for p in own.problems]
-    found = digest([np.bytes_(repr([sizes, suite.BUDGET, suite.SPACE])), rewards])
-    assert (suite.VERSION, found) == (1, "2f34196e43422bfa")
+    sizes = {
+        name: (len(family.problems), family.steps, family.seeds)
+        for name, family in families.items()
+    }
+    rewards = [
+        np.float32(p.outcomes.reward) for family in families.values() for p in family.problems
+    ]
+    suite_digest = digest([np.bytes_(repr([sizes, suite.BUDGET, suite.SPACE])), rewards])
+    assert (suite.VERSION, suite_digest) == (1, "2f34196e43422bfa")

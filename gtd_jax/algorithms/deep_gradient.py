@@ -78,10 +78,8 @@ def _step(
     network: Network, params: Params, state: State, t: Transition
 ) -> tuple[Eligibility, Memory | None]:
     value_of = functools.partial(network.value, t=t)
-    x, p = (
-        gradient(value_of, state.theta)[1],
-        gradient(lambda theta: network.ahead(theta, t), state.theta)[1],
-    )
+    x = gradient(value_of, state.theta)[1]
+    p = gradient(lambda theta: network.ahead(theta, t), state.theta)[1]
     untraced: dict[str, Any] = {"e": x}
     h = x_w = None
     if state.w is not None:

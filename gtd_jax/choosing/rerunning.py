@@ -108,10 +108,8 @@ def _study(
     if record.algorithm != algorithm.name:
         raise ValueError(f"the result is of {record.algorithm}, and not of {algorithm.name}")
     keeps = Keeps(*(bool(changes.pop(name, False)) for name in ("weights", "keep_state")))
-    steps_done, original_options = (
-        read_steps_done(state, changes.pop("steps_done", 0)),
-        _options(record.runs, changes),
-    )
+    steps_done = read_steps_done(state, changes.pop("steps_done", 0))
+    original_options = _options(record.runs, changes)
     if changes.keys() & {"steps", "episodes"}:
         changes = {"steps": None, "episodes": None} | changes
     settings, fresh_seeds = _settings(algorithm, chosen, record), _fresh_seeds(chosen, seeds)
@@ -227,9 +225,8 @@ def _check_by_repeating(chosen: xr.Dataset, study: Study) -> None:
     old = chosen.isel(seed=0) if "seed" in chosen.dims else chosen
     repeated = carry_out(dataclasses.replace(study, seeds=old.seed.values[None]), progress=False)
     repeated = _like(chosen, repeated).isel(seed=0)
-    for name in (
-        name for name in repeated.data_vars if str(name).endswith("_final") and name in old
-    ):
+    names = [name for name in repeated.data_vars if str(name).endswith("_final") and name in old]
+    for name in names:
         if not agree(*(final.values for final in xr.broadcast(old[name], repeated[name]))):
             raise ValueError(
                 f"this {study.algorithm.name} is not the algorithm that was swept: with seed "

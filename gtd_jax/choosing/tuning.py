@@ -126,10 +126,8 @@ def tune(
     best = path[np.unravel_index(scores.argmin(), scores.shape)]
     tuned = dict(zip(starts, np.exp(best).tolist(), strict=True))
 
-    run_options["metrics"], fresh_seeds = (
-        [metric],
-        tuning_seeds.max() + 1 + np.arange(len(tuning_seeds)),
-    )
+    run_options["metrics"] = [metric]
+    fresh_seeds = tuning_seeds.max() + 1 + np.arange(len(tuning_seeds))
     result = sweep(
         algorithm,
         problem_or_grid,
@@ -179,11 +177,8 @@ def _descend(
         )
         retreat = jnp.where(jnp.isnan(last_finite), point - jnp.log(2.0), (point + last_finite) / 2)
         next_point = jnp.clip(jnp.where(finite, point + change, retreat), *bounds)
-        return (next_point, jnp.where(finite, point, last_finite), optimizer_state), (
-            point,
-            value,
-            finite & gradient.any(),
-        )
+        next_state = next_point, jnp.where(finite, point, last_finite), optimizer_state
+        return next_state, (point, value, finite & gradient.any())
 
     def descend(point: Array) -> _History:
         start = point, jnp.full_like(point, jnp.nan), optimizer.init(point)

@@ -82,10 +82,8 @@ class Linearizer:
                 f"the agent {algorithm.name} is not affine: its policy follows its weights"
             )
         with jax.enable_x64(True), flags.plain_arithmetic():
-            compatibilities, shape = (
-                {} if compatibilities is None else compatibilities,
-                signature(problem),
-            )
+            compatibilities = {} if compatibilities is None else compatibilities
+            shape = signature(problem)
             if shape not in compatibilities:
                 compatibilities[shape] = fitting.fit(algorithm, setting, problem)
             self.compatibility = compatibilities[shape]
@@ -113,9 +111,8 @@ class Linearizer:
             if not self.has_traces:
                 return self._one_step(update, frozen_updates)
             for frozen in frozen_updates:
-                if (roles := roles_of(frozen)) and (
-                    system := _with_traces(self.chain, frozen, roles)
-                ):
+                roles = roles_of(frozen)
+                if roles and (system := _with_traces(self.chain, frozen, roles)):
                     return system
         raise NotAffine(self.compatibility.spec)
 
@@ -184,9 +181,8 @@ def _with_traces(chain: Chain, update: Update, roles: Roles) -> System | None:
         if differ(2 * near, expected + far, abs(near) + abs(expected)):
             raise NotAffine(update.compatibility.spec)
     indices = update.indices(roles.weights)
-    nudged = trace_moments.means + trace_moments.infinite_mean * abs(trace_moments.means).max(
-        initial=1
-    )
+    largest_mean = abs(trace_moments.means).max(initial=1)
+    nudged = trace_moments.means + trace_moments.infinite_mean * largest_mean
     return System(
         chain,
         None,
@@ -202,9 +198,8 @@ def _with_traces(chain: Chain, update: Update, roles: Roles) -> System | None:
 
 def _step_size_candidates(traced_params: TracedParams) -> Iterator[tuple[str, ...]]:
     """Candidates for the step sizes: the fewest hyper-parameters without which nothing moves."""
-    names = sorted(
-        (k for k, v in traced_params.items() if v.dtype.kind == "f"), key=lambda k: k != "alpha"
-    )
+    floats = (name for name, value in traced_params.items() if value.dtype.kind == "f")
+    names = sorted(floats, key=lambda name: name != "alpha")
     for size in range(1, len(names) + 1):
         yield from itertools.combinations(names, size)
 

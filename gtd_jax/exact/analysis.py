@@ -135,10 +135,8 @@ def stability(algorithm: Algorithm, params: GivenParams, problem: Problem) -> St
 def _expected(
     metric: str, algorithm: Algorithm, params: GivenParams, problem: Problem, steps: int
 ) -> np.ndarray:
-    steps, linearizer = (
-        inputs.count("steps", steps),
-        Linearizer(algorithm, read_setting(algorithm, params), problem, True),
-    )
+    steps, setting = inputs.count("steps", steps), read_setting(algorithm, params)
+    linearizer = Linearizer(algorithm, setting, problem, second_moments=True)
     error = problem.error(metric)
     return moments.expected_errors(linearizer.system(), [error], steps)[0]
 

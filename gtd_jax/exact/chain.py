@@ -41,13 +41,14 @@ class Chain(NamedTuple):
         keep = self.frequency > 0
         new_index, edges = np.append(np.cumsum(keep) - 1, keep.sum()), keep[self.source]
         source, destination = new_index[self.source[edges]], new_index[self.destination[edges]]
-        other_fields = (
+        return Chain(
+            source,
+            destination,
             self.probability[edges],
             self.kind[edges],
             self.start[keep],
             self.frequency[keep],
         )
-        return Chain(source, destination, *other_fields)
 
 
 def count_kinds(problem: FiniteProblem, sampled: bool) -> int:

@@ -95,9 +95,8 @@ class Update:
 
     def step(self, kinds: np.ndarray, points: np.ndarray) -> np.ndarray:
         """Where each of those kinds takes its own z."""
-        return np.asarray(_step(self.compatibility.spec, *self._arguments(kinds, points)))[
-            : len(kinds)
-        ]
+        next_points = _step(self.compatibility.spec, *self._arguments(kinds, points))
+        return np.asarray(next_points)[: len(kinds)]
 
     def maps(self, arrays: LeafIndices, kinds: np.ndarray, points: np.ndarray) -> Maps:
         """The same as affine maps of some of the arrays, while the others are held."""
@@ -132,9 +131,9 @@ def is_affine(compatibility: Compatibility, arrays: LeafIndices) -> bool:
     all_leaves, update = jax.tree.leaves(compatibility.state), on_arrays(compatibility, arrays)
 
     def tangent(point: list[Array], direction: list[Array], *other_arguments: Tree) -> list[Array]:
-        changes = jax.jvp(lambda leaves: update(leaves, *other_arguments), (point,), (direction,))[
-            1
-        ]
+        _, changes = jax.jvp(
+            lambda leaves: update(leaves, *other_arguments), (point,), (direction,)
+        )
         return [changes[number] for number in arrays]
 
     selected = [all_leaves[number] for number in arrays]
@@ -192,9 +191,8 @@ def _step(
     kinds: Kinds,
     points: Array,
 ) -> Array:
-    return jax.vmap(functools.partial(_one_step(spec, problem, traced_params, scaled), 0.0))(
-        kinds, points
-    )
+    update = _one_step(spec, problem, traced_params, scaled)
+    return jax.vmap(functools.partial(update, 0.0))(kinds, points)
 
 
 @jit_recent(0, 1, 2, compiler_options=BRIEF)
@@ -209,11 +207,8 @@ def _maps(
     points: Array,
 ) -> tuple[tuple[Array, Array], Array]:
     """Also how badly they fit."""
-    step, size, index = (
-        _one_step(spec, problem, traced_params, scaled),
-        len(indices),
-        np.array(indices),
-    )
+    step = _one_step(spec, problem, traced_params, scaled)
+    size, index = len(indices), np.array(indices)
     # A sign or a rounding has derivative 0, so the maps are also tried on states of every size.
     trials = _TRIAL_SIZES[:, None] * np.random.RandomState(0).normal(size=(len(_TRIAL_SIZES), size))
 

@@ -24,9 +24,7 @@ def settings_for(algorithm: Algorithm, hyper: Mapping[str, object]) -> list[dict
                 f"{algorithm.name} has no default for {name}, and the suite has no range for it. "
                 f"Pass one, as in hyper={{{name!r}: gtd.log_uniform(0.01, 1)}}, or a value"
             )
-    other_coordinates = qmc.Halton(max(0, len(varying(space)) - 1), scramble=False).random(
-        suite.BUDGET
-    )
-    points = np.column_stack([np.linspace(0, 1, suite.BUDGET), other_coordinates])
+    halton = qmc.Halton(max(0, len(varying(space)) - 1), scramble=False)
+    points = np.column_stack([np.linspace(0, 1, suite.BUDGET), halton.random(suite.BUDGET)])
     settings = settings_at(space, points[:, : len(varying(space))])
     return list({repr(setting): setting for setting in settings}.values())

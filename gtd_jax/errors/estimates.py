@@ -34,8 +34,8 @@ def _array(matrix: np.ndarray) -> np.ndarray:
 
 
 def _times(matrix: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    product = matrix * scale
-    return product if isinstance(product, np.ndarray) else product.tocsr()
+    scaled = matrix * scale
+    return scaled if isinstance(scaled, np.ndarray) else scaled.tocsr()
 
 
 def _per_row(value: Scalar, samples: int) -> np.ndarray:
@@ -76,17 +76,17 @@ def projected_estimates(t: Transition) -> dict[str, Quadratic]:
     phi = phi[:, _used(phi)] / np.sqrt(samples)
     side, lengths = min(phi.shape), column_lengths(phi)
     fits_memory(48 * side**2, f"estimates with {phi.shape[1]:,} features", "Lower samples")
-    unit = _times(phi, 1 / lengths)
+    unit_phi = _times(phi, 1 / lengths)
 
     if samples < phi.shape[1]:  # the smaller Gram matrix has the same singular values
-        _, project = _spectrum(unit @ unit.T, RANK_TOLERANCE)
-        strengths, basis = _spectrum(phi @ phi.T, 0)
-        spread = strengths[:, None] * basis
+        _, projection = _spectrum(unit_phi @ unit_phi.T, RANK_TOLERANCE)
+        singular_values, basis = _spectrum(phi @ phi.T, 0)
+        spread = singular_values[:, None] * basis
     else:
-        strengths, basis = _spectrum(unit.T @ unit, RANK_TOLERANCE)
-        project, spread = basis / strengths[:, None], np.diag(lengths)
-        residual, reward = _times(unit.T @ residual, np.float64(1)), unit.T @ reward
-    return {"rmspbe": _error(project, residual, reward), "neu": _error(spread, residual, reward)}
+        singular_values, basis = _spectrum(unit_phi.T @ unit_phi, RANK_TOLERANCE)
+        projection, spread = basis / singular_values[:, None], np.diag(lengths)
+        residual, reward = _times(unit_phi.T @ residual, np.float64(1)), unit_phi.T @ reward
+    return {"rmspbe": _error(projection, residual, reward), "neu": _error(spread, residual, reward)}
 
 
 def value_estimate(phi: Features, returns: np.ndarray) -> Quadratic:

@@ -17,24 +17,28 @@ def exact_errors(
 
     A `differential` one is the least over a constant: the values' offset, or the estimated rate.
     """
-    rows, seen = len(weights), weights > 0
-    root = np.sqrt(weights[seen])
-    features, reward = root[:, None] * phi[seen], root * reward[seen]
-    residual = features - root[:, None] * next_phi[seen]
-    spanning, values = features, root * values[seen]
+    rows, visited = len(weights), weights > 0
+    sqrt_weights = np.sqrt(weights[visited])
+    features, reward = sqrt_weights[:, None] * phi[visited], sqrt_weights * reward[visited]
+    residual = features - sqrt_weights[:, None] * next_phi[visited]
+    spanning, values = features, sqrt_weights * values[visited]
     if differential:
 
-        def centred(own: np.ndarray, size: np.ndarray) -> np.ndarray:
-            own = own - np.multiply.outer(root, root @ own)
-            return np.where(np.linalg.norm(own, axis=0) > 1e-13 * size, own, 0)  # or only rounding
+        def centred(columns: np.ndarray, norms: np.ndarray) -> np.ndarray:
+            columns = columns - np.multiply.outer(sqrt_weights, sqrt_weights @ columns)
+            return np.where(
+                np.linalg.norm(columns, axis=0) > 1e-13 * norms, columns, 0
+            )  # or only rounding
 
-        spanning, lengths = np.column_stack([root, features]), column_lengths(features)
+        spanning, lengths = np.column_stack([sqrt_weights, features]), column_lengths(features)
         features, residual = centred(features, lengths), centred(residual, lengths)
-        reward, values = (centred(own, np.linalg.norm(own)) for own in (reward, values))
-    basis, strengths, _ = np.linalg.svd(spanning / column_lengths(spanning), full_matrices=False)
-    project = basis[:, strengths > RANK_TOLERANCE * strengths[0]].T
-    matrix, target = project @ residual, project @ reward
-    spread = np.linalg.qr((project @ features).T, mode="r")  # as long as Φᵀ√D, on the projection
+        reward, values = (centred(vector, np.linalg.norm(vector)) for vector in (reward, values))
+    basis, singular_values, _ = np.linalg.svd(
+        spanning / column_lengths(spanning), full_matrices=False
+    )
+    projection = basis[:, singular_values > RANK_TOLERANCE * singular_values[0]].T
+    matrix, target = projection @ residual, projection @ reward
+    spread = np.linalg.qr((projection @ features).T, mode="r")  # as long as Φᵀ√D, on the projection
     return {
         "rmspbe": least_squares(matrix, target, rows),
         "neu": least_squares(spread @ matrix, spread @ target, rows),

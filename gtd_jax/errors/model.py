@@ -85,8 +85,8 @@ class ModelEvaluator(Evaluator):
     def _backed_up(self, state_values: Array) -> Array:
         """r + γPv, [S, outputs]."""
         model = self.dynamics
-        ahead = jnp.where(model.discount > 0, jnp.asarray(state_values)[model.successor], 0)
-        action_values = _expectation(model.probability, model.reward + model.discount * ahead)
+        next_values = jnp.where(model.discount > 0, jnp.asarray(state_values)[model.successor], 0)
+        action_values = _expectation(model.probability, model.reward + model.discount * next_values)
         if self.by_action:
             return action_values
         return _expectation(self.target, action_values)[:, None]

@@ -40,9 +40,9 @@ class Gaps(NamedTuple):
         scaled = jnp.where(self.weights > 0, jnp.sqrt(self.weights) * self.gaps, 0).ravel()
         if metric in ("rmsve", "rmsbe"):
             return scaled @ scaled
-        what = f"the gradients behind {metric}, at {len(scaled):,} values,"
+        description = f"the gradients behind {metric}, at {len(scaled):,} values,"
         remedy = "Pass metrics='rmsve', or lower the network"
-        fits_memory(6 * len(scaled) * bytes_of(theta), what, remedy)
+        fits_memory(6 * len(scaled) * bytes_of(theta), description, remedy)
         features = self._features(predict, theta)
         if metric == "neu":
             return jnp.sum((scaled @ features) ** 2)
@@ -51,16 +51,16 @@ class Gaps(NamedTuple):
     def _features(self, predict: Predict, theta: Tree) -> Array:
         """√D Φ, with the gradients for features."""
 
-        def of_input(x: Input, action: Array | None) -> Array:
+        def gradient_at(network_input: Input, action: Array | None) -> Array:
             def value(flat: Array) -> Array:
-                values = predict(with_trainable(theta, unravel(flat)), x)
+                values = predict(with_trainable(theta, unravel(flat)), network_input)
                 return values if action is None else of_action(values, action)
 
-            return jax.jacrev(value)(point)
+            return jax.jacrev(value)(flat_theta)
 
-        point, unravel = ravel_pytree(trainable(theta))
-        slopes = jax.vmap(of_input)(self.inputs, self.actions).reshape(-1, len(point))
-        return jnp.sqrt(self.weights).reshape(-1, 1) * slopes
+        flat_theta, unravel = ravel_pytree(trainable(theta))
+        gradients = jax.vmap(gradient_at)(self.inputs, self.actions).reshape(-1, len(flat_theta))
+        return jnp.sqrt(self.weights).reshape(-1, 1) * gradients
 
 
 class HeldOut(NamedTuple):
@@ -92,8 +92,8 @@ class SampleEvaluator(Evaluator):
             if name == "rmsve":
                 return sampled_return - value
             # ρδ, whose noise only a projection averages away.
-            ahead = t.discount * weighted(values(t.next_phi), t.next_policy)
-            return t.rho * (t.reward + ahead - value)
+            next_value = t.discount * weighted(values(t.next_phi), t.next_policy)
+            return t.rho * (t.reward + next_value - value)
 
         gaps = jax.vmap(gap)(transitions, self.held_out.returns)
         weights = jnp.full(len(gaps), 1 / len(gaps))
@@ -111,18 +111,25 @@ class SampleEvaluator(Evaluator):
 def _projected(features: Array, gaps: Array, sampled: bool) -> Array:
     """The squared length of the part of `gaps` that the columns of `features` can express."""
     lengths = jnp.linalg.norm(lax.stop_gradient(features), axis=0)
-    unit, rounding = features / jnp.where(lengths > 0, lengths, 1), jnp.finfo(gaps.dtype).eps
+    unit_features, epsilon = (
+        features / jnp.where(lengths > 0, lengths, 1),
+        jnp.finfo(gaps.dtype).eps,
+    )
     if not sampled:
-        basis, strengths, right = jnp.linalg.svd(lax.stop_gradient(unit), full_matrices=False)
-        kept = strengths > max(RANK_TOLERANCE, 50 * float(rounding)) * strengths[0]
-        parts = jnp.where(kept, lax.stop_gradient(gaps) @ basis, 0)
+        basis, singular_values, right = jnp.linalg.svd(
+            lax.stop_gradient(unit_features), full_matrices=False
+        )
+        kept = singular_values > max(RANK_TOLERANCE, 50 * float(epsilon)) * singular_values[0]
+        coordinates = jnp.where(kept, lax.stop_gradient(gaps) @ basis, 0)
         # The maximum of (2 gaps − fit)·fit, so that its derivative needs none of the SVD's.
-        fit, change = basis @ parts, unit - lax.stop_gradient(unit)
-        fit += change @ (parts / jnp.where(kept, strengths, 1) @ right)
+        fit, change = basis @ coordinates, unit_features - lax.stop_gradient(unit_features)
+        fit += change @ (coordinates / jnp.where(kept, singular_values, 1) @ right)
         return jnp.maximum(fit @ (2 * gaps - fit), 0)
     # With thousands of samples, a ridge at the level of rounding is far quicker than an SVD.
-    ridge, wide = 8 * rounding * unit.shape[1], unit.shape[1] > len(unit)
-    gram = unit @ unit.T if wide else unit.T @ unit
-    root = jnp.linalg.cholesky(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype))
-    solved = jax.scipy.linalg.solve_triangular(root, gaps if wide else gaps @ unit, lower=True)
+    ridge, wide = 8 * epsilon * unit_features.shape[1], unit_features.shape[1] > len(unit_features)
+    gram = unit_features @ unit_features.T if wide else unit_features.T @ unit_features
+    cholesky = jnp.linalg.cholesky(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype))
+    solved = jax.scipy.linalg.solve_triangular(
+        cholesky, gaps if wide else gaps @ unit_features, lower=True
+    )
     return jnp.maximum(gaps @ gaps - ridge * (solved @ solved), 0) if wide else solved @ solved

@@ -45,10 +45,11 @@ class Quadratic:
 
     def __call__(self, theta: Weights) -> Array:
         if self.inputs is not None:
-            take = jnp.vectorize(
-                lambda i, v, x: (v * x[i]).sum(-1), signature="(m,k),(m,k),(n)->(m)"
+            sparse_product = jnp.vectorize(
+                lambda indices, values, weights: (values * weights[indices]).sum(-1),
+                signature="(m,k),(m,k),(n)->(m)",
             )
-            theta = take(self.inputs.indices, self.inputs.values, theta)
+            theta = sparse_product(self.inputs.indices, self.inputs.values, theta)
         if self.factor is not None:
             theta = (upper_product if self.triangular else product)(self.factor, theta)
         gap = theta - self.offset
@@ -93,8 +94,8 @@ def on_columns(error: Quadratic, columns: np.ndarray, size: int) -> Quadratic:
     """An error of some of the weights, as one of all `size`."""
     if len(columns) == size:
         return error
-    chosen = Sparse(columns.astype(np.int32)[:, None], np.ones((len(columns), 1)), size)
-    return dataclasses.replace(error, inputs=chosen, triangular=False)
+    selection = Sparse(columns.astype(np.int32)[:, None], np.ones((len(columns), 1)), size)
+    return dataclasses.replace(error, inputs=selection, triangular=False)
 
 
 def column_lengths(matrix: np.ndarray) -> np.ndarray:
@@ -107,12 +108,12 @@ def least_squares(matrix: np.ndarray, target: np.ndarray, rows: int) -> Quadrati
     """‖matrix θ − target‖², in a shape that depends only on `rows`, a bound on the matrix's."""
     n = matrix.shape[1]
     triangular = n <= _TRIANGULAR_UP_TO or len(matrix) > n
-    both, floor = np.column_stack([matrix, target]), 0.0
-    if triangular and len(both):
-        both = np.asarray(np.linalg.qr(both, mode="r"))
-        both, floor = both[:n], np.sum(both[n:, n] ** 2)
-    both = np.pad(both, ((0, min(rows, n) - len(both)), (0, 0)))
-    factor, offset = both[:, :n].copy(), both[:, n].copy()
+    augmented, floor = np.column_stack([matrix, target]), 0.0
+    if triangular and len(augmented):
+        augmented = np.asarray(np.linalg.qr(augmented, mode="r"))
+        augmented, floor = augmented[:n], np.sum(augmented[n:, n] ** 2)
+    augmented = np.pad(augmented, ((0, min(rows, n) - len(augmented)), (0, 0)))
+    factor, offset = augmented[:, :n].copy(), augmented[:, n].copy()
     return Quadratic(factor, offset, np.float64(floor), triangular=n <= _TRIANGULAR_UP_TO)
 
 
@@ -121,30 +122,36 @@ def stacked(errors: Sequence[Quadratic]) -> Quadratic:
     reduced = []
     for error in errors:
         factor = np.asarray(error.factor)
-        basis, strengths, _ = np.linalg.svd(factor / column_lengths(factor), full_matrices=False)
-        basis = basis[:, strengths > 1e-13 * strengths[0]]
-        rest = error.offset - basis @ (basis.T @ error.offset)
-        reduced.append((basis.T @ factor, basis.T @ error.offset, error.floor + rest @ rest))
+        basis, singular_values, _ = np.linalg.svd(
+            factor / column_lengths(factor), full_matrices=False
+        )
+        basis = basis[:, singular_values > 1e-13 * singular_values[0]]
+        residual = error.offset - basis @ (basis.T @ error.offset)
+        reduced.append(
+            (basis.T @ factor, basis.T @ error.offset, error.floor + residual @ residual)
+        )
     rows, inputs = max(1, *(len(offset) for _, offset, _ in reduced)), errors[0].inputs
     members = [
         dataclasses.replace(least_squares(factor, offset, rows), floor=floor, inputs=inputs)
         for factor, offset, floor in reduced
     ]
-    together = jax.tree.map(lambda *leaves: np.stack(leaves), *members)
-    return dataclasses.replace(together, triangular=errors[0].triangular)
+    stacked_error = jax.tree.map(lambda *leaves: np.stack(leaves), *members)
+    return dataclasses.replace(stacked_error, triangular=errors[0].triangular)
 
 
 def shortest_root(error: Quadratic) -> np.ndarray | None:
     """The shortest θ at which an error of one prediction is 0, or None if it never is."""
     factor, offset = np.asarray(error.factor), np.asarray(error.offset)
     lengths = column_lengths(factor)
-    left, strengths, right = np.linalg.svd(factor / lengths, full_matrices=False)
-    kept = strengths > 1e-12 * strengths[0]
-    reached = left[:, kept].T @ offset
-    if np.linalg.norm(left[:, kept] @ reached - offset) > 1e-6 * np.linalg.norm(offset):
+    left, singular_values, right = np.linalg.svd(factor / lengths, full_matrices=False)
+    kept = singular_values > 1e-12 * singular_values[0]
+    coordinates = left[:, kept].T @ offset
+    if np.linalg.norm(left[:, kept] @ coordinates - offset) > 1e-6 * np.linalg.norm(offset):
         return None
     # The shortest solution lies in the span of the rows. QR is accurate with the longest first.
     order = np.argsort(-lengths)
     span, triangle = np.linalg.qr((right[kept] * lengths).T[order])
-    theta = (span @ np.linalg.solve(triangle.T, reached / strengths[kept]))[np.argsort(order)]
+    theta = (span @ np.linalg.solve(triangle.T, coordinates / singular_values[kept]))[
+        np.argsort(order)
+    ]
     return theta if error.inputs is None else theta @ as_matrix(error.inputs)

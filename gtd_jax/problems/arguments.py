@@ -81,10 +81,10 @@ def starting_weights(initial_weights: Numbers | None, size: int) -> np.ndarray:
 
 def start_table(start: Numbers, states: int) -> np.ndarray:
     """[S] probabilities, from those or from the number of the one first state."""
-    chances = inputs.numbers("start", start)
-    if not chances.ndim:
-        chances = np.arange(states) == inputs.count("start", start, least=0, most=states - 1)
-    return inputs.distributions("start", inputs.shaped("start", chances, (states,)))
+    probabilities = inputs.numbers("start", start)
+    if not probabilities.ndim:
+        probabilities = np.arange(states) == inputs.count("start", start, least=0, most=states - 1)
+    return inputs.distributions("start", inputs.shaped("start", probabilities, (states,)))
 
 
 def policy_table(

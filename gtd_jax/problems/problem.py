@@ -35,10 +35,10 @@ def static(default: Any = dataclasses.MISSING) -> Any:
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def pytree(cls: type[T]) -> type[T]:
     """Make a problem class a frozen pytree. Its `recipe` stays on the host."""
-    made: Any = dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)(cls)
-    fields = [field for field in dataclasses.fields(made) if field.name != "recipe"]
+    frozen_class: Any = dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)(cls)
+    fields = [field for field in dataclasses.fields(frozen_class) if field.name != "recipe"]
     return jax.tree_util.register_dataclass(
-        made,
+        frozen_class,
         data_fields=[field.name for field in fields if not field.metadata],
         meta_fields=[field.name for field in fields if field.metadata],
         drop_fields=["recipe"],
@@ -255,7 +255,11 @@ class Problem:
 
     def __repr__(self) -> str:
         arguments = self.recipe.arguments if self.recipe else {}
-        shown = [f"{k}={v!r}" for k, v in arguments.items() if isinstance(v, str | int | float)]
-        many = f"{self.predictions} predictions of " if self.predictions else ""
+        shown = [
+            f"{name}={value!r}"
+            for name, value in arguments.items()
+            if isinstance(value, str | int | float)
+        ]
+        prefix = f"{self.predictions} predictions of " if self.predictions else ""
         size = np.shape(self.initial_weights)[-1]
-        return f"<{self.name}({', '.join(shown)}): {many}{self.values} values, {size} features>"
+        return f"<{self.name}({', '.join(shown)}): {prefix}{self.values} values, {size} features>"

@@ -44,14 +44,14 @@ class _HasRecipe(Protocol):
     def recipe(self) -> Recipe | None: ...
 
 
-Made = TypeVar("Made", bound=_HasRecipe)
+ProblemOrFamily = TypeVar("ProblemOrFamily", bound=_HasRecipe)
 Arguments = ParamSpec("Arguments")
 
 
-def amended(made: Made, **changes: object) -> Made:
+def amended(problem: ProblemOrFamily, **changes: object) -> ProblemOrFamily:
     """A problem or a family with some of its recipe changed."""
-    recipe = dataclasses.replace(made.recipe or Recipe(), **changes)  # type: ignore[arg-type]
-    return dataclasses.replace(made, recipe=recipe)  # type: ignore[type-var]
+    recipe = dataclasses.replace(problem.recipe or Recipe(), **changes)  # type: ignore[arg-type]
+    return dataclasses.replace(problem, recipe=recipe)  # type: ignore[type-var]
 
 
 def _entries(value: object) -> int:
@@ -73,16 +73,16 @@ def brief(value: object) -> Json:
         small = array.size <= _RECORDED_ENTRIES and array.dtype.kind in "biufU"
         return array.tolist() if small else f"array of shape {array.shape}"
     if spec := getattr(value, "spec", None):  # a Gymnasium environment
-        return {"id": spec.id, **{name: brief(own) for name, own in spec.kwargs.items()}}
+        return {"id": spec.id, **{name: brief(argument) for name, argument in spec.kwargs.items()}}
     return getattr(value, "__name__", type(value).__name__)
 
 
-def recorded(factory: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
+def recorded(factory: Callable[Arguments, ProblemOrFamily]) -> Callable[Arguments, ProblemOrFamily]:
     """Note a factory's name and arguments in the problem that it returns."""
     signature = inspect.signature(factory)
 
     @functools.wraps(factory)
-    def make(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Made:
+    def make(*args: Arguments.args, **kwargs: Arguments.kwargs) -> ProblemOrFamily:
         with flags.plain_arithmetic():
             problem = factory(*args, **kwargs)
         bound = signature.bind(*args, **kwargs)

@@ -12,17 +12,17 @@ from gtd_jax.problems.recipe import amended
 from gtd_jax.tracing import flags
 
 P = TypeVar("P", bound=Problem)
-Found = TypeVar("Found")
+Samples = TypeVar("Samples")
 
 
-def once_per_encoder(sample: Callable[[P], Found]) -> Callable[[P], Found]:
+def once_per_encoder(sample: Callable[[P], Samples]) -> Callable[[P], Samples]:
     """For `Recipe.held_out`: samples once for each encoder and kind of values."""
-    known: dict[Hashable, Found] = {}
+    cache: dict[Hashable, Samples] = {}
 
-    def remembered(problem: P) -> Found:
-        if (key := (problem.values, problem.encoder, flags.x64())) not in known:
-            known[key] = sample(problem)
-        return known[key]
+    def remembered(problem: P) -> Samples:
+        if (key := (problem.values, problem.encoder, flags.x64())) not in cache:
+            cache[key] = sample(problem)
+        return cache[key]
 
     return remembered
 
@@ -36,7 +36,7 @@ def following_edits(make: Callable[[], P], fingerprint: Callable[[], str]) -> P:
     x64 = flags.x64()
 
     @functools.lru_cache(maxsize=1)
-    def made(code: str) -> P:
+    def problem_for(code: str) -> P:
         return amended(dataclasses.replace(make(), code=code), latest=latest)
 
     def latest() -> P:
@@ -46,6 +46,6 @@ def following_edits(make: Callable[[], P], fingerprint: Callable[[], str]) -> P:
             flags.plain_arithmetic(),
             flags.quiet_overflow(),
         ):
-            return made(f"{64 if x64 else 32}-bit {fingerprint()}")
+            return problem_for(f"{64 if x64 else 32}-bit {fingerprint()}")
 
     return latest()

@@ -44,20 +44,20 @@ def tails(probabilities: np.ndarray) -> np.ndarray:
     return table
 
 
-def draw(table: Array, word: Bits, *row: Index) -> Array:
+def draw(table: Array, bits: Bits, *row: Index) -> Array:
     """An outcome from one row of a table of `tails`, by bisection."""
     index, stride = jnp.int32(0), table.shape[-1] // 2
     while stride:
-        further = (word >> 1) < tree_index(table, *row, index + stride - 1)
+        further = (bits >> 1) < tree_index(table, *row, index + stride - 1)
         index, stride = index + stride * further.astype(jnp.int32), stride // 2
     return index
 
 
-def draw_from(probabilities: Array, word: Bits) -> Array:
+def draw_from(probabilities: Array, bits: Bits) -> Array:
     """An outcome from probabilities, [A], that are only known while running."""
     remaining, index = jnp.float32(0), jnp.int32(0)
     probabilities = jnp.asarray(probabilities, jnp.float32)
-    threshold = (word >> 8).astype(jnp.float32) * 2.0**-24 * probabilities.sum()
+    threshold = (bits >> 8).astype(jnp.float32) * 2.0**-24 * probabilities.sum()
     for probability in list(probabilities)[:0:-1]:
         remaining += probability
         index += (threshold < remaining).astype(jnp.int32)

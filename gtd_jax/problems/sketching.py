@@ -21,13 +21,16 @@ def sketch(exact: Tree, rounded: Tree) -> Sketch:
     """
     arrays = [np.atleast_2d(_as_floats(np.asarray(leaf))) for leaf in jax.tree.leaves(rounded)]
     shapes = [np.int64(array.shape) for array in arrays]
-    return Sketch(digest([exact, shapes]), [x for array in arrays for x in _projections(array)])
+    return Sketch(
+        digest([exact, shapes]),
+        [projection for array in arrays for projection in _projections(array)],
+    )
 
 
 def joined(sketches: Sequence[Sketch]) -> Sketch:
     """One for a problem that is made of several."""
     outline = digest([np.bytes_(part.outline) for part in sketches])
-    return Sketch(outline, [x for part in sketches for x in part.projections])
+    return Sketch(outline, [projection for part in sketches for projection in part.projections])
 
 
 def _as_floats(array: np.ndarray) -> np.ndarray:

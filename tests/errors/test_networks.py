@@ -31,17 +31,17 @@ def test_a_linear_network_has_the_linear_errors(make, double):
     problem = make()
     theta = np.random.default_rng(0).normal(size=problem.initial_weights.shape)
     with jax.enable_x64(double):
-        found, expected = all_errors(problem, theta[:, None], LINEAR), all_errors(problem, theta)
-    np.testing.assert_allclose(found, expected, rtol=1e-10 if double else 1e-4)
+        actual, expected = all_errors(problem, theta[:, None], LINEAR), all_errors(problem, theta)
+    np.testing.assert_allclose(actual, expected, rtol=1e-10 if double else 1e-4)
 
 
 def test_an_output_per_action_is_a_block_of_features_per_action(x64):
     arrays = mdp_arrays(states=6)
     blocks = np.einsum("sn,ab->sanb", arrays["features"], np.eye(2)).reshape(6, 2, 6)
     theta = np.random.default_rng(0).normal(size=(3, 2))
-    found = all_errors(problems.from_arrays(**arrays), theta, LINEAR)
+    actual = all_errors(problems.from_arrays(**arrays), theta, LINEAR)
     expected = all_errors(problems.from_arrays(**arrays | {"features": blocks}), theta.ravel())
-    np.testing.assert_allclose(found, expected, rtol=1e-10)
+    np.testing.assert_allclose(actual, expected, rtol=1e-10)
 
 
 def test_the_errors_of_a_hidden_layer_by_their_definitions(x64):
@@ -69,13 +69,13 @@ class Ring:
     num_actions = 2
 
     def reset(self, key):
-        return self._seen(jnp.int32(0))
+        return self._observe(jnp.int32(0))
 
     def step(self, key, state, action):
         state = (state + action + jax.random.bernoulli(key)) % 4
-        return *self._seen(state), 1.0 * (state == 3), False, False
+        return *self._observe(state), 1.0 * (state == 3), False, False
 
-    def _seen(self, state):
+    def _observe(self, state):
         return state, {"bias": 1, "place": jax.nn.one_hot(state, 2)}
 
 
@@ -116,9 +116,9 @@ def test_on_a_log_a_linear_network_has_the_linear_numbers():
         target=lambda _: jnp.array([0.2, 0.8]),
         discount=0.7,
     )
-    found, expected = (
+    actual, expected = (
         sweep(
-            own,
+            learner,
             log,
             {"alpha": 0.02},
             seeds=2,
@@ -126,11 +126,11 @@ def test_on_a_log_a_linear_network_has_the_linear_numbers():
             curve_points=5,
             metrics=["rmspbe", "value"],
         )
-        for own in (deep.td(LINEAR), gtd.td)
+        for learner in (deep.td(LINEAR), gtd.td)
     )
-    np.testing.assert_allclose(found.value, expected.value, rtol=1e-4)
-    np.testing.assert_allclose(found.rmspbe, expected.rmspbe, rtol=1e-3)
-    assert found.rmspbe.attrs["estimated"]
+    np.testing.assert_allclose(actual.value, expected.value, rtol=1e-4)
+    np.testing.assert_allclose(actual.rmspbe, expected.rmspbe, rtol=1e-3)
+    assert actual.rmspbe.attrs["estimated"]
     # With many weights it would mostly measure noise, so a network has to ask for it.
     assert (log.with_encoder(NetworkEncoder, False).default_metrics, log.default_metrics) == (
         ("value",),

@@ -43,11 +43,11 @@ def test_estimates_match_their_definition_in_any_units_and_when_sparse(features,
     update = x.T @ (t.rho * (t.reward + t.discount * (following @ theta) - phi @ theta)) / 40
     expected = update @ np.linalg.pinv(x.T @ x / 40, rtol=1e-10) @ update
     scaled = [
-        gtd.Sparse(own.indices, own.values * units[own.indices], features)
-        for own in (phi, following)
+        gtd.Sparse(sparse.indices, sparse.values * units[sparse.indices], features)
+        for sparse in (phi, following)
     ]
-    for own in (scaled, [own.dense() for own in scaled]):
-        errors = estimates.projected_estimates(t.replace(phi=own[0], next_phi=own[1]))
+    for pair in (scaled, [sparse.dense() for sparse in scaled]):
+        errors = estimates.projected_estimates(t.replace(phi=pair[0], next_phi=pair[1]))
         assert errors["rmspbe"](theta / units) == near(expected)
         assert errors["neu"](theta / units) == near(np.sum((update * units) ** 2))
 

@@ -14,8 +14,11 @@ def leaning(x):
     return jnp.array([0.25, 0.75])
 
 
-def log(seen=STAGE, filler=2, features=None, target=leaning, **changes):
-    columns = {"observations": seen, "next_observations": np.where(STAGE, filler, seen[1])}
+def log(observations=STAGE, filler=2, features=None, target=leaning, **changes):
+    columns = {
+        "observations": observations,
+        "next_observations": np.where(STAGE, filler, observations[1]),
+    }
     columns |= {"actions": np.arange(20) // 3 % 2, "rewards": STAGE, "terminated": STAGE}
     options = {"behaviour_prob": 0.5, "discount": 0.5, "features": features, "target": target}
     return problems.from_log(**columns | options | changes)

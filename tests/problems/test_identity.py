@@ -27,8 +27,8 @@ def test_a_record_of_release_0_2_names_its_own_problem_and_no_other(name):
     today = saved(SOURCES[name]())
     # Another version of JAX has other fingerprints.
     earlier = {k: ProblemRecord.read(fields | {"code": ""}) for k, fields in EARLIER.items()}
-    found = {k for k, record in earlier.items() if record.same_as(today, by_code=False)}
-    assert found == {name}
+    matches = {k for k, record in earlier.items() if record.same_as(today, by_code=False)}
+    assert matches == {name}
 
 
 def test_an_earlier_record_from_other_hardware_is_known_by_its_functions_and_arguments():
@@ -54,8 +54,8 @@ def test_runs_that_went_on_in_release_0_2_have_the_origin_of_those_that_go_on_to
 def paying(factor):
     class Paying(Line):
         def step(self, *arguments):
-            state, seen, reward, *ends = super().step(*arguments)
-            return state, seen, factor * reward, *ends
+            state, observation, reward, *ends = super().step(*arguments)
+            return state, observation, factor * reward, *ends
 
     return line(Paying(), target=leaning, samples=100, rollouts_per_state=1)
 

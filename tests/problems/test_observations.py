@@ -24,9 +24,11 @@ class TwoSteps:
         return jnp.int32(0), self.show(jnp.int32(0))
 
     def step(self, key, stage, action):
-        seen = self.show(stage + 1)
-        seen = jnp.where(stage == 1, jnp.asarray(self.filler, seen.dtype), seen)
-        return stage + 1, seen, 1.0 * action, stage == 1, False
+        observation = self.show(stage + 1)
+        observation = jnp.where(
+            stage == 1, jnp.asarray(self.filler, observation.dtype), observation
+        )
+        return stage + 1, observation, 1.0 * action, stage == 1, False
 
 
 def two_step_log(show, filler=0, **options):
@@ -70,7 +72,7 @@ def test_a_logs_function_does_not_wrap_around_in_uint8():
 
 @pytest.mark.parametrize("kind", ["environment", "log", "NumPy"])
 def test_two_axes_are_an_image_unless_there_is_a_row_per_action(kind):
-    def made(height):
+    def problem_with(height):
         def features(x):
             return (np if kind == "NumPy" else jnp).full((height, 4), x / 2)
 
@@ -78,8 +80,8 @@ def test_two_axes_are_an_image_unless_there_is_a_row_per_action(kind):
             return from_environment(TwoSteps(jnp.float32), discount=0.5, features=features)
         return two_step_log(np.float32, features=features, target=lambda x: [0.5, 0.5], held_out=0)
 
-    assert made(2).values == "action"
-    assert stream(made(3).with_encoder(NetworkEncoder, False)).phi.shape == (4, 3, 4)
+    assert problem_with(2).values == "action"
+    assert stream(problem_with(3).with_encoder(NetworkEncoder, False)).phi.shape == (4, 3, 4)
 
 
 def leaning(x):
@@ -105,8 +107,8 @@ def test_nothing_after_an_environments_termination_is_seen():
 @pytest.mark.parametrize("filler", [[np.inf], [-999], [0.5], [1e300], "over", [1, 2], None])
 @pytest.mark.parametrize("library", [np, jnp], ids=["NumPy", "JAX"])
 def test_nothing_after_a_logs_termination_is_seen(filler, library):
-    def made(filler):
+    def summary(filler):
         log = two_step_log(np.atleast_1d, filler, features=lambda x: library.eye(2)[x[0]])
         return stream(log), log.errors, log.identity, log.record.sketch, log.identity
 
-    jax.tree.map(np.testing.assert_array_equal, made(filler), made([1]))
+    jax.tree.map(np.testing.assert_array_equal, summary(filler), summary([1]))

@@ -25,7 +25,7 @@ def one_block_per_action(features: np.ndarray, actions: int) -> np.ndarray:
     return np.einsum("ab,sn->sabn", np.eye(actions), features).reshape(len(features), actions, -1)
 
 
-def _walk(behaviour: float, target: float, left_reward: float, **rest: Any) -> FiniteProblem:
+def _walk(behaviour: float, target: float, left_reward: float, **options: Any) -> FiniteProblem:
     left, right, states = 0, 1, np.arange(5)
     transitions, rewards = np.zeros((5, 2, 5)), np.zeros((5, 2, 5))
     transitions[states, left, np.maximum(states - 1, 0)] = 1
@@ -41,7 +41,7 @@ def _walk(behaviour: float, target: float, left_reward: float, **rest: Any) -> F
         target=np.tile([1 - target, target], (5, 1)),
         start=states == 2,
         terminal=terminal,
-        **rest,
+        **options,
     )
 
 
@@ -79,7 +79,7 @@ def boyan_chain(states: int = 14, discount: float = 1.0) -> FiniteProblem:
     """Boyan's on-policy chain with four interpolating features. The last state is terminal."""
     states = inputs.count("states", states, least=4)
     check_size(states, 1)
-    position = np.arange(states)
+    state_numbers = np.arange(states)
     transitions = (np.eye(states, k=1) + np.eye(states, k=2)) / 2
     transitions[-2, -1] = 1
     rewards = np.full((states, states), -3.0)
@@ -91,9 +91,9 @@ def boyan_chain(states: int = 14, discount: float = 1.0) -> FiniteProblem:
         discount,
         behaviour=np.ones((states, 1)),
         target=np.ones((states, 1)),
-        features=np.maximum(0, 1 - np.abs(position[:, None] / spacing - np.arange(4))),
-        start=position == 0,
-        terminal=position == states - 1,
+        features=np.maximum(0, 1 - np.abs(state_numbers[:, None] / spacing - np.arange(4))),
+        start=state_numbers == 0,
+        terminal=state_numbers == states - 1,
     )
 
 

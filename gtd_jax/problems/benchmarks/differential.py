@@ -19,8 +19,8 @@ def differential_counterexample(action_values: bool = False) -> FiniteProblem:
     """
     phi = np.array([-3.0, -1, 1, 3])
     target = np.array([[0.8, 0, 0.2, 0], [1, 0, 0, 0], [0, 0, 0, 1], [0, 0.2, 0, 0.8]])
-    ahead = (target * phi).sum(axis=1)  # a matrix product would round as the hardware does
-    rewards, features = (1 + phi - ahead)[:, None] * np.ones(4), phi[:, None]
+    mean_next_phi = (target * phi).sum(axis=1)  # a matrix product would round as the hardware does
+    rewards, features = (1 + phi - mean_next_phi)[:, None] * np.ones(4), phi[:, None]
     if inputs.flags("action_values", action_values):
         rewards, features = rewards.T, np.tile(features, (4, 1, 1))
     return from_arrays(

@@ -47,8 +47,10 @@ def random_mdp(
     ring = np.arange(states)  # one action per state leads on round a ring, which connects them all
     priority[ring, generator.randint(actions, size=states), (ring + 1) % states] = -1
     transitions = np.zeros_like(priority)
-    chances = generator.dirichlet(np.ones(branching), size=(states, actions))
-    np.put_along_axis(transitions, priority.argsort(axis=-1)[..., :branching], chances, axis=-1)
+    probabilities = generator.dirichlet(np.ones(branching), size=(states, actions))
+    np.put_along_axis(
+        transitions, priority.argsort(axis=-1)[..., :branching], probabilities, axis=-1
+    )
     rewards = generator.normal(size=transitions.shape)
     behaviour = 0.9 * generator.dirichlet(np.ones(actions), size=states) + 0.1 / actions
     rarest = np.eye(actions)[behaviour.argmin(axis=1)]

@@ -48,8 +48,8 @@ def rooms(high_variance: bool = False) -> FiniteProblem:
             behaviour[index[cell]] = [0.97 if move == preferred else 0.01 for move in _MOVES]
     tiles = [[4 * t + (x >= c) + 2 * (y >= c) for t, c in enumerate((10, 7, 4))] for x, y in cells]
 
-    def prediction(room: str, goal: str, other: str) -> FiniteProblem:
-        active = (kinds == room) | (kinds == other)
+    def prediction(room: str, goal: str, other_hallway: str) -> FiniteProblem:
+        active = (kinds == room) | (kinds == other_hallway)
         distance = np.where(kinds == goal, 0, np.inf)
         for _ in range(active.sum()):
             distance = np.where(active, 1 + distance[successor].min(axis=1), distance)
@@ -68,5 +68,9 @@ def rooms(high_variance: bool = False) -> FiniteProblem:
         )
 
     return many_predictions(
-        [prediction(room, *ways) for room, pair in _HALLWAYS.items() for ways in (pair, pair[::-1])]
+        [
+            prediction(room, *hallways)
+            for room, pair in _HALLWAYS.items()
+            for hallways in (pair, pair[::-1])
+        ]
     )

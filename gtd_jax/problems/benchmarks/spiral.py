@@ -14,5 +14,5 @@ def spiral() -> FiniteProblem:
     With the values of `gtd.networks.spiral()`, TD diverges here, although it is on-policy.
     """
     moves = (np.eye(3) + np.roll(np.eye(3), -1, axis=1)) / 2
-    only = np.ones((3, 1))
-    return from_arrays(moves[:, None], 0, 0.9, only, only, np.eye(3), np.full(3, 1 / 3))
+    policy = np.ones((3, 1))
+    return from_arrays(moves[:, None], 0, 0.9, policy, policy, np.eye(3), np.full(3, 1 / 3))

@@ -52,41 +52,45 @@ def from_arrays(
         active: [S] mask. Elsewhere the weights hold still, and the errors are not counted.
         time_limit: Truncate episodes after this many steps.
     """
-    chances = _dense("transitions", transitions)
-    shape = chances.shape
-    if len(shape) != 3 or shape[0] != shape[2] or not chances.size:
+    probabilities = _dense("transitions", transitions)
+    shape = probabilities.shape
+    if len(shape) != 3 or shape[0] != shape[2] or not probabilities.size:
         raise ValueError(f"transitions has shape {shape}, but must have shape (S, A, S)")
-    states, first = shape[0], start_table(start, shape[0])
+    states, start_probabilities = shape[0], start_table(start, shape[0])
     ends = (
         np.zeros(states, bool)
         if terminal is None
         else inputs.flags("terminal", _dense("terminal", terminal))
     )
     if inputs.shaped("terminal", ends, (states,), shape).ndim == 1:
-        chances[ends] = 0
-    chances = inputs.numbers("transitions", chances)
-    paid = _per_transition("rewards", rewards, chances)
-    available = chances.any(axis=2) & ~np.isneginf(paid).any(axis=2)
-    unused, idle = ~available.any(axis=1), ~available[..., None]
+        probabilities[ends] = 0
+    probabilities = inputs.numbers("transitions", probabilities)
+    reward_table = _per_transition("rewards", rewards, probabilities)
+    available = probabilities.any(axis=2) & ~np.isneginf(reward_table).any(axis=2)
+    unused, unavailable = ~available.any(axis=1), ~available[..., None]
 
     # An action that is not available stays in place, so that every row has an outcome.
-    chances = inputs.distributions("transitions", chances, ~available)
+    probabilities = inputs.distributions("transitions", probabilities, ~available)
     outcomes = compact_outcomes(
-        np.where(idle, np.eye(states)[:, None], chances),
+        np.where(unavailable, np.eye(states)[:, None], probabilities),
         successor=np.arange(states),
         terminal=ends | unused,
-        reward=inputs.numbers("rewards", np.where(idle, 0.0, paid)),
-        discount=inputs.unit_interval("discount", _per_transition("discount", discount, chances)),
+        reward=inputs.numbers("rewards", np.where(unavailable, 0.0, reward_table)),
+        discount=inputs.unit_interval(
+            "discount", _per_transition("discount", discount, probabilities)
+        ),
     )
-    outcomes, absorbing = ended_at_absorbing_states(outcomes, first, time_limit is not None)
-    unused |= absorbing & (first == 0)
+    outcomes, absorbing = ended_at_absorbing_states(
+        outcomes, start_probabilities, time_limit is not None
+    )
+    unused |= absorbing & (start_probabilities == 0)
     available |= unused[:, None]
     return build(
         outcomes,
         behaviour=behaviour,
         target=target,
         features=features,
-        start=first,
+        start=start_probabilities,
         unused=unused,
         available=None if available.all() else available,
         initial_weights=initial_weights,
@@ -103,9 +107,11 @@ def _dense(name: str, table: PerTransition) -> np.ndarray:
         return inputs.floats(name, table.tocsr().toarray())
     if getattr(table, "dtype", None) == np.dtype(object) and np.ndim(table) == 1:
         table = list(cast(np.ndarray, table))  # as MDP toolboxes hold their matrices
-    if isinstance(table, list | tuple) and any(isinstance(own, SparseMatrix) for own in table):
+    if isinstance(table, list | tuple) and any(
+        isinstance(matrix, SparseMatrix) for matrix in table
+    ):
         check_size(np.shape(table[0])[0], len(table))
-        return inputs.floats(name, [_dense(name, own) for own in table]).swapaxes(0, 1)
+        return inputs.floats(name, [_dense(name, matrix) for matrix in table]).swapaxes(0, 1)
     if len(shape := getattr(table, "shape", ())) == 3:
         check_size(*shape[:2])
     array = inputs.floats(name, table)
@@ -122,7 +128,9 @@ def _dense(name: str, table: PerTransition) -> np.ndarray:
     return array
 
 
-def _per_transition(name: str, table: PerTransition, chances: np.ndarray) -> np.ndarray:
+def _per_transition(name: str, table: PerTransition, probabilities: np.ndarray) -> np.ndarray:
     """[S, A, S], with 0 for what cannot happen, whatever the caller put there."""
-    array = inputs.shaped(name, _dense(name, table), chances.shape, chances.shape[:2], ())
-    return np.where(chances > 0, array[..., None] if array.ndim == 2 else array, 0.0)
+    array = inputs.shaped(
+        name, _dense(name, table), probabilities.shape, probabilities.shape[:2], ()
+    )
+    return np.where(probabilities > 0, array[..., None] if array.ndim == 2 else array, 0.0)

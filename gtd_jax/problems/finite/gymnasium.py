@@ -47,11 +47,11 @@ def from_gymnasium(
     gymnasium = require("gymnasium")
     from gtd_jax.problems.finite import gymnasium_tables
 
-    made = gymnasium.make(env) if isinstance(env, str) else env
-    if not isinstance(made, gymnasium.Env):
+    environment = gymnasium.make(env) if isinstance(env, str) else env
+    if not isinstance(environment, gymnasium.Env):
         raise ValueError(f"env must be a Gymnasium environment or its id, got {env!r}")
-    table = gymnasium_tables.read(made)
-    limit = gymnasium_tables.time_limit(made) if time_limit == "env" else time_limit
+    table = gymnasium_tables.read(environment)
+    limit = gymnasium_tables.time_limit(environment) if time_limit == "env" else time_limit
     states, actions = table.shape[:2]
     probability, successor, reward, terminal = np.moveaxis(inputs.numbers("P", table), -1, 0)
     outcomes = compact_outcomes(
@@ -61,9 +61,11 @@ def from_gymnasium(
         reward=reward,
         discount=inputs.fraction("discount", discount),
     )
-    start = start_table(made.unwrapped.initial_state_distrib, states)
-    over = (terminal == 1) & (successor == np.arange(states)[:, None, None]) & (reward == 0)
-    unused = (over | (probability == 0)).all(axis=(1, 2))
+    start = start_table(environment.unwrapped.initial_state_distrib, states)
+    terminal_loops = (
+        (terminal == 1) & (successor == np.arange(states)[:, None, None]) & (reward == 0)
+    )
+    unused = (terminal_loops | (probability == 0)).all(axis=(1, 2))
     if limit is None:
         outcomes, absorbing = ended_at_absorbing_states(outcomes, start, limited=False)
         unused |= absorbing

@@ -36,8 +36,8 @@ def _wrappers(env: Env) -> Iterator[Wrapper]:
 
 def time_limit(env: Env) -> int | None:
     """The shortest of the environment's time limits."""
-    limits = [own for own in _wrappers(env) if isinstance(own, wrappers.TimeLimit)]
-    return min((own._max_episode_steps for own in limits), default=None)
+    limits = [wrapper for wrapper in _wrappers(env) if isinstance(wrapper, wrappers.TimeLimit)]
+    return min((wrapper._max_episode_steps for wrapper in limits), default=None)
 
 
 def read(env: Env) -> np.ndarray:
@@ -56,21 +56,26 @@ def read(env: Env) -> np.ndarray:
         )
     if getattr(core, "fickle_passenger", False):
         raise ValueError(f"the transition table of {name} leaves out fickle_passenger=True")
-    first = int(getattr(core.observation_space, "start", 0))
-    states, actions = range(first, first + len(core.P)), range(space.start, space.start + space.n)
+    first_state = int(getattr(core.observation_space, "start", 0))
+    states, actions = (
+        range(first_state, first_state + len(core.P)),
+        range(space.start, space.start + space.n),
+    )
     check_size(len(states), len(actions))
 
-    between = [type(own).__name__ for own in _wrappers(env) if type(own) not in _BYSTANDERS]
-    if not all(f.__module__.startswith("gymnasium.") for f in (core.step, core.reset)):
-        between.append(type(core).__name__)
-    if between and type(core).step is not Env.step:
-        rows = _Player(env, " or ".join(between), states, actions).table()
+    layer_names = [
+        type(wrapper).__name__ for wrapper in _wrappers(env) if type(wrapper) not in _BYSTANDERS
+    ]
+    if not all(method.__module__.startswith("gymnasium.") for method in (core.step, core.reset)):
+        layer_names.append(type(core).__name__)
+    if layer_names and type(core).step is not Env.step:
+        rows = _Player(env, " or ".join(layer_names), states, actions).table()
     else:
         rows = {(s, a): core.P[s][a] for s in states for a in actions}
     table = np.zeros((len(states), len(actions), max(map(len, rows.values())), 4))
     for (s, a), outcomes in rows.items():
-        table[s - first, a - actions.start, : len(outcomes)] = outcomes
-    table[..., 1] -= first
+        table[s - first_state, a - actions.start, : len(outcomes)] = outcomes
+    table[..., 1] -= first_state
     return table
 
 
@@ -89,15 +94,15 @@ class _Forced:
 class _Player:
     """Steps a copy of an environment."""
 
-    def __init__(self, env: Env, between: str, states: range, actions: range):
-        layers = [own for own in _wrappers(env) if type(own) not in _BYSTANDERS]
-        bypassed = {id(own): None for own in _wrappers(env) if type(own) in _BYSTANDERS}
+    def __init__(self, env: Env, layer_names: str, states: range, actions: range):
+        layers = [wrapper for wrapper in _wrappers(env) if type(wrapper) not in _BYSTANDERS]
+        bypassed = {id(wrapper): None for wrapper in _wrappers(env) if type(wrapper) in _BYSTANDERS}
         self.core: Any = copy.deepcopy(env.unwrapped)
         self.core.render_mode, self.env = None, self.core
         for layer in reversed(layers):
             inner = {id(layer.env): self.env, id(env.unwrapped): self.core}
             self.env = copy.deepcopy(layer, bypassed | inner)
-        self.between, self.states, self.actions = between, states, actions
+        self.layer_names, self.states, self.actions = layer_names, states, actions
 
     def table(self) -> dict[tuple[int, int], list[Outcome]]:
         self._state(self.env.reset(seed=0)[0])
@@ -112,14 +117,14 @@ class _Player:
     def _refuse(self, finding: str) -> NoReturn:
         raise ValueError(
             f"no transition table describes the environment with the wrapper or step of "
-            f"{self.between}: {finding}. Record its transitions for from_log, or remove that"
+            f"{self.layer_names}: {finding}. Record its transitions for from_log, or remove that"
         )
 
     def _state(self, observation: Any) -> int:
-        own = getattr(self.core, "s", observation)
-        if not np.array_equal(observation, own) or np.ndim(own) or own not in self.states:
+        state = getattr(self.core, "s", observation)
+        if not np.array_equal(observation, state) or np.ndim(state) or state not in self.states:
             self._refuse("its observations are not the numbers of its states")
-        return int(own)
+        return int(state)
 
     def _step(self, action: int) -> tuple[int, float, bool]:
         observation, reward, terminated, truncated, _ = self.env.step(action)
@@ -128,33 +133,38 @@ class _Player:
         return self._state(observation), float(reward), bool(terminated)
 
     def _outcomes(self, state: int, action: int) -> list[Outcome]:
-        row, found = self.core.P[state], list[Outcome]()
+        row, outcomes = self.core.P[state], list[Outcome]()
         asked = None
-        while not found or len(found) < len(asked or ()):
+        while not outcomes or len(outcomes) < len(asked or ()):
             self.env.reset()
-            forced = self.core.P[state] = _Forced(row, len(found))
+            forced = self.core.P[state] = _Forced(row, len(outcomes))
             self.core.s = state
             result = self._step(action)
-            if found and forced.asked is not asked:
+            if outcomes and forced.asked is not asked:
                 self._refuse(f"action {action} in state {state} does not always mean the same")
             asked = forced.asked
-            found.append((asked[len(found)][0] if asked else 1.0, *result))
+            outcomes.append((asked[len(outcomes)][0] if asked else 1.0, *result))
         self.core.P[state] = row
-        return found
+        return outcomes
 
     def _check_starts(self) -> None:
-        chances = np.asarray(self.core.initial_state_distrib, float)
-        seen = [self._state(self.env.reset()[0]) - self.states.start for _ in range(_PLAYED_STARTS)]
-        expected = _PLAYED_STARTS * chances
-        gaps = np.abs(np.bincount(seen, minlength=len(chances)) - expected)
-        if (gaps > 6 * np.sqrt(expected * (1 - chances)) + 6 * (chances > 0)).any():
+        probabilities = np.asarray(self.core.initial_state_distrib, float)
+        starts = [
+            self._state(self.env.reset()[0]) - self.states.start for _ in range(_PLAYED_STARTS)
+        ]
+        expected = _PLAYED_STARTS * probabilities
+        gaps = np.abs(np.bincount(starts, minlength=len(probabilities)) - expected)
+        if (gaps > 6 * np.sqrt(expected * (1 - probabilities)) + 6 * (probabilities > 0)).any():
             self._refuse("reset does not follow initial_state_distrib")
 
     def _check_steps(self, rows: dict[tuple[int, int], list[Outcome]]) -> None:
         state = self._state(self.env.reset()[0])
         for action in np.random.RandomState(0).choice(self.actions, _PLAYED_STEPS).tolist():
             result = self._step(action)
-            if not any(chance > 0 and tuple(own) == result for chance, *own in rows[state, action]):
+            if not any(
+                probability > 0 and tuple(outcome) == result
+                for probability, *outcome in rows[state, action]
+            ):
                 self._refuse(
                     f"action {action} in state {state} gave (state, reward, terminated) = "
                     f"{result}, which depends on more than the state"

@@ -7,11 +7,11 @@ _ROUNDING = 1e-12
 
 def reachable(links: np.ndarray, sources: np.ndarray) -> np.ndarray:
     """The mask of states that `links[from, to]` lead to from `sources`, those included."""
-    found, frontier = sources.copy(), sources
+    reached, frontier = sources.copy(), sources
     while frontier.any():
-        frontier = links[frontier].any(axis=0) & ~found
-        found |= frontier
-    return found
+        frontier = links[frontier].any(axis=0) & ~reached
+        reached |= frontier
+    return reached
 
 
 def always_ends(moves: np.ndarray, ends: np.ndarray, start: np.ndarray) -> bool:
@@ -33,15 +33,15 @@ def visit_frequencies(
     """
     visits = np.zeros_like(start)
     if time_limit is not None:
-        present = start
+        occupancy = start
         for _ in range(time_limit):
-            visits += present
-            present = present @ moves
-            if present.sum() < 1e-17:
+            visits += occupancy
+            occupancy = occupancy @ moves
+            if occupancy.sum() < 1e-17:
                 break
     elif always_ends(moves, ends, start):
-        seen = reachable(moves > 0, start > 0)
-        visits[seen] = _expected_visits(moves, seen, start)
+        reached = reachable(moves > 0, start > 0)
+        visits[reached] = _expected_visits(moves, reached, start)
     else:
         visits = _limit(moves + np.outer(ends, start), start)
     visits = np.maximum(visits, 0)
@@ -60,8 +60,8 @@ def _limit(chain: np.ndarray, start: np.ndarray) -> np.ndarray:
     leaves = ((chain > 0) & (classes[:, None] != classes)).any(axis=1)
     transient = np.isin(classes, classes[leaves])
     arrivals = start + _expected_visits(chain, transient, start) @ chain[transient]
-    limit, seen = np.zeros_like(start), reachable(chain > 0, start > 0)
-    for label in np.unique(classes[seen & ~transient]):
+    limit, reached = np.zeros_like(start), reachable(chain > 0, start > 0)
+    for label in np.unique(classes[reached & ~transient]):
         inside = classes == label
         balance = np.eye(inside.sum()) - chain[np.ix_(inside, inside)].T + 1
         limit[inside] = arrivals[inside].sum() * np.linalg.solve(balance, np.ones(inside.sum()))
@@ -73,8 +73,8 @@ def state_values(discounted: np.ndarray, reward: np.ndarray) -> np.ndarray:
     backwards = (discounted > 0).T
     earning = reachable(backwards, reward != 0)
     fading = reachable(backwards, (discounted.sum(axis=1) < 1 - _ROUNDING) | ~earning)
-    endless = reachable(backwards, ~fading)
-    values, solved = np.where(endless, np.inf, 0.0), earning & ~endless
+    divergent = reachable(backwards, ~fading)
+    values, solved = np.where(divergent, np.inf, 0.0), earning & ~divergent
     system = np.eye(solved.sum()) - discounted[np.ix_(solved, solved)]
     values[solved] = np.linalg.solve(system, reward[solved])
     return values

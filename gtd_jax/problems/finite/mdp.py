@@ -153,12 +153,12 @@ class FiniteProblem(Interactive):
         return tree_index(self.available, env_state)
 
     def env_step(self, bits: Bits, env_state: Array, action: Array) -> Outcome:
-        which = draw(self.outcomes.tails, bits[OUTCOME], env_state, action)
-        return self.outcome(env_state, action, which)
+        outcome_index = draw(self.outcomes.tails, bits[OUTCOME], env_state, action)
+        return self.outcome(env_state, action, outcome_index)
 
-    def outcome(self, env_state: Array, action: Array, which: Array) -> Outcome:
+    def outcome(self, env_state: Array, action: Array, outcome_index: Array) -> Outcome:
         """One of the K outcomes of an action."""
-        row = tree_index(self.outcomes, env_state, action, which)
+        row = tree_index(self.outcomes, env_state, action, outcome_index)
         return Outcome(row.successor, row.reward, row.discount, row.terminal, False)
 
     def init_state(self, bits: Bits) -> ProblemState:
@@ -179,13 +179,17 @@ class FiniteProblem(Interactive):
         if self.values == "action":
             sample = action
             if self.time_limit is not None:
-                unused = draw(self.behaviour.tails, bits[NEXT_ACTION], outcome.env_state)
-                sample = jnp.where(truncated, unused, action)
+                action_at_truncation = draw(
+                    self.behaviour.tails, bits[NEXT_ACTION], outcome.env_state
+                )
+                sample = jnp.where(truncated, action_at_truncation, action)
         elif self.predictions is None:
-            other = draw(self.target.tails, bits[NEXT_ACTION], state.env_state)
-            word = bits[min(SECOND_OUTCOME, self.bits_width - 1)]  # unused with one outcome
+            second_action = draw(self.target.tails, bits[NEXT_ACTION], state.env_state)
+            second_bits = bits[min(SECOND_OUTCOME, self.bits_width - 1)]  # unused with one outcome
             sample = self.outcome(
-                state.env_state, other, draw(self.outcomes.tails, word, state.env_state, other)
+                state.env_state,
+                second_action,
+                draw(self.outcomes.tails, second_bits, state.env_state, second_action),
             )
         transition = self.transition(state.env_state, state.action, outcome, sample, truncated)
         return Step(ProblemState(env_state, action, episode_step), transition, ended)
@@ -226,15 +230,18 @@ class FiniteProblem(Interactive):
 
     @classmethod
     def aligned(cls, problems: Sequence[Self]) -> Sequence[Self]:
-        most = max(problem.outcomes.tails.shape[-1] for problem in problems)
+        most_outcomes = max(problem.outcomes.tails.shape[-1] for problem in problems)
 
         def widen(table: np.ndarray) -> np.ndarray:
-            extra = [(0, most - table.shape[2] if axis == 2 else 0) for axis in range(table.ndim)]
-            return np.pad(table, extra)
+            padding = [
+                (0, most_outcomes - table.shape[2] if axis == 2 else 0)
+                for axis in range(table.ndim)
+            ]
+            return np.pad(table, padding)
 
         return [
             problem
-            if problem.outcomes.tails.shape[-1] == most
+            if problem.outcomes.tails.shape[-1] == most_outcomes
             else dataclasses.replace(problem, outcomes=jax.tree.map(widen, problem.outcomes))
             for problem in problems
         ]

@@ -94,19 +94,19 @@ def _values(
 
 
 def _differential(
-    moves: np.ndarray, reward: np.ndarray, target: np.ndarray, by_action: bool, seen: np.ndarray
+    moves: np.ndarray, reward: np.ndarray, target: np.ndarray, by_action: bool, reached: np.ndarray
 ) -> tuple[float, np.ndarray] | None:
     """The average reward and the differential values, of the states that are `seen`."""
-    values = np.full(reward.shape if by_action else len(seen), np.inf)
-    chain = np.einsum("sa,sat->st", target, moves)[np.ix_(seen, seen)]
-    if (found := markov.differential_values(chain, (target * reward).sum(1)[seen])) is None:
+    values = np.full(reward.shape if by_action else len(reached), np.inf)
+    chain = np.einsum("sa,sat->st", target, moves)[np.ix_(reached, reached)]
+    if (solution := markov.differential_values(chain, (target * reward).sum(1)[reached])) is None:
         return None
-    rate, of_states = found
+    rate, state_values = solution
     if not by_action:
-        values[seen] = of_states
+        values[reached] = state_values
         return rate, values
-    known = seen[:, None] & ~moves[..., ~seen].any(axis=-1)
-    return rate, np.where(known, reward - rate + moves[..., seen] @ of_states, np.inf)
+    has_value = reached[:, None] & ~moves[..., ~reached].any(axis=-1)
+    return rate, np.where(has_value, reward - rate + moves[..., reached] @ state_values, np.inf)
 
 
 def build(
@@ -130,11 +130,13 @@ def build(
     inputs.refuse("start", start, (start > 0) & unused, "must be 0 in terminal states")
     features = feature_table(features, (states,), (states, actions))
     theta = starting_weights(initial_weights, features.shape[-1])
-    emphasis = mask = None
+    interest_table = active_mask = None
     if interest is not None:
-        emphasis = inputs.shaped("interest", inputs.non_negative("interest", interest), (states,))
+        interest_table = inputs.shaped(
+            "interest", inputs.non_negative("interest", interest), (states,)
+        )
     if active is not None:
-        mask = inputs.shaped("active", inputs.flags("active", active), (states,))
+        active_mask = inputs.shaped("active", inputs.flags("active", active), (states,))
     if time_limit is not None:
         time_limit = inputs.count("time_limit", time_limit)
     columns, by_action = _columns(features), features.ndim == 3
@@ -143,7 +145,7 @@ def build(
     going_on = _by_successor(outcomes, outcomes.probability * ~outcomes.terminal)
     moves = np.einsum("sa,sat->st", mu, going_on)
     ends = np.einsum("sa,sak->s", mu, outcomes.probability * outcomes.terminal)
-    learns = np.ones(states, bool) if mask is None else mask
+    learns = np.ones(states, bool) if active_mask is None else active_mask
     learning = markov.reachable(moves > 0, start > 0) & learns
     _check_coverage(mu, pi, learning)
     visitation = markov.visit_frequencies(moves, ends, start, time_limit) * learns
@@ -153,17 +155,17 @@ def build(
 
     reward = (outcomes.probability * outcomes.reward).sum(axis=-1)
     discounted = _by_successor(outcomes, outcomes.probability * outcomes.discount)
-    seen = markov.reachable(np.einsum("sa,sat->st", mu + pi, going_on) > 0, start > 0)
-    possible = (seen[:, None] & (mu + pi > 0))[..., None] & (outcomes.probability > 0)
+    reached = markov.reachable(np.einsum("sa,sat->st", mu + pi, going_on) > 0, start > 0)
+    possible = (reached[:, None] & (mu + pi > 0))[..., None] & (outcomes.probability > 0)
     rate, values = 0.0, _values(discounted, reward, pi, by_action)
     # Rewards that stop for good, after some were paid, are as good as an end.
-    ceasing = np.isfinite(values[seen]).all() and values[seen].any()
+    ceasing = np.isfinite(values[reached]).all() and values[reached].any()
     if differential := bool((outcomes.discount[possible] == 1).all() and not ceasing):
-        found = _differential(discounted, reward, pi, by_action, seen)
-        if found is None and np.isfinite(values[seen]).all():
+        solution = _differential(discounted, reward, pi, by_action, reached)
+        if solution is None and np.isfinite(values[reached]).all():
             differential = False
         else:
-            rate, values = found or (np.inf, np.full_like(values, np.inf))
+            rate, values = solution or (np.inf, np.full_like(values, np.inf))
     target_policy, phi = _policy(pi, features), _rows(features, columns)
     learned = (visitation > 0)[:, None] & ((mu if by_action else pi) > 0)
     if by_action:
@@ -185,9 +187,9 @@ def build(
     if isinstance(features, Sparse) and np.prod(features.shape) > _SMALL_TABLE:
         start_columns = few_columns(np.asarray(features.indices)[start > 0], size)
 
-    definition = [outcomes, mu, pi, features, start, theta, emphasis, mask]
+    definition = [outcomes, mu, pi, features, start, theta, interest_table, active_mask]
     # Tables of features and policies are often computed, as by `features.table` or a softmax.
-    exact = [outcomes, start, theta, emphasis, mask, time_limit, available]
+    exact = [outcomes, start, theta, interest_table, active_mask, time_limit, available]
     return FiniteProblem(
         outcomes=outcomes,
         behaviour=_policy(mu, features),
@@ -196,18 +198,20 @@ def build(
         features=features,
         start=start,
         start_tails=tails(start),
-        interest=emphasis,
-        active=mask,
+        interest=interest_table,
+        active=active_mask,
         available=available,
         visitation=visitation,
         exact_values=values,
         mean_start_features=np.bincount(columns, start @ state_phi, size),
         start_columns=start_columns,
         initial_weights=theta,
-        errors={name: on_columns(own, columns, size) for name, own in errors.items()},
-        value_scale=max(np.abs(own).max() for own in scales),
+        errors={name: on_columns(error, columns, size) for name, error in errors.items()},
+        value_scale=max(np.abs(scale).max() for scale in scales),
         off_policy=(np.abs(pi - mu)[learning] > 1e-7).any(),
-        varied_interest=np.bool_(emphasis is not None and (emphasis[learning] != 1).any()),
+        varied_interest=np.bool_(
+            interest_table is not None and (interest_table[learning] != 1).any()
+        ),
         values="action" if by_action else "state",
         episodic=time_limit is not None or markov.always_ends(moves, ends, start),
         time_limit=time_limit,

@@ -9,9 +9,9 @@ from gtd_jax.problems.sampling import tails
 
 def compact_outcomes(probability: np.ndarray, **tables: np.ndarray) -> Outcomes:
     """Keep the possible outcomes of [S, A, any] tables, padded to a power of two."""
-    most = int((probability > 0).sum(axis=-1).max())
-    order = np.argsort(probability == 0, axis=-1, kind="stable")[..., :most]
-    padding = ((0, 0), (0, 0), (0, (1 << (most - 1).bit_length()) - most))
+    most_outcomes = int((probability > 0).sum(axis=-1).max())
+    order = np.argsort(probability == 0, axis=-1, kind="stable")[..., :most_outcomes]
+    padding = ((0, 0), (0, 0), (0, (1 << (most_outcomes - 1).bit_length()) - most_outcomes))
 
     def keep(table: np.ndarray) -> np.ndarray:
         table = np.broadcast_to(table, probability.shape)

@@ -16,13 +16,13 @@ from gtd_jax.tracing.types import Array, Tree
 
 T = TypeVar("T")
 _SHARED: dict[str, Callable[[FiniteProblem], Tree]] = {
-    "transitions": lambda p: (p.outcomes.probability, p.outcomes.successor),
-    "terminal": lambda p: p.outcomes.terminal,
-    "behaviour": lambda p: p.behaviour.probability,
-    "features": lambda p: p.features,
-    "available actions": lambda p: True if p.available is None else p.available,
-    "start": lambda p: p.start,
-    "time_limit": lambda p: p.time_limit or 0,
+    "transitions": lambda problem: (problem.outcomes.probability, problem.outcomes.successor),
+    "terminal": lambda problem: problem.outcomes.terminal,
+    "behaviour": lambda problem: problem.behaviour.probability,
+    "features": lambda problem: problem.features,
+    "available actions": lambda problem: True if problem.available is None else problem.available,
+    "start": lambda problem: problem.start,
+    "time_limit": lambda problem: problem.time_limit or 0,
 }
 
 

@@ -13,7 +13,7 @@ from gtd_jax.tracing.types import Tree
 
 REQUIRED = ("observations", "actions", "rewards", "next_observations", "terminated")
 COLUMNS = (*REQUIRED, "truncated", "behaviour_prob")
-_WORDS = {"true": 1, "false": 0, **dict.fromkeys(("", "nan", "none", "null"))}
+_LITERALS = {"true": 1, "false": 0, **dict.fromkeys(("", "nan", "none", "null"))}
 # How NumPy, JAX and PyTorch print numbers: np.float32(0.5), array([1, 2], dtype=uint8), np.True_.
 _KEYWORD = re.compile(r",\s*(?:dtype|device|weak_type|requires_grad)=[^,()]*")
 _TYPED = re.compile(r"(?:np\.)?(?:u?int\d+|float\d+|array|tensor)\(([^()]*)\)|np\.(true|false)_")
@@ -35,30 +35,30 @@ def _plain(header: object) -> str:
     return re.sub(r"[\W_]", "", str(header)).casefold()
 
 
-def known_columns(table: Any, given: Collection[str]) -> dict[str, Tree]:
+def known_columns(table: Any, keyword_columns: Collection[str]) -> dict[str, Tree]:
     """A table's columns by their proper names. Those `given` by keyword must not be in it."""
     import pandas as pd  # slow to import, and only needed here
 
     if isinstance(table, str | bytes) or hasattr(table, "__fspath__"):
         raise ValueError(f"table must be a table, got {table!r}; read a file with pandas.read_csv")
     pairs = list((table if isinstance(table, Mapping) else pd.DataFrame(table)).items())
-    proper = {_plain(name): name for name in COLUMNS}
-    found: dict[str, Tree] = {}
+    proper_names = {_plain(name): name for name in COLUMNS}
+    columns: dict[str, Tree] = {}
     for header, cells in pairs:
-        if (name := proper.get(_plain(header))) in (*found, *given):
+        if (name := proper_names.get(_plain(header))) in (*columns, *keyword_columns):
             raise ValueError(f"the column {name} is given twice; the table has {header!r}")
         if name:
-            found[name] = cells
-    unknown = {_plain(header): header for header, _ in pairs if _plain(header) not in proper}
-    for name in (name for name in COLUMNS if name not in given):
-        likeness = _NEAR_DOUBLE if name in found else _NEAR_MISS
+            columns[name] = cells
+    unknown = {_plain(header): header for header, _ in pairs if _plain(header) not in proper_names}
+    for name in (name for name in COLUMNS if name not in keyword_columns):
+        likeness = _NEAR_DOUBLE if name in columns else _NEAR_MISS
         if near := difflib.get_close_matches(_plain(name), unknown, 1, likeness):
             raise ValueError(
                 f"the table's column {unknown[near[0]]!r} is nearly {name!r}. Rename it, to that "
                 "or to something unlike it"
             )
-    require_columns({*found, *given}, unknown.values())
-    return found
+    require_columns({*columns, *keyword_columns}, unknown.values())
+    return columns
 
 
 def require_columns(names: Collection[str], other_headers: Collection[object] = ()) -> None:
@@ -82,9 +82,9 @@ def read(name: str, cells: Any, excused: Container[int] = ()) -> Column:
         if len(lengths := {len(part.blank) for part in parts.values()}) != 1:
             raise ValueError(f"the arrays in {name} must have one length, but have {lengths}")
         blank = np.all([part.blank for part in parts.values()], axis=0)
-        for key, (values, own) in parts.items():
-            if (own != blank).any():  # only part of a cell is empty
-                parts[key] = Column(np.where(own & ~blank, np.nan, values.T).T, own)
+        for key, (values, part_blank) in parts.items():
+            if (part_blank != blank).any():  # only part of a cell is empty
+                parts[key] = Column(np.where(part_blank & ~blank, np.nan, values.T).T, part_blank)
         return Column({key: part.values for key, part in parts.items()}, blank)
     try:
         array = np.atleast_1d(np.asarray(cells))
@@ -122,10 +122,10 @@ def _signed(cell: object) -> object:
     return f"-{cost[1]}" if cost else cell
 
 
-def _number(word: str) -> float | None:
-    if word in _WORDS:
-        return _WORDS[word]
-    return int(word) if word.lstrip("+-").isdigit() else float(word)
+def _number(token: str) -> float | None:
+    if token in _LITERALS:
+        return _LITERALS[token]
+    return int(token) if token.lstrip("+-").isdigit() else float(token)
 
 
 def _nested(tokens: Iterator[str], closing: str) -> list[Tree]:

@@ -52,20 +52,20 @@ class Log:
     def with_fillers(self) -> "Log":
         """With the next observations as they were logged."""
 
-        def restored(following: np.ndarray, fillers: np.ndarray) -> np.ndarray:
-            following = following.astype(float)
-            following[self.rows.terminated] = fillers
-            return following
+        def restored(next_observations: np.ndarray, fillers: np.ndarray) -> np.ndarray:
+            next_observations = next_observations.astype(float)
+            next_observations[self.rows.terminated] = fillers
+            return next_observations
 
-        following = jax.tree.map(restored, self.rows.next_observation, self.fillers)
-        return self.with_rows(next_observation=following)
+        next_observations = jax.tree.map(restored, self.rows.next_observation, self.fillers)
+        return self.with_rows(next_observation=next_observations)
 
     def observed_as(self, convert: Callable[[np.ndarray], np.ndarray]) -> "Log":
         """With every array of observations converted."""
-        seen, following, starts = jax.tree.map(
+        observations, next_observations, starts = jax.tree.map(
             convert, (self.rows.observation, self.rows.next_observation, self.starts)
         )
-        changed = self.with_rows(observation=seen, next_observation=following)
+        changed = self.with_rows(observation=observations, next_observation=next_observations)
         return dataclasses.replace(changed, starts=starts)
 
 
@@ -80,14 +80,14 @@ def _holds(dtype: np.dtype, array: np.ndarray) -> bool:
 
 
 def read_log(
-    given: Mapping[str, Tree],
+    columns: Mapping[str, Tree],
     starts: Tree,
     reset_rows: bool | None,
     reset_observations: bool | None,
 ) -> Log:
     """The log in some columns, which are named as `from_log`'s arguments."""
-    cells.require_columns(given)
-    log, dtypes = _checked_cells(given, starts, bool(reset_rows))
+    cells.require_columns(columns)
+    log, dtypes = _checked_cells(columns, starts, bool(reset_rows))
     if reset_rows is None:
         _refuse_reset_rows(log)
     if reset_observations:
@@ -100,9 +100,9 @@ def read_log(
         flat(rows.next_observation)[going_on], flat(rows.observation)[going_on + 1]
     )
     if (broken := ~continues & ~log.ends).any():
-        row, following = log.numbers[broken.argmax() :][:2]
+        row, next_row = log.numbers[broken.argmax() :][:2]
         raise ValueError(
-            f"row {following} of the log does not go on from next_observations[{row}], yet row "
+            f"row {next_row} of the log does not go on from next_observations[{row}], yet row "
             f"{row} is neither terminated nor truncated. Mark where episodes end; if the rows are "
             "shuffled, mark every one as truncated and pass starts="
         )
@@ -119,13 +119,13 @@ def read_log(
 def _without_fillers(log: Log) -> Log:
     """Nothing is learned from where an episode terminated, so anything may have stood there."""
     rows = log.rows
-    following = jax.tree.map(
-        lambda seen, after: np.where(rows.terminated, seen.T, after.T).T,
+    next_observations = jax.tree.map(
+        lambda leaf, next_leaf: np.where(rows.terminated, leaf.T, next_leaf.T).T,
         rows.observation,
         rows.next_observation,
     )
-    fillers = jax.tree.map(lambda after: after[rows.terminated], rows.next_observation)
-    return dataclasses.replace(log.with_rows(next_observation=following), fillers=fillers)
+    fillers = jax.tree.map(lambda next_leaf: next_leaf[rows.terminated], rows.next_observation)
+    return dataclasses.replace(log.with_rows(next_observation=next_observations), fillers=fillers)
 
 
 def _in_dtypes(log: Log, logged: list[np.dtype]) -> Log:
@@ -133,18 +133,24 @@ def _in_dtypes(log: Log, logged: list[np.dtype]) -> Log:
     trees = [log.rows.observation, log.rows.next_observation]
     trees += [] if log.starts is None else [log.starts]
     converted, dtypes = [], []
-    for first, *arrays in zip(logged, *map(jax.tree.leaves, trees), strict=True):
-        choices = [first] * (first.itemsize < 4) + [np.dtype(np.int32)]
-        fitting = (d for d in choices if first.kind != "f" and all(_holds(d, a) for a in arrays))
+    for logged_dtype, *arrays in zip(logged, *map(jax.tree.leaves, trees), strict=True):
+        choices = [logged_dtype] * (logged_dtype.itemsize < 4) + [np.dtype(np.int32)]
+        fitting = (
+            choice
+            for choice in choices
+            if logged_dtype.kind != "f" and all(_holds(choice, array) for array in arrays)
+        )
         dtypes.append(dtype := next(fitting, np.dtype(float)))
-        converted.append([a if dtype.kind == "f" else a.astype(np.int32) for a in arrays])
+        converted.append(
+            [array if dtype.kind == "f" else array.astype(np.int32) for array in arrays]
+        )
     structure = jax.tree.structure(trees[0])
-    seen, following, *starts = (
+    observations, next_observations, *starts = (
         jax.tree.unflatten(structure, leaves) for leaves in zip(*converted, strict=True)
     )
     joined = np.result_type(*dtypes)
     return dataclasses.replace(
-        log.with_rows(observation=seen, next_observation=following),
+        log.with_rows(observation=observations, next_observation=next_observations),
         starts=starts[0] if starts else None,
         dtype=None if joined.kind == "f" else joined,
     )
@@ -158,14 +164,20 @@ def _same(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _checked_cells(
-    given: Mapping[str, Tree], starts: Tree, reset_rows: bool
+    raw_columns: Mapping[str, Tree], starts: Tree, reset_rows: bool
 ) -> tuple[Log, list[np.dtype]]:
     """The rows that are steps, in float64, and the dtypes of an observation's arrays."""
-    constants = {k: v for k, v in given.items() if k not in cells.REQUIRED and np.isscalar(v)}
-    over = set(np.flatnonzero(cells.read("terminated", given["terminated"]).values).tolist())
+    constants = {
+        name: value
+        for name, value in raw_columns.items()
+        if name not in cells.REQUIRED and np.isscalar(value)
+    }
+    final_rows = set(
+        np.flatnonzero(cells.read("terminated", raw_columns["terminated"]).values).tolist()
+    )
     columns = {
-        name: cells.read(name, column, over if name == "next_observations" else ())
-        for name, column in given.items()
+        name: cells.read(name, column, final_rows if name == "next_observations" else ())
+        for name, column in raw_columns.items()
         if name not in constants
     }
     lengths = {name: len(column.blank) for name, column in columns.items()}
@@ -178,77 +190,94 @@ def _checked_cells(
         columns.setdefault(name, cells.read(name, np.full(len(empty), value)))
 
     scalars = {
-        name: inputs.shaped(name, own.values, empty.shape, (*empty.shape, 1)).ravel().astype(float)
-        for name, own in columns.items()
+        name: inputs.shaped(name, column.values, empty.shape, (*empty.shape, 1))
+        .ravel()
+        .astype(float)
+        for name, column in columns.items()
         if "observations" not in name
     }
     if reset_rows:  # the step after an episode's end only stands for the reset
-        steps, spent = np.flatnonzero(~empty), np.zeros_like(empty)
-        spent[steps[1:]] = ((scalars["terminated"] == 1) | (scalars["truncated"] == 1))[steps[:-1]]
+        steps, reset = np.flatnonzero(~empty), np.zeros_like(empty)
+        reset[steps[1:]] = ((scalars["terminated"] == 1) | (scalars["truncated"] == 1))[steps[:-1]]
         rule = "must be 0 in the rows that reset_rows leaves out"
-        inputs.refuse("rewards", scalars["rewards"], spent & (scalars["rewards"] != 0), rule)
-        empty |= spent
-    for name, own in columns.items():
+        inputs.refuse("rewards", scalars["rewards"], reset & (scalars["rewards"] != 0), rule)
+        empty |= reset
+    for name, column in columns.items():
         excused = empty | ((name == "next_observations") & (scalars["terminated"] == 1))
-        if (holes := own.blank & ~excused).any():
+        if (holes := column.blank & ~excused).any():
             raise ValueError(f"{name} must not be empty, but {name}[{holes.argmax()}] is nan")
     for name, column in scalars.items():
         inputs.numbers(name, column)
-    terminated, truncated = (inputs.flags(k, scalars[k]) for k in ("terminated", "truncated"))
-    actions, chance = scalars["actions"], scalars.get("behaviour_prob")
+    terminated, truncated = (
+        inputs.flags(name, scalars[name]) for name in ("terminated", "truncated")
+    )
+    actions, mu = scalars["actions"], scalars.get("behaviour_prob")
     discrete = "must be discrete, numbered from 0, and not continuous"
     inputs.refuse("actions", actions, (actions % 1 != 0) | (actions < 0), discrete)
-    if chance is not None:
-        wrong = ((chance <= 0) | (chance > 1)) & ~empty
-        inputs.refuse("behaviour_prob", chance, wrong, "must lie in (0, 1]")
-    seen, following, first = _observations(columns, terminated, empty, starts)
+    if mu is not None:
+        wrong = ((mu <= 0) | (mu > 1)) & ~empty
+        inputs.refuse("behaviour_prob", mu, wrong, "must lie in (0, 1]")
+    observations, next_observations, checked_starts = _observations(
+        columns, terminated, empty, starts
+    )
     rewards, numbers = scalars["rewards"], np.arange(len(empty))
-    rows = Rows(seen, np.int32(actions), rewards, following, terminated, truncated, chance)
+    rows = Rows(
+        observations, np.int32(actions), rewards, next_observations, terminated, truncated, mu
+    )
     dtypes = [leaf.dtype for leaf in jax.tree.leaves(columns["observations"].values)]
-    return Log(rows, numbers, first).only(~empty), dtypes
+    return Log(rows, numbers, checked_starts).only(~empty), dtypes
 
 
 def _observations(
     columns: Mapping[str, cells.Column], terminated: np.ndarray, empty: np.ndarray, starts: Tree
 ) -> tuple[Tree, Tree, Tree]:
     """The observations, the next ones and the starts, all finite and of one shape."""
-    seen, following = columns["observations"].values, columns["next_observations"]
-    others = {"next_observations": seen if following.blank.all() else following.values}
+    observations, next_column = columns["observations"].values, columns["next_observations"]
+    others = {"next_observations": observations if next_column.blank.all() else next_column.values}
     if starts is not None:
-        if (first := cells.read("starts", starts)).blank.any() or not len(first.blank):
+        if (start_column := cells.read("starts", starts)).blank.any() or not len(
+            start_column.blank
+        ):
             raise ValueError("starts must hold one or more observations, and no empty ones")
-        others["starts"] = first.values
-    for name, own in others.items():
-        if len({jax.tree.structure(own), jax.tree.structure(seen)}) > 1:
+        others["starts"] = start_column.values
+    for name, tree in others.items():
+        if len({jax.tree.structure(tree), jax.tree.structure(observations)}) > 1:
             raise ValueError(f"{name} must have the same keys as observations")
 
-    def alike(seen: np.ndarray, *rest: np.ndarray) -> tuple[np.ndarray, ...]:
-        arrays = dict(zip(others, rest, strict=True))
+    def checked_leaves(leaf: np.ndarray, *other_leaves: np.ndarray) -> tuple[np.ndarray, ...]:
+        arrays = dict(zip(others, other_leaves, strict=True))
         for name, array in arrays.items():
-            inputs.shaped(name, array, (len(array), *seen.shape[1:]))
-        after, seen = arrays["next_observations"], np.where(empty, 0, seen.T).T
-        absent = empty | terminated & (following.blank | ~np.isfinite(flat(after)).all(axis=1))
-        arrays["next_observations"] = np.where(absent, seen.T, after.T).T
-        return tuple(inputs.numbers(k, v) for k, v in {"observations": seen, **arrays}.items())
+            inputs.shaped(name, array, (len(array), *leaf.shape[1:]))
+        next_leaf, leaf = arrays["next_observations"], np.where(empty, 0, leaf.T).T
+        absent = empty | terminated & (
+            next_column.blank | ~np.isfinite(flat(next_leaf)).all(axis=1)
+        )
+        arrays["next_observations"] = np.where(absent, leaf.T, next_leaf.T).T
+        return tuple(
+            inputs.numbers(name, array) for name, array in {"observations": leaf, **arrays}.items()
+        )
 
-    leaves = zip(*map(jax.tree.leaves, (seen, *others.values())), strict=True)
-    trees = zip(*(alike(*own) for own in leaves), strict=True)
-    seen, after, *rest = (jax.tree.unflatten(jax.tree.structure(seen), own) for own in trees)
-    return seen, after, rest[0] if rest else None
+    leaves = zip(*map(jax.tree.leaves, (observations, *others.values())), strict=True)
+    trees = zip(*(checked_leaves(*group) for group in leaves), strict=True)
+    observations, next_observations, *checked_starts = (
+        jax.tree.unflatten(jax.tree.structure(observations), group) for group in trees
+    )
+    return observations, next_observations, checked_starts[0] if checked_starts else None
 
 
 def _refuse_reset_rows(log: Log) -> None:
     """Gymnasium's vector environments spend the step after an episode's end on the reset."""
     rows, after_end = log.rows, np.append(False, log.ends[:-1])
-    seen, following = flat(rows.observation), flat(rows.next_observation)
+    observations, next_observations = flat(rows.observation), flat(rows.next_observation)
     if after_end.any():
-        alike = _same(following[:-1], seen[1:])[after_end[1:]].all()
+        continues = _same(next_observations[:-1], observations[1:])[after_end[1:]].all()
         idle = not (rows.reward[after_end].any() or log.ends[after_end].any())
         # The log's first observation is a true start. Do these rows leave from such, or lead there?
         from_start, to_start = (
-            np.abs(own[after_end] - seen[0]).sum(1).min() for own in (seen, following)
+            np.abs(side[after_end] - observations[0]).sum(1).min()
+            for side in (observations, next_observations)
         )
-        if alike and idle and to_start < from_start / 2:
+        if continues and idle and to_start < from_start / 2:
             raise ValueError(
                 f"row {log.numbers[after_end.argmax()]}, like every row after an episode's end, "
                 "looks like the filler of a next-step auto-reset. Pass reset_rows=True to leave "

@@ -10,7 +10,10 @@ _CHANCE = 1e-4  # of calling ordinary steps jumps
 
 
 def are_jumps(
-    seen: np.ndarray, following: np.ndarray, suspects: np.ndarray, ordinary: np.ndarray
+    observations: np.ndarray,
+    next_observations: np.ndarray,
+    suspects: np.ndarray,
+    ordinary: np.ndarray,
 ) -> bool:
     """Whether more suspects lie far from every ordinary step than chance explains.
 
@@ -29,18 +32,18 @@ def are_jumps(
 
     def moves(mask: np.ndarray) -> np.ndarray:
         rows = generator.permutation(np.flatnonzero(mask))[:_MOST_ROWS]
-        return np.hstack([seen[rows], following[rows] - seen[rows]])
+        return np.hstack([observations[rows], next_observations[rows] - observations[rows]])
 
-    steps, doubted = moves(ordinary), moves(suspects)
+    steps, suspect_steps = moves(ordinary), moves(suspects)
     spread = np.where(np.ptp(steps, axis=0) > 0, steps.std(axis=0), 1)
-    steps, doubted = steps / spread, doubted / spread
+    steps, suspect_steps = steps / spread, suspect_steps / spread
     if len(spread) > _MOST_DIMENSIONS:  # a random projection roughly keeps distances
         projection = generator.normal(size=(len(spread), _MOST_DIMENSIONS))
-        steps, doubted = steps @ projection, doubted @ projection
+        steps, suspect_steps = steps @ projection, suspect_steps @ projection
 
     tree = KDTree(steps)
     to_another_step = tree.query(steps, k=2)[0][:, 1]
     far = np.quantile(to_another_step, 1 - _RARE, method="higher") + 1e-6  # and not by rounding
-    unusual = int((tree.query(doubted)[0] > far).sum())
-    by_chance = bdtrc(unusual - 1, len(doubted), _RARE + 1 / len(steps))
-    return bool(unusual >= _LEAST_SHARE * len(doubted) and by_chance < _CHANCE)
+    unusual = int((tree.query(suspect_steps)[0] > far).sum())
+    by_chance = bdtrc(unusual - 1, len(suspect_steps), _RARE + 1 / len(steps))
+    return bool(unusual >= _LEAST_SHARE * len(suspect_steps) and by_chance < _CHANCE)

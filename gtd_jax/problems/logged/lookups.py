@@ -44,16 +44,25 @@ class Lookups:
 
     @property
     def functions(self) -> list[Callable[[Any], Any]]:
-        return [own for own in self.by_name.values() if callable(own)]
+        return [lookup for lookup in self.by_name.values() if callable(lookup)]
 
     def fingerprint(self) -> str:
         """Of the functions, as they compute now."""
-        seen = self.log.rows.observation
+        observations = self.log.rows.observation
         if not self.on_host:
-            calls = lambda x: [as_features(function(x)) for function in self.functions]  # noqa: E731
-            return fingerprint(calls, abstract(_row(seen, 0)))
-        spots = np.unique(np.linspace(0, len(self.log.numbers) - 1, _SPOT_CHECKS).astype(int))
-        return digest([_evaluated(function, seen, spots, spots < 0) for function in self.functions])
+            call_functions = lambda observation: [  # noqa: E731
+                as_features(function(observation)) for function in self.functions
+            ]
+            return fingerprint(call_functions, abstract(_row(observations, 0)))
+        checked_rows = np.unique(
+            np.linspace(0, len(self.log.numbers) - 1, _SPOT_CHECKS).astype(int)
+        )
+        return digest(
+            [
+                _evaluated(function, observations, checked_rows, checked_rows < 0)
+                for function in self.functions
+            ]
+        )
 
     @property
     def has_images(self) -> bool:
@@ -62,15 +71,17 @@ class Lookups:
         if not callable(features):
             return False
 
-        def first(function: Callable[[Any], Any]) -> Features:
+        def first_result(function: Callable[[Any], Any]) -> Features:
             if self.on_host:
                 return as_features(function(_row(rows.observation, 0)))
-            return jax.eval_shape(lambda x: as_features(function(x)), _row(rows.observation, 0))
+            return jax.eval_shape(
+                lambda observation: as_features(function(observation)), _row(rows.observation, 0)
+            )
 
         actions = int(rows.action.max()) + 1
         if target is not None:
-            actions = (first(target) if callable(target) else _row(target, 0)).size
-        return gives_image(features, first(features), actions)
+            actions = (first_result(target) if callable(target) else _row(target, 0)).size
+        return gives_image(features, first_result(features), actions)
 
     def traceable(self) -> "Lookups":
         """The same, or else tables, with each observation replaced by the number of its row."""
@@ -79,24 +90,30 @@ class Lookups:
         log, rows = self.log, self.log.rows
         parts = [rows.observation, rows.next_observation, log.fillers]
         parts += [] if log.starts is None else [log.starts]
-        every = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+        all_observations = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
         _, distinct, numbers = np.unique(
-            flat(every), axis=0, return_index=True, return_inverse=True
+            flat(all_observations), axis=0, return_index=True, return_inverse=True
         )
         edges = np.cumsum([len(rows.reward), len(rows.reward), rows.terminated.sum()])
-        seen, following, fillers, first = np.split(np.int32(numbers.ravel()), edges)
-        unused = ~np.isin(np.arange(len(distinct)), np.concatenate([seen, following, first]))
+        observation_ids, next_ids, filler_ids, start_ids = np.split(
+            np.int32(numbers.ravel()), edges
+        )
+        unused = ~np.isin(
+            np.arange(len(distinct)), np.concatenate([observation_ids, next_ids, start_ids])
+        )
         with np.errstate(invalid="ignore"):
-            every = jax.tree.map(lambda x, like: x.astype(like.dtype), every, rows.observation)
+            all_observations = jax.tree.map(
+                lambda leaf, like: leaf.astype(like.dtype), all_observations, rows.observation
+            )
         tables = {
-            name: _evaluated(lookup, every, distinct, unused)
+            name: _evaluated(lookup, all_observations, distinct, unused)
             if callable(lookup)
-            else _row(lookup, every[distinct])
+            else _row(lookup, all_observations[distinct])
             for name, lookup in self.by_name.items()
         }
-        log = log.with_rows(observation=seen, next_observation=following)
-        starts = None if log.starts is None else first
-        return Lookups(dataclasses.replace(log, starts=starts, fillers=fillers), tables)
+        log = log.with_rows(observation=observation_ids, next_observation=next_ids)
+        starts = None if log.starts is None else start_ids
+        return Lookups(dataclasses.replace(log, starts=starts, fillers=filler_ids), tables)
 
 
 def _row(tree: Any, index: int | np.ndarray) -> Any:
@@ -108,7 +125,7 @@ def _evaluated(
 ) -> Features:
     """A table of the function's results. It need have none at the `unused` ones among the rows."""
 
-    def at(row: int) -> Features:
+    def result_at(row: int) -> Features:
         result = function(_row(observations, row))
         if isinstance(result, Sparse):
             return Sparse(np.int32(result.indices), np.asarray(result.values, float), result.size)
@@ -120,18 +137,21 @@ def _evaluated(
             return numbers
         return numbers.astype(dtype) if dtype.itemsize < 4 else whole_as_integers(numbers)
 
-    def if_any_at(row: int) -> Features:
+    def result_or_default(row: int) -> Features:
         with contextlib.suppress(Exception), np.errstate(all="ignore"):
             return jax.tree.map(
-                lambda x, like: x.reshape(like.shape).astype(like.dtype), at(row), first
+                lambda leaf, like: leaf.reshape(like.shape).astype(like.dtype),
+                result_at(row),
+                first_result,
             )
-        return first
+        return first_result
 
-    first = at(0)
-    size = 2 * len(rows) * bytes_of(first)
+    first_result = result_at(0)
+    size = 2 * len(rows) * bytes_of(first_result)
     fits_memory(size, f"features at {len(rows):,} observations", "Write them with jax.numpy")
     results = (
-        if_any_at(row) if spare else at(row) for row, spare in zip(rows, unused, strict=True)
+        result_or_default(row) if is_unused else result_at(row)
+        for row, is_unused in zip(rows, unused, strict=True)
     )
     return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
 
@@ -152,13 +172,15 @@ def read_lookups(
             raise ValueError(f"target has shape {table.shape}, but must have shape (S, A)")
         never_acted_in = ~np.isin(range(len(table)), log.rows.observation) & ~table.any(axis=1)
         by_name["target"] = inputs.distributions("target", table, never_acted_in)
-    for name, own in by_name.items():
-        if not callable(own):
-            log = _numbered(log, own.shape[0], name)
+    for name, lookup in by_name.items():
+        if not callable(lookup):
+            log = _numbered(log, lookup.shape[0], name)
 
     # A file loses the dtype of whole numbers, so a function that cannot take floats gets integers.
     logs = log, log.observed_as(whole_as_integers)
-    for candidate in (Lookups(own, by_name, on_host) for on_host in (False, True) for own in logs):
+    for candidate in (
+        Lookups(version, by_name, on_host) for on_host in (False, True) for version in logs
+    ):
         with contextlib.suppress(Exception):
             candidate.fingerprint()
             return candidate

@@ -122,9 +122,9 @@ def _held_out_episodes(episodes: int, share: float) -> np.ndarray:
 
 
 def _problem(
-    given: Lookups, discount: float, scoring: np.ndarray, weights: np.ndarray | None
+    given_lookups: Lookups, discount: float, scoring: np.ndarray, weights: np.ndarray | None
 ) -> LoggedProblem:
-    lookups = given.traceable()
+    lookups = given_lookups.traceable()
     log, rows = lookups.log, lookups.log.rows
     features: Any = lookups.by_name["features"]
     target: Any = lookups.by_name.get("target")
@@ -144,8 +144,8 @@ def _problem(
         values="state",
         episodic=True,
         estimated=True,
-        encoder=LinearEncoder(given.has_images),
-        input_dtype=log.dtype if given.by_name["features"] is observed else None,
+        encoder=LinearEncoder(given_lookups.has_images),
+        input_dtype=log.dtype if given_lookups.by_name["features"] is observed else None,
     )
     ratio, shape = _checked_ratios(problem, log)
     problem = dataclasses.replace(
@@ -166,7 +166,7 @@ def _problem(
 
         def sample(encoded: LoggedProblem) -> tuple[HeldOut, dict[str, str]]:
             return HeldOut(
-                jax.device_get(_some(encoded, scored, _NETWORK_SAMPLES)), None
+                jax.device_get(_sampled_transitions(encoded, scored, _NETWORK_SAMPLES)), None
             ), missing_errors
 
         problem = amended(problem, held_out=once_per_encoder(sample))
@@ -177,66 +177,73 @@ def _problem(
 
     problem = dataclasses.replace(problem, missing_errors=tuple(missing_errors.items()))
     former = _former_digest(problem, log, ratio)
-    return amended(_identified(problem, given, ratio), former_digest=former)
+    return amended(_identified(problem, given_lookups, ratio), former_digest=former)
 
 
-def _identified(problem: LoggedProblem, given: Lookups, ratio: np.ndarray) -> LoggedProblem:
+def _identified(problem: LoggedProblem, given_lookups: Lookups, ratio: np.ndarray) -> LoggedProblem:
     """With a digest of the data that it was given, and a sketch of the features and the target."""
-    log, seen = given.log.observed_as(whole_as_integers), problem.rows.observation
+    log, observations = given_lookups.log.observed_as(whole_as_integers), problem.rows.observation
     exact = [log.rows, log.starts, problem.first_rows, problem.discount, problem.initial_weights]
     computed: list[Tree] = [ratio[:, None]]
     if problem.feature_function:
-        spots = np.linspace(0, len(ratio) - 1, _SKETCHED).astype(int)
-        some = jax.tree.map(lambda column: column[spots], seen)
-        computed.append(jax.jit(jax.vmap(problem.features_of))(some))
-    if tables := [t for t in (problem.feature_table, problem.target_table) if t is not None]:
+        sketched_rows = np.linspace(0, len(ratio) - 1, _SKETCHED).astype(int)
+        sketched_observations = jax.tree.map(lambda column: column[sketched_rows], observations)
+        computed.append(jax.jit(jax.vmap(problem.features_of))(sketched_observations))
+    if tables := [
+        table for table in (problem.feature_table, problem.target_table) if table is not None
+    ]:
         used = np.unique(
-            np.concatenate(jax.tree.leaves([seen, problem.rows.next_observation, problem.starts]))
+            np.concatenate(
+                jax.tree.leaves([observations, problem.rows.next_observation, problem.starts])
+            )
         )
         computed.append(jax.tree.map(lambda table: table[used], tables))
-    given_tables = [lookup for lookup in given.by_name.values() if not callable(lookup)]
+    given_tables = [lookup for lookup in given_lookups.by_name.values() if not callable(lookup)]
     return amended(problem, digest=digest([exact, given_tables]), sketch=sketch(exact, computed))
 
 
 def _former_digest(problem: LoggedProblem, log: Log, ratio: np.ndarray) -> str:
     """That of release 0.2.0, which took in the fillers and the last digits of the ratios."""
-    same, features = log.with_fillers().observed_as(whole_as_integers), problem.feature_table
+    as_logged, features = log.with_fillers().observed_as(whole_as_integers), problem.feature_table
     summary = problem.initial_weights, np.abs(log.rows.reward).max(), problem.off_policy, np.False_
     if isinstance(features, np.ndarray):
         features = features.astype(float)
-    question = problem.discount, features, problem.target_table, np.float32(ratio)
-    return digest([summary, same.rows, problem.first_rows, same.starts, question])
+    definition = problem.discount, features, problem.target_table, np.float32(ratio)
+    return digest([summary, as_logged.rows, problem.first_rows, as_logged.starts, definition])
 
 
 def _checked_ratios(problem: LoggedProblem, log: Log) -> tuple[np.ndarray, tuple[int, ...]]:
     """Every row's importance ratio, and the shape of one observation's features."""
     rows = log.rows
     shape = jax.eval_shape(
-        problem.features_of, jax.tree.map(lambda x: x[0], rows.observation)
+        problem.features_of, jax.tree.map(lambda column: column[0], rows.observation)
     ).shape
-    found = jax.jit(jax.vmap(problem.target_of))(rows.observation)
-    if found is None:
+    policy_rows = jax.jit(jax.vmap(problem.target_of))(rows.observation)
+    if policy_rows is None:
         if len(shape) != 1:
             raise ValueError(
                 f"without a target, features must have shape (n,) per state, got {shape}"
             )
         return np.ones(len(rows.reward)), shape
-    if found.ndim != 2:
-        raise ValueError(f"target must return shape (A,), got {found.shape[1:]}")
-    log.refuse("target", found, ~np.isfinite(found), "must be finite in each row")
-    target, actions = inputs.distributions("target", np.asarray(found, float)), found.shape[1]
+    if policy_rows.ndim != 2:
+        raise ValueError(f"target must return shape (A,), got {policy_rows.shape[1:]}")
+    log.refuse("target", policy_rows, ~np.isfinite(policy_rows), "must be finite in each row")
+    target, actions = (
+        inputs.distributions("target", np.asarray(policy_rows, float)),
+        policy_rows.shape[1],
+    )
     log.refuse("actions", rows.action, rows.action >= actions, f"must be below {actions}")
     if untried := set(np.flatnonzero(target.any(axis=0)).tolist()) - set(np.unique(rows.action)):
         raise ValueError(f"the target policy takes action {min(untried)}, which the log never does")
-    taken = target[np.arange(len(target)), rows.action]
-    if (uncovered := (rows.behaviour_prob == 1) & (taken < 1 - 1e-6)).any():
+    target_prob = target[np.arange(len(target)), rows.action]
+    if (uncovered := (rows.behaviour_prob == 1) & (target_prob < 1 - 1e-6)).any():
         raise ValueError(
             f"in row {log.numbers[uncovered.argmax()]} the behaviour is certain of its action, so "
             "it never takes the others that the target policy takes there"
         )
     if not shape or shape[:-1] not in ((), (actions,)):
         raise ValueError(f"features must have shape (n,) or ({actions}, n) per state, got {shape}")
-    return taken / rows.behaviour_prob, shape
+    return target_prob / rows.behaviour_prob, shape
 
 
 def _start_columns(problem: LoggedProblem) -> np.ndarray | None:
@@ -250,8 +257,10 @@ def _start_columns(problem: LoggedProblem) -> np.ndarray | None:
 
 
 def _entries_per_row(problem: LoggedProblem) -> int:
-    one = jax.eval_shape(problem.transition, jax.tree.map(lambda column: column[0], problem.rows))
-    return sum(leaf.size for leaf in jax.tree.leaves(one))
+    transition = jax.eval_shape(
+        problem.transition, jax.tree.map(lambda column: column[0], problem.rows)
+    )
+    return sum(leaf.size for leaf in jax.tree.leaves(transition))
 
 
 def _checked_scale(problem: LoggedProblem, log: Log) -> np.ndarray:
@@ -269,19 +278,23 @@ def _checked_scale(problem: LoggedProblem, log: Log) -> np.ndarray:
         row = log.numbers[not_finite.argmax()]
         raise ValueError(f"features or target give NaN or infinity in row {row} ({NOT_FINITE})")
     if log.starts is not None:
-        first = jax.jit(problem.init_state)(np.zeros(2, np.uint32))
-        if not np.isfinite(first.start_features).all():
+        cursor = jax.jit(problem.init_state)(np.zeros(2, np.uint32))
+        if not np.isfinite(cursor.start_features).all():
             raise ValueError(f"features or target give NaN or infinity in starts ({NOT_FINITE})")
     return scales.max()
 
 
-def _some(problem: LoggedProblem, rows: np.ndarray, most: int) -> Transition:
-    chosen = np.random.RandomState(0).permutation(rows)[:most]
-    return jax.jit(jax.vmap(problem.transition))(jax.tree.map(lambda x: x[chosen], problem.rows))
+def _sampled_transitions(problem: LoggedProblem, rows: np.ndarray, limit: int) -> Transition:
+    chosen = np.random.RandomState(0).permutation(rows)[:limit]
+    return jax.jit(jax.vmap(problem.transition))(
+        jax.tree.map(lambda column: column[chosen], problem.rows)
+    )
 
 
 def _estimates(problem: LoggedProblem, scored: np.ndarray) -> dict[str, Quadratic]:
-    t = _some(problem, scored, max(2000, _ENTRIES_AT_ONCE // _entries_per_row(problem)))
+    t = _sampled_transitions(
+        problem, scored, max(2000, _ENTRIES_AT_ONCE // _entries_per_row(problem))
+    )
     if isinstance(t.phi, Sparse) and len(np.unique(t.phi.indices)) > _LARGEST_SIDE:
         t = jax.tree.map(lambda column: column[:_LARGEST_SIDE], t)
     return estimates.projected_estimates(t)

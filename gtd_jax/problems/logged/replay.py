@@ -141,13 +141,13 @@ class LoggedProblem(Problem):
 
     def _first_row(self, salt: tuple[Bits, Bits], episode: Array | int) -> Array:
         """Of the seed's episode with this number. A hash stands in for a table of its draws."""
-        word = jnp.asarray(episode).astype(jnp.uint32)
+        hashed = jnp.asarray(episode).astype(jnp.uint32)
         for addition in salt:
-            word += addition
-            word = (word ^ word >> 16) * jnp.uint32(0x85EBCA6B)  # MurmurHash3's finaliser
-            word = (word ^ word >> 13) * jnp.uint32(0xC2B2AE35)
-            word ^= word >> 16
-        return tree_index(self.first_rows, word % jnp.uint32(self.episodes))
+            hashed += addition
+            hashed = (hashed ^ hashed >> 16) * jnp.uint32(0x85EBCA6B)  # MurmurHash3's finaliser
+            hashed = (hashed ^ hashed >> 13) * jnp.uint32(0xC2B2AE35)
+            hashed ^= hashed >> 16
+        return tree_index(self.first_rows, hashed % jnp.uint32(self.episodes))
 
     def _mean_at_starts(
         self,
@@ -192,5 +192,5 @@ class LoggedProblem(Problem):
         ended = row.terminated | row.truncated
         episode = state.episode + ended.astype(jnp.int32)
         episode = jnp.where(episode == self.episodes, 0, episode)
-        following = jnp.where(ended, self._first_row(state.salt, episode), state.row + 1)
-        return Step(state._replace(row=following, episode=episode), self.transition(row), ended)
+        next_row = jnp.where(ended, self._first_row(state.salt, episode), state.row + 1)
+        return Step(state._replace(row=next_row, episode=episode), self.transition(row), ended)

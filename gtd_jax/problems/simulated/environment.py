@@ -82,7 +82,7 @@ def from_environment(
     if missing := [name for name in ("num_actions", "reset", "step") if not hasattr(env, name)]:
         raise ValueError(f"env must have num_actions, reset and step, but lacks {missing[0]}")
     return following_edits(
-        lambda: options.on(own := in_32_bits(env), own),
+        lambda: options.on(env_copy := in_32_bits(env), env_copy),
         lambda: options.simulator(in_32_bits(env)).fingerprint(),
     )
 
@@ -146,60 +146,73 @@ class EnvironmentOptions:
         problem = dataclasses.replace(
             problem, mean_start_features=start, start_columns=columns, value_scale=scale
         )
-        given: list[Tree] = [problem.discount, weights, self.time_limit]
+        definition: list[Tree] = [problem.discount, weights, self.time_limit]
         sampled: list[np.ndarray] = []
         if self.behaviour or self.target:
-            found = self._held_out(problem, int(np.clip(2**22 // shape[-1], 2000, 50_000)))
-            problem = self._with_estimates(problem, found, self.simulator(unlimited))
-            numbers = found.transition.reward, found.behaviour, found.target
-            sampled = [np.asarray(found.action), *(np.asarray(x, np.float32) for x in numbers)]
+            samples = self._held_out(problem, int(np.clip(2**22 // shape[-1], 2000, 50_000)))
+            problem = self._with_estimates(problem, samples, self.simulator(unlimited))
+            numbers = samples.transition.reward, samples.behaviour, samples.target
+            sampled = [
+                np.asarray(samples.action),
+                *(np.asarray(array, np.float32) for array in numbers),
+            ]
             sample = functools.partial(self._with_returns, self.simulator(unlimited))
             problem = amended(problem, held_out=once_per_encoder(sample))
         # A mean at the start may be near 0, where only the largest gives rounding its scale.
-        summary = sketch(given, [start[:, None], [x.reshape(len(x), -1) for x in sampled]])
-        former = digest([np.float32(start), given, sampled])
+        summary = sketch(
+            definition, [start[:, None], [array.reshape(len(array), -1) for array in sampled]]
+        )
+        former = digest([np.float32(start), definition, sampled])
         return amended(problem, digest=summary.outline, sketch=summary, former_digest=former)
 
     def _held_out(self, problem: SimulatedProblem, by_default: int) -> rollouts.Samples:
-        samples = self.samples or by_default
-        each = bytes_of(jax.eval_shape(lambda: rollouts.held_out(problem, 1, 1))) / rollouts.STREAMS
-        fits_memory(4 * each * samples, f"{samples:,} samples", "Lower samples or the features")
-        per_stream = math.ceil(samples / rollouts.STREAMS)
+        count = self.samples or by_default
+        bytes_per_sample = (
+            bytes_of(jax.eval_shape(lambda: rollouts.held_out(problem, 1, 1))) / rollouts.STREAMS
+        )
+        fits_memory(
+            4 * bytes_per_sample * count, f"{count:,} samples", "Lower samples or the features"
+        )
+        per_stream = math.ceil(count / rollouts.STREAMS)
         length = min(20_000, max(2000, 4 * (problem.time_limit or 0)))
-        found = jax.device_get(
+        samples = jax.device_get(
             rollouts.held_out(problem, per_stream, math.ceil(length / per_stream))
         )
-        behaviour = inputs.distributions("behaviour", inputs.numbers("behaviour", found.behaviour))
-        target = inputs.distributions("target", inputs.numbers("target", found.target))
+        behaviour = inputs.distributions(
+            "behaviour", inputs.numbers("behaviour", samples.behaviour)
+        )
+        target = inputs.distributions("target", inputs.numbers("target", samples.target))
         if (uncovered := (target > 0) & (behaviour == 0)).any():
             raise ValueError(
                 f"the target policy takes action {np.argwhere(uncovered)[0, 1]} at an observation "
                 "where the behaviour policy never does"
             )
-        _check_finite(found.transition.phi, found.transition.next_phi)
-        inputs.numbers("rewards", found.transition.reward)
-        return found._replace(behaviour=behaviour, target=target)
+        _check_finite(samples.transition.phi, samples.transition.next_phi)
+        inputs.numbers("rewards", samples.transition.reward)
+        return samples._replace(behaviour=behaviour, target=target)
 
     def _returns(
-        self, problem: SimulatedProblem, found: rollouts.Samples, unlimited: Simulator
+        self, problem: SimulatedProblem, samples: rollouts.Samples, unlimited: Simulator
     ) -> tuple[np.ndarray, Array, dict[str, str]]:
         """Monte Carlo values, the discount left at the horizon, and the errors that are lacking."""
         actions = (
-            found.action if problem.values == "action" else np.full_like(found.action, UNDECIDED)
+            samples.action
+            if problem.values == "action"
+            else np.full_like(samples.action, UNDECIDED)
         )
-        values, left = rollouts.returns(
+        values, discount_left = rollouts.returns(
             dataclasses.replace(problem, simulator=unlimited),
-            found.env_state,
+            samples.env_state,
             actions,
             self.rollouts_per_state,
             self.horizon,
         )
         missing_errors = {"rmsbe": estimates.NO_RMSBE}
-        if left > 10 * rollouts.NEGLIGIBLE:
+        if discount_left > 10 * rollouts.NEGLIGIBLE:
             missing_errors["rmsve"] = (
                 f"its true values could not be estimated, because {self._unfinished}"
             )
-        return np.asarray(values), left, missing_errors
+        return np.asarray(values), discount_left, missing_errors
 
     @property
     def _unfinished(self) -> str:
@@ -211,25 +224,25 @@ class EnvironmentOptions:
     def _with_returns(
         self, unlimited: Simulator, problem: SimulatedProblem
     ) -> tuple[HeldOut, dict[str, str]]:
-        found = self._held_out(problem, _MONTE_CARLO_STATES)
-        values, _, missing_errors = self._returns(problem, found, unlimited)
-        return HeldOut(found.transition, values), missing_errors
+        samples = self._held_out(problem, _MONTE_CARLO_STATES)
+        values, _, missing_errors = self._returns(problem, samples, unlimited)
+        return HeldOut(samples.transition, values), missing_errors
 
     def _with_estimates(
-        self, problem: SimulatedProblem, found: rollouts.Samples, unlimited: Simulator
+        self, problem: SimulatedProblem, samples: rollouts.Samples, unlimited: Simulator
     ) -> SimulatedProblem:
-        t = found.transition
-        chosen = np.random.RandomState(0).permutation(len(found.action))[:_MONTE_CARLO_STATES]
-        some = jax.tree.map(lambda column: column[chosen], found)
-        values, left, missing_errors = self._returns(problem, some, unlimited)
+        t = samples.transition
+        chosen = np.random.RandomState(0).permutation(len(samples.action))[:_MONTE_CARLO_STATES]
+        subset = jax.tree.map(lambda column: column[chosen], samples)
+        values, discount_left, missing_errors = self._returns(problem, subset, unlimited)
         scales = np.where(t.rho, t.reward, 0), t.phi @ problem.initial_weights
         problem = dataclasses.replace(
             problem,
-            value_scale=np.float64(max(np.abs(own).max() for own in scales)),
-            off_policy=(np.abs(found.target - found.behaviour) > 1e-6).any(),
+            value_scale=np.float64(max(np.abs(scale).max() for scale in scales)),
+            off_policy=(np.abs(samples.target - samples.behaviour) > 1e-6).any(),
             differential=False,
         )
-        if self.discount == 1 and left >= 1 and values.any():
+        if self.discount == 1 and discount_left >= 1 and values.any():
             if np.all(t.discount == 1):
                 return problem.as_sampled_average_reward()
             return dataclasses.replace(
@@ -238,7 +251,7 @@ class EnvironmentOptions:
         errors = estimates.projected_estimates(t)
         if "rmsve" not in missing_errors:
             returns = inputs.numbers("returns", values)
-            errors["rmsve"] = estimates.value_estimate(some.transition.phi, returns)
+            errors["rmsve"] = estimates.value_estimate(subset.transition.phi, returns)
         return dataclasses.replace(
             problem, errors=errors, missing_errors=tuple(missing_errors.items())
         )

@@ -44,25 +44,25 @@ class _Adapter:
         return state, observation
 
     def step(self, key: Key, state: Tree, action: Array) -> tuple[Tree, Tree, Array, Array, Array]:
-        _, state, reward, terminated, truncated, final = self._step(key, state, action)
-        return state, final, reward, terminated, truncated
+        _, state, reward, terminated, truncated, final_observation = self._step(key, state, action)
+        return state, final_observation, reward, terminated, truncated
 
     def _step(
         self, key: Key, state: Tree, action: Array
     ) -> tuple[Tree, Tree, Array, Array, Array, Tree]:
         """As in gymnax 1.0, with the observation from before any reset in place of `info`."""
-        seen, state, reward, *flags, info = self.env.step(key, state, action, self.params)
+        observation, state, reward, *flags, info = self.env.step(key, state, action, self.params)
         if len(flags) == 1 and {"terminated", "truncated"} <= info.keys():
             # A wrapper may have ended the episode on its own, which only `done` shows.
-            done, cut = jnp.asarray(flags[0], bool), jnp.asarray(info["truncated"], bool)
-            flags = [done & jnp.logical_or(info["terminated"], ~cut), done & cut]
+            done, truncated = jnp.asarray(flags[0], bool), jnp.asarray(info["truncated"], bool)
+            flags = [done & jnp.logical_or(info["terminated"], ~truncated), done & truncated]
         if len(flags) != 2 or "final_observation" not in info:
             raise ValueError(
                 f"the step of {type(self.env).__name__} must tell terminated from truncated, and "
                 "give the observation from before a reset. As in gymnax 1.0, return (observation, "
                 "state, reward, terminated, truncated, info), with info['final_observation']"
             )
-        return seen, state, reward, flags[0], flags[1], info["final_observation"]
+        return observation, state, reward, flags[0], flags[1], info["final_observation"]
 
     def unlimited(self) -> "_Adapter":
         """Without the reset at the time limit, which a Monte Carlo return has to run past."""
@@ -74,11 +74,13 @@ class _Adapter:
 
     def check_unlimited(self) -> None:
         """Refuse a wrapper in which `unlimited` does not reach the time limit."""
-        hurried = dataclasses.replace(
+        one_step_limit = dataclasses.replace(
             self.unlimited(), params=self.params.replace(max_steps_in_episode=1)
         )
         with jax.enable_x64(False):
-            step = jax.jit(lambda key: hurried.step(key, hurried.reset(key)[0], jnp.int32(0))[-1])
+            step = jax.jit(
+                lambda key: one_step_limit.step(key, one_step_limit.reset(key)[0], jnp.int32(0))[-1]
+            )
             truncated = step(as_key(np.zeros(2, np.uint32)))
         if truncated:
             raise ValueError(
@@ -91,14 +93,14 @@ class _Adapter:
         """Refuse a wrapper that changes observations, but not the last one of an episode."""
 
         def step(key: Key) -> tuple[Tree, Tree, Array]:
-            seen, _, _, terminated, truncated, final = self._step(
+            observation, _, _, terminated, truncated, final_observation = self._step(
                 key, self.reset(key)[0], jnp.int32(0)
             )
-            return seen, final, terminated | truncated
+            return observation, final_observation, terminated | truncated
 
         with jax.enable_x64(False):
-            seen, final, ended = jax.jit(step)(as_key(np.zeros(2, np.uint32)))
-        leaves = jax.tree.leaves(seen), jax.tree.leaves(final)
+            observation, final_observation, ended = jax.jit(step)(as_key(np.zeros(2, np.uint32)))
+        leaves = jax.tree.leaves(observation), jax.tree.leaves(final_observation)
         if not ended and not all(map(np.array_equal, *leaves)):
             raise ValueError(
                 f"the wrapper or step of {type(self.env).__name__} changes the observation, but "
@@ -123,8 +125,8 @@ def _tabular(space: Any, observation: Any) -> FeatureFunction | None:
         return None
     parts: dict[Any, Any] = {key: _tabular(part, observation[key]) for key, part in members.items()}
 
-    def features(seen: Any) -> Array:
-        return observed([dense(part or observed)(seen[key]) for key, part in parts.items()])
+    def features(entries: Any) -> Array:
+        return observed([dense(part or observed)(entries[key]) for key, part in parts.items()])
 
     return features if any(parts.values()) else None
 
@@ -160,8 +162,8 @@ def from_gymnax(env: Any, params: Any = None, **arguments: Unpack[_Arguments]) -
     if not isinstance(space, gymnax.environments.spaces.Discrete):
         raise ValueError(f"{env.name} has continuous actions; they must be discrete")
     described, limit = {"env": env.name, "params": repr(params)}, int(params.max_steps_in_episode)
-    given: _Arguments = {"time_limit": limit, **arguments}
-    options = EnvironmentOptions(**given)
+    keywords: _Arguments = {"time_limit": limit, **arguments}
+    options = EnvironmentOptions(**keywords)
     if (options.time_limit or 0) > limit:
         params = params.replace(max_steps_in_episode=options.time_limit)
 
@@ -187,5 +189,5 @@ def from_gymnax(env: Any, params: Any = None, **arguments: Unpack[_Arguments]) -
         return amended(problem, digest=summary.outline, sketch=summary, former_digest=former)
 
     problem = following_edits(make, lambda: options.simulator(adapter()).fingerprint())
-    recorded = described | {name: brief(own) for name, own in vars(options).items()}
+    recorded = described | {name: brief(value) for name, value in vars(options).items()}
     return amended(problem, factory="from_gymnax", arguments=recorded)

@@ -47,14 +47,14 @@ def held_out(problem: SimulatedProblem, per_stream: int, gap: int) -> Samples:
         def skip(step: Array, problem_state: ProblemState) -> ProblemState:
             return problem.behaviour_step(bits_of(step), problem_state).state
 
-        def sample(problem_state: ProblemState, first: Array) -> tuple[ProblemState, Samples]:
-            chosen = first + (number + first // gap) % gap
-            problem_state = lax.fori_loop(first, chosen, skip, problem_state)
-            bits, (behaviour, target) = bits_of(chosen), problem.policies(problem_state.env_state)
+        def sample(problem_state: ProblemState, first_step: Array) -> tuple[ProblemState, Samples]:
+            chosen = first_step + (number + first_step // gap) % gap
+            problem_state = lax.fori_loop(first_step, chosen, skip, problem_state)
+            bits, (behaviour, target) = (bits_of(chosen), problem.policies(problem_state.env_state))
             action = draw_from(behaviour, bits[ACTION])
             step = problem.behaviour_step(bits, problem_state._replace(action=action))
-            found = Samples(problem_state.env_state, action, step.transition, behaviour, target)
-            return lax.fori_loop(chosen + 1, first + gap, skip, step.state), found
+            row = Samples(problem_state.env_state, action, step.transition, behaviour, target)
+            return lax.fori_loop(chosen + 1, first_step + gap, skip, step.state), row
 
         start = problem.init_state(bits_of(0))
         return lax.scan(sample, start, 1 + gap * jnp.arange(per_stream))[1]
@@ -89,11 +89,15 @@ def returns(
             )
 
         start = jnp.int32(0), env_state, jnp.zeros(()), jnp.ones(())
-        return lax.while_loop(lambda s: (s[0] < horizon) & (s[3] > NEGLIGIBLE), step, start)[2:]
+        return lax.while_loop(
+            lambda carry: (carry[0] < horizon) & (carry[3] > NEGLIGIBLE), step, start
+        )[2:]
 
     numbers = jnp.arange(len(actions) * repeats).reshape(-1, repeats)
-    totals, left = jax.vmap(jax.vmap(rollout, (0, None, None)))(numbers, env_states, actions)
-    return totals.mean(axis=1), left.mean()
+    totals, discounts_left = jax.vmap(jax.vmap(rollout, (0, None, None)))(
+        numbers, env_states, actions
+    )
+    return totals.mean(axis=1), discounts_left.mean()
 
 
 @jit_recent(1, 2)

@@ -71,7 +71,7 @@ def in_32_bits(value: T) -> T:
     if not is_environment(value):
         return value
     fresh = object.__new__(type(value))  # copy.copy would recurse in a wrapper's __getattr__
-    vars(fresh).update({name: in_32_bits(own) for name, own in vars(value).items()})
+    vars(fresh).update({name: in_32_bits(attribute) for name, attribute in vars(value).items()})
     return fresh
 
 
@@ -150,7 +150,7 @@ class Simulator:
     def fingerprint(self) -> str:
         """Of all four, as they compute now."""
 
-        def once(bits: Bits, action: Array) -> Tree:
+        def call_all(bits: Bits, action: Array) -> Tree:
             env_state = self.reset(as_key(bits))
             return (
                 self.step(as_key(bits), env_state, action),
@@ -159,7 +159,7 @@ class Simulator:
             )
 
         shapes = jax.ShapeDtypeStruct((2,), jnp.uint32), jax.ShapeDtypeStruct((), jnp.int32)
-        return fingerprint(once, *shapes)
+        return fingerprint(call_all, *shapes)
 
 
 @pytree
@@ -191,12 +191,14 @@ class SimulatedProblem(Interactive):
         return self.mean_start_features
 
     def mean_start_value(self, values: Values, state: ProblemState) -> Array:
-        def at(key: Key) -> Array:
+        def value_at_start(key: Key) -> Array:
             env_state = self.simulator.reset(key)
             target = self.policies(env_state)[1] if self.values == "action" else None
             return weighted(values(self.encoder.observe(self.features_at(env_state))), target)
 
-        return jax.vmap(at)(jax.random.split(as_key(jnp.uint32([3, 0])), _STARTS)).mean()
+        return jax.vmap(value_at_start)(
+            jax.random.split(as_key(jnp.uint32([3, 0])), _STARTS)
+        ).mean()
 
     def env_reset(self, bits: Bits) -> EnvState:
         return self.simulator.reset(as_key(bits[4:6]))

@@ -48,8 +48,8 @@ def test_errors_on_random_mdps_match_their_definitions(seed, x64):
 
 
 def test_visits_skip_transient_states_and_weigh_closed_classes():
-    transitions, one = np.eye(5)[[0, 2, 1, 4, 3], None], np.ones((5, 1))
+    transitions, policy = np.eye(5)[[0, 2, 1, 4, 3], None], np.ones((5, 1))
     transitions[0, 0] = [0, 0.25, 0, 0.75, 0]
-    problem = problems.from_arrays(transitions, 0, 1, one, one, np.eye(5), start=0)
+    problem = problems.from_arrays(transitions, 0, 1, policy, policy, np.eye(5), start=0)
     np.testing.assert_allclose(problem.visitation, [0, 0.125, 0.125, 0.375, 0.375])
     np.testing.assert_array_equal(problem.true_values, 0)

@@ -15,8 +15,8 @@ def lake():
 
 class Costly(FrozenLakeEnv):
     def step(self, action):
-        state, reward, *rest = super().step(action)
-        return state, reward - 0.1, *rest
+        state, reward, *flags_and_info = super().step(action)
+        return state, reward - 0.1, *flags_and_info
 
 
 class Tiring(gym.Wrapper):
@@ -24,8 +24,8 @@ class Tiring(gym.Wrapper):
 
     def step(self, action):
         self.steps += 1
-        state, reward, *rest = self.env.step(action)
-        return state, reward - self.steps, *rest
+        state, reward, *flags_and_info = self.env.step(action)
+        return state, reward - self.steps, *flags_and_info
 
 
 class StartsElsewhere(FrozenLakeEnv):

@@ -22,7 +22,7 @@ CLEAN = {
     "terminated": STAGE == 1,
     "behaviour_prob": np.ones(20),
 }
-QUESTION = {"target": [[1.0]] * 2, "features": np.eye(2), "discount": 0.5}
+OPTIONS = {"target": [[1.0]] * 2, "features": np.eye(2), "discount": 0.5}
 HEADER = "Episode, OBSERVATIONS,Actions , Rewards,Next  Observations,terminated,Behaviour-Prob,"
 
 
@@ -53,33 +53,33 @@ def stream(log):
     ],
 )
 def test_tables(table):
-    assert from_log(table(), **QUESTION).identity == from_log(**CLEAN, **QUESTION).identity
+    assert from_log(table(), **OPTIONS).identity == from_log(**CLEAN, **OPTIONS).identity
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (
-            lambda: from_log(csv(HEADER.replace("Rewards", "Reward")), **QUESTION),
+            lambda: from_log(csv(HEADER.replace("Rewards", "Reward")), **OPTIONS),
             "' Reward' is nearly 'rewards'",
         ),
-        (lambda: from_log(csv(HEADER + "Truncation"), **QUESTION), "'Truncation' is nearly"),
-        (lambda: from_log(csv(HEADER + "rewards"), **QUESTION), "rewards is given twice"),
-        (lambda: from_log(csv(), rewards=STAGE, **QUESTION), "rewards is given twice"),
+        (lambda: from_log(csv(HEADER + "Truncation"), **OPTIONS), "'Truncation' is nearly"),
+        (lambda: from_log(csv(HEADER + "rewards"), **OPTIONS), "rewards is given twice"),
+        (lambda: from_log(csv(), rewards=STAGE, **OPTIONS), "rewards is given twice"),
         (
-            lambda: from_log(csv(HEADER.replace("terminated", "done")), **QUESTION),
+            lambda: from_log(csv(HEADER.replace("terminated", "done")), **OPTIONS),
             "lacks the column terminated",
         ),
-        (lambda: from_log(csv(damage="n.a."), **QUESTION), "rewards.*row 13 holds ' n.a.'"),
-        (lambda: from_log(csv(damage=" "), **QUESTION), r"rewards\[13\]"),
-        (lambda: from_log(csv(damage="inf"), **QUESTION), r"rewards\[13\] is inf"),
-        (lambda: from_log(csv(damage="(-2.5)"), **QUESTION), r"rewards.*row 13.*\(-2.5\)"),
-        (lambda: from_log(csv(sep=";"), **QUESTION), "headers are .*Episode, OBS.*sep="),
+        (lambda: from_log(csv(damage="n.a."), **OPTIONS), "rewards.*row 13 holds ' n.a.'"),
+        (lambda: from_log(csv(damage=" "), **OPTIONS), r"rewards\[13\]"),
+        (lambda: from_log(csv(damage="inf"), **OPTIONS), r"rewards\[13\] is inf"),
+        (lambda: from_log(csv(damage="(-2.5)"), **OPTIONS), r"rewards.*row 13.*\(-2.5\)"),
+        (lambda: from_log(csv(sep=";"), **OPTIONS), "headers are .*Episode, OBS.*sep="),
         (lambda: from_log(CLEAN | {"observations": ["(1)"] * 20}, discount=1), r"holds '\(1\)'"),
-        (lambda: from_log("log.csv", **QUESTION), "read_csv"),
-        (lambda: from_log(CLEAN, truncated=True, **QUESTION), "starts="),
+        (lambda: from_log("log.csv", **OPTIONS), "read_csv"),
+        (lambda: from_log(CLEAN, truncated=True, **OPTIONS), "starts="),
         (
-            lambda: from_log(CLEAN, **QUESTION | {"features": gtd.features.state_aggregation([0])}),
+            lambda: from_log(CLEAN, **OPTIONS | {"features": gtd.features.state_aggregation([0])}),
             "row 0.*groups",
         ),
         (lambda: from_log(CLEAN, features=np.eye(2)[:, None], discount=1), "without a target"),
@@ -95,7 +95,7 @@ def in_numpy(position):
 
 
 @pytest.mark.parametrize(
-    ("seen", "following", "features"),
+    ("observations", "next_observations", "features"),
     [
         (STAGE + 0.5, STAGE + 1.5, in_numpy),
         (STAGE * 1e5, np.full(20, 1e5), lambda x: jnp.array([1 - x * x / 1e10, x / 1e5])),
@@ -112,9 +112,9 @@ def in_numpy(position):
     ],
     ids=["numpy", "whole floats", "index", "groups", "text", "vectors", "dict", "dicts"],
 )
-def test_observations(seen, following, features):
-    columns = CLEAN | {"observations": seen, "next_observations": following}
-    t = stream(from_log(**columns, **QUESTION | {"features": features, "target": lambda x: [1.0]}))
+def test_observations(observations, next_observations, features):
+    columns = CLEAN | {"observations": observations, "next_observations": next_observations}
+    t = stream(from_log(**columns, **OPTIONS | {"features": features, "target": lambda x: [1.0]}))
     np.testing.assert_allclose(t.phi, np.eye(2)[STAGE[:4]], atol=1e-6)
     np.testing.assert_allclose(t.discount[:, None] * t.next_phi, [[0, 0.5], [0, 0]] * 2, atol=1e-6)
 
@@ -128,29 +128,37 @@ def test_the_rows_of_an_auto_reset_are_no_experience():
     phase = np.tile([0, 1, 2], 10)[:-1]
     columns = {"observations": phase, "next_observations": (phase + 1) % 3, "actions": 0 * phase}
     columns |= {"rewards": phase == 1, "terminated": phase == 1}
-    question = {"features": np.eye(3), "discount": 0.5}
+    options = {"features": np.eye(3), "discount": 0.5}
     with pytest.raises(ValueError, match=r"row 2.*reset_rows=True"):
-        from_log(columns, **question)
-    real = from_log(pd.DataFrame(columns)[phase < 2], **question)
-    assert from_log(columns, reset_rows=True, **question).identity == real.identity
-    assert from_log(columns, reset_rows=False, **question).identity != real.identity
+        from_log(columns, **options)
+    real = from_log(pd.DataFrame(columns)[phase < 2], **options)
+    assert from_log(columns, reset_rows=True, **options).identity == real.identity
+    assert from_log(columns, reset_rows=False, **options).identity != real.identity
     same_step = CLEAN | {"next_observations": 1 - STAGE}  # its terminal rows show the next start
-    assert from_log(same_step, **QUESTION).episodes == 8
+    assert from_log(same_step, **OPTIONS).episodes == 8
 
 
 def test_the_row_of_a_reset_may_hold_anything():
-    seen = np.tile([0, 1, np.nan], 10)
-    columns = {"observations": seen, "next_observations": np.roll(seen, -1), "actions": [0] * 30}
-    columns |= {"rewards": seen == 1, "terminated": seen == 1, "behaviour_prob": 1 + 0 * seen}
-    log = from_log(columns, reset_rows=True, **QUESTION)
-    assert log.identity == from_log(CLEAN, **QUESTION).identity
+    observations = np.tile([0, 1, np.nan], 10)
+    columns = {
+        "observations": observations,
+        "next_observations": np.roll(observations, -1),
+        "actions": [0] * 30,
+    }
+    columns |= {
+        "rewards": observations == 1,
+        "terminated": observations == 1,
+        "behaviour_prob": 1 + 0 * observations,
+    }
+    log = from_log(columns, reset_rows=True, **OPTIONS)
+    assert log.identity == from_log(CLEAN, **OPTIONS).identity
 
 
 @pytest.mark.parametrize(
     ("text", "reward"), [("(2.50)", -2.5), ("\N{MINUS SIGN}3", -3), ("np.float32(4.0)", 4)]
 )
 def test_rewards_as_they_are_printed(text, reward):
-    assert from_log(csv(damage=text), **QUESTION).rows.reward[11] == reward
+    assert from_log(csv(damage=text), **OPTIONS).rows.reward[11] == reward
 
 
 @pytest.mark.parametrize(
@@ -176,10 +184,15 @@ def wandering(rounded, resets):
     """A walk in the plane that is truncated every ten steps, and perhaps put back at 0 then."""
     moves = np.random.default_rng(0).uniform(-1.4, 1.4, (60, 10, 2))
     moves = np.rint(moves) if rounded else moves
-    following = (moves.cumsum(1) if resets else moves.reshape(-1, 2).cumsum(0)).reshape(-1, 2)
+    next_observations = (moves.cumsum(1) if resets else moves.reshape(-1, 2).cumsum(0)).reshape(
+        -1, 2
+    )
     truncated = np.arange(600) % 10 == 9
-    following[truncated & resets] = 0
-    columns = {"observations": np.r_[[[0, 0]], following[:-1]], "next_observations": following}
+    next_observations[truncated & resets] = 0
+    columns = {
+        "observations": np.r_[[[0, 0]], next_observations[:-1]],
+        "next_observations": next_observations,
+    }
     idle = dict.fromkeys(["actions", "rewards", "terminated"], np.zeros(600))
     return columns | idle | {"truncated": truncated}
 

@@ -10,7 +10,7 @@ from gtd_jax.problems import from_log
 from tests.helpers import near, sweep
 
 WALK = gtd.problems.random_walk(target=0.7)
-QUESTION = {"target": [[0.3, 0.7]] * 5, "features": np.eye(5), "discount": 1}
+OPTIONS = {"target": [[0.3, 0.7]] * 5, "features": np.eye(5), "discount": 1}
 
 
 def record(steps, seed=0):
@@ -38,17 +38,19 @@ def evaluate(problem, seeds=100):
 def test_intervals_cover_the_targets_value_and_are_as_wide_as_logs_differ(features):
     """The target's value is 0.85, and the logged returns average 0."""
     logs = [
-        from_log(**record(4000, seed), **QUESTION | {"features": features}) for seed in range(12)
+        from_log(**record(4000, seed), **OPTIONS | {"features": features}) for seed in range(12)
     ]
-    found = xr.concat([gtd.stats.value_interval(evaluate(log)) for log in logs], "log")
-    covered = (found.low < WALK.start_value) & (found.high > WALK.start_value)
+    intervals = xr.concat([gtd.stats.value_interval(evaluate(log)) for log in logs], "log")
+    covered = (intervals.low < WALK.start_value) & (intervals.high > WALK.start_value)
     assert covered.sum() >= 9  # with 95% coverage, fewer happens 2 times in 1,000
-    assert (found.high - found.low).mean() == near(4 * found.estimate.std(ddof=1), rel=0.5)
+    assert (intervals.high - intervals.low).mean() == near(
+        4 * intervals.estimate.std(ddof=1), rel=0.5
+    )
 
 
 @pytest.mark.slow
 def test_a_million_transitions_give_good_held_out_errors():
-    problem = from_log(**record(10**6), **QUESTION)
+    problem = from_log(**record(10**6), **OPTIONS)
     assert gtd.metrics.rmspbe(problem, np.zeros(5)) == near(
         gtd.metrics.rmspbe(WALK, np.zeros(5)), rel=0.03
     )
@@ -74,7 +76,7 @@ def test_seeds_resample_whole_episodes_and_never_the_held_out_ones():
         discount=0.9,
     )
     assert problem.episodes == 16
-    seen = []
+    resamples = []
     for seed in range(20):
         t, ended = gtd.experience(problem, jax.random.key(seed), steps=96)
         episodes = np.asarray(t.reward).reshape(2, 16, 3)
@@ -82,9 +84,9 @@ def test_seeds_resample_whole_episodes_and_never_the_held_out_ones():
         assert ended.tolist() == [False, False, True] * 32
         np.testing.assert_array_equal(t.discount == 0, t.reward % 6 == 2)
         np.testing.assert_array_equal(episodes[0], episodes[1])
-        seen.append(frozenset(episodes[0, :, 0]))
-    assert len(set(seen)) > 15
-    assert set().union(*seen) == set(problem.first_rows)
+        resamples.append(frozenset(episodes[0, :, 0]))
+    assert len(set(resamples)) > 15
+    assert set().union(*resamples) == set(problem.first_rows)
 
 
 def test_columns_mean_the_same_however_they_are_typed(tmp_path):
@@ -93,7 +95,7 @@ def test_columns_mean_the_same_however_they_are_typed(tmp_path):
     pd.DataFrame(columns).astype(float).to_csv(tmp_path / "log.csv", index=False)
     frame = pd.read_csv(tmp_path / "log.csv").set_axis(range(900, 400, -1))
     lists = {name: column.tolist() for name, column in columns.items()}
-    assert len({from_log(**own, **QUESTION).identity for own in (columns, frame, lists)}) == 1
+    assert len({from_log(**table, **OPTIONS).identity for table in (columns, frame, lists)}) == 1
 
 
 def altered(name, row, value):
@@ -121,7 +123,7 @@ def altered(name, row, value):
 )
 def test_bad_logs_are_refused_with_the_row_or_the_cause(changes, message):
     with pytest.raises(ValueError, match=message):
-        from_log(**record(500) | QUESTION | changes())
+        from_log(**record(500) | OPTIONS | changes())
 
 
 @pytest.mark.parametrize(
@@ -134,6 +136,6 @@ def test_bad_logs_are_refused_with_the_row_or_the_cause(changes, message):
     ],
 )
 def test_what_a_log_cannot_answer_is_refused(algorithm, metric, message):
-    problem = from_log(**record(500), **QUESTION | {"features": gtd.features.one_hot(5, 2)})
+    problem = from_log(**record(500), **OPTIONS | {"features": gtd.features.one_hot(5, 2)})
     with pytest.raises(ValueError, match=message):
         sweep(algorithm, problem, {"alpha": 0.1}, seeds=1, steps=5, metrics=metric)

@@ -23,8 +23,8 @@ def test_returns_past_the_time_limit_see_the_same_observations():
 
     class PaysAction(DiscountingChain):
         def step_env(self, key, state, action, params):
-            observation, state, _, *rest = super().step_env(key, state, action, params)
-            return observation, state, 1.0 * action, *rest
+            observation, state, _, *other_results = super().step_env(key, state, action, params)
+            return observation, state, 1.0 * action, *other_results
 
     def late(observation):  # its second entry is the time, as a share of the limit
         return jax.nn.one_hot((observation[1] >= 0.5).astype(int), 2)
@@ -49,8 +49,8 @@ def test_a_wrapper_that_forgets_the_final_observation_is_refused():
 
     class Doubled(gymnax.wrappers.purerl.GymnaxWrapper):
         def step(self, *arguments):
-            observation, *rest = self._env.step(*arguments)
-            return 2 * observation, *rest
+            observation, *other_results = self._env.step(*arguments)
+            return 2 * observation, *other_results
 
     with pytest.raises(ValueError, match=r"Doubled.*final_observation"):
         from_gymnax(Doubled(gymnax.make("CartPole-v1")[0]), discount=0.9, features=lambda x: x)
@@ -114,10 +114,10 @@ def test_a_step_with_one_flag_needs_both_in_its_info():
 
     env, params = short_pole()
     legacy = LegacyStepAPIWrapper(env)
-    found, expected = (stream(from_gymnax(e, params, discount=0.9), 200) for e in (legacy, env))
+    actual, expected = (stream(from_gymnax(e, params, discount=0.9), 200) for e in (legacy, env))
     assert expected.truncated.any()
     assert not expected.discount.all()
-    jax.tree.map(np.testing.assert_allclose, found, expected)
+    jax.tree.map(np.testing.assert_allclose, actual, expected)
     with pytest.raises(ValueError, match="terminated from truncated"):
         from_gymnax(Uninformative(legacy), params, discount=0.9)
 
@@ -136,9 +136,9 @@ def test_discrete_observations_are_tabular_alone_and_in_a_dict():
             return {"cell": cell, "wind": 0.5}, state
 
         def step(self, *arguments):
-            cell, *rest, info = self.inner.step(*arguments)
+            cell, *other_results, info = self.inner.step(*arguments)
             final = {"cell": info["final_observation"], "wind": 0.5}
-            return {"cell": cell, "wind": 0.5}, *rest, {"final_observation": final}
+            return {"cell": cell, "wind": 0.5}, *other_results, {"final_observation": final}
 
     lake = gymnax.make("FrozenLake-misc")[0]
     cells = stream(from_gymnax(lake, discount=0.9, features=jnp.atleast_1d)).phi[:, 0].astype(int)

@@ -27,33 +27,39 @@ class Axis(NamedTuple):
 
 def split_axes(arguments: Mapping[str, object]) -> tuple[dict[str, Axis], dict[str, object]]:
     """The arguments that are axes, in the caller's order, and those that are fixed."""
-    axes, constants = {}, {}
+    axes, fixed_values = {}, {}
     for name, value in arguments.items():
         if isinstance(value, Mapping | list | tuple | range) or getattr(value, "ndim", 0) > 0:
             axes[name] = _axis(name, value)
         elif isinstance(value, set | frozenset) or hasattr(value, "__next__"):
             raise ValueError(f"{name}={value!r} has no fixed order; pass a list")
         else:
-            constants[name] = value.value if isinstance(value, Fixed) else value
-    return axes, constants
+            fixed_values[name] = value.value if isinstance(value, Fixed) else value
+    return axes, fixed_values
 
 
-def _axis(name: str, given: Any) -> Axis:
-    if not len(given):
-        raise ValueError(f"the axis {name}={given!r} is empty")
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given)):
-        values = list(given.values()) if isinstance(given, Mapping) else given
-        return Axis(np.arange(len(given)), values)
-    entries: Any = list(given) if isinstance(given, Mapping | list | tuple) else np.asarray(given)
+def _axis(name: str, argument: Any) -> Axis:
+    if not len(argument):
+        raise ValueError(f"the axis {name}={argument!r} is empty")
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(argument)):
+        values = list(argument.values()) if isinstance(argument, Mapping) else argument
+        return Axis(np.arange(len(argument)), values)
+    entries: Any = (
+        list(argument) if isinstance(argument, Mapping | list | tuple) else np.asarray(argument)
+    )
     if isinstance(entries, np.ndarray) and entries.dtype in (np.int64, np.float64):
         entries = entries.tolist()
     labels = [_label(name, entry) for entry in entries]
     if len({isinstance(label, str) for label in labels}) > 1:
-        raise ValueError(f"the axis {name}={given!r} mixes text and numbers; label it with a dict")
+        raise ValueError(
+            f"the axis {name}={argument!r} mixes text and numbers; label it with a dict"
+        )
     if len(set(labels)) < len(labels):
         repeated = next(label for i, label in enumerate(labels) if label in labels[:i])
         raise ValueError(f"the axis {name} has the repeated value {repeated!r}")
-    return Axis(np.array(labels), list(given.values()) if isinstance(given, Mapping) else labels)
+    return Axis(
+        np.array(labels), list(argument.values()) if isinstance(argument, Mapping) else labels
+    )
 
 
 def _label(name: str, entry: object) -> object:

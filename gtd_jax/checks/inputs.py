@@ -41,9 +41,9 @@ def refuse(
     """Raise for the first entry of `array` that is `bad`. `rows` are the caller's row numbers."""
     if bad.any():
         index = tuple(int(i) for i in np.argwhere(bad)[0])
-        shown = list(index) if rows is None else [int(rows[index[0]]), *index[1:]]
-        place = f"{name}{shown}" if index else name
-        raise ValueError(f"{name} {rule}, but {place} is {array[index]:.9g}")
+        shown_index = list(index) if rows is None else [int(rows[index[0]]), *index[1:]]
+        entry_name = f"{name}{shown_index}" if index else name
+        raise ValueError(f"{name} {rule}, but {entry_name} is {array[index]:.9g}")
 
 
 def unit_interval(name: str, value: object) -> np.ndarray:

@@ -24,9 +24,9 @@ def _limits(controller: str, *files: str) -> Iterator[list[int]]:
             for folder in (group, *group.parents):
                 paths = [_CGROUPS / controller / folder / file for file in files]
                 if all(os.access(path, os.R_OK) for path in paths):
-                    words = " ".join(path.read_text() for path in paths).split()
-                    if all(word.isdigit() for word in words):  # "max" and −1 mean no limit
-                        yield [int(word) for word in words]
+                    fields = " ".join(path.read_text() for path in paths).split()
+                    if all(field.isdigit() for field in fields):  # "max" and −1 mean no limit
+                        yield [int(field) for field in fields]
 
 
 def memory() -> float:

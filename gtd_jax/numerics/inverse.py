@@ -51,16 +51,18 @@ class Inverse(NamedTuple):
         if weight is not None:
             left = times(left, single(jnp.asarray(weight, dtype).reshape(())))
         # A ridge that would be lost in the rounding of its feature's square is raised to that.
-        size = jnp.maximum(left.rounded**2, right.rounded**2)
-        least = size * (jnp.finfo(dtype).eps / 8)
-        entering = jnp.where(size > 0, self.waiting / jnp.maximum(1, least * self.waiting), 0)
-        diagonal = jnp.eye(len(size), dtype=dtype) * entering
+        squares = jnp.maximum(left.rounded**2, right.rounded**2)
+        min_ridge = squares * (jnp.finfo(dtype).eps / 8)
+        entering = jnp.where(
+            squares > 0, self.waiting / jnp.maximum(1, min_ridge * self.waiting), 0
+        )
+        diagonal = jnp.eye(len(squares), dtype=dtype) * entering
         old = self.matrix._replace(rounded=self.matrix.rounded + diagonal)
 
         column, row = product(old, left), total(times(upright(right), old), axis=0)
         gain = over(column, plus(single(jnp.ones((), dtype)), total(times(row, left), axis=0)))
         new = plus(old, negative(times(upright(gain), row)))
-        return Inverse(new, jnp.where(size > 0, 0, self.waiting)), gain.rounded
+        return Inverse(new, jnp.where(squares > 0, 0, self.waiting)), gain.rounded
 
     def times(self, vector: Pair) -> Array:
         """A⁻¹ times a vector."""

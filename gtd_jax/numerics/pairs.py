@@ -48,8 +48,10 @@ def plus(a: Pair, b: Pair) -> Pair:
 
 
 def _halves(x: Array) -> tuple[Array, Array]:
-    kind = jnp.finfo(x.dtype)
-    leading = lax.reduce_precision(lax.stop_gradient(x), kind.nexp, (kind.nmant - 1) // 2)
+    dtype_info = jnp.finfo(x.dtype)
+    leading = lax.reduce_precision(
+        lax.stop_gradient(x), dtype_info.nexp, (dtype_info.nmant - 1) // 2
+    )
     return leading, x - leading
 
 

@@ -20,9 +20,9 @@ def _masked(matrix: Array, vector: Array) -> Array:
 
 
 @_masked.def_vmap
-def _batched(size: int, batched: Sequence[bool], *pair: Array) -> tuple[Array, bool]:
+def _batched(size: int, batched: Sequence[bool], *operands: Array) -> tuple[Array, bool]:
     axes = [0 if flag else None for flag in batched]
-    return jax.vmap(product, axes, axis_size=size)(*pair), True
+    return jax.vmap(product, axes, axis_size=size)(*operands), True
 
 
 @jax.custom_jvp
@@ -35,5 +35,7 @@ def upper_product(matrix: Array, vector: Array) -> Array:
 
 
 @upper_product.defjvp
-def _derivative(pair: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return jax.jvp(product, pair, tangents)
+def _derivative(
+    operands: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    return jax.jvp(product, operands, tangents)

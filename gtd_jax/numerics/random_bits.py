@@ -30,9 +30,9 @@ def threefry(key: Bits, a: Bits, b: Bits) -> tuple[Bits, Bits]:
     schedule = key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)
     a, b = a + key[0], b + key[1]
     for group in range(1, 6):
-        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+        for rotation in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
             a = a + b
-            b = (b << turn | b >> 32 - turn) ^ a
+            b = (b << rotation | b >> 32 - rotation) ^ a
         a, b = a + schedule[group % 3], b + schedule[(group + 1) % 3] + np.uint32(group)
     return a, b
 

@@ -16,6 +16,6 @@ class Sum(NamedTuple):
         return cls(jnp.zeros(shape), jnp.zeros(shape))
 
     def plus(self, value: Array) -> "Sum":
-        gain = value - self.excess
-        total = self.total + gain
-        return Sum(total, (total - self.total) - gain)
+        increment = value - self.excess
+        total = self.total + increment
+        return Sum(total, (total - self.total) - increment)

@@ -63,12 +63,12 @@ def sensitivity(
     An algorithm without that hyper-parameter is a level line. A cross on the edge marks a value at
     which a run diverged. The other arguments are those of `learning_curves`.
     """
-    named = _labelled(results)
-    having = [result[along] for _, result in named if along in _varied(result)]
-    if not having:
+    labelled_results = _labelled(results)
+    swept_values = [result[along] for _, result in labelled_results if along in _varied(result)]
+    if not swept_values:
         raise ValueError(f"no result has the axis {along!r}")
-    span, lines = np.unique(np.concatenate(having)), []
-    for label, result in named:
+    all_values, lines = np.unique(np.concatenate(swept_values)), []
+    for label, result in labelled_results:
         if along in _varied(result) and along not in result.dims:
             frames.check_axes(stats.scores(result, metric), SETTING)
             lines.append((label, result, _by_value(result, along, metric)))
@@ -76,10 +76,14 @@ def sensitivity(
         keep = [along] if along in result.dims else []
         values = stats.scores(stats.best(result, metric, keep=keep, allow_diverged=True), metric)
         if not keep:
-            values = values.drop_vars(along, errors="ignore").expand_dims({along: span})
+            values = values.drop_vars(along, errors="ignore").expand_dims({along: all_values})
         lines.append((label, result, values))
     ax = _draw(lines, along, ax, legend, is_curve=False)
-    if span.dtype.kind in "iuf" and span.min() > 0 and span.max() > 8 * span.min():
+    if (
+        all_values.dtype.kind in "iuf"
+        and all_values.min() > 0
+        and all_values.max() > 8 * all_values.min()
+    ):
         ax.set_xscale("log")
         frames.plain_numbers(ax.xaxis)
     return ax
@@ -116,14 +120,17 @@ def _labelled(results: Results) -> list[tuple[str, xr.Dataset]]:
 
 
 def _varied(result: xr.Dataset) -> list[Hashable]:
-    return [*result.dims, *(k for k, own in result.coords.items() if own.dims == (SETTING,))]
+    return [
+        *result.dims,
+        *(name for name, coordinate in result.coords.items() if coordinate.dims == (SETTING,)),
+    ]
 
 
 def _by_value(result: xr.Dataset, along: str, metric: str | None) -> xr.DataArray:
     """From a list of settings, the scores of the best one at each value of a hyper-parameter."""
     chosen = [
-        stats.best(alike, metric, allow_diverged=True)[SETTING].item()
-        for _, alike in result[[stats.scores(result, metric).name, "diverged"]].groupby(along)
+        stats.best(group, metric, allow_diverged=True)[SETTING].item()
+        for _, group in result[[stats.scores(result, metric).name, "diverged"]].groupby(along)
     ]
     return stats.scores(result, metric).sel({SETTING: chosen}).swap_dims({SETTING: along})
 
@@ -170,30 +177,34 @@ def _line(
     with warnings.catch_warnings(action="ignore", category=TiedSeedsWarning):
         band = stats.interval(values) if values.sizes.get("seed", 1) > 1 else None
     y = values.values.ravel() if band is None else band.estimate.values
-    failed = np.isinf(y)
-    note = looks.DIVERGED if failed.all() or (is_curve and failed.any()) else ""
+    diverged = np.isinf(y)
+    suffix = looks.DIVERGED if diverged.all() or (is_curve and diverged.any()) else ""
     # On a curve, a few markers tell similar dashes apart. Each line has them at other places.
-    every = max(1, len(x) // 6) if is_curve else 1
+    marker_spacing = max(1, len(x) // 6) if is_curve else 1
     style = style | {
         "markersize": 3.5,
-        "markevery": (every * len(ax.lines) * 2 // 7 % every, every),
+        "markevery": (marker_spacing * len(ax.lines) * 2 // 7 % marker_spacing, marker_spacing),
     }
     ax.plot(
-        x, np.where(failed, np.nan, y), label=wording.literal(label) + note, linewidth=1.5, **style
+        x,
+        np.where(diverged, np.nan, y),
+        label=wording.literal(label) + suffix,
+        linewidth=1.5,
+        **style,
     )
     if band is not None:
-        low, high = (np.where(failed, np.nan, band[end].values) for end in ("low", "high"))
+        low, high = (np.where(diverged, np.nan, band[end].values) for end in ("low", "high"))
         ax.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
-    if failed.any():
+    if diverged.any():
         inset = 0.025 + 0.035 * (sum(line.get_gid() == _DIVERGED for line in ax.lines) % 8)
-        places = x[failed][:1] if is_curve else x[failed]
-        heights = np.full(len(places), inset if worst_is_low else 1 - inset)
-        marks: Any = {"color": style["color"], "markersize": 5, "gid": _DIVERGED}
-        ax.plot(places, heights, "x", transform=ax.get_xaxis_transform(), **marks)
+        cross_xs = x[diverged][:1] if is_curve else x[diverged]
+        cross_ys = np.full(len(cross_xs), inset if worst_is_low else 1 - inset)
+        cross_style: Any = {"color": style["color"], "markersize": 5, "gid": _DIVERGED}
+        ax.plot(cross_xs, cross_ys, "x", transform=ax.get_xaxis_transform(), **cross_style)
 
 
 def _heights(ax: Axes) -> list[np.ndarray]:
-    return [np.asarray(own.get_ydata(), float) for own in ax.lines if own.get_gid() != _DIVERGED]
+    return [np.asarray(line.get_ydata(), float) for line in ax.lines if line.get_gid() != _DIVERGED]
 
 
 def _fit_linear_scale(ax: Axes) -> None:
@@ -211,8 +222,8 @@ def _fit_log_scale(ax: Axes, is_curve: bool) -> None:
         return
     lowest, highest = min(y.min() for y in lines), max(y.max() for y in lines)
     if not is_curve:  # settings on the brink of divergence would flatten all the others
-        usual = max(min(max(y[0], np.median(y)), 1000 * y.min()) for y in lines)
-        highest = min(highest, 3 * usual)
+        typical_height = max(min(max(y[0], np.median(y)), 1000 * y.min()) for y in lines)
+        highest = min(highest, 3 * typical_height)
     margin = max(highest / lowest, 1.2) ** 0.08
     ax.set_yscale("log")
     ax.set_ylim(lowest / margin, highest * margin)

@@ -14,7 +14,7 @@ _ROWS = 16
 def beside(ax: Axes) -> None:
     """To the right of the axes, which make room if the figure has no layout engine to do that."""
     columns = 1 + (len(ax.get_legend_handles_labels()[1]) - 1) // _ROWS
-    made = ax.legend(
+    side_legend = ax.legend(
         loc="upper left",
         bbox_to_anchor=(1.02, 1),
         borderaxespad=0,
@@ -25,8 +25,11 @@ def beside(ax: Axes) -> None:
     )
     figure, cell = ax.get_figure(root=True), ax.get_subplotspec()
     if figure and cell and figure.get_layout_engine() is None:
-        box, room = cell.get_position(figure), made.get_window_extent().width / ax.figure.bbox.width
-        ax.set_position((box.x0, box.y0, max(box.width - room, box.width / 4), box.height))
+        box, legend_width = (
+            cell.get_position(figure),
+            side_legend.get_window_extent().width / ax.figure.bbox.width,
+        )
+        ax.set_position((box.x0, box.y0, max(box.width - legend_width, box.width / 4), box.height))
         ax.set_in_layout(True)
 
 
@@ -36,13 +39,13 @@ def legend(figure: Figure, columns: int | None = None) -> Legend:
     for ax in figure.axes:
         for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
             entries[label.removesuffix(DIVERGED)] = handle
-        if own := ax.get_legend():
-            own.remove()
+        if panel_legend := ax.get_legend():
+            panel_legend.remove()
     if not entries:
         raise ValueError("the figure has no labelled lines")
     figure.set_layout_engine("constrained")
-    inches = 0.7 + 0.075 * max(map(len, entries))
-    rows = math.ceil(len(entries) / max(1, int(figure.get_figwidth() / inches)))
+    entry_inches = 0.7 + 0.075 * max(map(len, entries))
+    rows = math.ceil(len(entries) / max(1, int(figure.get_figwidth() / entry_inches)))
     return figure.legend(
         entries.values(),
         entries,

@@ -50,9 +50,9 @@ class Styled(Protocol):
 
 def look(result_or_algorithm: xr.Dataset | Styled) -> dict[str, Any]:
     """Matplotlib keywords for an algorithm: its family's colour, its variant's line and marker."""
-    given = result_or_algorithm
-    about = given.attrs if isinstance(given, xr.Dataset) else vars(given)
-    family, variant = str(about["family"]), int(about["variant"])
+    source = result_or_algorithm
+    attributes = source.attrs if isinstance(source, xr.Dataset) else vars(source)
+    family, variant = str(attributes["family"]), int(attributes["variant"])
     colour = _FAMILY_COLOURS.get(family)
     if colour is None:
         shift, spare = divmod(zlib.crc32(family.encode()), len(_SPARE_COLOURS))
@@ -67,8 +67,8 @@ def _look(colour: str, variant: int) -> dict[str, Any]:
 
 
 # By figure, the look that each label has got, and the family that it was for.
-_GIVEN: "WeakKeyDictionary[object, dict[tuple[str, int], tuple[dict[str, Any], str]]]"
-_GIVEN = WeakKeyDictionary()
+_ASSIGNED_LOOKS: "WeakKeyDictionary[object, dict[tuple[str, int], tuple[dict[str, Any], str]]]"
+_ASSIGNED_LOOKS = WeakKeyDictionary()
 
 
 def distinct_look(ax: Axes, label: str, result: xr.Dataset) -> dict[str, Any]:
@@ -76,21 +76,34 @@ def distinct_look(ax: Axes, label: str, result: xr.Dataset) -> dict[str, Any]:
 
     A label keeps its look from panel to panel, so that one legend can serve them all.
     """
-    given = _GIVEN.setdefault(ax.figure, {})
+    assigned = _ASSIGNED_LOOKS.setdefault(ax.figure, {})
     key = label, sum(str(line.get_label()).removesuffix(DIVERGED) == label for line in ax.lines)
-    if key not in given:
-        family, own = result.attrs["family"], look(result)
-        taken = [(other["color"], other["linestyle"]) for other, _ in given.values()]
-        foreign = {other["color"] for other, owner in given.values() if owner != family}
-        colours = *_SPARE_COLOURS, *reversed(_FAMILY_COLOURS.values())
-        others = [
-            _look(colour, line + len(given)) for line in range(len(_DASHES)) for colour in colours
+    if key not in assigned:
+        family, default_look = result.attrs["family"], look(result)
+        taken = [
+            (assigned_look["color"], assigned_look["linestyle"])
+            for assigned_look, _ in assigned.values()
         ]
-        others.sort(key=lambda each: each["color"] in dict(taken))
-        options = [own] * (family in _FAMILY_COLOURS or own["color"] not in foreign) + others
-        free = [each for each in options if (each["color"], each["linestyle"]) not in taken]
-        given[key] = (free or [own])[0], family
-    return given[key][0]
+        other_families_colours = {
+            assigned_look["color"] for assigned_look, owner in assigned.values() if owner != family
+        }
+        colours = *_SPARE_COLOURS, *reversed(_FAMILY_COLOURS.values())
+        alternatives = [
+            _look(colour, line + len(assigned))
+            for line in range(len(_DASHES))
+            for colour in colours
+        ]
+        alternatives.sort(key=lambda candidate: candidate["color"] in dict(taken))
+        candidates = [default_look] * (
+            family in _FAMILY_COLOURS or default_look["color"] not in other_families_colours
+        ) + alternatives
+        unused = [
+            candidate
+            for candidate in candidates
+            if (candidate["color"], candidate["linestyle"]) not in taken
+        ]
+        assigned[key] = (unused or [default_look])[0], family
+    return assigned[key][0]
 
 
 def entry_look(number: int) -> dict[str, Any]:

@@ -33,16 +33,16 @@ def heat_map(
     values = stats.scores(stats.best(result, metric, keep=[x, y], allow_diverged=True), metric)
     values = frames.check_axes(values, x, y)
     cells = _cells(values.mean("seed", skipna=False) if "seed" in values.dims else values, x, y)
-    ax, failed = _grid(ax, cells, x, y), np.isinf(cells.values)
-    finite, higher = cells.values[~failed], values.attrs.get("better") == "higher"
+    ax, diverged = _grid(ax, cells, x, y), np.isinf(cells.values)
+    finite, higher_is_better = cells.values[~diverged], values.attrs.get("better") == "higher"
     norm, clipped = Normalize(), False
     if naming.is_error(values) and finite.size and finite.min() > 0:
         # Settings on the brink of divergence would take up the whole scale.
         norm = LogNorm(finite.min(), min(finite.max(), 10 * np.median(finite)))
         clipped = finite.max() > 10 * np.median(finite)
-    colours = colormaps["viridis" if higher else "viridis_r"].with_extremes(bad="0.85")
+    colours = colormaps["viridis" if higher_is_better else "viridis_r"].with_extremes(bad="0.85")
     image = ax.imshow(
-        np.ma.array(cells.values, mask=failed), colours, norm, aspect="auto", origin="lower"
+        np.ma.array(cells.values, mask=diverged), colours, norm, aspect="auto", origin="lower"
     )
     if finite.size:
         bar = ax.figure.colorbar(
@@ -51,12 +51,14 @@ def heat_map(
         if isinstance(norm, LogNorm):
             frames.plain_numbers(bar.long_axis)
     if finite.size and "better" in values.attrs:
-        row, column = np.argwhere(cells.values == (finite.max() if higher else finite.min()))[0]
+        row, column = np.argwhere(
+            cells.values == (finite.max() if higher_is_better else finite.min())
+        )[0]
         ax.plot(
             column, row, "*", color="white", markeredgecolor="black", markersize=10, label="best"
         )
-    if failed.any():
-        ax.plot(*np.nonzero(failed)[::-1], "x", color="0.3", markersize=5, label="diverged")
+    if diverged.any():
+        ax.plot(*np.nonzero(diverged)[::-1], "x", color="0.3", markersize=5, label="diverged")
     return ax
 
 
@@ -77,11 +79,11 @@ def stability_map(
         raise ValueError("stability_map needs a result of gtd.exact.sweep")
     mean_stable = _cells(frames.check_axes(exact.mean_stable, x, y), x, y)
     if ax is not None and ax.images:
-        shown = [
-            [text.get_text() for text in own]
-            for own in (ax.get_xticklabels(), ax.get_yticklabels())
+        shown_ticks = [
+            [text.get_text() for text in tick_labels]
+            for tick_labels in (ax.get_xticklabels(), ax.get_yticklabels())
         ]
-        if shown != [_ticks(mean_stable[x]), _ticks(mean_stable[y])]:
+        if shown_ticks != [_ticks(mean_stable[x]), _ticks(mean_stable[y])]:
             raise ValueError(f"the heat map on these axes has other values of {x} or {y}")
     ax = _grid(ax, mean_stable, x, y)
     for number, (row, column) in enumerate(np.argwhere(~mean_stable.values)):
@@ -95,11 +97,11 @@ def stability_map(
         ax.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, label=label, **hatching))
     if "mean_square_stable" in exact:
         stable = np.pad(_cells(frames.check_axes(exact.mean_square_stable, x, y), x, y).values, 1)
-        walls = [
+        edges = [
             [(c - 0.5, r - 1.5), (c - 0.5, r - 0.5)]
             for r, c in np.argwhere(np.diff(stable, axis=1))
         ]
-        walls += [
+        edges += [
             [(c - 1.5, r - 0.5), (c - 0.5, r - 0.5)]
             for r, c in np.argwhere(np.diff(stable, axis=0))
         ]
@@ -110,7 +112,7 @@ def stability_map(
             "capstyle": "round",
         }
         ax.add_collection(
-            LineCollection(walls, label="stable in mean square", zorder=3, **outline), False
+            LineCollection(edges, label="stable in mean square", zorder=3, **outline), False
         )
     if legend:
         ax.legend(

@@ -32,7 +32,9 @@ def ranking(result: xr.Dataset, ax: Axes | None = None) -> Panel:
     bar = ax.figure.colorbar(image, ax=ax, label="Error against TD's", extend="both", aspect=30)
     bar.set_ticks(_TICKS, labels=["1/3", "1/2", "1", "2", "3"])
     bar.minorticks_off()
-    names = [wording.literal(own).replace(" ", "\n", len(own) > 14) for own in result.label.values]
+    names = [
+        wording.literal(label).replace(" ", "\n", len(label) > 14) for label in result.label.values
+    ]
     ax.set_xticks(range(columns), names, fontsize="small")
     ax.set_yticks(range(rows), map(wording.literal, result.family.values), fontsize="small")
     ax.tick_params(top=False, labeltop=True, bottom=False, labelbottom=False, left=False)
@@ -40,8 +42,8 @@ def ranking(result: xr.Dataset, ax: Axes | None = None) -> Panel:
 
 
 def _annotate(ax: Axes, row: int, column: int, cell: xr.Dataset) -> None:
-    def write(shift: float, words: str, size: float, colour: str = "black") -> None:
-        ax.text(column, row + shift, words, ha="center", va="center", size=size, color=colour)
+    def write(shift: float, text: str, size: float, colour: str = "black") -> None:
+        ax.text(column, row + shift, text, ha="center", va="center", size=size, color=colour)
 
     status, ratio, edge = cell.status.item(), cell.error_ratio.item(), " †" * bool(cell.on_edge)
     if status != rankings.RANKED:

@@ -9,7 +9,7 @@ from gtd_jax.checks import inputs
 from gtd_jax.plot import frames, legends, looks, wording
 from gtd_jax.plot.frames import Panel
 
-_RUNS, _MOST_ENTRIES = 10, 64
+_RUNS_DRAWN, _MAX_ENTRIES = 10, 64
 
 
 def trajectories(
@@ -34,29 +34,32 @@ def trajectories(
     if not vectors:
         raise ValueError("the result has no curve of a vector; sweep with metrics='weights'")
     name = vectors[0] if metric is None else metric
-    entry = inputs.one_of("metric", name, {own: f"{own}_entry" for own in vectors})
+    entry_dim = inputs.one_of("metric", name, {vector: f"{vector}_entry" for vector in vectors})
     unit = "episode" if "episode" in result.dims else "step"
-    values = frames.check_axes(result[name], unit, entry)
+    values = frames.check_axes(result[name], unit, entry_dim)
     values = values if "seed" in values.dims else values.expand_dims("seed")
-    values = values.where(np.isfinite(values)).transpose(entry, unit, "seed")
-    if len(values) > _MOST_ENTRIES:
+    values = values.where(np.isfinite(values)).transpose(entry_dim, unit, "seed")
+    if len(values) > _MAX_ENTRIES:
         raise ValueError(
-            f"{len(values)} entries are over {_MOST_ENTRIES}; choose with .sel({entry}=)"
+            f"{len(values)} entries are over {_MAX_ENTRIES}; choose with .sel({entry_dim}=)"
         )
     times, means = values[unit].values, values.values.mean(axis=-1)
     if expected is not None:
         if unit != "step":
             raise ValueError("expected weights go by steps; sweep with steps=")
         table = inputs.shaped("expected", inputs.floats("expected", expected), (None, None))
-        if table.shape[1] <= values[entry].max():
+        if table.shape[1] <= values[entry_dim].max():
             raise ValueError(f"expected has {table.shape[1]} entries, and the result has more")
-        times, means = times[0] + np.arange(1, len(table) + 1), table.T[values[entry].values]
+        times, means = times[0] + np.arange(1, len(table) + 1), table.T[values[entry_dim].values]
 
     ax = frames.axes_or_new(ax)
     symbol = "θ" if values.attrs.get("built_in") == "weights" else name
-    for number, (own, mean) in enumerate(zip(values, means, strict=True)):
-        look, label = looks.entry_look(number), wording.literal(f"{symbol}[{own[entry].item()}]")
-        ax.plot(values[unit], own[:, :_RUNS], linewidth=0.5, alpha=0.25, **look)
+    for number, (entry_runs, mean) in enumerate(zip(values, means, strict=True)):
+        look, label = (
+            looks.entry_look(number),
+            wording.literal(f"{symbol}[{entry_runs[entry_dim].item()}]"),
+        )
+        ax.plot(values[unit], entry_runs[:, :_RUNS_DRAWN], linewidth=0.5, alpha=0.25, **look)
         ax.plot(times, mean, linewidth=1.8, label=label, zorder=3, **look)
     ax.set(xlabel=unit.capitalize(), ylabel=wording.metric_label(values))
     ax.grid(alpha=0.25, linewidth=0.5)

@@ -2,14 +2,14 @@
 
 import hashlib
 
-_MARK = b"gtd_jax sha256 "
-_LENGTH = len(_MARK) + 64
+_PREFIX = b"gtd_jax sha256 "
+_LENGTH = len(_PREFIX) + 64
 # By the version of HDF5's superblock and the size of its addresses, where it has the file's length.
 _LENGTH_FIELDS = {(0, 8): slice(40, 48), (1, 8): slice(44, 52)}
 
 
-def _ending(content: bytes) -> bytes:
-    return _MARK + hashlib.sha256(content).hexdigest().encode()
+def _checksum(content: bytes) -> bytes:
+    return _PREFIX + hashlib.sha256(content).hexdigest().encode()
 
 
 def _length_field(content: bytes) -> slice | None:
@@ -25,15 +25,15 @@ def with_checksum(content: bytes) -> bytes:
     if field := _length_field(content):
         length = (len(content) + _LENGTH).to_bytes(8, "little")
         content = content[: field.start] + length + content[field.stop :]
-    return content + _ending(content)
+    return content + _checksum(content)
 
 
 def has_checksum(content: bytes) -> bool:
-    return content[-_LENGTH:].startswith(_MARK)
+    return content[-_LENGTH:].startswith(_PREFIX)
 
 
 def checksum_holds(content: bytes) -> bool:
-    return content[-_LENGTH:] == _ending(content[:-_LENGTH])
+    return content[-_LENGTH:] == _checksum(content[:-_LENGTH])
 
 
 def has_stated_length(content: bytes) -> bool:

@@ -10,30 +10,40 @@ from gtd_jax.results.record import Record, named_differences
 
 
 def differences(
-    a: xr.DataArray, ours: Record, b: xr.DataArray, theirs: Record, across: Sequence[str]
+    a: xr.DataArray, record_a: Record, b: xr.DataArray, record_b: Record, across: Sequence[str]
 ) -> list[str]:
     """In words, how they do not, leaving out what is `across`. They have the same axes."""
-    one_length = "steps" not in across and not {"step", "episode"} & set(a.coords) & set(b.coords)
-    found = ours.differences(theirs, "length") if one_length else []
-    found += [] if across else ours.differences(theirs, "origin")
-    numbers = problem_numbers(ours, a), problem_numbers(theirs, b)
-    shared = {name: a.sizes[name] for own in numbers for name in own.dims[:-1]}
+    check_length = "steps" not in across and not {"step", "episode"} & set(a.coords) & set(b.coords)
+    mismatches = record_a.differences(record_b, "length") if check_length else []
+    mismatches += [] if across else record_a.differences(record_b, "origin")
+    numbers = problem_numbers(record_a, a), problem_numbers(record_b, b)
+    sizes = {name: a.sizes[name] for indices in numbers for name in indices.dims[:-1]}
     rows = (
-        own.variable.set_dims(shared | {"_behind": own.shape[-1]}).values.reshape(-1, own.shape[-1])
-        for own in numbers
+        indices.variable.set_dims(sizes | {"_behind": indices.shape[-1]}).values.reshape(
+            -1, indices.shape[-1]
+        )
+        for indices in numbers
     )
-    by_code = ours.code_compares_with(theirs) and "problems" not in across
-    for left, right in zip(*rows, strict=True):
+    by_code = record_a.code_compares_with(record_b) and "problems" not in across
+    for indices_a, indices_b in zip(*rows, strict=True):
         if "problems" not in across:
-            old, new = [ours.problems[i] for i in left], [theirs.problems[i] for i in right]
-            found += ours.problem_differences(old, theirs, new)
-        if found:
+            problems_a, problems_b = (
+                [record_a.problems[i] for i in indices_a],
+                [record_b.problems[i] for i in indices_b],
+            )
+            mismatches += record_a.problem_differences(problems_a, record_b, problems_b)
+        if mismatches:
             break
-        facts = _measurement(a, ours, left, by_code), _measurement(b, theirs, right, by_code)
+        measurements = (
+            _measurement(a, record_a, indices_a, by_code),
+            _measurement(b, record_b, indices_b, by_code),
+        )
         if not across:
-            known = facts[0].keys() & facts[1].keys()
-            found += named_differences(*({key: own[key] for key in known} for own in facts))
-    return found
+            common_keys = measurements[0].keys() & measurements[1].keys()
+            mismatches += named_differences(
+                *({key: measurement[key] for key in common_keys} for measurement in measurements)
+            )
+    return mismatches
 
 
 def _measurement(

@@ -18,7 +18,7 @@ def with_record(result: xr.Dataset, record: Record) -> xr.Dataset:
     return _with_seed_attributes(result.assign_attrs(attributes), attributes)
 
 
-def with_marked_seeds(result: xr.Dataset) -> xr.Dataset:
+def with_record_on_seeds(result: xr.Dataset) -> xr.Dataset:
     """A result of format 1, with its record on the seeds as well."""
     return _with_seed_attributes(result, dict(result.attrs))
 
@@ -61,6 +61,8 @@ def problem_numbers(record: Record, values: Result) -> xr.DataArray:
                 numbers = numbers.sel({name: values[name].reset_coords(drop=True)})
                 continue
         numbers = numbers.drop_vars(name).rename({name: f"_{name}"})
-    kept = [name for name in numbers.dims if name in values.dims]
-    table = numbers.transpose(*kept, ...).values
-    return xr.DataArray(table.reshape(*table.shape[: len(kept)], -1), dims=[*kept, "_behind"])
+    kept_dims = [name for name in numbers.dims if name in values.dims]
+    table = numbers.transpose(*kept_dims, ...).values
+    return xr.DataArray(
+        table.reshape(*table.shape[: len(kept_dims)], -1), dims=[*kept_dims, "_behind"]
+    )

@@ -14,8 +14,8 @@ _OUTLIER = 1.35  # times as far from the mean as the end of Student's interval
 def _resample_weights(seeds: int, resamples: int) -> Iterator[np.ndarray]:
     """The share of each seed in each resample, a few resamples at a time."""
     generator, rows = np.random.default_rng(0), max(1, _ENTRIES_AT_ONCE // seeds)
-    for first in range(0, resamples, rows):
-        count = min(rows, resamples - first)
+    for offset in range(0, resamples, rows):
+        count = min(rows, resamples - offset)
         yield generator.multinomial(seeds, np.full(seeds, 1 / seeds), count) / seeds
 
 
@@ -31,9 +31,9 @@ def of_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.ndar
     there is nothing to resample; see `of_tie`.
     """
     width = max(1, _ENTRIES_AT_ONCE // max(resamples, len(terms[0])))
-    cuts = range(0, terms[0].shape[1], width)
+    offsets = range(0, terms[0].shape[1], width)
     return np.hstack(
-        [_of_mean([x[:, i : i + width] for x in terms], tail, resamples) for i in cuts]
+        [_of_mean([term[:, i : i + width] for term in terms], tail, resamples) for i in offsets]
     )
 
 
@@ -53,50 +53,62 @@ def of_tie(
 def _of_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.ndarray:
     values = np.sum([np.where(np.isinf(term), 0, term) for term in terms], axis=0)
     values.sort(axis=0)  # or the resamples would depend on the order of the seeds
-    up, down = (np.any([term == end for term in terms], axis=0) for end in (np.inf, -np.inf))
+    plus_inf, minus_inf = (
+        np.any([term == end for term in terms], axis=0) for end in (np.inf, -np.inf)
+    )
     seeds, mean = len(values), values.mean(axis=0)
-    rises, falls = up.any(axis=0), down.any(axis=0)
+    any_plus_inf, any_minus_inf = plus_inf.any(axis=0), minus_inf.any(axis=0)
     # Where infinities of both signs meet, nothing is known.
-    estimate = np.select([rises & falls, rises, falls], [0, np.inf, -np.inf], mean)
+    estimate = np.select(
+        [any_plus_inf & any_minus_inf, any_plus_inf, any_minus_inf], [0, np.inf, -np.inf], mean
+    )
     if seeds == 1:
         return _unbounded(estimate)
 
-    size = np.abs(values - mean).max(axis=0)
-    centred = (values - mean) / np.where(size > 0, size, 1)
-    error = size * centred.std(axis=0, ddof=1) / np.sqrt(seeds)
+    scale = np.abs(values - mean).max(axis=0)
+    centred = (values - mean) / np.where(scale > 0, scale, 1)
+    standard_error = scale * centred.std(axis=0, ddof=1) / np.sqrt(seeds)
     pivots = []
     for weights in _resample_weights(seeds, resamples):
         shift = weights @ centred
         variance = weights @ centred**2 - shift**2
         # A resample of one value has no spread, and so a pivot beyond all the others.
         pivots.append(shift / np.sqrt(np.maximum(variance, 1e-12) / (seeds - 1)))
-    below, above = np.quantile(np.vstack(pivots), [tail, 1 - tail], axis=0)
+    low_pivot, high_pivot = np.quantile(np.vstack(pivots), [tail, 1 - tail], axis=0)
     are_scores = len(terms) == 1
-    low = 0 - _upper_end(-values[::-1], error, above, tail, are_scores)
-    high = _upper_end(values, error, -below, tail, are_scores)
+    low = 0 - _upper_end(-values[::-1], standard_error, high_pivot, tail, are_scores)
+    high = _upper_end(values, standard_error, -low_pivot, tail, are_scores)
 
     # An end stays finite while a resample could well miss all the infinite scores.
-    surely_up, surely_down = ((1 - own.mean(axis=0)) ** seeds < tail for own in (up, down))
-    low = np.select([falls, surely_up], [-np.inf, np.inf], low)
-    return np.stack([estimate, low, np.select([rises, surely_down], [np.inf, -np.inf], high)])
+    surely_plus_inf, surely_minus_inf = (
+        (1 - is_infinite.mean(axis=0)) ** seeds < tail for is_infinite in (plus_inf, minus_inf)
+    )
+    low = np.select([any_minus_inf, surely_plus_inf], [-np.inf, np.inf], low)
+    return np.stack(
+        [estimate, low, np.select([any_plus_inf, surely_minus_inf], [np.inf, -np.inf], high)]
+    )
 
 
 def _upper_end(
-    values: np.ndarray, error: np.ndarray, pivot: np.ndarray, tail: float, are_scores: bool
+    values: np.ndarray, standard_error: np.ndarray, pivot: np.ndarray, tail: float, are_scores: bool
 ) -> np.ndarray:
     """From sorted scores or differences, their standard error, and the bootstrap's quantile."""
-    seeds, mean, least, most = len(values), values.mean(axis=0), values[0], values[-1]
-    student = stdtrit(seeds - 1, 1 - tail)
+    seeds, mean, lowest, highest = len(values), values.mean(axis=0), values[0], values[-1]
+    t_quantile = stdtrit(seeds - 1, 1 - tail)
     # One outlier or a tie makes pivots boundless. Beyond Student's end, allow for no more than
     # the unseen runs, each off by the range of those that were seen.
-    furthest = student * error + _unseen_share(seeds, tail) * (most - least)
-    end = mean + np.clip(pivot * error, student * error, furthest)
+    furthest = t_quantile * standard_error + _unseen_share(seeds, tail) * (highest - lowest)
+    end = mean + np.clip(pivot * standard_error, t_quantile * standard_error, furthest)
     # The mean of few seeds does at times lie above them all. It does not where the top ones
     # huddle together, nor where the top one is an outlier.
-    beyond = student * (most - np.median(values, axis=0))
-    beyond *= (seeds < _ENCLOSING_SEEDS) & (most - mean < _OUTLIER * student * error)
+    overshoot = t_quantile * (highest - np.median(values, axis=0))
+    overshoot *= (seeds < _ENCLOSING_SEEDS) & (
+        highest - mean < _OUTLIER * t_quantile * standard_error
+    )
     # A shared top score is a cap. A shared top difference, as where both sides are capped, is none.
-    return np.minimum(end, most + np.where(values[-2] == most, 0 if are_scores else np.inf, beyond))
+    return np.minimum(
+        end, highest + np.where(values[-2] == highest, 0 if are_scores else np.inf, overshoot)
+    )
 
 
 def of_spread(terms: Sequence[np.ndarray], tail: float) -> np.ndarray:
@@ -104,18 +116,22 @@ def of_spread(terms: Sequence[np.ndarray], tail: float) -> np.ndarray:
 
     More resamples tell the spread better, but do not shrink it. A diverged one is beyond both ends.
     """
-    failed = np.any([np.isinf(term) for term in terms], axis=0)
-    values = np.sum([np.where(failed, 0, term) for term in terms], axis=0)
-    up, down = (np.any([term == end for term in terms], axis=0) for end in (np.inf, -np.inf))
-    scores = np.select([up & down, up, down], [0, np.inf, -np.inf], values)
+    diverged = np.any([np.isinf(term) for term in terms], axis=0)
+    values = np.sum([np.where(diverged, 0, term) for term in terms], axis=0)
+    plus_inf, minus_inf = (
+        np.any([term == end for term in terms], axis=0) for end in (np.inf, -np.inf)
+    )
+    scores = np.select([plus_inf & minus_inf, plus_inf, minus_inf], [0, np.inf, -np.inf], values)
     seeds, median = len(values), np.quantile(scores, 0.5, axis=0, method="lower")
     if seeds == 1:
         return _unbounded(median)
     if rank := int(
         (seeds + 1) * tail + 1e-9
     ):  # a further one is below this rank with chance `tail`
-        low = np.sort(np.where(failed, -np.inf, values), axis=0)[rank - 1]
-        return np.stack([median, low, np.sort(np.where(failed, np.inf, values), axis=0)[-rank]])
-    reach = stdtrit(seeds - 1, 1 - tail) * values.std(axis=0, ddof=1) * np.sqrt(1 + 1 / seeds)
-    reach, mean = np.where(failed.any(axis=0), np.inf, reach), values.mean(axis=0)
-    return np.stack([median, np.minimum(mean - reach, median), np.maximum(mean + reach, median)])
+        low = np.sort(np.where(diverged, -np.inf, values), axis=0)[rank - 1]
+        return np.stack([median, low, np.sort(np.where(diverged, np.inf, values), axis=0)[-rank]])
+    half_width = stdtrit(seeds - 1, 1 - tail) * values.std(axis=0, ddof=1) * np.sqrt(1 + 1 / seeds)
+    half_width, mean = np.where(diverged.any(axis=0), np.inf, half_width), values.mean(axis=0)
+    return np.stack(
+        [median, np.minimum(mean - half_width, median), np.maximum(mean + half_width, median)]
+    )

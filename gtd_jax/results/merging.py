@@ -30,13 +30,13 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
     settings are known by their values, and get a new label where theirs is taken. Dicts of results
     are merged name by name.
     """
-    if named := [own for own in results if isinstance(own, dict)]:
-        if len(named) < len(results) or any(own.keys() != named[0].keys() for own in named):
+    if dicts := [named for named in results if isinstance(named, dict)]:
+        if len(dicts) < len(results) or any(named.keys() != dicts[0].keys() for named in dicts):
             raise ValueError("results by name can only be merged with others of the same names")
-        return {name: merge([own[name] for own in named]) for name in named[0]}
+        return {name: merge([named[name] for named in dicts]) for name in dicts[0]}
     parts: list[xr.Dataset] = []
-    for own in results:
-        parts += own if isinstance(own, Sequence) else [cast(xr.Dataset, own)]
+    for argument in results:
+        parts += argument if isinstance(argument, Sequence) else [cast(xr.Dataset, argument)]
     if not parts:
         raise ValueError("there are no results to merge")
     if record_of(parts[0]).listed and all(SETTING in part.dims for part in parts):
@@ -44,24 +44,30 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
     first, records = parts[0], [record_of(part) for part in parts]
     axes = [name for name in (*records[0].swept, "seed") if name in first.dims]
     for number, (part, record) in enumerate(zip(parts, records, strict=True)):
-        found = named_differences(_layout(first, axes), _layout(part, axes))
+        mismatches = named_differences(_layout(first, axes), _layout(part, axes))
         for earlier in records[:number]:
-            found = earlier.differences(record, *_MUST_AGREE) + found
-        if found:
+            mismatches = earlier.differences(record, *_MUST_AGREE) + mismatches
+        if mismatches:
             raise ValueError(
-                f"cannot merge results that differ in {'; '.join(dict.fromkeys(found))}"
+                f"cannot merge results that differ in {'; '.join(dict.fromkeys(mismatches))}"
             )
 
-    labels = {a: list(dict.fromkeys(x for p in parts for x in p[a].values.tolist())) for a in axes}
+    labels = {
+        axis: list(dict.fromkeys(label for part in parts for label in part[axis].values.tolist()))
+        for axis in axes
+    }
     blanks = {name: np.zeros((), values.dtype) for name, values in first.data_vars.items()}
     merged = first.reindex(labels, fill_value=blanks).copy(deep=True)
-    for hyper in _listed_coordinates(first):
-        known = {k: v for p in parts for k, v in p[hyper].to_series().items()}
-        merged.coords[hyper] = SETTING, np.array([known[label] for label in labels[SETTING]])
-    filled = np.zeros([len(own) for own in labels.values()], bool)
+    for parameter in _listed_coordinates(first):
+        value_by_label = {k: v for part in parts for k, v in part[parameter].to_series().items()}
+        merged.coords[parameter] = (
+            SETTING,
+            np.array([value_by_label[label] for label in labels[SETTING]]),
+        )
+    filled = np.zeros([len(axis_labels) for axis_labels in labels.values()], bool)
     for number, part in enumerate(parts):
-        cells = np.ix_(*(merged.indexes[a].get_indexer(part.indexes[a]) for a in axes))
-        proven = any(own.proves_same_algorithm(records[number]) for own in records[:number])
+        cells = np.ix_(*(merged.indexes[axis].get_indexer(part.indexes[axis]) for axis in axes))
+        proven = any(earlier.proves_same_algorithm(records[number]) for earlier in records[:number])
         if number and not proven and not filled[cells].any():
             raise ValueError(
                 f"nothing shows that these results ran the same {records[0].algorithm}: their "
@@ -73,20 +79,24 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
         overlap = xr.DataArray(filled[cells], dims=axes)
         excused = diverged & (proven or bool((overlap & ~diverged).any()))
         for name, variable in merged.data_vars.items():
-            whole = variable.transpose(*axes, ...)
-            new = part[name].transpose(*whole.dims)
-            seen = np.broadcast_to(filled[cells].T, new.shape[::-1]).T
-            if name != "diverged" and set(excused.dims) <= set(new.dims):
-                seen = seen & ~excused.broadcast_like(new).transpose(*new.dims).values
-            if not agree(whole.values[cells][seen], new.values[seen]):
+            merged_values = variable.transpose(*axes, ...)
+            part_values = part[name].transpose(*merged_values.dims)
+            must_agree = np.broadcast_to(filled[cells].T, part_values.shape[::-1]).T
+            if name != "diverged" and set(excused.dims) <= set(part_values.dims):
+                must_agree = (
+                    must_agree
+                    & ~excused.broadcast_like(part_values).transpose(*part_values.dims).values
+                )
+            if not agree(merged_values.values[cells][must_agree], part_values.values[must_agree]):
                 raise ValueError(f"cannot merge results that overlap but disagree on {name}")
-            whole.values[cells] = new.values
+            merged_values.values[cells] = part_values.values
         filled[cells] = True
     if not filled.all():
-        hole = ", ".join(
-            f"{a}={labels[a][i]!r}" for a, i in zip(axes, np.argwhere(~filled)[0], strict=True)
+        example = ", ".join(
+            f"{axis}={labels[axis][i]!r}"
+            for axis, i in zip(axes, np.argwhere(~filled)[0], strict=True)
         )
-        raise ValueError(f"the results leave {(~filled).sum()} cells missing, such as {hole}")
+        raise ValueError(f"the results leave {(~filled).sum()} cells missing, such as {example}")
     return with_record(merged, _joined(records))
 
 
@@ -105,8 +115,8 @@ def _with_common_setting_labels(parts: list[xr.Dataset]) -> list[xr.Dataset]:
             return parts
         axis, unmatched = record.swept[SETTING], dict(settings)  # a list may repeat a setting
         for label, value in zip(axis.labels, axis.values, strict=True):
-            free = max(map(int, settings)) + 1 if label in settings else label
-            new_labels[label] = next((k for k, v in unmatched.items() if v == value), free)
+            free_label = max(map(int, settings)) + 1 if label in settings else label
+            new_labels[label] = next((k for k, v in unmatched.items() if v == value), free_label)
             unmatched.pop(new_labels[label], None)
             settings[new_labels[label]] = value
         swept = {SETTING: Axis(list(new_labels.values()), axis.values)}
@@ -123,11 +133,15 @@ def _listed_coordinates(result: xr.Dataset) -> list[str]:
 
 def _layout(result: xr.Dataset, axes: list[str]) -> dict[str, object]:
     """What has to be the same in the Datasets themselves, which may be selections."""
-    joined = [*axes, *_listed_coordinates(result)]
+    joined_coords = [*axes, *_listed_coordinates(result)]
     return {
         "axes": set(result.dims),
         "variables": set(result.data_vars),
-        **{str(k): own.values.tolist() for k, own in result.coords.items() if k not in joined},
+        **{
+            str(name): coordinate.values.tolist()
+            for name, coordinate in result.coords.items()
+            if name not in joined_coords
+        },
     }
 
 
@@ -141,7 +155,9 @@ def _joined(records: list[Record]) -> Record:
                         f"cannot merge results in which {name}={label!r} has two values"
                     )
     first, swept = records[0], {k: Axis(list(v), list(v.values())) for k, v in values.items()}
-    alike = [own.runs.code for own in records if own.runs and own.code_compares_with(first)]
-    code = {key: value for own in alike for key, value in own.items()}
+    comparable_code = [
+        source.runs.code for source in records if source.runs and source.code_compares_with(first)
+    ]
+    code = {key: value for fingerprints in comparable_code for key, value in fingerprints.items()}
     runs = first.runs and dataclasses.replace(first.runs, code=code)
     return dataclasses.replace(first, swept=swept, runs=runs)

@@ -9,22 +9,26 @@ from gtd_jax.results.datasets import find_record
 
 SYMBOLS = {"alpha": "α", "eta": "η", "lam": "λ", "zeta": "ζ", "epsilon": "ε"}
 _ERRORS = ("rmspbe", "rmsve", "rmsbe", "neu", "mspbe", "msve")
-One = TypeVar("One", bound=xr.Dataset | xr.DataArray)
+ResultType = TypeVar("One", bound=xr.Dataset | xr.DataArray)
 
 
-def labelled(results: One | Sequence[One] | Mapping[str, One]) -> list[tuple[str, One]]:
+def labelled(
+    results: ResultType | Sequence[ResultType] | Mapping[str, ResultType],
+) -> list[tuple[str, ResultType]]:
     """Each with its algorithm's label, or with its key in a dict if that is not the mere name."""
-    pairs: list[tuple[object, One]]
+    pairs: list[tuple[object, ResultType]]
     if isinstance(results, xr.Dataset | xr.DataArray):
         pairs = [(None, results)]
     elif isinstance(results, Mapping):
         pairs = list(results.items())
     else:
-        pairs = [(None, own) for own in (results if isinstance(results, Iterable) else [results])]
+        pairs = [
+            (None, result) for result in (results if isinstance(results, Iterable) else [results])
+        ]
     if not pairs:
         raise ValueError("there are no results to show")
 
-    def label(key: object, result: One) -> str:
+    def label(key: object, result: ResultType) -> str:
         if not isinstance(result, xr.Dataset | xr.DataArray):
             raise ValueError(f"expected a result of gtd.sweep, got {type(result)}")
         record = find_record(result)
@@ -34,18 +38,20 @@ def labelled(results: One | Sequence[One] | Mapping[str, One]) -> list[tuple[str
 
     labels = [label(key, result) for key, result in pairs]
     return [
-        (own if key is None or labels.count(own) == 1 else str(key), result)
-        for own, (key, result) in zip(labels, pairs, strict=True)
+        (name if key is None or labels.count(name) == 1 else str(key), result)
+        for name, (key, result) in zip(labels, pairs, strict=True)
     ]
 
 
 def metric_label(values: xr.DataArray) -> str:
     """Such as "Mean RMSPBE (estimated)"."""
     metric = values.attrs.get("metric", str(values.name or "Score"))
-    known = metric.startswith("episode_") or metric in ("value", "weights", "average_reward")
-    word = metric.upper() if metric in _ERRORS else metric.replace("_", " ") if known else metric
+    is_built_in = metric.startswith("episode_") or metric in ("value", "weights", "average_reward")
+    display_name = (
+        metric.upper() if metric in _ERRORS else metric.replace("_", " ") if is_built_in else metric
+    )
     prefix = {f"{metric}_mean": "Mean ", f"{metric}_final": "Final "}.get(str(values.name), "")
-    label = prefix + word if prefix or not known else word.capitalize()
+    label = prefix + display_name if prefix or not is_built_in else display_name.capitalize()
     return label + (" (estimated)" if "estimated" in values.attrs else "")
 
 

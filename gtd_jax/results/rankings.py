@@ -25,5 +25,7 @@ def instability(cell: xr.Dataset) -> str:
     if not (share := cell.unstable.item()) > 0:
         return ""
     # A ranking without a version mixes exact verdicts with more lenient, sampled ones.
-    how = " (sampled)" * (STABILITY_TEST not in cell.attrs and cell.stability.item() == "sampled")
-    return f"{float(f'{100 * share:.3g}'):g}% unstable{how}"
+    suffix = " (sampled)" * (
+        STABILITY_TEST not in cell.attrs and cell.stability.item() == "sampled"
+    )
+    return f"{float(f'{100 * share:.3g}'):g}% unstable{suffix}"

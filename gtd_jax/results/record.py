@@ -240,11 +240,15 @@ class Record:
     def listed(self) -> list[str]:
         """The hyper-parameters that a list of settings gave. They lie along the axis `setting`."""
         entries = self.swept[SETTING].values if SETTING in self.swept else []
-        return list(dict.fromkeys(k for own in entries if isinstance(own, Mapping) for k in own))
+        return list(
+            dict.fromkeys(
+                name for setting in entries if isinstance(setting, Mapping) for name in setting
+            )
+        )
 
     def code_compares_with(self, other: "Record") -> bool:
         """Whether equal functions are sure to have equal fingerprints in the two."""
-        precisions = (own.runs and own.runs.precision for own in (self, other))
+        precisions = (record.runs and record.runs.precision for record in (self, other))
         return self.versions == other.versions and len(set(precisions)) == 1
 
     def proves_same_algorithm(self, other: "Record") -> bool:
@@ -262,21 +266,24 @@ class Record:
         if "measurement" in topics and self.defines_metrics and other.defines_metrics:
             old, new = old | self._metric_definitions(), new | other._metric_definitions()
         if self.runs and other.runs and self.code_compares_with(other):
-            ours, theirs = (own._code(topics) for own in (self, other))
-            old |= {key: value for key, value in ours.items() if key in theirs}
-            new |= {key: value for key, value in theirs.items() if key in ours}
-        found = named_differences(old, new)
+            old_code, new_code = (record._code(topics) for record in (self, other))
+            old |= {key: value for key, value in old_code.items() if key in new_code}
+            new |= {key: value for key, value in new_code.items() if key in old_code}
+        mismatches = named_differences(old, new)
         if "problems" in topics:
-            found += self.problem_differences(self.problems, other, other.problems)
-        return found
+            mismatches += self.problem_differences(self.problems, other, other.problems)
+        return mismatches
 
     def problem_differences(
-        self, ours: Sequence[ProblemRecord], other: "Record", theirs: Sequence[ProblemRecord]
+        self,
+        old_problems: Sequence[ProblemRecord],
+        other: "Record",
+        new_problems: Sequence[ProblemRecord],
     ) -> list[str]:
         """The first difference between some of its problems and some of the other's, if any."""
-        if len(ours) != len(theirs):
-            return [f"problems (were {len(ours)}, are {len(theirs)})"]
-        for old, new in zip(ours, theirs, strict=True):
+        if len(old_problems) != len(new_problems):
+            return [f"problems (were {len(old_problems)}, are {len(new_problems)})"]
+        for old, new in zip(old_problems, new_problems, strict=True):
             if not old.same_as(new, by_code=False):
                 changed = named_differences(old.arguments, new.arguments)
                 detail = (
@@ -290,10 +297,10 @@ class Record:
     def _aliases(self, other: "Record") -> dict[str, str]:
         """Our name for each of the short digests that a problem of both has gone by."""
         return {
-            digest[:8]: ours.digest[:8]
-            for ours, theirs in zip(self.problems, other.problems, strict=False)
-            if ours.same_as(theirs, by_code=False)
-            for digest in (ours.former_digest, theirs.former_digest, theirs.digest)
+            digest[:8]: problem.digest[:8]
+            for problem, other_problem in zip(self.problems, other.problems, strict=False)
+            if problem.same_as(other_problem, by_code=False)
+            for digest in (problem.former_digest, other_problem.former_digest, other_problem.digest)
             if digest
         }
 
@@ -317,22 +324,28 @@ class Record:
                 "precision": runs.precision,
                 "metrics": list(runs.metrics),
                 **{
-                    f"errors_at: the points in {k}_mean": list(own.mean_points)
-                    for k, own in metrics
+                    f"errors_at: the points in {name}_mean": list(metric.mean_points)
+                    for name, metric in metrics
                 },
             }
         return {key: value for topic in topics for key, value in facts.get(topic, {}).items()}
 
     def _metric_definitions(self) -> dict[str, object]:
         metrics = self.runs.metrics if self.runs else {}
-        return {f"the metric {name}": (own.built_in, own.better) for name, own in metrics.items()}
+        return {
+            f"the metric {name}": (metric.built_in, metric.better)
+            for name, metric in metrics.items()
+        }
 
     def _code(self, topics: Sequence[Topic]) -> dict[str, object]:
         code: dict[str, object] = {}
         if self.runs and "code" in topics:
             code |= self.runs.code
         if self.runs and "measurement" in topics:
-            code |= {f"the function of {k}": list(own.code) for k, own in self.runs.metrics.items()}
+            code |= {
+                f"the function of {name}": list(metric.code)
+                for name, metric in self.runs.metrics.items()
+            }
         return code
 
 
@@ -345,17 +358,17 @@ def named_differences(old: Mapping[str, object], new: Mapping[str, object]) -> l
     ]
 
 
-def _read_runs(attrs: Mapping[str, Any], problems: int) -> Runs:
+def _read_runs(attrs: Mapping[str, Any], num_problems: int) -> Runs:
     unit: Literal["step", "episode"] = "step" if "steps" in attrs else "episode"
     length, names = int(attrs[f"{unit}s"]), json.loads(attrs["metrics"])
     points = attrs["curve_points"]
     points = points if isinstance(points, str) else int(points)
     if "metric_definitions" in attrs:
-        metrics = [MetricRecord(**own) for own in json.loads(attrs["metric_definitions"])]
+        metrics = [MetricRecord(**fields) for fields in json.loads(attrs["metric_definitions"])]
     else:
-        marks = length if points == "all" else min(length, int(points or MEAN_POINTS) - 1)
-        counted = [marks * (attrs["errors_at"] == "curve_points")] * problems
-        metrics = [_format_1_metric(name, counted) for name in names]
+        num_eval_times = length if points == "all" else min(length, int(points or MEAN_POINTS) - 1)
+        mean_points = [num_eval_times * (attrs["errors_at"] == "curve_points")] * num_problems
+        metrics = [_format_1_metric(name, mean_points) for name in names]
     errors_at = attrs.get("errors_at_argument", attrs["errors_at"])
     by_name, code = dict(zip(names, metrics, strict=True)), json.loads(attrs["fingerprints"])
     past = Past(**json.loads(attrs.get("past", "{}")))

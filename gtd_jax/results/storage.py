@@ -14,7 +14,7 @@ import xarray as xr
 
 from gtd_jax.checks.files import replacing
 from gtd_jax.results import checksums
-from gtd_jax.results.datasets import find_record, with_marked_seeds
+from gtd_jax.results.datasets import find_record, with_record_on_seeds
 
 FORMAT = 2
 _VERSION, _RESULTS, _RENAMED = "gtd_jax_format", "gtd_jax_results", "gtd_jax_renamed"
@@ -30,26 +30,26 @@ def save(
     A single result is the file's root, for `xarray.open_dataset`. Named results are its groups,
     for `xarray.open_datatree`. What those two give can be saved again.
     """
-    given: Any = _contents(result) if isinstance(result, xr.DataTree) else result
-    if isinstance(given, xr.Dataset):
-        groups = {"/": _storable(given)}
+    contents: Any = _contents(result) if isinstance(result, xr.DataTree) else result
+    if isinstance(contents, xr.Dataset):
+        groups = {"/": _storable(contents)}
     elif (
-        isinstance(given, Mapping)
-        and given
-        and all(isinstance(k, str) and isinstance(v, xr.Dataset) for k, v in given.items())
+        isinstance(contents, Mapping)
+        and contents
+        and all(isinstance(k, str) and isinstance(v, xr.Dataset) for k, v in contents.items())
     ):
-        names = {k: k if k.isidentifier() else f"{i}" for i, k in enumerate(map(str, given))}
+        names = {k: k if k.isidentifier() else f"{i}" for i, k in enumerate(map(str, contents))}
         groups = {"/": xr.Dataset(attrs={_RESULTS: json.dumps(names)})}
-        groups |= {group: _storable(given[name]) for name, group in names.items()}
+        groups |= {group: _storable(contents[name]) for name, group in names.items()}
     else:
         raise ValueError(f"result must be a Dataset or a dict of them by name, got {type(result)}")
     groups["/"] = groups["/"].assign_attrs({_VERSION: FORMAT, _CHECKSUM: "sha256"})
     # HDF5 handles a full disk badly, so it writes to memory, and the file is written plainly.
-    content = bytes(xr.DataTree.from_dict(groups).to_netcdf(engine="h5netcdf"))
+    file_bytes = bytes(xr.DataTree.from_dict(groups).to_netcdf(engine="h5netcdf"))
     path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
-        scratch.write_bytes(checksums.with_checksum(content))
+        scratch.write_bytes(checksums.with_checksum(file_bytes))
 
 
 def _storable(result: xr.Dataset) -> xr.Dataset:
@@ -77,8 +77,10 @@ def _widened(variable: xr.Variable) -> xr.Variable:
     name = variable.dtype.name
     if name != "float16" and not hasattr(ml_dtypes, name):
         return variable
-    wide = np.int8 if "int" in name else np.complex64 if "complex" in name else np.float32
-    return xr.Variable(variable.dims, variable.values.astype(wide), variable.attrs | {_DTYPE: name})
+    wide_dtype = np.int8 if "int" in name else np.complex64 if "complex" in name else np.float32
+    return xr.Variable(
+        variable.dims, variable.values.astype(wide_dtype), variable.attrs | {_DTYPE: name}
+    )
 
 
 def _narrowed(variable: xr.Variable) -> xr.Variable:
@@ -93,10 +95,10 @@ def load(path: str | os.PathLike[str]) -> Any:
     if not path.exists():
         raise FileNotFoundError(f"there is no file {str(path)!r}")
     content = path.read_bytes()
-    damaged = f"{str(path)!r} is damaged, or was changed after gtd.save wrote it"
-    checked = checksums.has_checksum(content)
-    if checked and not checksums.checksum_holds(content):
-        raise ValueError(f"{damaged}: its checksum is wrong")
+    damage_message = f"{str(path)!r} is damaged, or was changed after gtd.save wrote it"
+    has_checksum = checksums.has_checksum(content)
+    if has_checksum and not checksums.checksum_holds(content):
+        raise ValueError(f"{damage_message}: its checksum is wrong")
     try:
         with xr.open_datatree(io.BytesIO(content), engine="h5netcdf") as tree:
             tree.load()
@@ -112,10 +114,10 @@ def load(path: str | os.PathLike[str]) -> Any:
             f"{str(path)!r} has format {version}; upgrade gtd_jax, which reads {FORMAT}"
         )
     # Without the attribute, the checksum lay beyond HDF5's end, where merely opening cuts it off.
-    cut_off = _CHECKSUM not in tree.attrs and checksums.has_stated_length(content)
-    if version > 1 and not (checked or cut_off):
+    checksum_cut_off = _CHECKSUM not in tree.attrs and checksums.has_stated_length(content)
+    if version > 1 and not (has_checksum or checksum_cut_off):
         raise ValueError(
-            f"{damaged}: its checksum is missing. If you changed it on purpose, pass "
+            f"{damage_message}: its checksum is missing. If you changed it on purpose, pass "
             "xarray.load_datatree(path) to gtd.save"
         )
     return _contents(tree)
@@ -134,17 +136,19 @@ def _contents(tree: xr.DataTree) -> xr.Dataset | dict[str, xr.Dataset]:
 
 def _restored(stored: xr.Dataset) -> xr.Dataset:
     """Without all that only a file needs. It may be a part of what was stored."""
-    renamed, present = (
+    renamed, stored_names = (
         json.loads(stored.attrs.get(_RENAMED, "{}")),
         {*stored.variables, *stored.dims},
     )
-    result = stored.drop_encoding().rename({v: k for k, v in renamed.items() if v in present})
+    result = stored.drop_encoding().rename({v: k for k, v in renamed.items() if v in stored_names})
     widened = [name for name, values in result.data_vars.items() if _DTYPE in values.attrs]
     result = result.assign({name: _narrowed(result[name].variable) for name in widened})
     attrs = {k: v for k, v in result.attrs.items() if k not in (_RENAMED, _VERSION, _CHECKSUM)}
     result.attrs = {k: v.item() if getattr(v, "ndim", 1) == 0 else v for k, v in attrs.items()}
     record = find_record(result)
-    unmarked = record and "swept" in result.attrs and not record.defines_metrics  # as in format 1
-    if record and unmarked and any(problem.resampled for problem in record.problems):
-        return with_marked_seeds(result)  # or a variable's seeds would pass for independent runs
+    is_format_1 = (
+        record and "swept" in result.attrs and not record.defines_metrics
+    )  # as in format 1
+    if record and is_format_1 and any(problem.resampled for problem in record.problems):
+        return with_record_on_seeds(result)  # or a variable's seeds would pass for independent runs
     return result

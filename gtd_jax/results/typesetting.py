@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "$": "&#36;", "~": "&#126;"}
 _LATEX = {
-    **{own: "\\" + own for own in "#$%&_{}"},
+    **{character: "\\" + character for character in "#$%&_{}"},
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
     "~": r"\textasciitilde{}",
@@ -15,12 +15,17 @@ _LATEX = {
     "|": r"\textbar{}",
     "†": r"$\dagger$",
     "λ": r"$\lambda$",  # Unicode spells it otherwise
-    **{own: f"$\\{unicodedata.name(own).split()[-1].lower()}$" for own in "αβγδεζηθικμνξπρστυφχψω"},
+    **{
+        letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$"
+        for letter in "αβγδεζηθικμνξπρστυφχψω"
+    },
 }
 
 
-def _lines(rows: Sequence[Sequence[str]], escape: Callable[[str], str], between: str) -> list[str]:
-    return [between.join(escape(" ".join(cell.split())) for cell in row) for row in rows]
+def _lines(
+    rows: Sequence[Sequence[str]], escape: Callable[[str], str], separator: str
+) -> list[str]:
+    return [separator.join(escape(" ".join(cell.split())) for cell in row) for row in rows]
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
@@ -28,16 +33,16 @@ def markdown(rows: Sequence[Sequence[str]]) -> str:
 
     def escape(cell: str) -> str:
         cell = re.sub(r"[\\`*_|]|(?<=\])[(\[]", r"\\\g<0>", cell)
-        return re.sub(r"[&<>$~]", lambda found: _ENTITIES[found[0]], cell)
+        return re.sub(r"[&<>$~]", lambda match: _ENTITIES[match[0]], cell)
 
     header, *body = _lines(rows, escape, " | ")
-    return "\n".join(f"| {own} |" for own in [header, " | ".join(["---"] * len(rows[0])), *body])
+    return "\n".join(f"| {line} |" for line in [header, " | ".join(["---"] * len(rows[0])), *body])
 
 
 def latex(rows: Sequence[Sequence[str]]) -> str:
     """A `tabular` that needs no package."""
     lines = _lines(rows, lambda cell: cell.translate(str.maketrans(_LATEX)), " & ")
     # After the \\ of the row before, [ and * would be taken for its arguments.
-    header, *body = ("{}" * own.startswith(("[", "*")) + own + r" \\" for own in lines)
+    header, *body = ("{}" * line.startswith(("[", "*")) + line + r" \\" for line in lines)
     begin = r"\begin{tabular}{" + "l" * len(rows[0]) + "}"
     return "\n".join([begin, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}"])

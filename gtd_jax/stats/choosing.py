@@ -11,7 +11,7 @@ from gtd_jax.results.datasets import (
     Result,
     find_record,
     record_of,
-    with_marked_seeds,
+    with_record_on_seeds,
 )
 from gtd_jax.results.record import SETTING, Better
 
@@ -19,7 +19,7 @@ Results = TypeVar("Results", xr.Dataset, dict[str, xr.Dataset])  # one, or sever
 _EDGE = 0.05  # of a list of settings, at either end of a hyper-parameter's values
 
 
-class _Choice(TypedDict, total=False):
+class _BestOptions(TypedDict, total=False):
     average: str | Sequence[str]
     keep: str | Sequence[str]
     better: Better | None
@@ -44,15 +44,15 @@ def scores(result: Result, metric: str | None = None) -> xr.DataArray:
     means = [str(name) for name in result.data_vars if str(name).endswith("_mean")]
     for name in means[:1] if metric is None else [f"{metric}_mean", metric]:
         if name in result.data_vars:
-            return _described(result, name)
+            return _with_metric_attributes(result, name)
     raise ValueError(f"the result has no metric {metric!r}; it has {list(result.data_vars)}")
 
 
-def _described(result: xr.Dataset, name: str) -> xr.DataArray:
+def _with_metric_attributes(result: xr.Dataset, name: str) -> xr.DataArray:
     """A variable that says what the result's record does, which one of format 1 does not."""
     if (record := find_record(result)) is None or record.defines_metrics:
         return result[name]
-    values, runs = with_marked_seeds(result)[name].copy(deep=False), record.runs
+    values, runs = with_record_on_seeds(result)[name].copy(deep=False), record.runs
     if metric := runs and runs.metrics.get(values.attrs.get("metric", "")):
         values.attrs |= {"built_in": metric.built_in} if metric.built_in else {}
         if metric.better is None:
@@ -60,7 +60,7 @@ def _described(result: xr.Dataset, name: str) -> xr.DataArray:
     return values
 
 
-def _names(result: xr.Dataset, argument: str, names: str | Sequence[str]) -> list[str]:
+def _axis_names(result: xr.Dataset, argument: str, names: str | Sequence[str]) -> list[str]:
     names = [names] if isinstance(names, str) else list(names)
     for name in names:
         if name not in result.dims:
@@ -100,13 +100,16 @@ def best(
     """
     if not isinstance(result, dict):
         return _best(result, metric, average, keep, allow_diverged, better)
-    wanted = [keep] if isinstance(keep, str) else keep
-    kept = {k: [name for name in wanted if name in swept(own)] for k, own in result.items()}
-    if unknown := set(wanted).difference(*kept.values()):
+    keep_names = [keep] if isinstance(keep, str) else keep
+    kept_axes = {
+        result_name: [name for name in keep_names if name in swept(named_result)]
+        for result_name, named_result in result.items()
+    }
+    if unknown := set(keep_names).difference(*kept_axes.values()):
         raise ValueError(f"keep={unknown.pop()!r} is an axis of none of the results")
     return {
-        name: _best(own, metric, average, kept[name], allow_diverged, better)
-        for name, own in result.items()
+        name: _best(named_result, metric, average, kept_axes[name], allow_diverged, better)
+        for name, named_result in result.items()
     }
 
 
@@ -119,7 +122,10 @@ def _best(
     better: Better | None,
 ) -> xr.Dataset:
     candidates = swept(result)
-    kept, averaged = _names(result, "keep", keep), ["seed", *_names(result, "average", average)]
+    kept, averaged = (
+        _axis_names(result, "keep", keep),
+        ["seed", *_axis_names(result, "average", average)],
+    )
     axes = [name for name in candidates if name not in kept]
     score = scores(result, metric)
     averaged = [name for name in averaged if name in score.dims]
@@ -137,47 +143,53 @@ def _best(
         loss = loss.where(~result.diverged, np.inf)
     failures = (loss == np.inf).sum(averaged)
     loss = loss.where(failures == 0, np.inf).mean(averaged, skipna=False)
-    hopeless = (failures > 0).all(axes)
-    if hopeless.any() and not allow_diverged:
-        where = hopeless.isel(hopeless.argmax(hopeless.dims)) if hopeless.dims else hopeless
-        place = ", ".join(f"{name}={where[name].item()!r}" for name in hopeless.dims)
-        raise ValueError(
-            f"all settings of {result.attrs['algorithm']} diverged{place and ' at '}{place}, in at "
-            "least one run each. Try smaller step sizes, or pass allow_diverged=True"
+    all_diverged = (failures > 0).all(axes)
+    if all_diverged.any() and not allow_diverged:
+        where = (
+            all_diverged.isel(all_diverged.argmax(all_diverged.dims))
+            if all_diverged.dims
+            else all_diverged
         )
-    index = xr.where(hopeless, failures, loss).argmin(axes) if axes else {}
+        location = ", ".join(f"{name}={where[name].item()!r}" for name in all_diverged.dims)
+        raise ValueError(
+            f"all settings of {result.attrs['algorithm']} diverged{location and ' at '}{location}, "
+            "in at least one run each. Try smaller step sizes, or pass allow_diverged=True"
+        )
+    index = xr.where(all_diverged, failures, loss).argmin(axes) if axes else {}
     assert isinstance(index, dict)  # as it is for a list of axes
     chosen = result.isel({name: where.variable for name, where in index.items()})
-    on_edge = xr.zeros_like(hopeless).variable
+    on_edge = xr.zeros_like(all_diverged).variable
     listed = record_of(result).listed if SETTING in axes else []
     for name in listed or axes:
         labels, margin = result[name].values, _EDGE if listed else 0
         if labels.dtype.kind in "iuf" and len(values := np.unique(labels)) > 1:
             low, high = values[[count := int(margin * len(values)), -1 - count]]
             on_edge = on_edge | ((chosen[name] <= low) | (chosen[name] >= high)).variable
-    return chosen.assign_coords(on_edge=on_edge, all_diverged=hopeless.variable)
+    return chosen.assign_coords(on_edge=on_edge, all_diverged=all_diverged.variable)
 
 
-def held_out(result: Results, metric: str | None = None, **choice: Unpack[_Choice]) -> Results:
+def held_out(result: Results, metric: str | None = None, **choice: Unpack[_BestOptions]) -> Results:
     """Choose settings on the first half of the seeds, and return them on the second half.
 
     This is `best` and then `gtd.rerun`, from one sweep of twice the seeds. The keywords are those
     of `best`, and a choice among settings that all diverged is marked in `all_diverged`.
     """
 
-    def half(own: xr.Dataset, second: bool) -> xr.Dataset:
-        swept(own)
-        if not (middle := own.sizes.get("seed", 0) // 2):
+    def half(full_result: xr.Dataset, second: bool) -> xr.Dataset:
+        swept(full_result)
+        if not (middle := full_result.sizes.get("seed", 0) // 2):
             raise ValueError("held_out needs at least two seeds: one to choose, and one to score")
-        return own.isel(seed=slice(middle, None) if second else slice(middle))
+        return full_result.isel(seed=slice(middle, None) if second else slice(middle))
 
-    def scored(own: xr.Dataset, chosen: xr.Dataset) -> xr.Dataset:
-        where = {name: chosen[name].variable for name in own.dims if name not in chosen.dims}
+    def scored(full_result: xr.Dataset, chosen: xr.Dataset) -> xr.Dataset:
+        setting = {
+            name: chosen[name].variable for name in full_result.dims if name not in chosen.dims
+        }
         flags = {name: chosen[name].variable for name in ("on_edge", "all_diverged")}
-        return half(own, True).sel(where).assign_coords(flags)
+        return half(full_result, True).sel(setting).assign_coords(flags)
 
     if not isinstance(result, dict):
         return scored(result, best(half(result, False), metric, allow_diverged=True, **choice))
-    first = {name: half(own, False) for name, own in result.items()}
-    chosen = best(first, metric, allow_diverged=True, **choice)
-    return {name: scored(own, chosen[name]) for name, own in result.items()}
+    first_halves = {name: half(named_result, False) for name, named_result in result.items()}
+    chosen = best(first_halves, metric, allow_diverged=True, **choice)
+    return {name: scored(named_result, chosen[name]) for name, named_result in result.items()}

@@ -14,7 +14,7 @@ from gtd_jax.stats.choosing import scores
 from gtd_jax.stats.uncertainty import interval
 
 _FORMATS = {"markdown": typesetting.markdown, "latex": typesetting.latex}
-_MOST_CELLS = 10_000
+_MAX_CELLS = 10_000
 
 
 def text(value: float | xr.Dataset, digits: int = 3) -> str:
@@ -31,17 +31,19 @@ def text(value: float | xr.Dataset, digits: int = 3) -> str:
     estimate, low, high = (value[name].item() for name in ("estimate", "low", "high"))
     if np.isinf(estimate):
         return "diverged"
-    return "{} [{}, {}]".format(*(naming.number(own, digits) for own in (estimate, low, high)))
+    return "{} [{}, {}]".format(
+        *(naming.number(number, digits) for number in (estimate, low, high))
+    )
 
 
 def setting_text(chosen: Result) -> str:
     """The one setting that was chosen, such as "α = 0.25, η = 1", with † if it is on the edge."""
     if "on_edge" in chosen.coords and chosen.on_edge.size > 1:
         raise ValueError(f"there is a setting for each {chosen.on_edge.dims[0]}; choose with .sel")
-    return _setting(chosen, _hyper(chosen)) + _flag(chosen)
+    return _setting(chosen, _hyperparameter_names(chosen)) + _edge_flag(chosen)
 
 
-def _hyper(result: Result) -> list[str]:
+def _hyperparameter_names(result: Result) -> list[str]:
     record = find_record(result)
     return [k for k in (record.listed or record.swept if record else ()) if k in result.coords]
 
@@ -50,7 +52,7 @@ def _setting(cell: Result, names: Sequence[str]) -> str:
     return naming.setting({k: cell[k].item() for k in names if cell[k].size == 1})
 
 
-def _flag(cell: Result) -> str:
+def _edge_flag(cell: Result) -> str:
     return " †" * bool(cell.coords.get("on_edge", False))
 
 
@@ -78,20 +80,24 @@ def table(
     if isinstance(result, xr.Dataset) and rankings.is_ranking(result):
         return typeset(_ranking_rows(result, digits))
     rows: dict[tuple[object, ...], dict[str, str]] = {}
-    fronts: dict[str, None] = {"Algorithm": None}
-    for number, (label, own) in enumerate(naming.labelled(result)):
-        values = scores(own, metric)
+    leading_columns: dict[str, None] = {"Algorithm": None}
+    for number, (label, named_result) in enumerate(naming.labelled(result)):
+        values = scores(named_result, metric)
         if columns is not None and columns not in values.dims:
             raise ValueError(f"columns={columns!r} is no axis of {label}; it has {values.dims}")
-        for place, setting, score in _cells(values, digits):
-            heading = place.pop(columns) if columns else naming.metric_label(values)
-            place = {naming.SYMBOLS.get(name, name): value for name, value in place.items()}
-            fronts |= dict.fromkeys(place)
-            row = rows.setdefault((number, *place.values()), {"Algorithm": label, **place})
+        for coordinates, setting, score in _cells(values, digits):
+            heading = coordinates.pop(columns) if columns else naming.metric_label(values)
+            coordinates = {
+                naming.SYMBOLS.get(name, name): value for name, value in coordinates.items()
+            }
+            leading_columns |= dict.fromkeys(coordinates)
+            row = rows.setdefault(
+                (number, *coordinates.values()), {"Algorithm": label, **coordinates}
+            )
             if settings and setting and not columns:
-                row["Setting"], fronts["Setting"] = setting, None
+                row["Setting"], leading_columns["Setting"] = setting, None
             row[f" {heading}"] = score + f"; {setting}" * bool(settings and setting and columns)
-    names = list(fronts | {name: None for row in rows.values() for name in row})
+    names = list(leading_columns | {name: None for row in rows.values() for name in row})
     return typeset([names, *([row.get(name, "") for name in names] for row in rows.values())])
 
 
@@ -99,37 +105,39 @@ def _cells(values: xr.DataArray, digits: int) -> Iterator[tuple[dict[str, str], 
     """For each: where it is, its setting, and its score."""
     axes = [str(name) for name in values.dims if name != "seed"]
     shape = [values.sizes[name] for name in axes]
-    if np.prod(shape) > _MOST_CELLS:
+    if np.prod(shape) > _MAX_CELLS:
         raise ValueError(
-            f"a table of {np.prod(shape):,} cells is more than {_MOST_CELLS:,}; choose first, "
+            f"a table of {np.prod(shape):,} cells is more than {_MAX_CELLS:,}; choose first, "
             "with gtd.stats.best or .sel"
         )
-    found = interval(values) if "seed" in values.dims else None
-    chosen = [name for name in _hyper(values) if name not in axes and name != SETTING]
+    intervals = interval(values) if "seed" in values.dims else None
+    chosen_names = [
+        name for name in _hyperparameter_names(values) if name not in axes and name != SETTING
+    ]
     for index in np.ndindex(*shape):
-        cell = values.isel(where := dict(zip(axes, index, strict=True)))
-        score = text(cell.item() if found is None else found.isel(where), digits)
-        if found is not None and (lost := np.isinf(cell.values).sum()):
-            score = f"{lost} of {cell.size} diverged"
-        place = {name: str(cell[name].item()) for name in axes}
-        yield place, _setting(cell, chosen), score + _flag(cell)
+        cell = values.isel(indexers := dict(zip(axes, index, strict=True)))
+        score = text(cell.item() if intervals is None else intervals.isel(indexers), digits)
+        if intervals is not None and (num_diverged := np.isinf(cell.values).sum()):
+            score = f"{num_diverged} of {cell.size} diverged"
+        coordinates = {name: str(cell[name].item()) for name in axes}
+        yield coordinates, _setting(cell, chosen_names), score + _edge_flag(cell)
 
 
 def _ranking_rows(ranking: xr.Dataset, digits: int) -> list[list[str]]:
-    def cell(own: xr.Dataset) -> str:
-        if (status := own.status.item()) == rankings.DOES_NOT_APPLY:
+    def cell_text(standing: xr.Dataset) -> str:
+        if (status := standing.status.item()) == rankings.DOES_NOT_APPLY:
             return status
         if status == rankings.RANKED:
-            ends = {"estimate": own.error_ratio, "low": own.low, "high": own.high}
+            ends = {"estimate": standing.error_ratio, "low": standing.low, "high": standing.high}
             status = text(xr.Dataset(ends), digits)
-        unstable = rankings.instability(own)
-        return status + " †" * bool(own.on_edge) + f"; {unstable}" * bool(unstable)
+        unstable = rankings.instability(standing)
+        return status + " †" * bool(standing.on_edge) + f"; {unstable}" * bool(unstable)
 
     ranking = rankings.as_grid(ranking)
     return [["Family", *map(str, ranking.label.values)]] + [
         [
             str(name),
-            *(cell(ranking.isel(family=row, algorithm=i)) for i in range(len(ranking.label))),
+            *(cell_text(ranking.isel(family=row, algorithm=i)) for i in range(len(ranking.label))),
         ]
         for row, name in enumerate(ranking.family.values)
     ]

@@ -40,29 +40,35 @@ def _interval(
     terms = [values.transpose(*terms[0].dims).transpose("seed", ...) for values in terms]
     template = terms[0].isel(seed=0, drop=True)
     columns = [
-        inputs.numbers(str(own.name or "values"), own.values, infinite=True).reshape(len(own), -1)
-        for own in terms
+        inputs.numbers(str(term.name or "values"), term.values, infinite=True).reshape(
+            len(term), -1
+        )
+        for term in terms
     ]
-    logged = np.any([_resampled(own, template) for own in terms], axis=0).ravel() | spread
+    use_spread = np.any([_resampled(term, template) for term in terms], axis=0).ravel() | spread
     rows = np.empty((3, template.size))
-    if logged.any():
-        rows[:, logged] = intervals.of_spread([own[:, logged] for own in columns], tail)
-    if not logged.all():
-        rows[:, ~logged] = intervals.of_mean([own[:, ~logged] for own in columns], tail, resamples)
-    tied = np.all([(x == x[0]) & np.isfinite(x) for x in columns], axis=(0, 1))
-    tied &= ~logged & ~_at_common_start(tied, template) & (len(columns[0]) > 1)
+    if use_spread.any():
+        rows[:, use_spread] = intervals.of_spread(
+            [column[:, use_spread] for column in columns], tail
+        )
+    if not use_spread.all():
+        rows[:, ~use_spread] = intervals.of_mean(
+            [column[:, ~use_spread] for column in columns], tail, resamples
+        )
+    tied = np.all([(column == column[0]) & np.isfinite(column) for column in columns], axis=(0, 1))
+    tied &= ~use_spread & ~_at_common_start(tied, template) & (len(columns[0]) > 1)
     if tied.any():
-        shared = np.array([x[0, tied] for x in columns])
-        lowest, highest = _range_of_unseen_runs(shared, len(columns) > 1, bounds)
-        rows[:, tied] = intervals.of_tie(shared.sum(0), lowest, highest, len(columns[0]), tail)
+        tied_scores = np.array([column[0, tied] for column in columns])
+        lowest, highest = _range_of_unseen_runs(tied_scores, len(columns) > 1, bounds)
+        rows[:, tied] = intervals.of_tie(tied_scores.sum(0), lowest, highest, len(columns[0]), tail)
         if bounds is None and len(columns) == 1:
             _warn_if_contradicted(columns[0], lowest, highest)
     if bounds is None and len(terms) == 1 and naming.is_error(terms[0]):
         bounds = (0, np.inf) if (columns[0] >= 0).all() else None  # arithmetic keeps attributes
     if bounds is not None:
         rows[1:] = np.where(np.isinf(rows[0]), rows[1:], rows[1:].clip(*bounds))
-    named = zip(("estimate", "low", "high"), rows.reshape(3, *template.shape), strict=True)
-    return xr.Dataset({name: (template.dims, row) for name, row in named}, template.coords)
+    named_rows = zip(("estimate", "low", "high"), rows.reshape(3, *template.shape), strict=True)
+    return xr.Dataset({name: (template.dims, row) for name, row in named_rows}, template.coords)
 
 
 def _at_common_start(tied: np.ndarray, cells: xr.DataArray) -> np.ndarray:
@@ -76,7 +82,7 @@ def _at_common_start(tied: np.ndarray, cells: xr.DataArray) -> np.ndarray:
 
 
 def _range_of_unseen_runs(
-    shared: np.ndarray, is_difference: bool, bounds: Bounds | None
+    tied_scores: np.ndarray, is_difference: bool, bounds: Bounds | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """What other runs may score in all, from the scores of tied seeds, [terms, cells].
 
@@ -84,17 +90,19 @@ def _range_of_unseen_runs(
     one is as often a floor as a cap, so others may lie as far from it as 0, on either side.
     """
     if bounds is not None:
-        return np.full(shared.shape[1], bounds[0]), np.full(shared.shape[1], bounds[1])
+        return np.full(tied_scores.shape[1], bounds[0]), np.full(tied_scores.shape[1], bounds[1])
     signs = np.array([[1], [-1]] if is_difference else [[1]])
-    scores = signs * shared
+    scores = signs * tied_scores
     ends = signs * np.stack([np.minimum(2 * scores, 0), np.maximum(scores, 0)])
     return ends.min(axis=0).sum(axis=0), ends.max(axis=0).sum(axis=0)
 
 
-def _warn_if_contradicted(seen: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> None:
+def _warn_if_contradicted(
+    observed_scores: np.ndarray, lowest: np.ndarray, highest: np.ndarray
+) -> None:
     """The scores of other cells may show that the range assumed for a tie is too narrow."""
-    seen = seen[np.isfinite(seen)]
-    if seen.min() < lowest.max() or seen.max() > highest.min():
+    observed_scores = observed_scores[np.isfinite(observed_scores)]
+    if observed_scores.min() < lowest.max() or observed_scores.max() > highest.min():
         warnings.warn(
             "some cells have all their seeds tied, so nothing shows how far other runs may lie, "
             "and their intervals may be too narrow. Use more seeds, or pass the lowest and the "
@@ -108,9 +116,11 @@ def _read_bounds(bounds: Bounds, values: xr.DataArray) -> Bounds:
     ends = inputs.numbers("bounds", bounds, infinite=True)
     if ends.shape != (2,) or ends[0] >= ends[1]:
         raise ValueError(f"bounds must be the lowest and the highest possible score, got {bounds}")
-    seen = inputs.floats("scores", values.values)
-    outside = np.isfinite(seen) & ((seen < ends[0]) | (seen > ends[1]))
-    inputs.refuse("scores", seen, outside, f"must lie within bounds={bounds}")
+    observed_scores = inputs.floats("scores", values.values)
+    outside = np.isfinite(observed_scores) & (
+        (observed_scores < ends[0]) | (observed_scores > ends[1])
+    )
+    inputs.refuse("scores", observed_scores, outside, f"must lie within bounds={bounds}")
     return ends[0], ends[1]
 
 
@@ -123,19 +133,21 @@ def _resampled(values: xr.DataArray, cells: xr.DataArray) -> np.ndarray:
     return xr.Variable(numbers.dims[:-1], flags.any(axis=-1)).set_dims(cells.sizes).values
 
 
-class _Level(TypedDict, total=False):
+class _IntervalOptions(TypedDict, total=False):
     confidence: float
     resamples: int
     bounds: Bounds | None
 
 
 @overload
-def interval(result: Result, metric: str | None = None, **level: Unpack[_Level]) -> xr.Dataset: ...
+def interval(
+    result: Result, metric: str | None = None, **options: Unpack[_IntervalOptions]
+) -> xr.Dataset: ...
 
 
 @overload
 def interval(
-    result: dict[str, xr.Dataset], metric: str | None = None, **level: Unpack[_Level]
+    result: dict[str, xr.Dataset], metric: str | None = None, **options: Unpack[_IntervalOptions]
 ) -> dict[str, xr.Dataset]: ...
 
 
@@ -158,8 +170,14 @@ def interval(
     between 0 and a positive tied score, or between 0 and twice a negative one.
     """
     if isinstance(result, dict):
-        level: _Level = {"confidence": confidence, "resamples": resamples, "bounds": bounds}
-        return {name: interval(own, metric, **level) for name, own in result.items()}
+        options: _IntervalOptions = {
+            "confidence": confidence,
+            "resamples": resamples,
+            "bounds": bounds,
+        }
+        return {
+            name: interval(named_result, metric, **options) for name, named_result in result.items()
+        }
     values = scores(result, metric)
     bounds = None if bounds is None else _read_bounds(bounds, values)
     return _interval([values], confidence, resamples, bounds=bounds)
@@ -184,7 +202,10 @@ def compare(
     "steps", which also stands for episodes. Two targets on one log are two problems.
     """
     a, b = scores(first, metric), scores(second, metric)
-    if None not in (names := [x.attrs.get("metric") for x in (a, b)]) and names[0] != names[1]:
+    if (
+        None not in (names := [values.attrs.get("metric") for values in (a, b)])
+        and names[0] != names[1]
+    ):
         raise ValueError(f"cannot compare the metrics {names[0]} and {names[1]}; pass metric=")
     if set(a.dims) != set(b.dims):
         raise ValueError(
@@ -198,10 +219,10 @@ def compare(
     allowed = [across] if isinstance(across, str) else list(across)
     for topic in allowed:
         inputs.one_of("across", topic, dict.fromkeys(("problems", "steps")))
-    ours, theirs = find_record(a), find_record(b)
-    if ours and theirs and (found := differences(a, ours, b, theirs, allowed)):
+    record_a, record_b = find_record(a), find_record(b)
+    if record_a and record_b and (mismatches := differences(a, record_a, b, record_b, allowed)):
         raise ValueError(
-            f"cannot compare results that differ in {'; '.join(found)}. If other problems or "
+            f"cannot compare results that differ in {'; '.join(mismatches)}. If other problems or "
             "lengths are the point, pass across='problems' or across='steps'"
         )
     result = _interval([a, -b.astype(float)], confidence, resamples)

@@ -14,7 +14,7 @@ from tests.helpers import UserState, mdp_arrays, sweep, user_algorithm, walk
 NAN = float("nan")
 # The behaviour's episodes end, but the target never takes the action that ends them.
 ENDING = np.broadcast_to(np.array([False, True])[:, None], (4, 2, 4))
-ENDLESS = problems.from_arrays(**mdp_arrays(discount=1, terminal=ENDING, target=[0] * 4))
+NO_VALUES = problems.from_arrays(**mdp_arrays(discount=1, terminal=ENDING, target=[0] * 4))
 FORGETS_RHO = dataclasses.replace(
     user_algorithm(),
     name="forgetful",
@@ -66,7 +66,7 @@ CHANGES_SHAPE = dataclasses.replace(
             {"problem_or_grid": problems.baird(), "steps": None, "episodes": 3},
             "episodes=3.*never end",
         ),
-        ({"problem_or_grid": ENDLESS, "metrics": "rmsve"}, "true values do not exist"),
+        ({"problem_or_grid": NO_VALUES, "metrics": "rmsve"}, "true values do not exist"),
         ({"problem_or_grid": walk}, "expected a problem"),
         ({"algorithm": "gq"}, "gtd.Algorithm"),
         ({"algorithm": gtd.etd}, "etd does not apply"),
@@ -134,7 +134,7 @@ def test_from_arrays_refuses(changes, message):
         (lambda: gtd.gq.params(alpha=-1), "alpha"),
         (lambda: gtd.gq.params(alfa=1), "alfa"),
         (lambda: gtd.metrics.rmspbe(walk(), np.ones(3)), "theta has shape"),
-        (lambda: ENDLESS.true_values, "do not exist"),
+        (lambda: NO_VALUES.true_values, "do not exist"),
         (lambda: gtd.run(gtd.td, {"alpha": 0.1}, walk(), 0, steps=5), "jax.random.key"),
         (
             lambda: gtd.run(

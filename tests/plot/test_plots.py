@@ -18,12 +18,12 @@ def test_every_algorithm_has_a_look_of_its_own():
 
 def test_line_plots_draw_the_means_in_one_look(gq, td):
     _, (first, second, third) = plt.subplots(1, 3)
-    one = [td.sel(target=0.5), gq.sel(target=0.5)]
-    assert plot.learning_curves(one, first) is first
-    plot.sensitivity(one, second, along="eta")
+    results = [td.sel(target=0.5), gq.sel(target=0.5)]
+    assert plot.learning_curves(results, first) is first
+    plot.sensitivity(results, second, along="eta")
     plot.problem_axis([td, gq], third, along="target")
     np.testing.assert_allclose(
-        first.lines[1].get_ydata(), stats.best(one[1]).rmspbe.mean("seed"), rtol=1e-5
+        first.lines[1].get_ydata(), stats.best(results[1]).rmspbe.mean("seed"), rtol=1e-5
     )
     assert len(set(second.lines[0].get_ydata())) == 1
     assert {ax.lines[1].get_color() for ax in (first, second, third)} == {
@@ -59,12 +59,12 @@ def test_users_text_stays_text(td):
 
 
 def test_no_two_lines_look_alike_and_a_label_keeps_its_look(td):
-    one = td.sel(target=0.5, alpha=0.1)
-    many = {f"rule {i}": one.assign_attrs(family=f"rule {i // 2}") for i in range(30)}
+    result = td.sel(target=0.5, alpha=0.1)
+    many = {f"rule {i}": result.assign_attrs(family=f"rule {i // 2}") for i in range(30)}
     figure, (left, right) = plt.subplots(1, 2)
     plot.learning_curves(many, left, legend=False)
     for _ in range(2):
-        plot.learning_curves(one, left, legend=False)
+        plot.learning_curves(result, left, legend=False)
     plot.learning_curves({"rule 7": many["rule 7"]}, right)
 
     def look(line):
@@ -93,5 +93,5 @@ def test_trajectories_are_a_line_per_weight():
     result = sweep(gtd.td, baird, {"alpha": 0.01}, seeds=3, steps=99, metrics="weights")
     handles, labels = plot.trajectories(result).get_legend_handles_labels()
     assert labels == [f"θ[{i}]" for i in range(8)]
-    drawn = np.transpose([own.get_ydata() for own in handles])
+    drawn = np.transpose([line.get_ydata() for line in handles])
     np.testing.assert_allclose(drawn, result.weights.mean("seed"), rtol=1e-5)

@@ -14,17 +14,17 @@ from tests.helpers import sweep
 TRIALS = 1000  # a share of 0.95 then has a standard error of 0.007
 
 
-def covered(found, truth):
-    return ((found.low <= truth) & (truth <= found.high)).mean().item()
+def covered(interval, truth):
+    return ((interval.low <= truth) & (truth <= interval.high)).mean().item()
 
 
 @pytest.mark.parametrize("seeds", [5, 20, 200])
 @pytest.mark.parametrize(("kind", "mean"), [("normal", 0), ("uniform", 0.5), ("exponential", 1)])
 def test_the_mean_of_independent_runs(kind, mean, seeds):
     values = getattr(np.random.default_rng(0), kind)(size=(TRIALS, seeds))
-    found = stats.interval(xr.DataArray(values, dims=["trial", "seed"]))
-    assert 0.92 < covered(found, mean) < 0.985
-    np.testing.assert_allclose(found.estimate, values.mean(axis=1))
+    interval = stats.interval(xr.DataArray(values, dims=["trial", "seed"]))
+    assert 0.92 < covered(interval, mean) < 0.985
+    np.testing.assert_allclose(interval.estimate, values.mean(axis=1))
 
 
 @pytest.fixture(scope="module")
@@ -68,13 +68,13 @@ def test_memory_does_not_grow_with_seeds_times_resamples():
 
 def test_nearly_tied_seeds_give_no_boundless_interval():
     returns = xr.DataArray([500, 499.9, 500, 499.8, 20.0], dims="seed")
-    found = gtd.stats.interval(returns)
-    assert 20 <= found.low < found.estimate < found.high <= 500
+    interval = gtd.stats.interval(returns)
+    assert 20 <= interval.low < interval.estimate < interval.high <= 500
 
 
 def ends(*scores, **options):
-    found = stats.interval(xr.DataArray(np.array(scores, float), dims="seed"), **options)
-    return found.low.item(), found.high.item()
+    interval = stats.interval(xr.DataArray(np.array(scores, float), dims="seed"), **options)
+    return interval.low.item(), interval.high.item()
 
 
 def capped(rng, seeds, usual=200, others=(20, 120)):
@@ -91,16 +91,16 @@ def capped(rng, seeds, usual=200, others=(20, 120)):
 )
 def test_scores_that_mostly_tie_are_covered(usual, others, seeds):
     returns, mean = capped(np.random.default_rng(0), seeds, usual, others)
-    found = stats.interval(returns)
-    assert covered(found, mean) > 0.93
-    assert (found.low < found.high).all()
+    interval = stats.interval(returns)
+    assert covered(interval, mean) > 0.93
+    assert (interval.low < interval.high).all()
 
 
 @pytest.mark.parametrize("seeds", [3, 8, 30])
 def test_two_sets_of_capped_returns_are_not_told_apart(seeds):
     rng = np.random.default_rng(0)
-    found = stats.compare(capped(rng, seeds)[0], capped(rng, seeds, others=(0, 60))[0])
-    assert covered(found, 0.2 * (70 - 30)) > 0.93
+    interval = stats.compare(capped(rng, seeds)[0], capped(rng, seeds, others=(0, 60))[0])
+    assert covered(interval, 0.2 * (70 - 30)) > 0.93
 
 
 def test_a_tie_gets_the_exact_binomial_interval():

@@ -19,7 +19,7 @@ def td(problem=GRID, seeds=4, steps=50, **options):
 
 
 @pytest.mark.parametrize(
-    "part", [lambda own: own, lambda own: own.rmspbe_mean], ids=["whole", "variable"]
+    "part", [lambda result: result, lambda result: result.rmspbe_mean], ids=["whole", "variable"]
 )
 def test_compare_names_the_difference_unless_it_is_asked_for(part):
     both, longer, alone = td(), td(steps=60), td(walk(target=0.7))
@@ -31,7 +31,9 @@ def test_compare_names_the_difference_unless_it_is_asked_for(part):
         stats.compare(part(both), part(longer), across="problems")
     assert stats.compare(part(both.sel(target=0.2)), part(alone), across="problems").estimate != 0
     assert stats.compare(part(both), part(longer), across="steps").estimate.all()
-    assert not stats.compare(*(own.rmspbe.sel(step=20) for own in (both, longer))).estimate.any()
+    assert not stats.compare(
+        *(result.rmspbe.sel(step=20) for result in (both, longer))
+    ).estimate.any()
 
 
 def test_compare_refuses_other_means_and_other_metrics_of_one_name():

@@ -34,10 +34,10 @@ def with_every_dtype(result):
     )
 
 
-def assert_same(found, expected):
+def assert_same(actual, expected):
     # xarray cannot compare bfloat16 and its like.
-    xr.testing.assert_identical(found.astype(complex), expected.astype(complex))
-    assert found.dtypes == expected.dtypes
+    xr.testing.assert_identical(actual.astype(complex), expected.astype(complex))
+    assert actual.dtypes == expected.dtypes
 
 
 @pytest.mark.parametrize("reopen", [gtd.load, xr.load_dataset, xr.load_datatree])

@@ -78,9 +78,12 @@ def test_foreign_damaged_and_newer_files_are_refused(tmp_path):
 def test_no_damage_is_read_as_other_numbers(tmp_path):
     gtd.save(run(), path := tmp_path / "gq.nc")
     whole = path.read_bytes()
-    zeroed = [whole[:at] + bytes(512) + whole[at + 512 :] for at in range(0, len(whole), 512)]
+    zeroed = [
+        whole[:offset] + bytes(512) + whole[offset + 512 :] for offset in range(0, len(whole), 512)
+    ]
     flipped = [
-        whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in range(0, len(whole), 97)
+        whole[:offset] + bytes([whole[offset] ^ 1]) + whole[offset + 1 :]
+        for offset in range(0, len(whole), 97)
     ]
     for content in {*zeroed, *flipped, whole[:-1], whole[:-79], whole + b"0"} - {whole}:
         path.write_bytes(content)
@@ -89,7 +92,9 @@ def test_no_damage_is_read_as_other_numbers(tmp_path):
 
 
 def test_any_names_are_saved_and_checkpointed(tmp_path):
-    problems = gtd.problem_grid(lambda **own: walk(target=own["π / μ"]), **{"π / μ": [0.1, 0.2]})
+    problems = gtd.problem_grid(
+        lambda **options: walk(target=options["π / μ"]), **{"π / μ": [0.1, 0.2]}
+    )
     metrics = dict.fromkeys(["error/step", " padded ", "a\nb", ".", "θ"], "rmspbe")
     arguments = {"seeds": 1, "steps": 5, "metrics": metrics, "checkpoint": tmp_path / "work"}
     result = sweep(gtd.td, problems, {"alpha": 0.1}, **arguments)

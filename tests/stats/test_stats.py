@@ -16,10 +16,10 @@ def test_best_per_problem_on_average_and_per_value(gq):
         ({"keep": "eta"}, means.min("alpha")),
         ({"average": "target"}, means.mean("target").min()),
     ]:
-        found = stats.best(gq, **options).rmspbe_mean.mean(
+        best_means = stats.best(gq, **options).rmspbe_mean.mean(
             ["seed", *options.get("average", "").split()]
         )
-        np.testing.assert_allclose(found, expected, rtol=1e-6)
+        np.testing.assert_allclose(best_means, expected, rtol=1e-6)
 
 
 def test_a_winner_on_the_edge_is_flagged(td):
@@ -35,9 +35,11 @@ def test_best_says_when_all_diverged(gq):
 
 def test_comparisons_are_paired():
     noise = np.random.default_rng(0).normal(size=20)
-    found = stats.compare(by_seed(*noise), by_seed(*noise + 0.01).isel(seed=slice(None, None, -1)))
-    assert found.sign == -1
-    np.testing.assert_allclose([found.low, found.high], -0.01)
+    difference = stats.compare(
+        by_seed(*noise), by_seed(*noise + 0.01).isel(seed=slice(None, None, -1))
+    )
+    assert difference.sign == -1
+    np.testing.assert_allclose([difference.low, difference.high], -0.01)
     with pytest.raises(ValueError, match="same values of seed"):
         stats.compare(by_seed(1, 2), by_seed(1, 2, 3))
 

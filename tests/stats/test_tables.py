@@ -18,9 +18,9 @@ def test_a_row_has_the_setting_and_the_interval(gq, td):
         [a, t] for a in ("TD", "GQ") for t in ("0.1", "0.5", "0.9")
     ]
     last = chosen["gq"].sel(target=0.9)
-    found = stats.interval(last)
+    interval = stats.interval(last)
     assert rows[-1][2] == f"α = {last.alpha:g}, η = {last.eta:g}"
-    numbers = f"{found.estimate:.3g} [{found.low:.3g}, {found.high:.3g}]"
+    numbers = f"{interval.estimate:.3g} [{interval.low:.3g}, {interval.high:.3g}]"
     assert rows[-1][3] == numbers + " †" * bool(last.on_edge)
 
 
@@ -46,10 +46,10 @@ def test_names_are_escaped(td):
 
 
 def test_held_out_chooses_on_one_half_and_scores_on_the_other(gq):
-    chosen, found = stats.best(gq.sel(seed=range(10))), stats.held_out(gq)
+    chosen, held_out = stats.best(gq.sel(seed=range(10))), stats.held_out(gq)
     for target in gq.target.values:
         setting = {name: chosen[name].sel(target=target).item() for name in ("alpha", "eta")}
         expected = gq.rmspbe.sel(target=target, seed=range(10, 20), **setting)
-        xr.testing.assert_equal(found.rmspbe.sel(target=target).variable, expected.variable)
+        xr.testing.assert_equal(held_out.rmspbe.sel(target=target).variable, expected.variable)
     with pytest.raises(ValueError, match="two seeds"):
         stats.held_out(gq.sel(seed=[0]))

@@ -96,16 +96,12 @@ def rank(
             for learner in learners
         }
         families = _families(problems, steps, _SUITES[differential])
-        caller_config = flags.current(), jax.default_device.value
+        caller_flags, device = flags.current(), jax.default_device.value
     folder = None if checkpoint is None else as_folder(checkpoint)
     stop = Event()  # Ctrl-C and errors reach only this thread, which tells the others
 
     def score_family(algorithm: Algorithm, family: ProblemSet) -> Outcome:
-        with (
-            flags.applied(caller_config[0]),
-            jax.default_device(caller_config[1]),
-            flags.quiet_overflow(),
-        ):
+        with flags.applied(caller_flags), jax.default_device(device), flags.quiet_overflow():
             try:
                 return scoring.score(algorithm, settings[algorithm], family, metric, folder, stop)
             except DoesNotApply as refusal:
@@ -135,6 +131,9 @@ def rank(
     cells = [
         list(map(_cell, outcomes[learner], outcomes[baseline])) for learner in competitors.values()
     ]
+    labels = [
+        learner.label if name == learner.name else name for name, learner in competitors.items()
+    ]
     attrs: dict[str, object] = {"baseline": baseline.name}
     attrs["metric"] = resolve([metric])[0].name
     attrs |= {"gtd_jax_version": __version__, "jax_version": jax.__version__}
@@ -146,13 +145,7 @@ def rank(
         },
         {
             "algorithm": list(competitors),
-            "label": (
-                "algorithm",
-                [
-                    learner.label if name == learner.name else name
-                    for name, learner in competitors.items()
-                ],
-            ),
+            "label": ("algorithm", labels),
             "family": list(families),
             "problems": ("family", [len(family.problems) for family in families.values()]),
             "steps": ("family", [family.steps for family in families.values()]),
@@ -213,9 +206,8 @@ def _families(
 
 def _members(family: Members) -> list[Problem]:
     problems: list[Problem] = []
-    for problem in as_grid(
-        dict(enumerate(family)) if isinstance(family, Sequence) else family
-    ).problems:
+    grid = as_grid(dict(enumerate(family)) if isinstance(family, Sequence) else family)
+    for problem in grid.problems:
         problems += (
             map(problem.member, range(_MEMBERS)) if isinstance(problem, Family) else [problem]
         )
@@ -243,11 +235,9 @@ def _cell(outcome: Outcome, baseline: Outcome) -> dict[str, object]:
     if isinstance(baseline, DoesNotApply):
         return cell
     baseline_errors = baseline.error.values.astype(float)
-    if not (
-        usable := ~baseline.unstable.values
-        & np.isfinite(baseline_errors).all(1)
-        & baseline_errors.any(1)
-    ).any():
+    usable = ~baseline.unstable.values & np.isfinite(baseline_errors).all(1)
+    usable &= baseline_errors.any(1)
+    if not usable.any():
         return cell
     ratio = zip(
         ("error_ratio", "low", "high"), _ratio(errors[usable], baseline_errors[usable]), strict=True
@@ -266,8 +256,6 @@ def _ratio(errors: np.ndarray, baseline_errors: np.ndarray) -> list[float]:
         np.maximum(values.mean(axis=1, keepdims=True), 1e-300)
         for values in (errors, baseline_errors)
     )
-    by_seed = (np.log(mean / baseline_mean) + errors / mean - baseline_errors / baseline_mean).mean(
-        axis=0
-    )
-    interval = stats.interval(xr.DataArray(by_seed, dims="seed"))
+    log_ratios = np.log(mean / baseline_mean) + errors / mean - baseline_errors / baseline_mean
+    interval = stats.interval(xr.DataArray(log_ratios.mean(axis=0), dims="seed"))
     return [np.exp(interval[name].item()) for name in ("estimate", "low", "high")]

@@ -44,15 +44,15 @@ def agent(
         )
     if learner.values == "state":
         raise ValueError(f"an agent needs action values, but {learner.name} learns state values")
-    chosen = [behaviour] if target is None else [behaviour, target]
-    if not all(isinstance(policy, Policy) for policy in chosen):
-        raise ValueError(f"behaviour and target must come from gtd.policies, got {chosen!r}")
-    hyper = {name: value for policy in chosen for name, value in policy.hyper.items()}
+    used_policies = [behaviour] if target is None else [behaviour, target]
+    if not all(isinstance(policy, Policy) for policy in used_policies):
+        raise ValueError(f"behaviour and target must come from gtd.policies, got {used_policies!r}")
+    hyper = {name: value for policy in used_policies for name, value in policy.hyper.items()}
     if shared := set(hyper) & set(learner.params._fields):
         raise ValueError(f"{learner.name} and its policy both have the hyper-parameter {shared}")
 
     return ValueAgent(
-        "_".join([learner.name, *(policy.name for policy in chosen)]),
+        "_".join([learner.name, *(policy.name for policy in used_policies)]),
         extended(learner.params, hyper),
         learner=learner,
         behaviour=behaviour,

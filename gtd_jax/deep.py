@@ -66,14 +66,16 @@ def control(
         >>> gtd.deep.control(gtd.with_network(gtd.gq_plus, gtd.networks.mlp([32, 32]))).label
         'GQ+ (mlp)'
     """
-    whole = with_scaling(learner, observations=scale_observations, rewards=scale_rewards)
-    whole = with_optimizer(whole, optimizer) if optimizer else whole
-    made = agent(whole, policies.decaying_epsilon_greedy, policies.greedy, cut_traces=True)
-    return made.alias(f"{learner.name}_control", learner.label)
+    wrapped = with_scaling(learner, observations=scale_observations, rewards=scale_rewards)
+    wrapped = with_optimizer(wrapped, optimizer) if optimizer else wrapped
+    value_agent = agent(wrapped, policies.decaying_epsilon_greedy, policies.greedy, cut_traces=True)
+    return value_agent.alias(f"{learner.name}_control", learner.label)
 
 
-def _published(made: ValueAgent, name: str, label: str, **defaults: float) -> ValueAgent:
-    return dataclasses.replace(made, params=extended(made.params, defaults)).alias(name, label)
+def _published(value_agent: ValueAgent, name: str, label: str, **defaults: float) -> ValueAgent:
+    return dataclasses.replace(value_agent, params=extended(value_agent.params, defaults)).alias(
+        name, label
+    )
 
 
 def _with_adam(options: _Options) -> _Options:

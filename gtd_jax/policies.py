@@ -42,16 +42,16 @@ class Policy:
     def among(self, params: Params, values: Array, available: Array | None) -> Array:
         """The probabilities, with none for an action that is not `available`."""
         masked = values if available is None else jnp.where(available, values, -jnp.inf)
-        chances = jnp.asarray(self.probabilities(params, masked), float)
+        probabilities = jnp.asarray(self.probabilities(params, masked), float)
         if available is None:
-            return chances
-        chances = jnp.where(available & (chances > 0), chances, 0)
-        chances = jnp.where(chances.any(), chances, available)
-        return chances / chances.sum()
+            return probabilities
+        probabilities = jnp.where(available & (probabilities > 0), probabilities, 0)
+        probabilities = jnp.where(probabilities.any(), probabilities, available)
+        return probabilities / probabilities.sum()
 
 
-def _evenly(chosen: Array, like: Array) -> Array:
-    return chosen.astype(like.dtype) / chosen.sum(dtype=like.dtype)
+def _evenly(mask: Array, like: Array) -> Array:
+    return mask.astype(like.dtype) / mask.sum(dtype=like.dtype)
 
 
 def _greedy(params: Params, values: Array) -> Array:
@@ -64,8 +64,8 @@ def _epsilon_greedy(params: Params, values: Array) -> Array:
 
 
 def _falling_epsilon(params: Params, steps: Array) -> dict[str, Array]:
-    left = jnp.maximum(params.epsilon_steps - steps, 0) / jnp.maximum(params.epsilon_steps, 1)
-    return {"epsilon": params.epsilon + left * (params.epsilon_start - params.epsilon)}
+    share_left = jnp.maximum(params.epsilon_steps - steps, 0) / jnp.maximum(params.epsilon_steps, 1)
+    return {"epsilon": params.epsilon + share_left * (params.epsilon_start - params.epsilon)}
 
 
 def _softmax(params: Params, values: Array) -> Array:

@@ -104,9 +104,9 @@ def test_a_stuck_agent_loses_the_score_of_its_last_episode(staying, expected):
         gtd.agent(tire, gtd.policies.greedy),
         ladder([1, staying], initial_weights=[2.5, 0]),
     )
-    found = run(agent, {"alpha": 1}, problem, steps=50)
-    assert found.metrics["episode_return"][:4].tolist() == [1] * 4
-    assert (found.final["episode_return"], found.final["episode_length"]) == (expected, 47)
+    outcome = run(agent, {"alpha": 1}, problem, steps=50)
+    assert outcome.metrics["episode_return"][:4].tolist() == [1] * 4
+    assert (outcome.final["episode_return"], outcome.final["episode_length"]) == (expected, 47)
 
 
 @pytest.mark.slow

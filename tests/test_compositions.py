@@ -48,16 +48,22 @@ class Ring:
     filler: float
     num_actions = 2
 
-    def seen(self, place):
-        return jnp.where(place == 3, self.filler, self.unit * jnp.asarray(SIGHTS)[place])
+    def observe(self, env_state):
+        return jnp.where(env_state == 3, self.filler, self.unit * jnp.asarray(SIGHTS)[env_state])
 
     def reset(self, key):
-        place = jax.random.randint(key, (), 0, 2)
-        return place, self.seen(place)
+        env_state = jax.random.randint(key, (), 0, 2)
+        return env_state, self.observe(env_state)
 
-    def step(self, key, place, action):
-        place = jnp.maximum(place + 2 * action - 1, 0)
-        return place, self.seen(place), self.pay * (place - 1.5), place == 3, False
+    def step(self, key, env_state, action):
+        env_state = jnp.maximum(env_state + 2 * action - 1, 0)
+        return (
+            env_state,
+            self.observe(env_state),
+            self.pay * (env_state - 1.5),
+            env_state == 3,
+            False,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,10 +97,10 @@ class Composition:
         )
 
     def algorithm(self, wrapped=True):
-        made = self.rule
+        algorithm = self.rule
         for wrap in self.wrappers if wrapped else ():
-            made = wrap(made)
-        return gtd.agent(made) if self.acts else made
+            algorithm = wrap(algorithm)
+        return gtd.agent(algorithm) if self.acts else algorithm
 
     @property
     def hyper(self):
@@ -106,7 +112,9 @@ class Composition:
             arrays |= {"start": 0, "time_limit": 6, "rewards": pay * arrays["rewards"]}
             arrays["features"] = unit * arrays["features"]
             arrays["features"][3] = filler
-            members = [problems.from_arrays(**arrays | {"discount": own}) for own in (0.8, 0.5)]
+            members = [
+                problems.from_arrays(**arrays | {"discount": discount}) for discount in (0.8, 0.5)
+            ]
             return problems.many_predictions(members) if self.kind == "horde" else members[0]
         features = gtd.features.per_action(lambda x: x, 2) if self.by_action else None
         shared = {"discount": 0.9, "features": features, "target": lambda x: jnp.array([0.3, 0.7])}
@@ -117,8 +125,8 @@ class Composition:
         places, actions = np.tile([0, 1, 0, 1, 2], 9), np.tile([1, 0, 1, 1, 1], 9)
         after = places + 2 * actions - 1
         return problems.from_log(
-            observations=jax.vmap(ring.seen)(places),
-            next_observations=jax.vmap(ring.seen)(after),
+            observations=jax.vmap(ring.observe)(places),
+            next_observations=jax.vmap(ring.observe)(after),
             actions=actions,
             rewards=pay * (after - 1.5) * np.linspace(1, 2, len(after)),
             terminated=after == 3,
@@ -144,12 +152,12 @@ def refusal(make, hyper, problem):
 def check_plain_loop(algorithm, hyper, problem, expected):
     """From the state of a run that has learned nothing, since a seed draws a network's weights."""
     key, params = jax.random.key(SEED), algorithm.params(**hyper)
-    seen = (
+    encoded = (
         problem.with_encoder(NetworkEncoder, algorithm.values == "action")
         if algorithm.network
         else problem
     )
-    stream = gtd.experience(seen, key, steps=STEPS)[0]
+    stream = gtd.experience(encoded, key, steps=STEPS)[0]
     learner = gtd.horde(algorithm) if problem.predictions else algorithm
     if algorithm.seeded:
         theta = run(algorithm, hyper | {"alpha": 0}, problem, SEED, steps=1, metrics=[]).state.theta

@@ -87,7 +87,9 @@ def test_the_first_gradient_is_of_ordinary_size_with_a_layer_norm_on_every_layer
     weights = network.init(KEY, zero, 2)
     unbiased = [layer._replace(bias=0 * layer.bias) for layer in weights]
     slope = jax.jit(
-        lambda own: abs(ravel_pytree(jax.grad(lambda w: network.apply(w, zero)[0])(own))[0]).max()
+        lambda theta: abs(
+            ravel_pytree(jax.grad(lambda w: network.apply(w, zero)[0])(theta))[0]
+        ).max()
     )
     assert slope(weights) < 10
     assert slope(unbiased) > 3000
@@ -127,9 +129,9 @@ def from_equinox():
     def make(key):
         return eqx.partition(eqx.nn.MLP(2, 2, 16, 1, key=key), eqx.is_array)
 
-    rest = make(KEY)[1]
+    static = make(KEY)[1]
     return gtd.Network(
-        lambda key, x, outputs: make(key)[0], lambda own, x: eqx.combine(own, rest)(x)
+        lambda key, x, outputs: make(key)[0], lambda weights, x: eqx.combine(weights, static)(x)
     )
 
 

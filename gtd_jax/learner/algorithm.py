@@ -28,15 +28,15 @@ Maker = TypeVar("Maker", bound=Callable[..., "Algorithm"])
 
 def cached(make: Maker) -> Maker:
     """Asking twice gives the same algorithm, which compiles nothing anew. The signature stays."""
-    remembered = functools.lru_cache(maxsize=256, typed=True)(make)
+    memoised = functools.lru_cache(maxsize=256, typed=True)(make)
 
     @functools.wraps(make)
-    def ask(*args: object, **keywords: object) -> "Algorithm":
+    def cached_make(*args: object, **keywords: object) -> "Algorithm":
         # What cannot be a key, such as a list, is left for `make` to refuse by name.
-        keys = all(isinstance(own, Hashable) for own in (*args, *keywords.values()))
-        return (remembered if keys else make)(*args, **keywords)
+        hashable = all(isinstance(argument, Hashable) for argument in (*args, *keywords.values()))
+        return (memoised if hashable else make)(*args, **keywords)
 
-    return cast(Maker, ask)
+    return cast(Maker, cached_make)
 
 
 class DoesNotApply(ValueError):

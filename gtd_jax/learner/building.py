@@ -73,13 +73,17 @@ def from_parts(
         <Algorithm my_td(alpha, lam=None): state or action values>
     """
     directions = {k: d for k, d in {"theta": theta, "w": w, "v": v}.items() if d is not None}
-    rest: dict[str, Any] = {"values": trace.values, **options}
-    own = {f.name: rest.pop(f.name) for f in dataclasses.fields(Parts) if f.name in rest}
-    parts = Parts(directions, trace, **own)
+    algorithm_options: dict[str, Any] = {"values": trace.values, **options}
+    parts_options = {
+        f.name: algorithm_options.pop(f.name)
+        for f in dataclasses.fields(Parts)
+        if f.name in algorithm_options
+    }
+    parts = Parts(directions, trace, **parts_options)
     if parts.inner:
-        rest.setdefault("memory", ("trace", "inner.trace"))
+        algorithm_options.setdefault("memory", ("trace", "inner.trace"))
     params = hyperparameters(alpha=non_negative())
     if parts.secondary or (parts.inner and parts.inner.secondary):
         params = extended(params, {"eta": non_negative(1.0)})
     params = extended(extended(params, trace.hyper), hyper or {})
-    return Algorithm(name, params, **parts.algorithm_fields, **rest)
+    return Algorithm(name, params, **parts.algorithm_fields, **algorithm_options)

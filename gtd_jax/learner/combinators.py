@@ -75,7 +75,9 @@ def regularize(algorithm: Algorithm) -> Algorithm:
     """
 
     parts = _on_secondary(
-        algorithm, "regularize", lambda own: dataclasses.replace(own, penalised=True)
+        algorithm,
+        "regularize",
+        lambda unpenalised: dataclasses.replace(unpenalised, penalised=True),
     )
     if "reg" in algorithm.params._fields:
         raise ValueError(f"regularize does not apply to {algorithm.name}: it already has `reg`")

@@ -50,8 +50,8 @@ class Encoder(abc.ABC):
             t: For action values, it has `action`, and the policies at s′ that are known.
             means: The mean features at s′ under the target and the behaviour, if a table has them.
         """
-        given = t.given
-        return t.replace(**{k: self.observe(given[k]) for k in FEATURE_FIELDS if k in given})
+        fields = t.given
+        return t.replace(**{k: self.observe(fields[k]) for k in FEATURE_FIELDS if k in fields})
 
 
 class LinearEncoder(Encoder):

@@ -24,9 +24,11 @@ def gated(algorithm: Algorithm) -> Algorithm:
     """Hold everything but the traces still on steps where `Transition.active` is False."""
 
     def update(params: Params, state: LearnerState, t: Transition) -> LearnerState:
-        new = algorithm.update(params, state, t)
+        updated = algorithm.update(params, state, t)
         return (
-            tree_select(t.active, new, state, but=algorithm.memory) if "active" in t.given else new
+            tree_select(t.active, updated, state, but=algorithm.memory)
+            if "active" in t.given
+            else updated
         )
 
     return dataclasses.replace(algorithm, update=update)
@@ -55,14 +57,14 @@ def horde(algorithm: Algorithm) -> Algorithm:
         return jax.vmap(algorithm.init, (None, 0))(params, weights)
 
     def update(params: Params, state: LearnerState, t: Transition) -> LearnerState:
-        own = {k: v for k, v in t.given.items() if np.ndim(v) > (k in FEATURE_FIELDS)}
-        for name, value in own.items():
+        per_prediction = {k: v for k, v in t.given.items() if np.ndim(v) > (k in FEATURE_FIELDS)}
+        for name, value in per_prediction.items():
             inputs.shaped(name, value, (len(state.theta), ...), advice=" in this horde")
 
-        def one(state: LearnerState, own: dict[str, Any]) -> LearnerState:
-            return gated(algorithm).update(params, state, t.replace(**own))
+        def update_prediction(state: LearnerState, per_prediction: dict[str, Any]) -> LearnerState:
+            return gated(algorithm).update(params, state, t.replace(**per_prediction))
 
-        return jax.vmap(one)(state, own)
+        return jax.vmap(update_prediction)(state, per_prediction)
 
     fields = {field.name: getattr(algorithm, field.name) for field in dataclasses.fields(algorithm)}
     return dataclasses.replace(Horde(**fields), init=init, update=update, parts=None)

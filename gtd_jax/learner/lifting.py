@@ -96,16 +96,16 @@ class _Lifted:
                 return self.network.values(weights, x)
             if self.secondary == "head":
                 return self.network.head(theta, weights, x)
-            values = of_trainable(lambda at: self.network.values(at, x), theta)
+            values = of_trainable(lambda varied: self.network.values(varied, x), theta)
             return jax.jvp(values, (trainable(theta),), (weights,))[1]
 
-        ahead, by_action = read(t.next_phi), t.action is not None
+        next_values, by_action = read(t.next_phi), t.action is not None
         readings: dict[str, Callable[[], Array]] = {
             "phi": lambda: of_action(read(t.phi), t.action),
-            "next_phi": lambda: weighted(ahead, t.need("next_policy") if by_action else None),
-            "next_phi_behaviour": lambda: weighted(ahead, t.need("next_behaviour")),
+            "next_phi": lambda: weighted(next_values, t.need("next_policy") if by_action else None),
+            "next_phi_behaviour": lambda: weighted(next_values, t.need("next_behaviour")),
             "next_phi_sampled": lambda: (
-                of_action(ahead, t.need("next_action"))
+                of_action(next_values, t.need("next_action"))
                 if by_action
                 else read(t.need("next_phi_sampled"))[0]
             ),
@@ -118,12 +118,12 @@ class _Lifted:
             for name in parts.secondary
         }
         dtype = jnp.result_type(*jax.tree.leaves(trainable(theta)))
-        nothing = Remembered(
-            {name: Vector(zeros_like_weights(own)) for name, own in weights.items()},
+        zero_vector = Remembered(
+            {name: Vector(zeros_like_weights(tree)) for name, tree in weights.items()},
             dict.fromkeys(weights, jnp.zeros((), dtype)),
         )
         memory = jax.tree.map(
-            lambda leaf: nothing if np.shape(leaf) == (_TRIAL_SIZE,) else leaf,
+            lambda leaf: zero_vector if np.shape(leaf) == (_TRIAL_SIZE,) else leaf,
             self.linear.trace.init(params, jnp.zeros(_TRIAL_SIZE, dtype)),
         )
         return State(**weights, trace=memory)
@@ -131,25 +131,27 @@ class _Lifted:
     def trace_step(self, params: Params, state: State, t: Transition) -> tuple[Eligibility, Tree]:
         remembered = filter(_is_remembered, jax.tree.leaves(state.trace, _is_remembered))
         table = _Table(self, t, list(remembered))
-        slots = iter(range(len(self.fields), table.size))
+        indices = iter(range(len(self.fields), table.size))
 
         def in_table(leaf: Tree) -> Tree:
-            return table.feature(next(slots)) if _is_remembered(leaf) else leaf
+            return table.feature(next(indices)) if _is_remembered(leaf) else leaf
 
         def from_table(old: Tree, new: Array) -> Tree:
             return table.remember(state, new) if _is_remembered(old) else new
 
-        old = jax.tree.map(in_table, state.trace, is_leaf=_is_remembered)
-        e, memory = self.linear.trace.step(params, table.state(state, old), table.transition)
-        new = jax.tree.map(from_table, state.trace, memory, is_leaf=_is_remembered)
-        return e._replace(extra=(table, e, memory)), new
+        old_memory = jax.tree.map(in_table, state.trace, is_leaf=_is_remembered)
+        e, memory = self.linear.trace.step(params, table.state(state, old_memory), table.transition)
+        new_memory = jax.tree.map(from_table, state.trace, memory, is_leaf=_is_remembered)
+        return e._replace(extra=(table, e, memory)), new_memory
 
     def direction(
         self, name: str, params: Params, state: State, t: Transition, e: Eligibility
     ) -> GradientOf:
         table, e, memory = e.extra
-        own = self.linear.directions[name](params, table.state(state, memory), table.transition, e)
-        return GradientOf(functools.partial(table.along, name, state, jnp.asarray(own)))
+        table_direction = self.linear.directions[name](
+            params, table.state(state, memory), table.transition, e
+        )
+        return GradientOf(functools.partial(table.along, name, state, jnp.asarray(table_direction)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -165,8 +167,8 @@ class _Table:
         """Of the first two blocks."""
         return len(self.lifted.fields) + len(self.remembered)
 
-    def feature(self, slot: int) -> Array:
-        one_hot = np.eye(self.size, dtype=np.float32)[slot]
+    def feature(self, index: int) -> Array:
+        one_hot = np.eye(self.size, dtype=np.float32)[index]
         return jnp.asarray(np.concatenate([one_hot, one_hot, np.zeros(3, np.float32)]), float)
 
     @property
@@ -175,32 +177,37 @@ class _Table:
         return self.t.replace(**{"next_phi_sampled": None, **features})  # type: ignore[arg-type]
 
     def products(self, name: str, theta: Tree, weights: Tree) -> Array:
-        old = [own.slopes[name] @ Vector.of(weights) + own.offsets[name] for own in self.remembered]
-        return jnp.hstack([self.lifted.outputs(name, theta, weights, self.t), *old])
+        remembered_products = [
+            vector.slopes[name] @ Vector.of(weights) + vector.offsets[name]
+            for vector in self.remembered
+        ]
+        return jnp.hstack([self.lifted.outputs(name, theta, weights, self.t), *remembered_products])
 
     def state(self, state: State, memory: Tree) -> State:
         """The state as the rule sees it. An inner learner's weights meet no trace."""
 
-        def weights(own: State, table: _Table, markers: np.ndarray) -> State:
-            def one(name: str, marker: np.ndarray) -> Array:
-                products = table.products(name, own.theta, getattr(own, name))
+        def table_state(learner: State, table: _Table, markers: np.ndarray) -> State:
+            def table_weights(name: str, marker: np.ndarray) -> Array:
+                products = table.products(name, learner.theta, getattr(learner, name))
                 products = jnp.pad(products, (0, 2 * self.size - len(products)))
                 return jnp.concatenate([products, marker.astype(products.dtype)])
 
             pairs = zip(_WEIGHTS, markers, strict=True)
-            return State(**{k: one(k, v) for k, v in pairs if getattr(own, k) is not None})
+            return State(
+                **{k: table_weights(k, v) for k, v in pairs if getattr(learner, k) is not None}
+            )
 
         untraced = dataclasses.replace(self, remembered=[])
-        inner = state.inner and weights(state.inner, untraced, np.zeros((3, 3)))
-        return weights(state, self, np.eye(3))._replace(trace=memory, inner=inner)
+        inner = state.inner and table_state(state.inner, untraced, np.zeros((3, 3)))
+        return table_state(state, self, np.eye(3))._replace(trace=memory, inner=inner)
 
     def along(self, name: str, state: State, vector: Array, weights: Tree) -> Array:
         """The function of the weights of this name whose gradient a table's `vector` means."""
         coefficients, markers = vector[self.size : 2 * self.size], vector[2 * self.size :]
         total = jnp.sum(coefficients * self.products(name, state.theta, weights))
         for other, marker in zip(_WEIGHTS, markers, strict=True):
-            alike = self.lifted.secondary != "head" or (other == "theta") == (name == "theta")
-            if alike and getattr(state, other) is not None:
+            same_shape = self.lifted.secondary != "head" or (other == "theta") == (name == "theta")
+            if same_shape and getattr(state, other) is not None:
                 total += marker * (Vector.of(getattr(state, other)) @ Vector.of(weights))
         return total
 

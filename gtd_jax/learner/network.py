@@ -66,8 +66,8 @@ class Network:
         """[1] for a state, or [A]."""
 
         def outputs(row: Array) -> Array:
-            found = jnp.atleast_1d(self._outputs(weights, row))
-            return found.astype(jnp.promote_types(found.dtype, jnp.float32))
+            array = jnp.atleast_1d(self._outputs(weights, row))
+            return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 
         return _per_row(outputs, x)
 
@@ -98,13 +98,13 @@ class Network:
 
     def last_hidden(self, weights: Tree, x: Array) -> Array:
         """[units]: what the last matrix product of `apply` gets from the input."""
-        found = last_factor(functools.partial(self.apply, weights), self.as_input(weights, x))
-        if found is None:
+        activations = last_factor(functools.partial(self.apply, weights), self.as_input(weights, x))
+        if activations is None:
             raise ValueError(
                 f"{self.name} has no last layer for a head to share, since it takes no matrix "
                 "product of its input. Pass secondary='network'"
             )
-        return found.ravel()
+        return activations.ravel()
 
     def draw(self, key: Key, example: Transition) -> Tree:
         """Initial weights for transitions like `example`."""
@@ -139,11 +139,11 @@ class Network:
             else t.phi
         )
 
-        def successor(following: Input | None, discount: Scalar) -> Any:
-            def chosen(there: Array, here: Array) -> Array:
-                return jnp.where(discount == 0, here, there)
+        def successor(next_input: Input | None, discount: Scalar) -> Any:
+            def unless_terminated(next_leaf: Array, leaf: Array) -> Array:
+                return jnp.where(discount == 0, leaf, next_leaf)
 
-            return None if following is None else jax.tree.map(chosen, following, phi)
+            return None if next_input is None else jax.tree.map(unless_terminated, next_input, phi)
 
         return t.replace(
             phi=phi,
@@ -157,12 +157,12 @@ class Network:
         if (t.action is None) != (t.next_policy is None):
             raise ValueError("action values need both Transition.action and Transition.next_policy")
         shape = jax.eval_shape(functools.partial(self._outputs), weights, one_input(t.phi)).shape
-        if (shape or (1,)) != (wanted := (outputs_for(t),)):
-            reason = f"one for each of {wanted[0]} actions"
+        if (shape or (1,)) != (expected := (outputs_for(t),)):
+            reason = f"one for each of {expected[0]} actions"
             if t.action is None or isinstance(t.phi, PerAction):
                 reason = "one value of " + ("a state" if t.action is None else "action features")
             raise ValueError(
-                f"the outputs of {self.name} have shape {shape}, but must have {wanted}: {reason}"
+                f"the outputs of {self.name} have shape {shape}, but must have {expected}: {reason}"
             )
 
 

@@ -31,10 +31,15 @@ class _Settings:
     values: dict[str, object] = dataclasses.field(compare=False)
 
     @classmethod
-    def of(cls, given: dict[str, object]) -> "_Settings":
-        values = jax.tree.map(lambda x: np.array(x) if hasattr(x, "__array__") else x, given)
+    def of(cls, keywords: dict[str, object]) -> "_Settings":
+        values = jax.tree.map(
+            lambda leaf: np.array(leaf) if hasattr(leaf, "__array__") else leaf, keywords
+        )
         leaves, structure = jax.tree.flatten(values)
-        return cls((structure, *(digest(x) if hasattr(x, "ndim") else x for x in leaves)), values)
+        return cls(
+            (structure, *(digest(leaf) if hasattr(leaf, "ndim") else leaf for leaf in leaves)),
+            values,
+        )
 
 
 def with_optimizer(
@@ -83,7 +88,9 @@ def _with_optimizer(
             return step_size * jnp.asarray(schedule(count) if schedule else 1)
 
         try:
-            made = optimizer(step_size if schedule is None else scheduled, **settings.values)
+            transformation = optimizer(
+                step_size if schedule is None else scheduled, **settings.values
+            )
         except jax.errors.ConcretizationTypeError as error:
             raise ValueError(
                 f"optimizer {name} needs its learning rate as a Python number, but a run traces "
@@ -91,21 +98,21 @@ def _with_optimizer(
             ) from error
 
         def init(weights: Tree) -> Tree:
-            state = made.init(weights)
+            state = transformation.init(weights)
             if not tried:
                 shapes = jax.tree.flatten(jax.eval_shape(lambda: weights))
                 try_on(tuple(shapes[0]), shapes[1])
             return state
 
-        return made._replace(init=init)
+        return transformation._replace(init=init)
 
     @functools.lru_cache(maxsize=8)
     def try_on(shapes: tuple[jax.ShapeDtypeStruct, ...], structure: Any) -> None:
-        _check_descends(name, _steps(whole, jax.tree.unflatten(structure, shapes)))
+        _check_descends(name, _steps(configured, jax.tree.unflatten(structure, shapes)))
 
     name = getattr(getattr(optimizer, "func", optimizer), "__name__", "optimizer").strip("<>")
-    whole = functools.partial(optimizer, **settings.values)
-    tried = _tried_on_a_vector(name, whole, settings)
+    configured = functools.partial(optimizer, **settings.values)
+    tried = _tried_on_a_vector(name, configured, settings)
     parts = parts_of(algorithm, "with_optimizer")
     inner = parts.inner and dataclasses.replace(parts.inner, optimizer=make)
     return rebuilt(
@@ -119,13 +126,13 @@ def _with_optimizer(
 
 def _tried_on_a_vector(name: str, optimizer: Optimizer, settings: _Settings) -> bool:
     """Refuse a bad optimiser at once. One with a mask or labels has to wait for real weights."""
-    sizes = [np.shape(x)[-1] for x in jax.tree.leaves(settings.values) if np.ndim(x)]
+    sizes = [np.shape(leaf)[-1] for leaf in jax.tree.leaves(settings.values) if np.ndim(leaf)]
     vector = jax.ShapeDtypeStruct((max(sizes, default=1),), jnp.float32)
     try:
         with jax.core.eval_context():
-            made = optimizer(0.25)
+            transformation = optimizer(0.25)
         try:
-            jax.eval_shape(made.init, vector)
+            jax.eval_shape(transformation.init, vector)
         except Exception:  # a function of the weights may fail on a vector in any way
             return False
         steps = _steps(optimizer, vector)
@@ -142,8 +149,8 @@ def _steps(optimizer: Optimizer, shapes: Tree) -> np.ndarray:
     """The sum of a first step down a gradient of ones, at a small rate and at a larger one."""
 
     def step(rate: float) -> Array:
-        ones, made = jax.tree.map(jnp.ones_like, shapes), optimizer(rate)
-        return Vector(made.update(ones, made.init(ones), ones)[0]).sum()
+        ones, transformation = jax.tree.map(jnp.ones_like, shapes), optimizer(rate)
+        return Vector(transformation.update(ones, transformation.init(ones), ones)[0]).sum()
 
     with jax.core.eval_context():
         return np.asarray(jax.jit(lambda: jnp.stack([step(0.25), step(0.5)]))())

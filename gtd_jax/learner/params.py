@@ -107,18 +107,24 @@ def hyperparameters(*required: str, **declared: Declaration) -> type[Any]:
 
 
 def extended(
-    params: type[Any], more: Mapping[str, Declaration], without: Iterable[str] = ()
+    params: type[Any], added: Mapping[str, Declaration], without: Iterable[str] = ()
 ) -> type[Any]:
     """The type `params` with further hyper-parameters, or with new defaults for its own."""
     dropped = set(without)
-    known = {name: own for name, own in declarations(params).items() if name not in dropped}
-    for name, own in more.items():
-        if not isinstance(own, Hyper):
-            own = dataclasses.replace(known.get(name, _Undeclared()), default=own)
-        if not own.required:
-            own.check(name, own.default)
-        known[name] = own
-    return _params_type(tuple(sorted(known.items(), key=lambda pair: not pair[1].required)))
+    declared = {
+        name: declaration
+        for name, declaration in declarations(params).items()
+        if name not in dropped
+    }
+    for name, declaration in added.items():
+        if not isinstance(declaration, Hyper):
+            declaration = dataclasses.replace(
+                declared.get(name, _Undeclared()), default=declaration
+            )
+        if not declaration.required:
+            declaration.check(name, declaration.default)
+        declared[name] = declaration
+    return _params_type(tuple(sorted(declared.items(), key=lambda pair: not pair[1].required)))
 
 
 def _params_type(declared: tuple[tuple[str, Hyper], ...]) -> type[Any]:
@@ -137,18 +143,18 @@ def _shared_params_type(declared: tuple[tuple[str, Hyper], ...], spelling: str) 
 
 
 def _new_params_type(declared: tuple[tuple[str, Hyper], ...]) -> type[Any]:
-    defaults = [own.default for _, own in declared if not own.required]
+    defaults = [declaration.default for _, declaration in declared if not declaration.required]
     base = collections.namedtuple("Params", dict(declared), defaults=defaults)  # type: ignore[misc]
 
     def new(cls: type[base], *args: object, **keywords: object) -> base:
         # JAX rebuilds pytrees by position, and a gradient may well be negative.
         if not args:
             check_names(cls, keywords, "this algorithm")
-            for name, own in declared:
-                own.check(name, keywords.get(name))
+            for name, declaration in declared:
+                declaration.check(name, keywords.get(name))
         return base.__new__(cls, *args, **keywords)
 
-    hints = {name: Annotated[float, own] for name, own in declared}
+    hints = {name: Annotated[float, declaration] for name, declaration in declared}
     return type("Params", (base,), {"__new__": new, "__slots__": (), "__annotations__": hints})
 
 
@@ -176,11 +182,13 @@ def _declarations(params: type[Any]) -> dict[str, Hyper]:
 
 
 def _declared_by(hint: object) -> Hyper:
-    kind, *notes = typing.get_args(hint) if typing.get_origin(hint) is Annotated else (hint,)
-    own = next((note for note in notes if isinstance(note, Hyper)), None)
+    kind, *annotations = typing.get_args(hint) if typing.get_origin(hint) is Annotated else (hint,)
+    declaration = next(
+        (annotation for annotation in annotations if isinstance(annotation, Hyper)), None
+    )
     if kind in (int, int | None):
-        return dataclasses.replace(own or Hyper(), integer=True)
-    return own or _Undeclared()
+        return dataclasses.replace(declaration or Hyper(), integer=True)
+    return declaration or _Undeclared()
 
 
 def check_names(params: type[Any], names: Iterable[str], owner: str) -> None:

@@ -140,10 +140,12 @@ class Parts:
         state = self.start(self, params, theta, seed := Seed(key, example))
         if self.inner:
             state = state._replace(inner=self.inner.init(params, theta, key=key, example=example))
-        lacking = any(getattr(state, name) is None for name in self.secondary)
-        if example is None and (self.stages or lacking or (self.inner and state.inner.pending)):
-            later = jax.tree_util.Partial(functools.partial(self.init, params), key=key)
-            return State(state.theta, state.w, state.v, pending=later)
+        missing_secondary = any(getattr(state, name) is None for name in self.secondary)
+        if example is None and (
+            self.stages or missing_secondary or (self.inner and state.inner.pending)
+        ):
+            rest_of_init = jax.tree_util.Partial(functools.partial(self.init, params), key=key)
+            return State(state.theta, state.w, state.v, pending=rest_of_init)
         if make := self.optimizer:
             states = {
                 name: _optimizer_state(make(self._step_size(name, params)), name, state)
@@ -197,14 +199,14 @@ class Parts:
             start = start._replace(inner=self.inner.learn(params, state.inner, t, batched))
 
         def direction(name: str, at: State) -> AnyDirection:
-            own = functools.partial(self.directions[name], params, at)
+            direction_of = functools.partial(self.directions[name], params, at)
             if not batched:
-                return own(t, e)
+                return direction_of(t, e)
 
-            def one(weights: Tree, t: Transition) -> Array:
-                return along(own(t, self.trace.advance(params, state, t)[0]), weights)
+            def objective(weights: Tree, t: Transition) -> Array:
+                return along(direction_of(t, self.trace.advance(params, state, t)[0]), weights)
 
-            return GradientOf(lambda weights: jax.vmap(one, (None, 0))(weights, t).mean())
+            return GradientOf(lambda weights: jax.vmap(objective, (None, 0))(weights, t).mean())
 
         new = self._step(params, start, start, direction)
         return self._step(params, start, new, direction) if self.look_ahead else new
@@ -216,11 +218,15 @@ class Parts:
         )
 
     def _step(
-        self, params: Params, state: State, at: State, of: Callable[[str, State], AnyDirection]
+        self,
+        params: Params,
+        state: State,
+        at: State,
+        direction_of: Callable[[str, State], AnyDirection],
     ) -> State:
         """Move `state` along the directions taken `at` a possibly different state."""
         for name in self.directions:
-            direction: Any = of(name, at)
+            direction: Any = direction_of(name, at)
             if isinstance(direction, GradientOf):
                 slope = gradient(direction.function, getattr(at, name))[1]
                 direction = slope if self.network else slope.tree

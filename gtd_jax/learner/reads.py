@@ -30,10 +30,10 @@ def fields_read(traced: ClosedJaxpr, t: Transition, new_state: Tree) -> frozense
         new_state: The shapes of its result.
     """
     field_of_leaf = [path[0].name for path, _ in jax.tree.leaves_with_path(t)]
-    marks = [1 << number for number in range(len(field_of_leaf))]
-    marks += [0] * (len(traced.in_avals) - len(marks))
+    bit_masks = [1 << number for number in range(len(field_of_leaf))]
+    bit_masks += [0] * (len(traced.in_avals) - len(bit_masks))
     by_output = jax.tree.unflatten(
-        jax.tree.structure(new_state), dependence.of_outputs(traced, marks)
+        jax.tree.structure(new_state), dependence.of_outputs(traced, bit_masks)
     )
     reached = dependence.union(without_rows(by_output))
     return frozenset(name for number, name in enumerate(field_of_leaf) if reached >> number & 1)

@@ -23,7 +23,7 @@ T = TypeVar("T")
 _SAMPLES = 3  # the purpose of the buffer's key
 _FLAGS_AND_ACTIONS = "action", "next_action", "next_available", "truncated", "active"
 _AS_GIVEN = *FEATURE_FIELDS, "next_phi_actions", *_FLAGS_AND_ACTIONS
-_MOST = 2**31 - 1
+_MAX_COUNT = 2**31 - 1
 
 
 class _Rows(NamedTuple):
@@ -41,18 +41,20 @@ class Buffer:
     batch_size: int = dataclasses.field(metadata={"static": True})
 
 
-def tree_select(chosen: Flag, new: T, old: T, but: Iterable[str] = ()) -> T:
+def tree_select(condition: Flag, new: T, old: T, but: Iterable[str] = ()) -> T:
     """The state `new` if it is `chosen`, and else `old`; the fields `but` are new either way.
 
     So are a buffer's rows, which would be slow to go through. A row that was written without being
     counted is written again before anything reads it.
     """
 
-    def one(path: tuple[object, ...], new: Array | _Rows, old: Array) -> Array | _Rows:
+    def select_leaf(path: tuple[object, ...], new: Array | _Rows, old: Array) -> Array | _Rows:
         advances = isinstance(new, _Rows) or is_among(path, but)
-        return new if advances else jnp.where(chosen, cast(Array, new), old)
+        return new if advances else jnp.where(condition, cast(Array, new), old)
 
-    return jax.tree.map_with_path(one, new, old, is_leaf=lambda node: isinstance(node, _Rows))
+    return jax.tree.map_with_path(
+        select_leaf, new, old, is_leaf=lambda node: isinstance(node, _Rows)
+    )
 
 
 def without_rows(state: Tree) -> list[Any]:
@@ -71,8 +73,8 @@ def _check_sizes(buffer_size: int, batch_size: int) -> None:
 
 def _as_row(t: Transition) -> Transition:
     """With arrays for leaves. A first reward of 1 must not make all rewards integers."""
-    kept = {k: v for k, v in t.given.items() if k in _AS_GIVEN}
-    return jax.tree.map(jnp.asarray, Transition(**jax.tree.map(as_floats, t.given) | kept))
+    unconverted = {k: v for k, v in t.given.items() if k in _AS_GIVEN}
+    return jax.tree.map(jnp.asarray, Transition(**jax.tree.map(as_floats, t.given) | unconverted))
 
 
 def _empty(params: Params, state: State, seed: Seed) -> Buffer:
@@ -97,8 +99,8 @@ def _add_and_sample(params: Params, state: State, t: Transition) -> tuple[Buffer
                 f"the buffer was made for {rows.dtype} numbers, and would round {row.dtype} ones. "
                 "Give init an example with the dtypes of the transitions to come"
             )
-        place, row = lax.rem(buffer.count, jnp.int32(size)), row.astype(rows.dtype)
-        return lax.dynamic_update_index_in_dim(rows, row, place, 0, allow_negative_indices=False)
+        index, row = lax.rem(buffer.count, jnp.int32(size)), row.astype(rows.dtype)
+        return lax.dynamic_update_index_in_dim(rows, row, index, 0, allow_negative_indices=False)
 
     # A plain write would be fused into the reads below as well, on a copy of the whole buffer. XLA
     # does not look into a loop, so the row is written twice.
@@ -109,15 +111,20 @@ def _add_and_sample(params: Params, state: State, t: Transition) -> tuple[Buffer
             "is given in only one of this step and the example that the buffer was made for"
         )
     count = jnp.where(
-        buffer.count == _MOST, min(_MOST, size + (_MOST + 1) % size), buffer.count + 1
+        buffer.count == _MAX_COUNT,
+        min(_MAX_COUNT, size + (_MAX_COUNT + 1) % size),
+        buffer.count + 1,
     )
     rows = lax.fori_loop(
-        0, 2, lambda _, own: jax.tree.map(write, own, row), buffer.rows.transitions
+        0, 2, lambda _, stored: jax.tree.map(write, stored, row), buffer.rows.transitions
     )
     bits = jax.random.bits(jax.random.fold_in(buffer.key, count), (buffer.batch_size,), "uint32")
-    chosen = lax.rem(bits, jnp.minimum(count, size).astype("uint32")).astype("int32")
+    indices = lax.rem(bits, jnp.minimum(count, size).astype("uint32")).astype("int32")
     batch = jax.tree.map(
-        lambda own: own.at[chosen].get(mode="promise_in_bounds", wrap_negative_indices=False), rows
+        lambda column: column.at[indices].get(
+            mode="promise_in_bounds", wrap_negative_indices=False
+        ),
+        rows,
     )
     return dataclasses.replace(buffer, rows=_Rows(rows), count=count), batch
 
@@ -160,7 +167,7 @@ def with_replay(algorithm: Algorithm, buffer_size: int = 4000, batch_size: int =
     parts = parts_of(algorithm, "with_replay")
     if "replay" in parts.stages:
         raise ValueError(f"with_replay does not apply to {algorithm.name}: it has a buffer already")
-    size = functools.partial(Hyper, at_least=1, at_most=_MOST, integer=True)
+    size = functools.partial(Hyper, at_least=1, at_most=_MAX_COUNT, integer=True)
     params = extended(
         algorithm.params, {"buffer_size": size(buffer_size), "batch_size": size(batch_size)}
     )

@@ -19,7 +19,7 @@ from gtd_jax.numerics.sums import Sum
 from gtd_jax.tracing.differentiation import root
 from gtd_jax.tracing.types import Array, Flag, Scalar
 
-_MOST = 2**31 - 2  # a count stays there, and does not wrap
+_MAX_COUNT = 2**31 - 2  # a count stays there, and does not wrap
 
 
 class Moments(NamedTuple):
@@ -34,7 +34,7 @@ class Moments(NamedTuple):
         return cls(jnp.int32(0), Sum.zero(*shape), Sum.zero(*shape))
 
     def plus(self, x: Scalar, counts: Flag = True) -> "Moments":
-        count = jnp.minimum(self.count, _MOST) + jnp.int32(counts)
+        count = jnp.minimum(self.count, _MAX_COUNT) + jnp.int32(counts)
         x = jnp.where(counts, x, self.mean.total)
         gap = x - self.mean.total
         mean = self.mean.plus(gap / jnp.maximum(count, 1))
@@ -102,23 +102,25 @@ def _start(
 
 
 def _count(params: Params, state: State, t: Transition) -> tuple[Scaling, Transition]:
-    seen, returns, discounted, starting = state.scaling
+    observations, returns, discounted, starting = state.scaling
     ended = jnp.logical_or(t.discount == 0, t.truncated).reshape(())
-    if seen:
-        seen = seen.plus(t.phi, starting).plus(t.next_phi, jnp.reshape(t.discount != 0, ()))
+    if observations:
+        observations = observations.plus(t.phi, starting).plus(
+            t.next_phi, jnp.reshape(t.discount != 0, ())
+        )
     if returns:
         discounted = jnp.reshape(t.reward + jnp.where(ended, 0, t.discount * discounted), ())
         returns = returns.plus(discounted)
-    return Scaling(seen, returns, discounted, ended), t
+    return Scaling(observations, returns, discounted, ended), t
 
 
 def _scaled(before: State, after: State, t: Transition) -> Transition:
     """On arrival, s is scaled as it was when the action was chosen there."""
-    if seen := after.scaling.observations:
+    if moments := after.scaling.observations:
         t = t.replace(
-            phi=seen.standardised(t.phi) if before is after else before.scaling.input(t.phi),
-            next_phi=seen.standardised(t.next_phi),
-            next_phi_sampled=jax.tree.map(seen.standardised, t.next_phi_sampled),
+            phi=moments.standardised(t.phi) if before is after else before.scaling.input(t.phi),
+            next_phi=moments.standardised(t.next_phi),
+            next_phi_sampled=jax.tree.map(moments.standardised, t.next_phi_sampled),
         )
     return t.replace(reward=t.reward / after.scaling.reward_unit)
 

@@ -29,8 +29,8 @@ class Box:
         lows = np.atleast_1d(inputs.numbers("low", low, infinite=True))
         highs = np.atleast_1d(inputs.numbers("high", high, infinite=True))
         shape = (max(len(lows), len(highs), 1),)
-        for name, given, bounds in ("low", low, lows), ("high", high, highs):
-            inputs.shaped(name, bounds, shape if np.ndim(given) else (1,))
+        for name, argument, bounds in ("low", low, lows), ("high", high, highs):
+            inputs.shaped(name, bounds, shape if np.ndim(argument) else (1,))
         lows, highs = np.broadcast_arrays(lows, highs)
         inputs.refuse("low", lows, lows >= highs, "must lie below high")
         self._bounds = tuple(lows.tolist()), tuple(highs.tolist())

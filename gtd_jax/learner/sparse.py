@@ -94,8 +94,8 @@ class Sparse:
             matches = self.indices[..., None] == vector.indices
             entries = jnp.sum(jnp.where(matches, vector.values, 0), axis=-1)
         else:
-            chosen = jnp.asarray(vector).at[self.indices]
-            entries = chosen.get(mode="promise_in_bounds", wrap_negative_indices=False)
+            active = jnp.asarray(vector).at[self.indices]
+            entries = active.get(mode="promise_in_bounds", wrap_negative_indices=False)
         return jnp.sum(self.values * entries, axis=-1)
 
     def __rmatmul__(self, vector: Array) -> "Features":

@@ -49,5 +49,7 @@ class State(NamedTuple):
 
     def completed(self, example: Transition) -> "State":
         """With what `pending` still had to add. The weights that it has stay."""
-        whole = self.pending(self.theta, example=example)
-        return whole._replace(**{k: v for k in ("w", "v") if (v := getattr(self, k)) is not None})
+        initialised = self.pending(self.theta, example=example)
+        return initialised._replace(
+            **{k: v for k in ("w", "v") if (v := getattr(self, k)) is not None}
+        )

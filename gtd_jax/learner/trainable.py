@@ -44,8 +44,13 @@ def trainable(tree: Tree) -> Tree:
 def with_trainable(tree: Tree, weights: Tree) -> Tree:
     """The tree with other weights, which have the structure of `trainable(tree)`."""
     leaves, structure = jax.tree.flatten(tree)
-    new, pairs = iter(jax.tree.leaves(weights)), zip(leaves, _are_weights(tree), strict=True)
-    return jax.tree.unflatten(structure, [next(new) if flag else leaf for leaf, flag in pairs])
+    new_weights, pairs = (
+        iter(jax.tree.leaves(weights)),
+        zip(leaves, _are_weights(tree), strict=True),
+    )
+    return jax.tree.unflatten(
+        structure, [next(new_weights) if flag else leaf for leaf, flag in pairs]
+    )
 
 
 def zeros_like_weights(tree: Tree) -> Tree:
@@ -57,12 +62,12 @@ def as_network_weights(tree: Tree) -> Tree:
 
     Integer arrays beside floats are indices or masks. Without any floats they are the weights.
     """
-    all_whole = not any(_are_weights(tree))
+    no_floats = not any(_are_weights(tree))
 
     def converted(leaf: Array) -> Array:
         if is_key(leaf):
             return leaf
-        array = as_floats(leaf) if all_whole or type(leaf) is int else jnp.asarray(leaf)
+        array = as_floats(leaf) if no_floats or type(leaf) is int else jnp.asarray(leaf)
         narrow = is_float(array) and array.dtype.itemsize < 4
         return array.astype(jnp.float32) if narrow else array
 

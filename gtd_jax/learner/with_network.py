@@ -25,7 +25,9 @@ _STEPS, _ACTIONS, _FEATURES = 12, 3, 5
 # Of features and of rewards. A rule may clip or normalise only what is very large or very small.
 _UNITS = 2.0 ** np.array([(0, 0), (20, 0), (-12, 0), (0, 20)])
 _Switches = tuple[tuple[str, object], ...]
-_LINEAR = Network(lambda key, x, outputs: jnp.zeros((x.size, outputs)), lambda own, x: x @ own)
+_LINEAR = Network(
+    lambda key, x, outputs: jnp.zeros((x.size, outputs)), lambda weights, x: x @ weights
+)
 
 
 @cached
@@ -82,14 +84,14 @@ def _bare(parts: Parts) -> Parts:
 
 def _switches(algorithm: Algorithm, params: Params) -> _Switches:
     """The flags, text and functions that are not at their defaults, and may make another rule."""
-    found = []
+    switches = []
     for name, declared in algorithm.hyper.items():
         value = getattr(params, name)
         if isinstance(value, jax.Array) and value.dtype == bool:  # swept, so it takes both values
             value = declared.default is not True
         if (isinstance(value, bool | str) or callable(value)) and value != declared.default:
-            found.append((name, value))
-    return tuple(found)
+            switches.append((name, value))
+    return tuple(switches)
 
 
 def _stand_in(declared: Hyper, number: int) -> object:
@@ -106,21 +108,21 @@ def _stand_in(declared: Hyper, number: int) -> object:
 def _experience(by_action: bool) -> tuple[Transition, Transition]:
     """The same random steps, for linear weights and for a network."""
     random = np.random.RandomState(0)
-    here, ahead, other = random.normal(size=(3, _STEPS, _ACTIONS, _FEATURES)) / 3
+    phi, next_phi, second_next_phi = random.normal(size=(3, _STEPS, _ACTIONS, _FEATURES)) / 3
     target, behaviour = random.dirichlet(np.ones(_ACTIONS), (2, _STEPS))
     names = "reward discount rho trace_rho target_prob behaviour_prob discount_sampled"
     scalars = {name: random.uniform(0.3, 1, _STEPS) for name in names.split()}
     scalars |= {"reward": random.normal(size=_STEPS), "truncated": np.arange(_STEPS) == 6}
-    linear = Transition(phi=here[:, 0], next_phi=ahead[:, 0], **scalars)
+    linear = Transition(phi=phi[:, 0], next_phi=next_phi[:, 0], **scalars)
     if not by_action:
-        return (linear.replace(next_phi_sampled=other[:, 0]),) * 2
+        return (linear.replace(next_phi_sampled=second_next_phi[:, 0]),) * 2
     return linear.replace(
-        next_phi=np.einsum("ta,tan->tn", target, ahead),
-        next_phi_behaviour=np.einsum("ta,tan->tn", behaviour, ahead),
-        next_phi_sampled=ahead[:, 1],
+        next_phi=np.einsum("ta,tan->tn", target, next_phi),
+        next_phi_behaviour=np.einsum("ta,tan->tn", behaviour, next_phi),
+        next_phi_sampled=next_phi[:, 1],
     ), linear.replace(
-        phi=PerAction(here),
-        next_phi=PerAction(ahead),
+        phi=PerAction(phi),
+        next_phi=PerAction(next_phi),
         action=np.zeros(_STEPS, int),
         next_policy=target,
         next_behaviour=behaviour,
@@ -133,39 +135,41 @@ def _try_out(
     algorithm: Algorithm, secondary: Secondary, refusal: str, switches: _Switches
 ) -> tuple[str, ...]:
     """The feature vectors that a rule reads. With a linear network it must be the same rule."""
-    hyper = {k: _stand_in(own, i) for i, (k, own) in enumerate(algorithm.hyper.items())}
+    setting = {k: _stand_in(declared, i) for i, (k, declared) in enumerate(algorithm.hyper.items())}
     with jax.core.eval_context(), jax.enable_x64(True):
-        return _compared(algorithm, hyper | dict(switches), secondary, refusal)
+        return _compared(algorithm, setting | dict(switches), secondary, refusal)
 
 
 def _compared(
-    algorithm: Algorithm, hyper: dict[str, Any], secondary: Secondary, refusal: str
+    algorithm: Algorithm, setting: dict[str, Any], secondary: Secondary, refusal: str
 ) -> tuple[str, ...]:
     parts = _bare(parts_of(algorithm, "with_network"))
-    params, theta = build(algorithm.params, hyper), np.linspace(-1, 2, _FEATURES)
-    plain, for_network = _experience(algorithm.values != "state")
-    first = jax.tree.map(lambda column: column[0], plain)
+    params, theta = build(algorithm.params, setting), np.linspace(-1, 2, _FEATURES)
+    linear_stream, network_stream = _experience(algorithm.values != "state")
+    first = jax.tree.map(lambda column: column[0], linear_stream)
 
     def step(changes: dict[str, Array]) -> State:
         return parts.update(params, parts.init(params, theta), Transition(**first.given | changes))
 
-    def last(rule: Parts, theta: np.ndarray, stream: Transition, units: Array) -> Array:
+    def final_theta(rule: Parts, theta: np.ndarray, stream: Transition, units: Array) -> Array:
         """θ after the stream, with features and rewards in other units and a step size to match."""
         feature, reward = units
         features = {k: v for k, v in stream.given.items() if k in FEATURE_FIELDS}
         features = jax.tree.map(lambda vectors: feature * vectors, features)
         stream = stream.replace(reward=reward * stream.reward, **features)
-        params = build(algorithm.params, hyper | {"alpha": hyper["alpha"] / feature**2})
+        params = build(algorithm.params, setting | {"alpha": setting["alpha"] / feature**2})
         example = jax.tree.map(lambda column: column[0], stream)
         state = rule.init(params, theta * reward / feature, key=jax.random.key(0), example=example)
         state = jax.lax.scan(lambda s, t: (rule.update(params, s, t), None), state, stream)[0]
         return state.theta.ravel()
 
-    def both() -> tuple[Array, Array, bool | Array]:
+    def run_both() -> tuple[Array, Array, bool | Array]:
         lifted = lift(parts, _LINEAR, secondary, fields)
-        expected = jax.vmap(functools.partial(last, parts, theta, plain))(_UNITS)
-        found = jax.vmap(functools.partial(last, lifted, theta[:, None], for_network))(_UNITS)
-        return expected, found, _predicts(parts, params, first)
+        expected = jax.vmap(functools.partial(final_theta, parts, theta, linear_stream))(_UNITS)
+        actual = jax.vmap(functools.partial(final_theta, lifted, theta[:, None], network_stream))(
+            _UNITS
+        )
+        return expected, actual, _predicts(parts, params, first)
 
     try:
         optional = (k for k in FEATURE_FIELDS[2:] if k in first.given)
@@ -173,11 +177,11 @@ def _compared(
             *FEATURE_FIELDS[:2],
             *(k for k in optional if depends_on(step, {k: first.given[k]})),
         )
-        expected, found, predicts = jax.device_get(jax.jit(both)())
+        expected, actual, predicts = jax.device_get(jax.jit(run_both)())
     except (TypeError, ValueError, IndexError) as error:
         raise ValueError(f"{refusal}: it fails on features of another length ({error})") from error
     tolerance = 1e-9 * np.abs(expected).max(axis=1, keepdims=True)
-    if not (np.abs(found - expected) <= tolerance).all():
+    if not (np.abs(actual - expected) <= tolerance).all():
         raise ValueError(
             f"{refusal}: it does more with features than add them up and multiply them with "
             "weights, or mixes a head with θ, so a linear network would not give the rule back"

@@ -82,9 +82,9 @@ class DivergenceCheck(NamedTuple):
         excess = jnp.maximum(self.excess, excess if live is True else jnp.where(live, excess, 0))
         bad_experience, bad_action = self.faults
         if bad_experience is not None:
-            given = jax.tree.leaves((t.phi, t.next_phi, t.reward, t.rho))
+            leaves = jax.tree.leaves((t.phi, t.next_phi, t.reward, t.rho))
             finite = jnp.isfinite(
-                sum(jnp.sum(0 * leaf) for leaf in given if is_float(jnp.asarray(leaf)))
+                sum(jnp.sum(0 * leaf) for leaf in leaves if is_float(jnp.asarray(leaf)))
             )
             bad_experience |= ~finite & ~self.diverged & live
         if bad_action is not None and actions is not None:

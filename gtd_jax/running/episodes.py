@@ -24,7 +24,7 @@ class Episodes(NamedTuple):
     def after(self, reward: Scalar, ended: Flag) -> "Episodes":
         running = self.running.plus(jnp.array([reward, 1], self.finished.dtype))
         return Episodes(
-            jax.tree.map(lambda own: jnp.where(ended, 0, own), running),
+            jax.tree.map(lambda leaf: jnp.where(ended, 0, leaf), running),
             jnp.where(ended & (self.longest == 0), running.total, self.first),
             jnp.where(ended, running.total, self.finished),
             jnp.where(ended, jnp.maximum(self.longest, running.total[1]), self.longest),

@@ -144,17 +144,17 @@ def make_spec(compatibility: Compatibility, problem: Problem, options: Options) 
         state = compatibility.state
         if not metric.of_state:
             state = State(theta_of(spec.algorithm, state, f"the metric {metric.name!r}"))
-        own = (
+        call = (
             functools.partial(take, metric),
             compatibility.problem,
             state,
             jax.ShapeDtypeStruct((), jnp.int32),
         )
-        if len(shape := jax.eval_shape(*own).shape) > 1:
+        if len(shape := jax.eval_shape(*call).shape) > 1:
             raise ValueError(
                 f"the metric {metric.name!r} must return a scalar or a vector, got shape {shape}"
             )
-        code = "" if metric.built_in else fingerprint(*own)
+        code = "" if metric.built_in else fingerprint(*call)
         return dataclasses.replace(metric, shape=shape, code=code)
 
     def completed(metric: ResolvedMetric) -> ResolvedMetric:
@@ -177,10 +177,10 @@ def make_spec(compatibility: Compatibility, problem: Problem, options: Options) 
     if spec.algorithm.differential:
         rate = ["average_reward"] * hasattr(compatibility.state, "average_reward")
         default = (*(name for name in default if name not in dict(problem.missing_errors)), *rate)
-    chosen = resolved_metrics.resolve(default if options.metrics is None else options.metrics)
+    metrics = resolved_metrics.resolve(default if options.metrics is None else options.metrics)
     return dataclasses.replace(
         spec,
-        metrics=tuple(map(completed, chosen)),
+        metrics=tuple(map(completed, metrics)),
         by_episode=options.episodes is not None,
         curves=options.points > 0,
     )

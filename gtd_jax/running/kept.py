@@ -67,8 +67,8 @@ def _with_masks(kept: "xr.Dataset", like: LearnerState) -> "xr.Dataset":
 
 def _from_0_2_0(kept: "xr.Dataset", like: LearnerState) -> "xr.Dataset":
     """That release learned every leaf of a network, and its buffers held scaled rows."""
-    every, weights = (_paths(tree) for tree in (like.theta, trainable(like.theta)))
-    if frozen := tuple(every - weights):
+    all_paths, weight_paths = (_paths(tree) for tree in (like.theta, trainable(like.theta)))
+    if frozen := tuple(all_paths - weight_paths):
         needed = {f"state{path}" for path in _paths(like)}
         kept = kept.drop_vars(
             k for k in state_names(kept) if k.endswith(frozen) and k not in needed
@@ -82,8 +82,10 @@ def _from_0_2_0(kept: "xr.Dataset", like: LearnerState) -> "xr.Dataset":
         scaling = Scaling(_moments(arrays, "observations"), _moments(arrays, "returns"), 0, False)
         arrays[f"{ROWS}reward"] *= np.asarray(scaling.reward_unit)
         for field in "phi", "next_phi", "next_phi_sampled":
-            if (seen := scaling.observations) and (scaled := arrays.get(ROWS + field)) is not None:
-                raw = scaled * np.asarray(seen.deviation) + seen.mean.total
+            if (moments := scaling.observations) and (
+                scaled := arrays.get(ROWS + field)
+            ) is not None:
+                raw = scaled * np.asarray(moments.deviation) + moments.mean.total
                 scaled[...] = _representable(raw, getattr(rows, field).dtype)
     return kept
 

@@ -28,35 +28,38 @@ class MetricState(NamedTuple):
 
     @classmethod
     def start(
-        cls, metrics: Sequence[ResolvedMetric], now: Snapshot, eval_times: int | None
+        cls, metrics: Sequence[ResolvedMetric], snapshot: Snapshot, eval_times: int | None
     ) -> "MetricState":
         """Before any step, with room for curves of so many further points."""
-        first = [_without_nan(metric, metric.take(now)) for metric in metrics]
+        first = [_without_nan(metric, metric.take(snapshot)) for metric in metrics]
         curves = (
             []
             if eval_times is None
-            else [jnp.full((eval_times + 2, *own.shape), own) for own in first]
+            else [jnp.full((eval_times + 2, *value.shape), value) for value in first]
         )
         return cls([Reading(value, Sum.zero(*value.shape)) for value in first], curves)
 
     def add(
         self,
         metrics: Sequence[ResolvedMetric],
-        chosen: Sequence[int],
-        now: Snapshot,
+        indices: Sequence[int],
+        snapshot: Snapshot,
         due: Array | None,
         counts: Flag = True,
     ) -> "MetricState":
         """Take the `chosen` measures if `due`, or always. It enters their means if it `counts`."""
 
         def take(old: list[Reading]) -> list[Reading]:
-            return [_read(metrics[i], own, now, counts) for i, own in zip(chosen, old, strict=True)]
+            return [
+                _read(metrics[i], reading, snapshot, counts)
+                for i, reading in zip(indices, old, strict=True)
+            ]
 
-        if not chosen:
+        if not indices:
             return self
-        old = [self.readings[i] for i in chosen]
+        old = [self.readings[i] for i in indices]
         new = take(old) if due is None else when(due, take, old)
-        readings = dict(enumerate(self.readings)) | dict(zip(chosen, new, strict=True))
+        readings = dict(enumerate(self.readings)) | dict(zip(indices, new, strict=True))
         return self._replace(readings=list(readings.values()))
 
     def without_episodes(self, metrics: Sequence[ResolvedMetric], cleared: Array) -> "MetricState":
@@ -69,14 +72,14 @@ class MetricState(NamedTuple):
         return self._replace(readings=list(map(reading, metrics, self.readings)))
 
     def write_curves(
-        self, metrics: Sequence[ResolvedMetric], slot: Array, diverged: Array
+        self, metrics: Sequence[ResolvedMetric], next_eval: Array, diverged: Array
     ) -> "MetricState":
         """Put the latest values in the coming mark's row. The last to do so is the mark's own."""
         curves = [
             lax.dynamic_update_index_in_dim(
                 curve,
                 jnp.where(diverged, metric.worst, reading.latest),
-                slot + 1,
+                next_eval + 1,
                 axis=0,
                 allow_negative_indices=False,
             )
@@ -85,8 +88,8 @@ class MetricState(NamedTuple):
         return self._replace(curves=curves)
 
 
-def _read(metric: ResolvedMetric, old: Reading, now: Snapshot, counts: Flag) -> Reading:
-    value = metric.take(now)
+def _read(metric: ResolvedMetric, old: Reading, snapshot: Snapshot, counts: Flag) -> Reading:
+    value = metric.take(snapshot)
     total = old.sum.plus(value if counts is True else jnp.where(counts, value, 0))
     # An infinite score is no divergence, and must not turn into NaN.
     if metric.shape or not metric.built_in:

@@ -29,17 +29,17 @@ class Setting(NamedTuple):
     static_params: dict[str, object]
 
 
-def read_setting(algorithm: Algorithm, given: GivenParams) -> Setting:
+def read_setting(algorithm: Algorithm, params: GivenParams) -> Setting:
     """Check params, or a dict of them, and fill in defaults."""
     if not isinstance(algorithm, Algorithm):
         raise ValueError(f"algorithm must be a gtd.Algorithm, got {algorithm!r}")
-    given = given._asdict() if hasattr(given, "_asdict") else given
-    if not isinstance(given, Mapping):
-        raise ValueError(f"expected the params of {algorithm.name} or a dict, got {given!r}")
-    check_names(algorithm.params, given, algorithm.name)
+    params = params._asdict() if hasattr(params, "_asdict") else params
+    if not isinstance(params, Mapping):
+        raise ValueError(f"expected the params of {algorithm.name} or a dict, got {params!r}")
+    check_names(algorithm.params, params, algorithm.name)
     setting = Setting({}, {})
     for name, declared in algorithm.hyper.items():
-        declared.check(name, value := given.get(name, declared.default))
+        declared.check(name, value := params.get(name, declared.default))
         if value is None and declared.default is not None:
             raise ValueError(f"the hyper-parameter {name} needs a value, got None")
         if value is None or isinstance(value, str | bool) or callable(value):

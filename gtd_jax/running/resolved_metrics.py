@@ -96,56 +96,60 @@ def value_function(algorithm: Algorithm, state: Any) -> tuple[Predict, Tree]:
 class _Error:
     name: str
 
-    def __call__(self, now: Snapshot) -> Array:
-        predict, theta = value_function(now.algorithm, now.state)
-        return call_with_copies(now.problem.evaluator().error, self.name, predict, theta)
+    def __call__(self, snapshot: Snapshot) -> Array:
+        predict, theta = value_function(snapshot.algorithm, snapshot.state)
+        return call_with_copies(snapshot.problem.evaluator().error, self.name, predict, theta)
 
 
 @dataclasses.dataclass(frozen=True)
 class _OfWeights:
     function: Callable[..., Scalar]
 
-    def __call__(self, now: Snapshot) -> Array:
+    def __call__(self, snapshot: Snapshot) -> Array:
         value = call_with_copies(
-            lambda: jnp.asarray(self.function(now.problem, now.state.theta), float)
+            lambda: jnp.asarray(self.function(snapshot.problem, snapshot.state.theta), float)
         )
-        return value.mean() if value.shape == (now.problem.predictions,) else value
+        return value.mean() if value.shape == (snapshot.problem.predictions,) else value
 
 
 @dataclasses.dataclass(frozen=True)
 class _OfState:
     function: Callable[..., Scalar]
 
-    def __call__(self, now: Snapshot) -> Array:
-        step = jnp.asarray(now.step, jnp.int32)
+    def __call__(self, snapshot: Snapshot) -> Array:
+        step = jnp.asarray(snapshot.step, jnp.int32)
         return call_with_copies(
-            lambda: jnp.asarray(self.function(now.problem, now.state, step), float)
+            lambda: jnp.asarray(self.function(snapshot.problem, snapshot.state, step), float)
         )
 
 
-def _average_reward(now: Snapshot) -> Array:
-    return jnp.asarray(now.state.average_reward, float).mean()
+def _average_reward(snapshot: Snapshot) -> Array:
+    return jnp.asarray(snapshot.state.average_reward, float).mean()
 
 
-def _weights(now: Snapshot) -> Array:
-    return jnp.asarray(flattened(now.state.theta), float)
+def _weights(snapshot: Snapshot) -> Array:
+    return jnp.asarray(flattened(snapshot.state.theta), float)
 
 
-def _start_value(now: Snapshot) -> Array:
-    predict, theta = value_function(now.algorithm, now.state)
-    value = call_with_copies(now.problem.evaluator().start_value, predict, theta, now.problem_state)
+def _start_value(snapshot: Snapshot) -> Array:
+    predict, theta = value_function(snapshot.algorithm, snapshot.state)
+    value = call_with_copies(
+        snapshot.problem.evaluator().start_value, predict, theta, snapshot.problem_state
+    )
     return jnp.asarray(value, float)
 
 
 def _of_episodes(name: str, index: int, better: Better | None) -> ResolvedMetric:
-    def take(now: Snapshot) -> Array:
-        assert now.episodes is not None  # only agents get such measures
-        return now.episodes.reported[index]
+    def take(snapshot: Snapshot) -> Array:
+        assert snapshot.episodes is not None  # only agents get such measures
+        return snapshot.episodes.reported[index]
 
     return ResolvedMetric(name, take, better, name, of_episodes=True)
 
 
-_ERRORS = {own.__name__: own for own in (metrics.rmspbe, metrics.rmsve, metrics.rmsbe, metrics.neu)}
+_ERRORS = {
+    error.__name__: error for error in (metrics.rmspbe, metrics.rmsve, metrics.rmsbe, metrics.neu)
+}
 BUILT_IN = {
     metric.name: metric
     for metric in [
@@ -166,13 +170,13 @@ def resolve(requested: Metrics) -> tuple[ResolvedMetric, ...]:
     if isinstance(requested, Mapping):
         if not all(isinstance(name, str) and name for name in requested):
             raise ValueError(f"the names of metrics must be text, got {list(requested)}")
-        found = [_resolve(metric, name) for name, metric in requested.items()]
+        resolved = [_resolve(metric, name) for name, metric in requested.items()]
     else:
-        found = [_resolve(metric, "") for metric in requested]
-    names = [metric.name for metric in found]
+        resolved = [_resolve(metric, "") for metric in requested]
+    names = [metric.name for metric in resolved]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"metrics has the repeated name {repeated[0]!r}; name them with a dict")
-    return tuple(found)
+    return tuple(resolved)
 
 
 def _resolve(metric: str | Callable[..., Scalar] | metrics.Metric, name: str) -> ResolvedMetric:
@@ -182,7 +186,9 @@ def _resolve(metric: str | Callable[..., Scalar] | metrics.Metric, name: str) ->
             plain = dataclasses.replace(plain, take=_OfState(metric.function))
         return dataclasses.replace(plain, better=metric.better or plain.better)
     if callable(metric) and metric not in _ERRORS.values():
-        own = getattr(getattr(metric, "func", metric), "__name__", "metric")
-        return ResolvedMetric(name or own.replace("<lambda>", "metric"), _OfWeights(metric))
+        function_name = getattr(getattr(metric, "func", metric), "__name__", "metric")
+        return ResolvedMetric(
+            name or function_name.replace("<lambda>", "metric"), _OfWeights(metric)
+        )
     resolved = inputs.one_of("metric", metric.__name__ if callable(metric) else metric, BUILT_IN)
     return dataclasses.replace(resolved, name=name or resolved.name)

@@ -114,15 +114,15 @@ def summarised_run(
 ) -> Summary:
     """A checked job from start to finish."""
 
-    def whole() -> Summary:
+    def run_loop() -> Summary:
         inputs = Inputs(problem, traced_params, schedule._replace(length=length), start)
         steps = None if spec.by_episode else length
         return whole_run(build(spec), inputs, key, problem.bits_width, length, steps)
 
     if flags.eager():
         with flags.quiet_overflow():
-            return whole()
-    return call_isolated(whole, lambda summary: summary.diverged, by_columns=spec.by_episode)
+            return run_loop()
+    return call_isolated(run_loop, lambda summary: summary.diverged, by_columns=spec.by_episode)
 
 
 @flags.with_plain_arithmetic

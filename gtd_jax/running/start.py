@@ -44,7 +44,7 @@ def named_arrays(state: Tree) -> dict[str, Array]:
 
 def shapes_of(state: Tree) -> dict[str, tuple[int, ...]]:
     """Of its named arrays, which may be abstract."""
-    return {name: own.shape for name, own in jax.eval_shape(named_arrays, state).items()}
+    return {name: array.shape for name, array in jax.eval_shape(named_arrays, state).items()}
 
 
 def arrays_of(state: object, compatibility: Compatibility) -> dict[str, Array]:
@@ -75,12 +75,12 @@ def as_state(
     arrays: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]], like: Tree
 ) -> Tree:
     """Named arrays as the stored part of a state `like` this. `shapes` are theirs for one run."""
-    wanted = shapes_of(like)
-    for name in {**wanted, **shapes}:
-        if shapes.get(name) != wanted.get(name):
+    expected = shapes_of(like)
+    for name in {**expected, **shapes}:
+        if shapes.get(name) != expected.get(name):
             has, needs = (
-                f"{name} of shape {own[name]}" if name in own else f"no {name}"
-                for own in (shapes, wanted)
+                f"{name} of shape {by_name[name]}" if name in by_name else f"no {name}"
+                for by_name in (shapes, expected)
             )
             raise ValueError(
                 f"the given state has {has}, but this learner on this problem has {needs}"

@@ -40,9 +40,9 @@ def along(axis: int, tree: Tree) -> Any:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def shared_where_equal(hyper: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def shared_where_equal(traced_params: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """What is computed from a shared value, such as a trace from λ, is then computed once."""
-    return {name: row[:1] if (row == row[:1]).all() else row for name, row in hyper.items()}
+    return {name: row[:1] if (row == row[:1]).all() else row for name, row in traced_params.items()}
 
 
 def make_batch(
@@ -50,7 +50,7 @@ def make_batch(
     keeps: Keeps,
     shape: tuple[int, int, int],
     problems: Any,
-    hyper: Mapping[str, np.ndarray],
+    traced_params: Mapping[str, np.ndarray],
     schedule: Schedule,
     keys: np.ndarray,
     start: StartState | None = None,
@@ -58,9 +58,12 @@ def make_batch(
     """The leaves of `problems`, `hyper` and `start` have the three leading axes."""
     length = int(schedule.length)
     times = jax.tree.map(
-        lambda x: x[None, None, None], schedule._replace(length=np.array(length, np.int32))
+        lambda leaf: leaf[None, None, None], schedule._replace(length=np.array(length, np.int32))
     )
-    inputs, steps = Inputs(problems, hyper, times, start), None if spec.by_episode else length
+    inputs, steps = (
+        Inputs(problems, traced_params, times, start),
+        None if spec.by_episode else length,
+    )
     width = jax.tree.map(lambda leaf: leaf[0, 0, 0], problems).bits_width
     return Batch(_loop(spec, keeps), shape, inputs, keys, width, length, steps, spec.acts)
 
@@ -68,24 +71,26 @@ def make_batch(
 def batch_of(study: Study, group: Group) -> Batch:
     """Over the group's problems, the seeds and the group's settings."""
     problems = along(int(group.per_seed), stack(group.problems))
-    hyper, start = along(2, shared_where_equal(group.settings.traced_params)), None
+    traced_params, start = along(2, shared_where_equal(group.settings.traced_params)), None
     if study.start:
         start = study.start.at(np.array(group.cells), group.settings.numbers, study.settings.count)
-    arguments = group.sizes, problems, hyper, group.schedule, study.keys(group), start
+    arguments = group.sizes, problems, traced_params, group.schedule, study.keys(group), start
     return make_batch(group.spec, study.keeps, *arguments)
 
 
 def gathered(study: Study, tiles: Iterable[Finished]) -> tuple[Summary, str]:
     """Arrays of [problems, settings, seeds, ...], and the back ends that gave them."""
-    whole: Any = None
+    combined: Any = None
     shape, backends = (len(study.grid), study.settings.count, len(study.seeds)), set()
     for number, (problems, seeds, settings), summary, backend in tiles:
         summary.faults.refuse()
         group, summary = study.groups[number], summary._replace(faults=Faults())
-        if whole is None:
-            whole = jax.tree.map(lambda x: np.empty(shape + x.shape[3:], x.dtype), summary)
+        if combined is None:
+            combined = jax.tree.map(
+                lambda leaf: np.empty(shape + leaf.shape[3:], leaf.dtype), summary
+            )
         cells, numbers = np.take(group.cells, problems)[:, None], group.settings.numbers[settings]
-        for target, part in zip(*map(jax.tree.leaves, (whole, summary)), strict=True):
+        for target, part in zip(*map(jax.tree.leaves, (combined, summary)), strict=True):
             target[cells, numbers, seeds.start : seeds.stop] = part.swapaxes(1, 2)
         backends.add(backend)
-    return whole, "; ".join(sorted(backends))
+    return combined, "; ".join(sorted(backends))

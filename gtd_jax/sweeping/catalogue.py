@@ -19,10 +19,15 @@ from gtd_jax.learner.combinators import recompute_td_error, regularize
 _FAMILIES = differential, factored, gradient, hybrid, least_squares, residual, td, true_online
 
 
-def is_built_in(algorithm: Algorithm, further: Iterable[object] = ()) -> bool:
-    """Whether it is one of them or of `further` ones, perhaps regularised or in the "+" form."""
-    candidates = [*further, *(value for family in _FAMILIES for value in vars(family).values())]
-    known = {own.name: own for own in candidates if isinstance(own, Algorithm)}
+def is_built_in(algorithm: Algorithm, other_built_ins: Iterable[object] = ()) -> bool:
+    """Whether it is one of them or of `other_built_ins`, perhaps regularised or in the "+" form."""
+    candidates = [
+        *other_built_ins,
+        *(value for family in _FAMILIES for value in vars(family).values()),
+    ]
+    known = {
+        candidate.name: candidate for candidate in candidates if isinstance(candidate, Algorithm)
+    }
 
     def named(name: str) -> Algorithm | None:
         if name in known:
@@ -36,10 +41,10 @@ def is_built_in(algorithm: Algorithm, further: Iterable[object] = ()) -> bool:
         return None
 
     try:
-        own = named(algorithm.name)
+        built_in = named(algorithm.name)
     except ValueError:  # no such combination exists
         return False
-    return own is not None and _definition(own) == _definition(algorithm)
+    return built_in is not None and _definition(built_in) == _definition(algorithm)
 
 
 def _definition(algorithm: Algorithm) -> tuple[object, ...]:

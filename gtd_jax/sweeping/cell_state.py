@@ -81,8 +81,8 @@ def _setting_of(cell: xr.Dataset, record: Record, algorithm: Algorithm) -> Setti
         value = axis.values[axis.labels.index(cell[name].item()) if name in cell.coords else 0]
         values |= value if isinstance(value, dict) and record.listed else {name: value}
     names = getattr(getattr(algorithm, "params", None), "_fields", ())
-    given = {k: fixed(v) for k, v in values.items() if k in names and not isinstance(v, dict)}
-    return read_setting(algorithm, split_axes(given)[1])
+    hyper = {k: fixed(v) for k, v in values.items() if k in names and not isinstance(v, dict)}
+    return read_setting(algorithm, split_axes(hyper)[1])
 
 
 def _rebuilt(cell: xr.Dataset, algorithm: Algorithm, setting: Setting, shapes: StartShapes) -> Any:

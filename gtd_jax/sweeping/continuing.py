@@ -43,14 +43,14 @@ class SweepStart:
         shape = self.states.steps_done.shape
         runs = (cells[:, None, None] * count + settings) * shape[-1] + np.arange(shape[-1])[:, None]
 
-        def chosen(leaf: np.ndarray) -> np.ndarray:
+        def select_runs(leaf: np.ndarray) -> np.ndarray:
             first = leaf[(0,) * len(shape) + (...,)]
-            alike = not any(leaf.strides[: len(shape)]) or (
+            shared = not any(leaf.strides[: len(shape)]) or (
                 leaf is self.states.steps_done and (leaf == first).all()
             )
-            return first[None, None, None] if alike else leaf[np.unravel_index(runs, shape)]
+            return first[None, None, None] if shared else leaf[np.unravel_index(runs, shape)]
 
-        return jax.tree.map(chosen, self.states)
+        return jax.tree.map(select_runs, self.states)
 
 
 def read_start(
@@ -65,11 +65,11 @@ def read_start(
     shape = tuple(map(len, axes.values()))
     if isinstance(state, xr.Dataset):
         return _from_result(_with_labels_of(settings, state), axes, unit, compatibility)
-    one = jax.tree.map(np.asarray, single_start(state, steps_done, compatibility))
-    every = jax.tree.map(lambda own: np.broadcast_to(own, shape + own.shape), one)
+    start = jax.tree.map(np.asarray, single_start(state, steps_done, compatibility))
+    states = jax.tree.map(lambda leaf: np.broadcast_to(leaf, shape + leaf.shape), start)
     past = Past([f"{steps_done:,} steps to a given state"], steps_done if unit == "step" else 0)
-    identity = digest(one)
-    return SweepStart(every, past, identity, identity, stage=0)
+    identity = digest(start)
+    return SweepStart(states, past, identity, identity, stage=0)
 
 
 def _with_labels_of(settings: Settings, result: xr.Dataset) -> xr.Dataset:
@@ -87,15 +87,15 @@ def _with_labels_of(settings: Settings, result: xr.Dataset) -> xr.Dataset:
         same &= listed[name].values[:, None] == result[name].values
     if not same.any() and len(labels) == result.sizes[SETTING]:
         return result.assign_coords({SETTING: labels})
-    in_place = same & (labels[:, None] == result[SETTING].values)
-    found = np.where(in_place.any(axis=1)[:, None], in_place, same)
-    if (unclear := found.sum(axis=1) != 1).any():
+    same_label = same & (labels[:, None] == result[SETTING].values)
+    matches = np.where(same_label.any(axis=1)[:, None], same_label, same)
+    if (unclear := matches.sum(axis=1) != 1).any():
         raise ValueError(
             f"each run goes on from the state of its own setting, but setting "
             f"{labels[unclear.argmax()]} of this list is not one of the result's. Choose the "
             "states with .isel(setting=...), in the order of the list"
         )
-    return result.isel({SETTING: found.argmax(axis=1)}).assign_coords({SETTING: labels})
+    return result.isel({SETTING: matches.argmax(axis=1)}).assign_coords({SETTING: labels})
 
 
 def _from_result(
@@ -116,26 +116,32 @@ def _from_result(
     sizes = {name: len(labels) for name, labels in axes.items()}
 
     def spread(name: str) -> np.ndarray:
-        own = kept[name].variable
-        return own.set_dims(sizes | {k: n for k, n in own.sizes.items() if k not in sizes}).values
+        variable = kept[name].variable
+        return variable.set_dims(
+            sizes | {k: n for k, n in variable.sizes.items() if k not in sizes}
+        ).values
 
     arrays = {name: spread(name) for name in names}
-    shapes = {name: own.shape[len(sizes) :] for name, own in arrays.items()}
-    every = StartState(
+    shapes = {name: array.shape[len(sizes) :] for name, array in arrays.items()}
+    states = StartState(
         as_state(arrays, shapes, compatibility.state), spread(STEPS_DONE), spread("diverged")
     )
 
     assert record.runs is not None  # an exact result keeps no states
-    runs, earlier = record.runs, np.unique(problem_numbers(record, kept))
-    problems = [record.problems[number] for number in earlier]
-    on = problems[0] if len(problems) == 1 else f"problems {_hash([p.digest for p in problems])}"
+    runs, earlier_problems = record.runs, np.unique(problem_numbers(record, kept))
+    problems = [record.problems[number] for number in earlier_problems]
+    problem_text = (
+        problems[0] if len(problems) == 1 else f"problems {_hash([p.digest for p in problems])}"
+    )
     past = Past(
-        [*runs.past.stages, f"{runs.length:,} {runs.unit}s of {on}"],
+        [*runs.past.stages, f"{runs.length:,} {runs.unit}s of {problem_text}"],
         runs.past.elapsed + runs.length if runs.unit == unit else 0,
     )
-    chosen = {k: kept[k].values.tolist() for k in record.swept if k not in kept.dims}
-    source = _hash([runs.code, record.fixed, chosen])
-    return SweepStart(every, past, source, digest([kept[k].values for k in kept]), len(past.stages))
+    selected_labels = {k: kept[k].values.tolist() for k in record.swept if k not in kept.dims}
+    source = _hash([runs.code, record.fixed, selected_labels])
+    return SweepStart(
+        states, past, source, digest([kept[k].values for k in kept]), len(past.stages)
+    )
 
 
 def _hash(facts: object) -> str:

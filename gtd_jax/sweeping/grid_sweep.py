@@ -126,20 +126,26 @@ def sweep(
     """
     options = Options(steps, episodes, metrics, curve_points, errors_at)
     keeps, studies = Keeps(bool(weights), bool(keep_state)), {}
-    one, named = isinstance(algorithm, Algorithm), several.by_name(algorithm)
+    is_single, algorithms = isinstance(algorithm, Algorithm), several.by_name(algorithm)
     with flags.plain_arithmetic():
-        grids = dict.fromkeys(named, hyper) if one else several.grids_by_name(named, hyper)
-        settings = {name: read_settings(own, grids[name]) for name, own in named.items()}
-        grid, numbers = as_grid(problem_or_grid), read_seeds(seeds)
-        for name, own in named.items():
+        grids = (
+            dict.fromkeys(algorithms, hyper)
+            if is_single
+            else several.grids_by_name(algorithms, hyper)
+        )
+        settings = {
+            name: read_settings(learner, grids[name]) for name, learner in algorithms.items()
+        }
+        grid, seed_array = as_grid(problem_or_grid), read_seeds(seeds)
+        for name, learner in algorithms.items():
             if any(isinstance(v, jax.core.Tracer) for v in jax.tree.leaves(grids[name])):
                 raise ValueError("sweep cannot run inside jit, vmap or grad; gtd.run_grid can")
-            earlier = several.state_for(state, name, own)
+            earlier = several.state_for(state, name, learner)
             steps_done = read_steps_done(earlier, steps_done)
             studies[name] = Study(
-                own, grid, settings[name], numbers, options, keeps, earlier, steps_done
+                learner, grid, settings[name], seed_array, options, keeps, earlier, steps_done
             )
-        if one:
+        if is_single:
             return carry_out(studies.popitem()[1], progress, checkpoint, executor)
         return carry_out_all(studies, progress, checkpoint, executor)
 

@@ -19,7 +19,9 @@ def checkpoint_request(path: str | os.PathLike[str], study: Study, record: Recor
     facts: dict[str, Json] = {
         "versions": list(record.versions),
         "seeds": study.seeds.tolist(),
-        "a family's problems": digest([np.bytes_(repr(m.record).encode()) for m in members]),
+        "a family's problems": digest(
+            [np.bytes_(repr(member.record).encode()) for member in members]
+        ),
         "weights": study.keeps.weights,
         "keep_state": study.keeps.state,
         "state": study.start.numbers if study.start else None,
@@ -27,12 +29,14 @@ def checkpoint_request(path: str | os.PathLike[str], study: Study, record: Recor
 
     def differences(stored: Any) -> list[str]:
         old, new = Record.read(stored["record"]), Record.read(record.attributes())
-        found = old.differences(new, *_TOPICS)
+        changes = old.differences(new, *_TOPICS)
         # Records compare the fingerprints that they file under one name, and a function that is a
         # hyper-parameter may be part of that name.
-        before, now = (list(side.runs.code.values()) if side.runs else [] for side in (old, new))
-        if not found and old.code_compares_with(new) and before != now:
-            found = ["what the algorithm's functions compute"]
-        return found + named_differences(stored["facts"], facts)
+        old_code, new_code = (
+            list(compared.runs.code.values()) if compared.runs else [] for compared in (old, new)
+        )
+        if not changes and old.code_compares_with(new) and old_code != new_code:
+            changes = ["what the algorithm's functions compute"]
+        return changes + named_differences(stored["facts"], facts)
 
     return Request(path, {"facts": facts, "record": record.attributes()}, differences)

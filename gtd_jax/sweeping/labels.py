@@ -31,7 +31,7 @@ def check_names(study: Study) -> None:
     """Refuse a sweep whose axes and variables could not stand in one Dataset."""
     names = [*study.grid.axes, *study.settings.coordinates, "seed", study.options.unit, "diverged"]
     for metric in study.groups[0].spec.metrics:
-        names += [metric.name + own for own in ("", "_mean", "_final", "_entry")]
+        names += [metric.name + suffix for suffix in ("", "_mean", "_final", "_entry")]
     names += ["theta", "feature", "prediction"] if study.keeps.weights else []
     if study.keeps.state:
         study.check_one_shape("keep_state=True")
@@ -51,7 +51,7 @@ def check_names(study: Study) -> None:
 
 def _as_json(value: object) -> Json:
     if isinstance(value, Mapping):
-        return {name: _as_json(own) for name, own in value.items()}
+        return {name: _as_json(entry) for name, entry in value.items()}
     if callable(value):
         return {"function": getattr(value, "__name__", type(value).__name__)}
     return np.asarray(value).tolist()
@@ -81,7 +81,7 @@ def grid_record(
 
 def _shapes(study: Study) -> dict[str, str]:
     """Of each agent, which across versions cannot show itself by its numbers."""
-    found: dict[str, set[str]] = {}
+    shapes_by_name: dict[str, set[str]] = {}
     for group in (group for group in study.groups if group.spec.acts):
         state = group.compatibility.state
         for name, arrays in {
@@ -89,25 +89,30 @@ def _shapes(study: Study) -> dict[str, str]:
             STATE_SHAPES: state,
         }.items():
             shapes = sorted(leaf.shape for leaf in jax.tree.leaves(arrays))
-            found.setdefault(name + group.settings.where, set()).add(str(shapes))
-    return {name: " or ".join(sorted(shapes)) for name, shapes in found.items()}
+            shapes_by_name.setdefault(name + group.settings.where, set()).add(str(shapes))
+    return {name: " or ".join(sorted(shapes)) for name, shapes in shapes_by_name.items()}
 
 
 def record(study: Study) -> Record:
     """The record of a sweep."""
     options, code = study.options, dict[str, list[np.bytes_]]()
     for group in study.groups:
-        for name, own in group.spec.code:
-            code.setdefault(name + group.settings.where, []).append(np.bytes_(own))
+        for name, fingerprint in group.spec.code:
+            code.setdefault(name + group.settings.where, []).append(np.bytes_(fingerprint))
     if study.start:
         code["the state that they went on from"] = [np.bytes_(study.start.source)]
     by_cell = {cell: group for group in study.groups for cell in group.cells}
-    each = [by_cell[cell] for cell in sorted(by_cell)]
+    cell_groups = [by_cell[cell] for cell in sorted(by_cell)]
 
     def metric_record(number: int) -> MetricRecord:
-        own = [(group.spec.metrics[number], group.schedule.counted) for group in each]
-        points = [int(np.sum(counted)) if metric.periodic else 0 for metric, counted in own]
-        return MetricRecord(own[0][0].built_in, own[0][0].better, [m.code for m, _ in own], points)
+        by_problem = [(group.spec.metrics[number], group.schedule.counted) for group in cell_groups]
+        points = [int(np.sum(counted)) if metric.periodic else 0 for metric, counted in by_problem]
+        return MetricRecord(
+            by_problem[0][0].built_in,
+            by_problem[0][0].better,
+            [metric.code for metric, _ in by_problem],
+            points,
+        )
 
     runs = Runs(
         unit=options.unit,
@@ -116,30 +121,33 @@ def record(study: Study) -> Record:
         errors_at=options.errors_at,
         precision="float64" if flags.x64() else "float32",
         metrics={
-            own.name: metric_record(number) for number, own in enumerate(each[0].spec.metrics)
+            metric.name: metric_record(number)
+            for number, metric in enumerate(cell_groups[0].spec.metrics)
         },
-        code={name: digest(own) for name, own in code.items()} | _shapes(study),
+        code={name: digest(fingerprints) for name, fingerprints in code.items()} | _shapes(study),
         past=study.start.past if study.start else Past(),
     )
-    described = grid_record(study.algorithm, study.grid, study.settings, runs)
+    sweep_record = grid_record(study.algorithm, study.grid, study.settings, runs)
     if not study.keeps.state:
-        return described
+        return sweep_record
     problems = [
         dataclasses.replace(problem, start_shapes=StartShapes.of(group.compatibility)._asdict())
-        for problem, group in zip(described.problems, each, strict=True)
+        for problem, group in zip(sweep_record.problems, cell_groups, strict=True)
     ]
-    return dataclasses.replace(described, problems=problems)
+    return dataclasses.replace(sweep_record, problems=problems)
 
 
-def label(study: Study, described: Record, summary: Summary) -> xr.Dataset:
+def label(study: Study, sweep_record: Record, summary: Summary) -> xr.Dataset:
     """A Dataset from arrays of [problems, settings, seeds, ...]."""
     spec, options = study.groups[0].spec, study.options
     coords, dims = {**study.axes, **study.settings.coordinates}, tuple(study.axes)
     elapsed = study.start.past.elapsed if study.start else 0
 
-    def variable(array: np.ndarray, *more: str, **attrs: str | None) -> xr.Variable:
-        given = {name: value for name, value in attrs.items() if value}
-        return xr.Variable((*dims, *more), array.reshape(*study.shape, *array.shape[3:]), given)
+    def variable(array: np.ndarray, *extra_dims: str, **attrs: str | None) -> xr.Variable:
+        set_attrs = {name: value for name, value in attrs.items() if value}
+        return xr.Variable(
+            (*dims, *extra_dims), array.reshape(*study.shape, *array.shape[3:]), set_attrs
+        )
 
     estimated = any(group.problems[0].estimated for group in study.groups)
     variables = {}
@@ -149,12 +157,15 @@ def label(study: Study, described: Record, summary: Summary) -> xr.Dataset:
         attrs["estimated"] = (
             "from samples" if estimated and not (metric.of_episodes or metric.shape) else None
         )
-        steady = "episodes" if spec.by_episode else "updates"
-        over = {"curve points" if g.spec.metrics[number].periodic else steady for g in study.groups}
+        default_mean_over = "episodes" if spec.by_episode else "updates"
+        mean_over = {
+            "curve points" if g.spec.metrics[number].periodic else default_mean_over
+            for g in study.groups
+        }
         entry = [f"{name}_entry"] * len(metric.shape)
         coords |= dict(zip(entry, map(np.arange, metric.shape), strict=True))
         variables[f"{name}_mean"] = variable(
-            summary.mean[name], *entry, **attrs, mean_over=" or ".join(sorted(over))
+            summary.mean[name], *entry, **attrs, mean_over=" or ".join(sorted(mean_over))
         )
         variables[f"{name}_final"] = variable(summary.final[name], *entry, **attrs)
         if spec.curves:
@@ -164,7 +175,9 @@ def label(study: Study, described: Record, summary: Summary) -> xr.Dataset:
             coords[options.unit] = elapsed + times[spec.first_point :]
     variables["diverged"] = variable(summary.diverged)
     for name, array in summary.state.items():
-        more = [f"{name}_{axis}" for axis in range(array.ndim - 3)]
-        more = ["prediction", "feature"][-len(more) :] if name == "theta" else more
-        variables[name] = variable(array, *more)
-    return with_record(xr.Dataset(variables, coords), described)
+        extra_dims = [f"{name}_{axis}" for axis in range(array.ndim - 3)]
+        extra_dims = (
+            ["prediction", "feature"][-len(extra_dims) :] if name == "theta" else extra_dims
+        )
+        variables[name] = variable(array, *extra_dims)
+    return with_record(xr.Dataset(variables, coords), sweep_record)

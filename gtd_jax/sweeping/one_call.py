@@ -52,9 +52,9 @@ def run_grid(
         raise ValueError("run_grid needs listed settings that differ in real numbers only")
     stacks = [stack(group.problems) for group in study.groups]
     layout = first.spec, options.length, first.per_seed, study.shape
-    every = stack(stacks) if first.per_seed else stacks[0]
+    all_problems = stack(stacks) if first.per_seed else stacks[0]
     summary = _grid(
-        *layout, first.schedule, every, first.settings.traced_params, seed_keys(study.seeds)
+        *layout, first.schedule, all_problems, first.settings.traced_params, seed_keys(study.seeds)
     )
     summary.faults.refuse()
     return Run(summary.state, summary.curve, summary.diverged, summary.mean, summary.final)
@@ -68,14 +68,14 @@ def _grid(
     shape: tuple[int, ...],
     schedule: Schedule,
     problems: Problem,
-    hyper: TracedParams,
+    traced_params: TracedParams,
     keys: Bits,
 ) -> Summary:
-    one = functools.partial(summarised_run, spec, length, schedule)
-    settings = len(next(iter(hyper.values()), [None]))
-    over_seeds = jax.vmap(one, (0 if per_seed else None, None, 0))
+    single_run = functools.partial(summarised_run, spec, length, schedule)
+    settings = len(next(iter(traced_params.values()), [None]))
+    over_seeds = jax.vmap(single_run, (0 if per_seed else None, None, 0))
     over_settings = jax.vmap(over_seeds, (None, 0, None), axis_size=settings)
-    summary = jax.vmap(over_settings, (0, None, None))(problems, hyper, keys)
+    summary = jax.vmap(over_settings, (0, None, None))(problems, traced_params, keys)
     summary = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[3:]), summary)
     shown = (slice(None),) * len(shape) + (slice(spec.first_point, None),)
-    return summary._replace(curve={name: own[shown] for name, own in summary.curve.items()})
+    return summary._replace(curve={name: curve[shown] for name, curve in summary.curve.items()})

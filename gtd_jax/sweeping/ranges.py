@@ -45,24 +45,24 @@ def varying(space: Mapping[str, object]) -> dict[str, Range | Sequence[object]]:
     """The entries that are ranges, or values to choose from."""
     choices = {name: axis.values for name, axis in split_axes(space)[0].items()}
     return {
-        name: own if isinstance(own, Range) else choices[name]
-        for name, own in space.items()
-        if isinstance(own, Range) or name in choices
+        name: entry if isinstance(entry, Range) else choices[name]
+        for name, entry in space.items()
+        if isinstance(entry, Range) or name in choices
     }
 
 
 def settings_at(space: Mapping[str, object], points: np.ndarray) -> list[dict[str, object]]:
     """A setting for each point of the unit cube, which has an axis per varying entry."""
 
-    def value(among: Range | Sequence[object], share: float) -> object:
-        if isinstance(among, Range):
-            return among.at(share)
-        chosen = among[min(int(share * len(among)), len(among) - 1)]
+    def value(candidates: Range | Sequence[object], share: float) -> object:
+        if isinstance(candidates, Range):
+            return candidates.at(share)
+        chosen = candidates[min(int(share * len(candidates)), len(candidates) - 1)]
         return Fixed(chosen) if np.ndim(chosen) else chosen
 
-    free = varying(space)
+    varied = varying(space)
     return [
-        {**space, **dict(zip(free, map(value, free.values(), point), strict=True))}
+        {**space, **dict(zip(varied, map(value, varied.values(), point), strict=True))}
         for point in points
     ]
 

@@ -22,7 +22,7 @@ Seeds = int | Sequence[int] | SupportsArray
 Grid: TypeAlias = GivenParams | Sequence[GivenParams]  # axes by name, or a list of settings
 
 
-class Batch(NamedTuple):
+class SettingsGroup(NamedTuple):
     """The settings that share their integers, and so one compiled program.
 
     Attributes:
@@ -39,7 +39,7 @@ class Batch(NamedTuple):
 
     def one(self, index: int = 0) -> Setting:
         return Setting(
-            {name: own[index] for name, own in self.traced_params.items()}, self.static_params
+            {name: column[index] for name, column in self.traced_params.items()}, self.static_params
         )
 
 
@@ -79,25 +79,34 @@ class Settings:
         """What the labels of an axis stand for."""
         return self.values[axis]
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[SettingsGroup]:
         """One per combination of the swept integers."""
-        every = np.arange(self.count)
-        along = dict(zip(self.axes, np.unravel_index(every, self.shape or (1,)), strict=False))
-        for chosen in itertools.product(*(range(len(self.axes[k])) for k in self.integers)):
-            places, kept = dict(zip(self.integers, chosen, strict=True)), np.ones(self.count, bool)
-            for name, place in places.items():
-                kept &= along[name] == place
+        numbers = np.arange(self.count)
+        along = dict(zip(self.axes, np.unravel_index(numbers, self.shape or (1,)), strict=False))
+        for combination in itertools.product(*(range(len(self.axes[k])) for k in self.integers)):
+            indices, selected = (
+                dict(zip(self.integers, combination, strict=True)),
+                np.ones(self.count, bool),
+            )
+            for name, index in indices.items():
+                selected &= along[name] == index
             traced_params = {
-                name: own[along[name][kept]] if name in along else own[None][0 * every[kept]]
-                for name, own in self.values.items()
-                if name not in places
+                name: values[along[name][selected]]
+                if name in along
+                else values[None][0 * numbers[selected]]
+                for name, values in self.values.items()
+                if name not in indices
             }
-            integers = {name: int(self.values[name][place]) for name, place in places.items()}
-            yield Batch(every[kept], traced_params, self.static_params | integers, _where(integers))
+            integers = {name: int(self.values[name][index]) for name, index in indices.items()}
+            yield SettingsGroup(
+                numbers[selected], traced_params, self.static_params | integers, _where(integers)
+            )
 
 
 def _where(static_params: Mapping[str, object]) -> str:
-    shown = {name: getattr(own, "__name__", own) for name, own in sorted(static_params.items())}
+    shown = {
+        name: getattr(param, "__name__", param) for name, param in sorted(static_params.items())
+    }
     return "".join(f" at {name}={value}" for name, value in shown.items())
 
 
@@ -108,32 +117,32 @@ class Listed(Settings):
     entries: Sequence[Setting]
 
     def along(self, axis: str) -> list[dict[str, object]]:
-        return [{**own.traced_params, **own.static_params} for own in self.entries]
+        return [{**setting.traced_params, **setting.static_params} for setting in self.entries]
 
     @property
     def coordinates(self) -> dict[str, object]:
-        rows, found = self.along(SETTING), super().coordinates
+        rows, coordinates = self.along(SETTING), super().coordinates
         for name in rows[0]:
             column = [row[name] for row in rows]
             if not all(
-                np.ndim(own) == 0 and np.asarray(own).dtype.kind in "biuf" for own in column
+                np.ndim(value) == 0 and np.asarray(value).dtype.kind in "biuf" for value in column
             ):
-                column = [str(getattr(own, "__name__", own)) for own in column]
-            found[name] = SETTING, np.array(column)
-        return found
+                column = [str(getattr(value, "__name__", value)) for value in column]
+            coordinates[name] = SETTING, np.array(column)
+        return coordinates
 
-    def batches(self) -> Iterator[Batch]:
-        alike: dict[Hashable, list[int]] = {}
-        for number, own in enumerate(self.entries):
-            kinds = tuple((k, np.shape(v), v.dtype) for k, v in own.traced_params.items())
-            alike.setdefault((kinds, *own.static_params.items()), []).append(number)
-        for numbers in alike.values():
+    def batches(self) -> Iterator[SettingsGroup]:
+        by_program: dict[Hashable, list[int]] = {}
+        for number, setting in enumerate(self.entries):
+            kinds = tuple((k, np.shape(v), v.dtype) for k, v in setting.traced_params.items())
+            by_program.setdefault((kinds, *setting.static_params.items()), []).append(number)
+        for numbers in by_program.values():
             rows = [self.values | self.entries[number].traced_params for number in numbers]
             traced_params = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-            own = self.entries[numbers[0]]
-            where = _where(own.static_params)
-            yield Batch(
-                np.array(numbers), traced_params, self.static_params | own.static_params, where
+            first = self.entries[numbers[0]]
+            where = _where(first.static_params)
+            yield SettingsGroup(
+                np.array(numbers), traced_params, self.static_params | first.static_params, where
             )
 
 
@@ -156,7 +165,7 @@ def read_list(algorithm: Algorithm, labelled: Mapping[int, object]) -> Listed:
     """Check settings, by their labels on the axis `setting`."""
     if not labelled:
         raise ValueError("the list of settings is empty")
-    given = []
+    raw_settings = []
     for label, entry in labelled.items():
         axes, single = split_axes(as_dict(entry))
         if axes:
@@ -164,19 +173,21 @@ def read_list(algorithm: Algorithm, labelled: Mapping[int, object]) -> Listed:
                 f"setting {label} has several values of {next(iter(axes))}; list each on its own, "
                 "or pass one array as gtd.fixed(array)"
             )
-        given.append(single)
-    named = {name for own in given for name in own}
+        raw_settings.append(single)
+    named = {name for values in raw_settings for name in values}
     if SETTING in named:
         raise ValueError("a hyper-parameter named 'setting' cannot be in a list of settings")
-    whole = [read_setting(algorithm, own) for own in given]
+    settings = [read_setting(algorithm, values) for values in raw_settings]
 
-    def part(setting: Setting, wanted: bool) -> Setting:
+    def part(setting: Setting, listed: bool) -> Setting:
         return Setting._make(
-            {k: v for k, v in own.items() if (k in named) == wanted} for own in setting
+            {k: v for k, v in params.items() if (k in named) == listed} for params in setting
         )
 
     axis = {SETTING: np.array(list(labelled))}
-    return Listed(axis, *part(whole[0], False), (), [part(own, True) for own in whole])
+    return Listed(
+        axis, *part(settings[0], False), (), [part(setting, True) for setting in settings]
+    )
 
 
 def read_settings(algorithm: Algorithm, hyper: Grid) -> Settings:

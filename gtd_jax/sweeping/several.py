@@ -21,30 +21,38 @@ def by_name(algorithms: Algorithm | Algorithms) -> dict[str, Algorithm]:
     listed = algorithms.values() if isinstance(algorithms, Mapping) else algorithms
     if isinstance(listed, str) or not isinstance(listed, Iterable):
         listed = [listed]
-    if not (found := list(listed)):
+    if not (members := list(listed)):
         raise ValueError("the list of algorithms is empty")
-    for own in found:
-        if not isinstance(own, Algorithm):
-            raise ValueError(f"algorithm must be a gtd.Algorithm, or a list of them, got {own!r}")
-    names = list(algorithms) if isinstance(algorithms, Mapping) else [own.name for own in found]
+    for algorithm in members:
+        if not isinstance(algorithm, Algorithm):
+            raise ValueError(
+                f"algorithm must be a gtd.Algorithm, or a list of them, got {algorithm!r}"
+            )
+    names = (
+        list(algorithms)
+        if isinstance(algorithms, Mapping)
+        else [algorithm.name for algorithm in members]
+    )
     if not all(isinstance(name, str) for name in names):
         raise ValueError(f"the names of algorithms must be text, got {names}")
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"two algorithms are named {repeated[0]!r}; name them with a dict")
-    return dict(zip(map(str, names), found, strict=True))
+    return dict(zip(map(str, names), members, strict=True))
 
 
 def grids_by_name(algorithms: Mapping[str, Algorithm], hyper: Grid) -> dict[str, Grid]:
     """For each, the part of a grid that it has hyper-parameters for."""
     rows = [as_dict(row) for row in (hyper if is_list(hyper) else [hyper])]
-    known = dict.fromkeys(name for own in algorithms.values() for name in own.params._fields)
+    known = dict.fromkeys(
+        name for algorithm in algorithms.values() for name in algorithm.params._fields
+    )
     if unknown := [name for row in rows for name in row if name not in known]:
         raise ValueError(
             f"unknown hyper-parameter {unknown[0]!r}: these algorithms take {', '.join(known)}"
         )
     grids: dict[str, Grid] = {}
-    for name, own in algorithms.items():
-        kept = [{k: v for k, v in row.items() if k in own.params._fields} for row in rows]
+    for name, algorithm in algorithms.items():
+        kept = [{k: v for k, v in row.items() if k in algorithm.params._fields} for row in rows]
         grids[name] = kept if is_list(hyper) else kept[0]
     return grids
 

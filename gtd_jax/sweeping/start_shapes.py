@@ -56,8 +56,8 @@ class StartShapes(NamedTuple):
         if self.actions is not None:
             return self._features("example")
         fields = {path.split(".")[1] for path in self.arrays}
-        given: dict[str, Any] = {name: self._features(f"example.{name}") for name in fields}
-        return Transition(**given) if given else None
+        arrays: dict[str, Any] = {name: self._features(f"example.{name}") for name in fields}
+        return Transition(**arrays) if arrays else None
 
     def _features(self, path: str) -> Any:
         if path in self.arrays:

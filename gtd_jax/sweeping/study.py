@@ -21,7 +21,7 @@ from gtd_jax.running.probing import Compatibility
 from gtd_jax.running.spec import RunSpec, Schedule
 from gtd_jax.running.start import check_countable, shapes_of
 from gtd_jax.sweeping.continuing import SweepStart, read_start
-from gtd_jax.sweeping.settings import Batch, Settings
+from gtd_jax.sweeping.settings import Settings, SettingsGroup
 from gtd_jax.tracing.dtypes import bytes_of, signature
 from gtd_jax.tracing.types import Array
 
@@ -51,7 +51,7 @@ class Group:
     spec: RunSpec
     compatibility: Compatibility
     schedule: Schedule
-    settings: Batch
+    settings: SettingsGroup
     cells: list[int]
     problems: Sequence[Problem]
     per_seed: bool
@@ -105,16 +105,16 @@ class Study:
     def check_one_shape(self, purpose: str) -> None:
         """Refuse runs whose states differ in shape."""
         first, *others = (shapes_of(group.compatibility.state) for group in self.groups)
-        if other := next((own for own in others if own != first), None):
+        if other := next((shapes for shapes in others if shapes != first), None):
             raise ValueError(f"{purpose} needs states of one shape, but has {first} and {other}")
 
     @functools.cached_property
     def groups(self) -> list[Group]:
         """Checks the algorithm against every problem."""
-        groups, batches = [], list(self.settings.batches())
+        groups, settings_groups = [], list(self.settings.batches())
         for cells, problems, per_seed in self._by_shape():
-            for batch in batches:
-                compatibility = fitting.fit(self.algorithm, batch.one(), problems[0])
+            for settings in settings_groups:
+                compatibility = fitting.fit(self.algorithm, settings.one(), problems[0])
                 for problem in problems:
                     fitting.check_meaning(compatibility, problem)
                 spec = fitting.make_spec(compatibility, problems[0], self.options)
@@ -123,21 +123,26 @@ class Study:
                 )
                 copies = bytes_of([*kept, None if self.state is None else compatibility.state])
                 self.options.check_fits(self.runs, copies, spec.entries)
-                sizes = len(cells), len(self.seeds), len(batch.numbers)
+                sizes = len(cells), len(self.seeds), len(settings.numbers)
                 schedule = self.options.schedule(spec)
                 groups.append(
-                    Group(spec, compatibility, schedule, batch, cells, problems, per_seed, sizes)
+                    Group(spec, compatibility, schedule, settings, cells, problems, per_seed, sizes)
                 )
-        if len({tuple(m.name for m in group.spec.metrics) for group in groups}) > 1:
+        if len({tuple(metric.name for metric in group.spec.metrics) for group in groups}) > 1:
             raise ValueError("these problems have different default metrics; pass metrics=")
-        if len(shapes := {tuple(m.shape for m in group.spec.metrics) for group in groups}) > 1:
+        if (
+            len(
+                shapes := {tuple(metric.shape for metric in group.spec.metrics) for group in groups}
+            )
+            > 1
+        ):
             raise ValueError(f"a metric must have one shape on all problems, got {sorted(shapes)}")
         return groups
 
     def _by_shape(self) -> Iterator[tuple[list[int], Sequence[Problem], bool]]:
-        seen = functools.partial(fitting.encoded_for, self.algorithm)
+        encoded = functools.partial(fitting.encoded_for, self.algorithm)
         singles = {
-            i: seen(p) for i, p in enumerate(self.grid.problems) if not isinstance(p, Family)
+            i: encoded(p) for i, p in enumerate(self.grid.problems) if not isinstance(p, Family)
         }
         by_structure: dict[Hashable, list[int]] = {}
         for cell, problem in singles.items():
@@ -146,13 +151,13 @@ class Study:
         for cells in by_structure.values():
             for cell, problem in zip(cells, _aligned([singles[c] for c in cells]), strict=True):
                 by_shape.setdefault(signature(problem), {})[cell] = problem
-        for alike in by_shape.values():
-            yield list(alike), list(alike.values()), False
+        for same_shape in by_shape.values():
+            yield list(same_shape), list(same_shape.values()), False
 
         for cell, family in enumerate(self.grid.problems):
             if isinstance(family, Family):
                 members = _aligned(
-                    [seen(family.member(int(seed)).current()) for seed in self.seeds]
+                    [encoded(family.member(int(seed)).current()) for seed in self.seeds]
                 )
                 if len(set(map(signature, members))) > 1:
                     raise ValueError(f"the members of {family!r} must all have one shape")

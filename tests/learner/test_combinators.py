@@ -76,14 +76,14 @@ def test_regularize_acts_through_reg_alone(name, x64):
 @pytest.mark.parametrize("name", ["gq", "hybrid_gq", "factored_gq", "double_factored_gq", "tdgq"])
 def test_regularize_leaves_the_solution_where_it_is(name):
     problem = gtd.problems.from_arrays(**mdp_arrays(action_values=True))
-    found = gtd.exact.stability(gtd.regularize(ALGORITHMS[name]), {"alpha": 0.1}, problem)
-    np.testing.assert_allclose(found.fixed_point, problem.td_fixed_point, atol=1e-9)
+    verdict = gtd.exact.stability(gtd.regularize(ALGORITHMS[name]), {"alpha": 0.1}, problem)
+    np.testing.assert_allclose(verdict.fixed_point, problem.td_fixed_point, atol=1e-9)
 
 
 def test_combinators_commute(x64):
-    one = gtd.regularize(gtd.recompute_td_error(gtd.with_optimizer(gtd.tdgq, optax.rmsprop)))
+    composed = gtd.regularize(gtd.recompute_td_error(gtd.with_optimizer(gtd.tdgq, optax.rmsprop)))
     other = gtd.with_optimizer(gtd.recompute_td_error(gtd.regularize(gtd.tdgq)), optax.rmsprop)
-    np.testing.assert_array_equal(theta_after(one), theta_after(other))
+    np.testing.assert_array_equal(theta_after(composed), theta_after(other))
 
 
 def test_a_users_parts_compose(x64):

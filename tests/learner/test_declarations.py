@@ -87,7 +87,9 @@ def test_a_leaf_that_starts_as_an_int_keeps_the_floats_that_reach_it_later():
     assert run(delay, {}, one_state(0.25), steps=4).state.theta == 0.5
 
 
-@pytest.mark.parametrize("algorithm", [gtd.td, gtd.lstd, gtd.hybrid_gq], ids=lambda own: own.name)
+@pytest.mark.parametrize(
+    "algorithm", [gtd.td, gtd.lstd, gtd.hybrid_gq], ids=lambda algorithm: algorithm.name
+)
 def test_a_bare_update_refuses_a_batch_as_long_as_the_features(algorithm):
     params = algorithm.params(**dict.fromkeys(algorithm.params._fields[:1], 0.1))
     batch = jax.tree.map(lambda column: column[:4], random_stream(n=4))

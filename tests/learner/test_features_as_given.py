@@ -17,8 +17,8 @@ def test_unsigned_features_give_the_update_of_floats(rule):
         return rule.update(params, rule.update(params, state, t), t).theta
 
     features = np.uint8([[20, 0], [0, 2]])
-    found, expected = jax.jit(lambda x: (step(*x), step(*x.astype(float))))(features)
-    np.testing.assert_allclose(found, expected, rtol=1e-6)
+    actual, expected = jax.jit(lambda x: (step(*x), step(*x.astype(float))))(features)
+    np.testing.assert_allclose(actual, expected, rtol=1e-6)
 
 
 def test_sparse_rows_are_indexed_like_an_array():

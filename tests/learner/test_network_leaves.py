@@ -29,7 +29,7 @@ def apply(tree, x):
 
 
 OUTSIDE = gtd.Network(draw, lambda tree, x: apply(tree | CONSTANTS, x))
-INSIDE = gtd.Network(lambda *given: draw(*given) | CONSTANTS | {"key": KEY}, apply)
+INSIDE = gtd.Network(lambda *arguments: draw(*arguments) | CONSTANTS | {"key": KEY}, apply)
 RULES = {
     "penalty and traces": (lambda network: deep.tdrc(network), {"lam": 0.5}),
     "curvature": (lambda network: deep.maei_tdc(network), {}),

@@ -8,8 +8,8 @@ import gtd_jax as gtd
 
 @pytest.mark.parametrize("defaults", [(1, 1.0, True), (0.0, -0.0), ((1, 2), (1.0, 2.0))])
 def test_equal_defaults_keep_their_own_types(defaults):
-    found = [gtd.hyperparameters(level=default)().level for default in defaults]
-    assert repr(found) == repr(list(defaults))
+    levels = [gtd.hyperparameters(level=default)().level for default in defaults]
+    assert repr(levels) == repr(list(defaults))
 
 
 def test_a_long_search_does_not_keep_every_type():

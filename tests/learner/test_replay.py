@@ -15,8 +15,8 @@ KEY = jax.random.key(0)
 def test_a_buffer_of_one_changes_nothing(x64):
     for rule in (gtd.gq_plus, gtd.tdgq):
         plain, replayed = (
-            run(own, {"alpha": 0.1}, walk("dependent", target=0.2), steps=50).state.theta
-            for own in (rule, gtd.with_replay(rule, buffer_size=1, batch_size=1))
+            run(learner, {"alpha": 0.1}, walk("dependent", target=0.2), steps=50).state.theta
+            for learner in (rule, gtd.with_replay(rule, buffer_size=1, batch_size=1))
         )
         np.testing.assert_allclose(replayed, plain, atol=1e-13)
 
@@ -42,8 +42,8 @@ def test_a_step_follows_the_mean_direction_of_its_batch(x64):
     learner, steps = gtd.with_replay(gtd.tdrc), random_stream(6)
     params, plain = learner.params(alpha=0.1), gtd.tdrc.params(alpha=0.1)
     state = gtd.State(np.arange(4.0), np.linspace(1, 0, 4))
-    each = jax.vmap(lambda t: gtd.tdrc.update(plain, state, t))(steps)
-    expected = jax.tree.map(lambda own: own.mean(axis=0), each)
+    stepped = jax.vmap(lambda t: gtd.tdrc.update(plain, state, t))(steps)
+    expected = jax.tree.map(lambda leaf: leaf.mean(axis=0), stepped)
     chex.assert_trees_all_close(learner.parts.learn(params, state, steps, True), expected)
 
 

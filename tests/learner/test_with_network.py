@@ -12,7 +12,7 @@ from gtd_jax import networks, problems
 from tests.helpers import ALGORITHMS, mdp_arrays, run, some_params, user_algorithm
 
 KEY = jax.random.key(0)
-REFUSED = {name: "opaque" for name, own in ALGORITHMS.items() if not own.parts} | {
+REFUSED = {name: "opaque" for name, rule in ALGORITHMS.items() if not rule.parts} | {
     "true_online_tdc": "more with features"
 }
 ALIASES = {"expected_sarsa", "gq", "gq2", "gq_neu"}
@@ -31,7 +31,7 @@ def mine(params, state, t, e):
     return (delta - 0.1 * e.vector @ state.theta) * e.vector - params.decay * state.theta
 
 
-RULES = {name: own for name, own in ALGORITHMS.items() if name not in {*REFUSED, *ALIASES}} | {
+RULES = {name: rule for name, rule in ALGORITHMS.items() if name not in {*REFUSED, *ALIASES}} | {
     "mine": gtd.from_parts("mine", theta=mine, trace=gtd.traces.standard, hyper={"decay": 0.1}),
     "tdgq+": gtd.recompute_td_error(gtd.tdgq),
     "regularised factors": gtd.regularize(gtd.factored_gq),
@@ -41,10 +41,11 @@ RULES = {name: own for name, own in ALGORITHMS.items() if name not in {*REFUSED,
 
 def check_gives_back(rule, secondary, values):
     lifted = gtd.with_network(rule, networks.linear(), secondary)
-    found, expected = (
-        run(own, some_params(own), mdp(values), steps=40, metrics=[]) for own in (lifted, rule)
+    actual, expected = (
+        run(learner, some_params(learner), mdp(values), steps=40, metrics=[])
+        for learner in (lifted, rule)
     )
-    np.testing.assert_allclose(found.state.theta[:, 0], expected.state.theta, atol=1e-11)
+    np.testing.assert_allclose(actual.state.theta[:, 0], expected.state.theta, atol=1e-11)
 
 
 @pytest.mark.slow
@@ -70,7 +71,9 @@ def step_of_actions():
 
 
 def moved(weights, size, function):
-    return jax.tree.map(lambda own, slope: own + size * slope, weights, jax.grad(function)(weights))
+    return jax.tree.map(
+        lambda leaf, slope: leaf + size * slope, weights, jax.grad(function)(weights)
+    )
 
 
 @pytest.mark.parametrize("name", ["gq_plus", "hybrid_gq"])
@@ -90,9 +93,15 @@ def test_the_unpublished_rules_by_hand(name, x64):
         return 0.7 + ahead(theta, t.next_policy) - q(theta)
 
     h, gap = q(old.w), t.next_policy - hybrid * t.next_behaviour
-    theta = moved(old.theta, 0.1, lambda own: delta(old.theta) * q(own) - h * ahead(own, gap))
+    theta = moved(
+        old.theta, 0.1, lambda weights: delta(old.theta) * q(weights) - h * ahead(weights, gap)
+    )
     error = delta(old.theta if hybrid else theta) - h
-    w = moved(old.w, 0.05, lambda own: error * q(own) + hybrid * h * ahead(own, t.next_behaviour))
+    w = moved(
+        old.w,
+        0.05,
+        lambda weights: error * q(weights) + hybrid * h * ahead(weights, t.next_behaviour),
+    )
     new = jax.jit(learner.update)(params, old, t)
     chex.assert_trees_all_close((new.theta, new.w), (theta, w), atol=1e-13)
 
@@ -101,8 +110,8 @@ def test_a_head_made_at_the_first_update_is_the_one_made_from_an_example():
     learner, t = gtd.with_network(gtd.tdrc, NET, "head"), step_of_actions()
     params, weights = learner.params(alpha=0.1, lam=0.5), NET.init(KEY, t.phi, 2)
     late, early = (
-        jax.jit(learner.update)(params, learner.init(params, weights, key=KEY, example=own), t)
-        for own in (None, t)
+        jax.jit(learner.update)(params, learner.init(params, weights, key=KEY, example=example), t)
+        for example in (None, t)
     )
     chex.assert_trees_all_close(late, early)
     assert late.w.shape == (4, 2)
@@ -124,7 +133,7 @@ def normalised(params, state, t, e):
         (gtd.from_parts("nlms", theta=normalised, hyper={"shrink": 0.0}), "network", "more with"),
         (gtd.from_parts("fixed", theta=lambda p, s, t, e: np.ones(2) * t.phi), "head", "length"),
     ],
-    ids=lambda own: getattr(own, "name", ""),
+    ids=lambda argument: getattr(argument, "name", ""),
 )
 def test_a_rule_that_means_nothing_with_a_network_is_refused_by_name(rule, secondary, cause):
     with pytest.raises(ValueError, match=f"{rule.name}.*{cause}"):

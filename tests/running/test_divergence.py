@@ -19,10 +19,10 @@ def test_infinity_in_other_state_or_in_a_metric_is_no_divergence():
         "bounded", gtd.hyperparameters(), lambda p, x: gtd.State(x, jnp.inf), update
     )
     logarithm = gtd.Metric(lambda problem, theta: jnp.log(abs(theta[0] - 2)), better="lower")
-    found = run(bounded, {}, one_state(), steps=3, metrics=logarithm)
-    assert not found.diverged
-    assert found.metrics["metric"].tolist() == [0, -np.inf, 0]
-    assert found.mean["metric"] == -np.inf
+    outcome = run(bounded, {}, one_state(), steps=3, metrics=logarithm)
+    assert not outcome.diverged
+    assert outcome.metrics["metric"].tolist() == [0, -np.inf, 0]
+    assert outcome.mean["metric"] == -np.inf
 
 
 def test_the_verdict_is_the_same_whatever_is_measured():

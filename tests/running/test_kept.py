@@ -21,7 +21,7 @@ def test_each_goes_on_from_where_it_ended(name, old):
     still = hyper if name == "scaled_replay" else hyper | {"alpha": 0}
     later = gtd.sweep(learner, problem, still, steps=2, state=old[name], **OPTIONS)
     assert (later.steps_done == 402).all()
-    for array in (own for own in later if own.startswith("state.theta")):
+    for array in (variable for variable in later if variable.startswith("state.theta")):
         np.testing.assert_allclose(later[array], old[name][array], atol=0.05 * (still is hyper))
 
 

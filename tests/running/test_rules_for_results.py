@@ -51,14 +51,14 @@ def test_a_cell_depends_on_nothing_but_its_seed_and_problem(monkeypatch):
         return gtd.problem_grid(walk, features="dependent", **axes)
 
     hyper = {"alpha": [0.05, 0.1, 0.2], "eta": [0.5, 2]}
-    whole = sweep(gtd.gq, grid(target=[0.2, 0.7]), hyper, seeds=6, steps=700)
+    full_sweep = sweep(gtd.gq, grid(target=[0.2, 0.7]), hyper, seeds=6, steps=700)
     monkeypatch.setattr(tiling, "_CPU_BYTES", 1)
     reordered = {"eta": [2, 0.5], "alpha": [0.2, 0.05]}
     part = sweep(gtd.gq, grid(target=[0.7, 0.4]), reordered, seeds=[5, 2], steps=700)
     assert part.rmspbe.dims == ("target", "eta", "alpha", "seed", "step")
     assert part.seed.values.tolist() == [5, 2]
-    part = part.sel(target=[0.7]).transpose(*whole.rmspbe.dims)
-    xr.testing.assert_allclose(part, whole.reindex_like(part), rtol=1e-4)
+    part = part.sel(target=[0.7]).transpose(*full_sweep.rmspbe.dims)
+    xr.testing.assert_allclose(part, full_sweep.reindex_like(part), rtol=1e-4)
 
     run = gtd.run(
         gtd.gq,
@@ -67,7 +67,7 @@ def test_a_cell_depends_on_nothing_but_its_seed_and_problem(monkeypatch):
         jax.random.key(5),
         steps=700,
     )
-    cell = whole.sel(target=0.7, alpha=0.2, eta=2, seed=5)
+    cell = full_sweep.sel(target=0.7, alpha=0.2, eta=2, seed=5)
     np.testing.assert_allclose(
         cell.rmspbe[1:], run.metrics["rmspbe"][cell.step.values[1:] - 1], rtol=1e-4
     )
@@ -151,8 +151,10 @@ def test_large_rewards_are_not_divergence():
 
 
 def test_truncation_bootstraps_from_the_real_next_state():
-    ring, one = np.roll(np.eye(5), 1, axis=1)[:, None], np.ones((5, 1))
-    problem = problems.from_arrays(ring, ring, 0.9, one, one, np.eye(5), np.eye(5)[0], time_limit=3)
+    ring, ones = np.roll(np.eye(5), 1, axis=1)[:, None], np.ones((5, 1))
+    problem = problems.from_arrays(
+        ring, ring, 0.9, ones, ones, np.eye(5), np.eye(5)[0], time_limit=3
+    )
     t, ended = gtd.experience(problem, KEY, steps=6)
     assert t.phi.argmax(axis=1).tolist() == [0, 1, 2, 0, 1, 2]
     assert t.next_phi.argmax(axis=1).tolist() == [1, 2, 3, 1, 2, 3]

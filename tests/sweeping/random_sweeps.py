@@ -104,8 +104,8 @@ def problem(rng, actions):
         gtd.features.state_aggregation(np.arange(states) % n) if sparse else lambda x: at(table, x)
     )
     features = gtd.features.per_action(features, 2) if actions else features
-    made = gtd.problems.from_environment(Ring(), discount=0.9, features=features, time_limit=9)
-    return made, (kind, n, states, sparse)
+    ring = gtd.problems.from_environment(Ring(), discount=0.9, features=features, time_limit=9)
+    return ring, (kind, n, states, sparse)
 
 
 def check(seed):

@@ -41,9 +41,15 @@ class Gamble:
     def reset(self, key):
         return key, jnp.zeros(2)
 
-    def step(self, key, own, action):
-        own, fresh = jax.random.split(own)
-        return own, jax.random.uniform(fresh, (2,)), jax.random.normal(key, (3,))[2], False, False
+    def step(self, key, env_key, action):
+        env_key, fresh = jax.random.split(env_key)
+        return (
+            env_key,
+            jax.random.uniform(fresh, (2,)),
+            jax.random.normal(key, (3,))[2],
+            False,
+            False,
+        )
 
 
 @pytest.mark.slow
@@ -77,11 +83,11 @@ def test_jax_flags(settings):
 
 @pytest.mark.slow
 def test_without_jit_an_update_sees_values():
-    seen = []
-    algorithm = user_algorithm(lambda delta: seen.append(delta) or delta)
+    deltas = []
+    algorithm = user_algorithm(lambda delta: deltas.append(delta) or delta)
     with jax.disable_jit():
         assert_same(algorithm, gtd.problems.boyan_chain(), steps=2)
-    assert any(not isinstance(delta, jax.core.Tracer) for delta in seen)
+    assert any(not isinstance(delta, jax.core.Tracer) for delta in deltas)
 
 
 def test_divergence_is_a_result_under_debug_nans():
@@ -102,14 +108,14 @@ def skip_at_random(params, state, t):
 
 
 def spend_the_ratio(params, state, t):
-    def spend(own):
-        left, theta = own
+    def spend(carry):
+        left, theta = carry
         return left - 1, theta + params.alpha * jnp.minimum(left, 1) * gtd.td_error(
             theta, t
         ) * t.phi
 
     return state._replace(
-        theta=jax.lax.while_loop(lambda own: own[0] > 0, spend, (t.rho, state.theta))[1]
+        theta=jax.lax.while_loop(lambda carry: carry[0] > 0, spend, (t.rho, state.theta))[1]
     )
 
 

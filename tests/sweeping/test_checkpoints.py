@@ -39,7 +39,9 @@ def started(monkeypatch):
     """The step from which each task of the test's sweeps sets out."""
     steps, run = [], chunks.Task.run
     monkeypatch.setattr(
-        chunks.Task, "run", lambda task, at, *rest: steps.append(at.steps) or run(task, at, *rest)
+        chunks.Task,
+        "run",
+        lambda task, at, *arguments: steps.append(at.steps) or run(task, at, *arguments),
     )
     monkeypatch.setattr(tiling, "_CPU_BYTES", 1)  # the smallest tiles
     return steps
@@ -91,8 +93,8 @@ def test_a_killed_run_with_replay_goes_on_to_the_same_numbers(tmp_path, started)
     process.wait()
     exec(WITH_REPLAY, resumed := {"folder": tmp_path})
     assert 0 < started[0] < 300_000
-    exec(WITH_REPLAY, whole := {"folder": None})
-    xr.testing.assert_identical(resumed["result"], whole["result"])
+    exec(WITH_REPLAY, namespace := {"folder": None})
+    xr.testing.assert_identical(resumed["result"], namespace["result"])
 
 
 @pytest.mark.slow
@@ -151,7 +153,7 @@ def test_an_interrupted_state_of_any_dtype_goes_on(moments, backend, tmp_path, m
         small, algorithm=algorithm, alpha=np.linspace(0.01, 0.1, 11), steps=99
     )
 
-    def one_call_only(task, at, *rest):
+    def one_call_only(task, at, *arguments):
         return run(task, at._replace(steps_per_call=40), 0.0) if not at.steps else interrupt()
 
     def interrupt():

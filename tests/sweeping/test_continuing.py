@@ -11,7 +11,7 @@ import xarray as xr
 import gtd_jax as gtd
 from tests.helpers import one_state, run, sweep
 
-BEFORE, AFTER = (gtd.problems.random_walk("inverted", target=own) for own in (0.8, 0.2))
+BEFORE, AFTER = (gtd.problems.random_walk("inverted", target=target) for target in (0.8, 0.2))
 SETTING, HYPER = {"alpha": 0.05, "lam": 0.5}, {"alpha": [0.05, 0.1], "lam": 0.5}
 AGE = gtd.Metric(lambda problem, state, step: step, of_state=True)
 SECONDARY = gtd.Metric(lambda problem, state, step: state.w, of_state=True)
@@ -61,7 +61,9 @@ def test_a_run_goes_on_in_a_new_episode_with_the_errors_of_the_new_problem(singl
         gtd.experience(AFTER, jax.random.key(7), steps=50),
     )
     start = gtd.tdc.init(params, single.state.theta)._replace(w=single.state.w)
-    expected = jax.lax.scan(lambda own, t: (gtd.tdc.update(params, own, t), None), start, stream)[0]
+    expected = jax.lax.scan(
+        lambda state, t: (gtd.tdc.update(params, state, t), None), start, stream
+    )[0]
     np.testing.assert_allclose(later.state.theta, expected.theta, atol=1e-6)
     np.testing.assert_allclose(
         later.final["rmspbe"], gtd.metrics.rmspbe(AFTER, expected.theta), 1e-4
@@ -119,15 +121,15 @@ def test_a_run_that_went_on_is_another_experiment(second):
 
 
 def test_an_agents_schedule_goes_on():
-    seen = []
+    longest = []
     policy = gtd.policies.decaying_epsilon_greedy
     agent, walk = gtd.agent(gtd.td, policy), gtd.problems.random_walk_with_actions()
     hyper = {"alpha": 0, "epsilon": 0, "epsilon_steps": 10**6}
     state = agent.init(agent.params(**hyper), np.repeat([0.0, 1.0], 5))
     for steps_done in (0, 10**6):
         outcome = run(agent, hyper, walk, steps=200, state=state, steps_done=steps_done)
-        seen.append(outcome.metrics["episode_length"].max())
-    assert seen[0] > seen[1] == 3
+        longest.append(outcome.metrics["episode_length"].max())
+    assert longest[0] > longest[1] == 3
 
 
 def test_a_network_starts_from_the_weights_that_it_is_given():
@@ -139,7 +141,7 @@ def test_a_network_starts_from_the_weights_that_it_is_given():
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("changes", "message"),
     [
         (lambda r: {"state": r[["rmspbe_mean", "diverged"]]}, "keep_state=True"),
         (lambda r: {"state": r, "seeds": 4}, "its own seed"),
@@ -150,9 +152,9 @@ def test_a_network_starts_from_the_weights_that_it_is_given():
         (lambda r: {"state": np.zeros(5)}, "a learner's state"),
     ],
 )
-def test_a_state_that_does_not_fit_is_refused(changes, words, first):
+def test_a_state_that_does_not_fit_is_refused(changes, message, first):
     arguments = {"algorithm": gtd.tdc, "problem_or_grid": AFTER, "hyper": HYPER, **SIZES}
-    with pytest.raises(ValueError, match=words):
+    with pytest.raises(ValueError, match=message):
         sweep(**arguments | changes(first))
 
 
@@ -191,8 +193,8 @@ def test_listed_settings_find_their_states_by_their_values():
 def test_a_run_goes_on_from_one_cell_of_a_sweep(first, single):
     options = {"steps": 50, "metrics": METRICS}
     expected = run(gtd.tdc, SETTING, AFTER, 7, state=single.state, steps_done=50, **options)
-    found = run(gtd.tdc, SETTING, AFTER, 7, state=first.sel(alpha=0.05, seed=2), **options)
-    chex.assert_trees_all_close(found.final, expected.final, atol=1e-5)
+    continued = run(gtd.tdc, SETTING, AFTER, 7, state=first.sel(alpha=0.05, seed=2), **options)
+    chex.assert_trees_all_close(continued.final, expected.final, atol=1e-5)
     with pytest.raises(ValueError, match="a state for each seed"):
         run(gtd.tdc, SETTING, AFTER, state=first.sel(alpha=0.05), **options)
 

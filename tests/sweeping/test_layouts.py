@@ -36,7 +36,10 @@ QUICK = "tdrc", "etd", "abtd", "tdgq", "lstd", "differential_gq"
 
 @pytest.mark.parametrize(
     "algorithm",
-    [own if own.name in QUICK else pytest.param(own, marks=pytest.mark.slow) for own in DISTINCT],
+    [
+        algorithm if algorithm.name in QUICK else pytest.param(algorithm, marks=pytest.mark.slow)
+        for algorithm in DISTINCT
+    ],
     ids=lambda algorithm: algorithm.name,
 )
 def test_every_rule_runs_natively_and_equals_plain_vmap(algorithm, force, x64):
@@ -162,9 +165,9 @@ def test_a_rule_may_shift_an_array_of_its_state(length):
     delayed = gtd.Algorithm("delayed", gtd.hyperparameters("alpha"), init, update)
     problem, options = gtd.problems.random_walk(), {"steps": 60, "metrics": "weights"}
     expected = run(delayed, {"alpha": 0.1}, problem, 1, **options).state.theta
-    found = sweep(delayed, problem, {"alpha": 0.1}, seeds=[1], **options).weights_final[0]
+    actual = sweep(delayed, problem, {"alpha": 0.1}, seeds=[1], **options).weights_final[0]
     assert expected.any()
-    np.testing.assert_allclose(found, expected, atol=1e-6)
+    np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
 def test_replay_credits_the_action_that_was_taken():

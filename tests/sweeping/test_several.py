@@ -30,7 +30,7 @@ def test_each_gets_the_result_of_its_own_sweep(both, td, gq):
 
 def test_results_by_name_are_chosen_rerun_saved_and_drawn(both, gq, tmp_path):
     chosen = stats.best(both, keep="eta")
-    assert ["eta" in own.dims for own in chosen.values()] == [False, True]
+    assert ["eta" in result.dims for result in chosen.values()] == [False, True]
     gtd.save(stats.best(both), tmp_path / "both.nc")
     fresh = gtd.rerun(gtd.load(tmp_path / "both.nc"), [gtd.gq, gtd.td], GRID, progress=False)
     xr.testing.assert_identical(
@@ -38,12 +38,13 @@ def test_results_by_name_are_chosen_rerun_saved_and_drawn(both, gq, tmp_path):
     )
     xr.testing.assert_identical(stats.interval(fresh)["td"], stats.interval(fresh["td"]))
     legend = gtd.plot.problem_axis(fresh, along="target").get_legend()
-    assert [own.get_text() for own in legend.get_texts()] == ["TD", "GQ"]
+    assert [text.get_text() for text in legend.get_texts()] == ["TD", "GQ"]
 
 
 def test_results_by_name_merge(both):
     halves = [
-        {k: own.isel(seed=part) for k, own in both.items()} for part in (slice(5), slice(5, 20))
+        {k: result.isel(seed=part) for k, result in both.items()}
+        for part in (slice(5), slice(5, 20))
     ]
     xr.testing.assert_equal(gtd.merge(*halves)["gq"], both["gq"])
     with pytest.raises(ValueError, match="same names"):
@@ -59,7 +60,7 @@ def test_each_has_a_checkpoint_of_its_own(both, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("algorithms", "hyper", "words"),
+    ("algorithms", "hyper", "message"),
     [
         ([gtd.td, gtd.gq], {"alpha": 0.1, "etta": 1}, "unknown hyper-parameter 'etta'"),
         ([gtd.td, gtd.td], {"alpha": 0.1}, "two algorithms are named 'td'"),
@@ -72,8 +73,8 @@ def test_each_has_a_checkpoint_of_its_own(both, tmp_path):
         (gtd.td, [{"alpha": 0.1}, {"alpha": -1}], "must not be negative"),
     ],
 )
-def test_bad_input_is_refused_before_any_run(algorithms, hyper, words, plans):
-    with pytest.raises(ValueError, match=words):
+def test_bad_input_is_refused_before_any_run(algorithms, hyper, message, plans):
+    with pytest.raises(ValueError, match=message):
         sweep(algorithms, walk(), hyper, seeds=2, steps=5)
     assert not plans
 
@@ -104,7 +105,7 @@ def test_random_settings_follow_their_ranges():
     space = {"a": gtd.log_uniform(1e-4, 1), "b": gtd.uniform(-1, 3), "c": [1, 2], "d": 7}
     drawn = gtd.random_settings(space, 4000, seed=1)
     assert drawn[:10] == gtd.random_settings(space, 10, seed=1) != gtd.random_settings(space, 10)
-    a, b, c, d = np.array([list(own.values()) for own in drawn]).T
+    a, b, c, d = np.array([list(setting.values()) for setting in drawn]).T
     np.testing.assert_allclose(np.quantile(np.log10(a), [0, 0.5, 1]), [-4, -2, 0], atol=0.1)
     np.testing.assert_allclose(np.quantile(b, [0, 0.5, 1]), [-1, 1, 3], atol=0.1)
     assert (set(c), set(d)) == ({1, 2}, {7})

@@ -44,8 +44,10 @@ def test_it_is_the_state_that_run_gives_also_from_a_file(algorithm, problem, tmp
     assert jax.tree.structure(gtd.state_of(cell, algorithm)) == jax.tree.structure(expected)
     for state in gtd.state_of(cell, algorithm), gtd.state_of(without_shapes(cell), algorithm):
         leaves = (jax.tree.leaves(with_raw_keys(tree)) for tree in (state, expected))
-        for found, wanted in zip(*leaves, strict=True):
-            np.testing.assert_allclose(np.float64(found), np.float64(wanted), atol=1e-9)
+        for actual_leaf, expected_leaf in zip(*leaves, strict=True):
+            np.testing.assert_allclose(
+                np.float64(actual_leaf), np.float64(expected_leaf), atol=1e-9
+            )
         x = problem.features[2]
         np.testing.assert_allclose(
             algorithm.predict(state, x), algorithm.predict(expected, x), atol=1e-9

@@ -74,10 +74,10 @@ def test_labelled_values_fixed_arrays_and_loose_state():
     algorithm = gtd.Algorithm("scaled", Params, lambda params, theta: UserState(theta, 0), update)
     scales = {"even": np.full(10, 0.1), "uneven": np.linspace(0, 0.2, 10)}
     labelled = sweep(algorithm, {"walk": walk()}, {"scale": scales}, seeds=2, steps=20)
-    one = sweep(algorithm, walk(), {"scale": gtd.fixed(scales["uneven"])}, seeds=2, steps=20)
+    single = sweep(algorithm, walk(), {"scale": gtd.fixed(scales["uneven"])}, seeds=2, steps=20)
     td = sweep(gtd.td, walk(), {"alpha": 0.1}, seeds=2, steps=20)
     np.testing.assert_allclose(
-        labelled.rmspbe.sel(problem="walk"), [td.rmspbe, one.rmspbe], rtol=1e-5
+        labelled.rmspbe.sel(problem="walk"), [td.rmspbe, single.rmspbe], rtol=1e-5
     )
     assert gtd.run(algorithm, Params(0.1), walk(), jax.random.key(0), steps=4).state.w == 2
 

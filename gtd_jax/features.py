@@ -33,7 +33,7 @@ _UNBOUNDED = 1e30  # Gymnasium and gymnax write "no bound" as float32's largest 
 
 
 def _unit_box(lowest: Numbers, highest: Numbers) -> tuple[int, Callable[[Numbers], Array]]:
-    """The box's dimension, and a map from it onto [0, 1]ᵈ that clips what lies outside."""
+    """Returns the box's dimension, and a map from it onto [0, 1]ᵈ that clips what is outside."""
     low = np.ravel(inputs.numbers("low", lowest))
     high = inputs.shaped("high", np.ravel(inputs.numbers("high", highest)), low.shape)
     inputs.refuse("high", high, high <= low, "must be above low")
@@ -44,7 +44,7 @@ def _unit_box(lowest: Numbers, highest: Numbers) -> tuple[int, Callable[[Numbers
     inputs.refuse("high", high, narrow, "is too close to low for float32; centre the observations")
 
     def scale(observation: Numbers) -> Array:
-        # float32 always, so that x64 cannot move an observation into another tile
+        # This is always float32, so that x64 cannot move an observation into another tile.
         point = jnp.ravel(jnp.asarray(observation, jnp.float32))
         if point.shape != low.shape:
             raise ValueError(f"an observation has {len(point)} numbers, but low has {len(low)}")
@@ -65,17 +65,39 @@ def _size(name: str, count: int) -> int:
 
 
 def _lattice(name: str, counts: list[int]) -> np.ndarray:
-    """Every point of whole numbers below `counts`, [∏counts, d]."""
+    """Lists every point whose coordinates are whole numbers below `counts`, [∏counts, d]."""
     size = _size(name, math.prod(counts))
     fits_memory(16 * size * len(counts), f"{size:,} features", f"Lower {name}")
     return np.indices(counts, float).reshape(len(counts), -1).T
 
 
 def tile_coding(low: Numbers, high: Numbers, *, tiles: Numbers = 8, tilings: int = 8) -> FeatureMap:
-    """Overlapping grids on a box: `Sparse` features, tilings · ∏tiles of them, `tilings` on.
+    """Builds tile coding: overlapping grids on a box, with one active feature in each grid.
 
-    `tiles` is per dimension, one number or [d]. The grids are offset by odd multiples of a
-    fraction of a tile, so that they do not line up along diagonals.
+    The grids are offset by odd multiples of a fraction of a tile, so that they do not line up along
+    diagonals.
+
+    Args:
+        low: The lower bound of each of an observation's d numbers, [d].
+        high: The upper bounds, [d]. An observation outside the box is clipped to it.
+        tiles: How many tiles a grid has along each dimension: one number, or [d].
+        tilings: How many grids there are.
+
+    Returns:
+        A jittable map from one observation to `Sparse` features of length tilings · ∏tiles.
+        `tilings` of them are 1, and the others are 0.
+
+    Raises:
+        ValueError: If the bounds are not finite, differ in length, exceed 10³⁰ in magnitude, or are
+            too close together for float32, or if `high` is not above `low`. If `tiles` or `tilings`
+            is not a positive integer, or there would be over 2²⁶ features. The map raises it for an
+            observation that does not have d numbers.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> phi = gtd.features.tile_coding([0, 0], [1, 1], tiles=4, tilings=8)([0.3, 0.6])
+        >>> phi.shape, phi.indices.shape
+        ((128,), (8,))
     """
     dimensions, scale = _unit_box(low, high)
     counts, tilings = _per_dimension("tiles", tiles, dimensions), inputs.count("tilings", tilings)
@@ -95,7 +117,29 @@ def tile_coding(low: Numbers, high: Numbers, *, tiles: Numbers = 8, tilings: int
 
 
 def fourier(low: Numbers, high: Numbers, *, order: int = 3) -> FeatureMap:
-    """cos(π c·x) for every c in {0..order}ᵈ, with x scaled to the unit box: [(order + 1)ᵈ]."""
+    """Builds the Fourier basis: cos(π c·x) for every c in {0, ..., order}ᵈ.
+
+    Here x is the observation, scaled to the unit box.
+
+    Args:
+        low: The lower bound of each of an observation's d numbers, [d].
+        high: The upper bounds, [d]. An observation outside the box is clipped to it.
+        order: The highest frequency along each dimension.
+
+    Returns:
+        A jittable map from one observation to an array of shape [(order + 1)ᵈ].
+
+    Raises:
+        ValueError: If the bounds are not finite, differ in length, exceed 10³⁰ in magnitude, or are
+            too close together for float32, or if `high` is not above `low`. If `order` is negative
+            or not an integer, or the features would take too much memory. The map raises it for an
+            observation that does not have d numbers.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.features.fourier([0, 0], [1, 1], order=3)([0.3, 0.6]).shape
+        (16,)
+    """
     dimensions, scale = _unit_box(low, high)
     frequencies = _lattice("order", [inputs.count("order", order, least=0) + 1] * dimensions)
 
@@ -110,7 +154,31 @@ def fourier(low: Numbers, high: Numbers, *, order: int = 3) -> FeatureMap:
 def radial_basis(
     low: Numbers, high: Numbers, *, centres: Numbers = 5, width: float = 1.0
 ) -> FeatureMap:
-    """Gaussians on a grid over a box: [∏centres]. `width` is σ in units of the grid's spacing."""
+    """Builds radial basis functions: Gaussians whose centres form a grid over a box.
+
+    Args:
+        low: The lower bound of each of an observation's d numbers, [d].
+        high: The upper bounds, [d]. An observation outside the box is clipped to it.
+        centres: How many centres lie along each dimension: one number, or [d]. They reach from
+            `low` to `high`, and a single one lies in the middle.
+        width: The Gaussians' σ, in units of the grid's spacing.
+
+    Returns:
+        A jittable map from one observation to an array of shape [∏centres]. A feature is 1 at its
+        centre.
+
+    Raises:
+        ValueError: If the bounds are not finite, differ in length, exceed 10³⁰ in magnitude, or are
+            too close together for float32, or if `high` is not above `low`. If `centres` is not a
+            positive integer, `width` is not positive, or the features would take too much memory.
+            The map raises it for an observation that does not have d numbers.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> phi = gtd.features.radial_basis([0], [1], centres=3)([0.5])
+        >>> [round(value, 2) for value in phi.tolist()]
+        [0.61, 1.0, 0.61]
+    """
     dimensions, scale = _unit_box(low, high)
     counts = _per_dimension("centres", centres, dimensions)
     gaps = np.array(counts) - 1
@@ -126,9 +194,23 @@ def radial_basis(
 
 
 def state_aggregation(groups: Numbers) -> FeatureMap:
-    """One `Sparse` feature per group, for numbered states. `groups` [S] gives each state's.
+    """Builds features for numbered states, with one feature for each group of states.
 
-    A state that has no group is refused. Under `jit` its features are NaN, which runs refuse.
+    Args:
+        groups: The group of each state, [S] whole numbers from 0.
+
+    Returns:
+        A jittable map from a state's number to one-hot `Sparse` features of length max(groups) + 1.
+
+    Raises:
+        ValueError: If `groups` is not one non-negative whole number per state. The map raises it
+            for a state that has no group. Under `jit` it cannot, so it gives NaN features, which
+            runs refuse.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.features.state_aggregation([0, 0, 1, 1])(2).dense().tolist()
+        [0.0, 1.0]
     """
     table = inputs.non_negative("groups", groups)
     if table.ndim != 1 or not table.size or (table % 1).any():
@@ -149,7 +231,25 @@ def state_aggregation(groups: Numbers) -> FeatureMap:
 
 
 def per_action(features: FeatureMap, actions: int) -> FeatureMap:
-    """Action features, [A, A·n], with the state's features in the block of each action."""
+    """Turns state features into action features, with a separate block of weights for each action.
+
+    Args:
+        features: A map from one observation to n features.
+        actions: The number of actions, A.
+
+    Returns:
+        A map from one observation to features of shape [A, A·n]. Row a has the state's features in
+        block a, and 0 elsewhere. They are `Sparse` if the state's features are.
+
+    Raises:
+        ValueError: If `features` cannot be called, or `actions` is not a positive integer.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> features = gtd.features.per_action(gtd.features.fourier([0], [1], order=3), actions=2)
+        >>> features([0.5]).shape
+        (2, 8)
+    """
     features, actions = inputs.function("features", features), inputs.count("actions", actions)
 
     @flags.with_plain_arithmetic
@@ -164,12 +264,41 @@ def per_action(features: FeatureMap, actions: int) -> FeatureMap:
 
 
 def dense(features: FeatureMap) -> FeatureMap:
-    """The same features as plain arrays."""
+    """Makes a feature map return plain arrays in place of `Sparse` features.
+
+    Args:
+        features: A map from one observation to its features.
+
+    Returns:
+        A map to the same features, as an array of the same shape.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.features.dense(gtd.features.state_aggregation([0, 0, 1]))(0).tolist()
+        [1.0, 0.0]
+    """
     return lambda observation: densify(features(observation))
 
 
 def table(features: FeatureMap, observations: Numbers) -> Features:
-    """The features of each of S observations, [S, n] or [S, A, n], for a finite problem."""
+    """Tabulates a feature map over the states of a finite problem.
+
+    Args:
+        features: A jittable map from one observation to its features.
+        observations: The observation of each of S states, stacked along the first axis.
+
+    Returns:
+        The features of every state, [S, n], or [S, A, n] for action features. They are `Sparse` if
+        the map's are.
+
+    Raises:
+        ValueError: If a feature is not finite. This is not checked under `jit`.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.features.table(gtd.features.state_aggregation([0, 0, 1]), [0, 1, 2]).shape
+        (3, 2)
+    """
     rows = jax.vmap(features)(jnp.asarray(observations))
     if not isinstance(values := getattr(rows, "values", rows), jax.core.Tracer):
         inputs.refuse("features", values, ~np.isfinite(values), f"must be finite ({NOT_FINITE})")
@@ -177,7 +306,24 @@ def table(features: FeatureMap, observations: Numbers) -> Features:
 
 
 def one_hot(states: int, actions: int | None = None) -> Features:
-    """The table of tabular features, [S, S] or [S, A, S·A]. A large one is `Sparse`."""
+    """Builds the table of tabular features, with one feature per state or per state and action.
+
+    Args:
+        states: The number of states, S.
+        actions: The number of actions, A, for action features.
+
+    Returns:
+        A table of shape [S, S], or [S, A, S·A] with `actions`. It is a NumPy array for up to 128
+        features, and `Sparse` for more.
+
+    Raises:
+        ValueError: If a count is not a positive integer, or the table would not fit in memory.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.features.one_hot(3).shape, gtd.features.one_hot(3, actions=2).shape
+        ((3, 3), (3, 2, 6))
+    """
     shape = [inputs.count("states", states)]
     shape += [] if actions is None else [inputs.count("actions", actions)]
     size = math.prod(shape)

@@ -26,7 +26,10 @@ class Layer(NamedTuple):
 
 
 def _layer(key: Key, fan_in: int, units: int, sparsity: float, biased: bool) -> Layer:
-    """Uniform in ±1/√n. Each unit has ⌈sparsity·n⌉ weights of 0, but never all of them."""
+    """Draws a layer uniformly in ±1/√n, where n is `fan_in`.
+
+    Each unit has ⌈sparsity·n⌉ weights of 0, but always at least one that is not.
+    """
     keys, bound = jax.random.split(key, 3), 1 / math.sqrt(fan_in)
     # Drawing in ±1 rounds nothing, so the weights are the same with or without fused multiply-adds.
     matrix = bound * jax.random.uniform(keys[0], (fan_in, units), jnp.float32, -1, 1)
@@ -43,7 +46,7 @@ def _normalised(x: Array) -> Array:
 
 
 def _forward(layers: Sequence[Layer], x: Array, norms: int, activation: Activation) -> Array:
-    """The first `norms` hidden layers have a layer norm."""
+    """Applies the layers to `x`. The first `norms` hidden layers have a layer norm."""
     for number, (matrix, bias) in enumerate(layers[:-1]):
         x = x @ matrix + bias
         x = activation(_normalised(x) if number < norms else x).ravel()
@@ -66,14 +69,22 @@ def mlp(
     activation: Activation = jax.nn.leaky_relu,
     sparsity: float = 0.0,
 ) -> Network:
-    """Fully connected layers on the flattened input.
+    """Builds a network of fully connected layers on the flattened input.
 
     Args:
-        hidden: The units of each hidden layer.
-        layer_norm: Normalise the "first" hidden layer, all or none, before the activation and with
-            no scale or shift.
-        activation: Of the hidden layers.
+        hidden: The number of units in each hidden layer.
+        layer_norm: Which hidden layers to normalise: the "first", all (True) or none (False). The
+            norm comes before the activation, and has no scale or shift.
+        activation: The activation function of the hidden layers.
         sparsity: The share of each unit's weights that start at 0.
+
+    Returns:
+        A `Network` with a linear output layer. The learner decides how many outputs it has.
+
+    Raises:
+        ValueError: If a size is not a positive integer, `layer_norm` is none of its three values, a
+            normalised layer has only one unit, `activation` cannot be called, or `sparsity` is
+            outside [0, 1].
 
     Examples:
         >>> import gtd_jax as gtd, jax
@@ -100,9 +111,26 @@ def _mlp(hidden: tuple[int, ...], norms: int, activation: Activation, sparsity: 
 
 
 def minatar(*, sparsity: float = 0.9) -> Network:
-    """For images, [height, width, channels]: 16 filters of 3 × 3, then 128 units.
+    """Builds a small convolutional network for images: 16 filters of 3 × 3, then 128 units.
 
     Both layers have a layer norm and a leaky ReLU (Young and Tian 2019; Elsayed et al. 2024).
+
+    Args:
+        sparsity: The share of each unit's weights that start at 0.
+
+    Returns:
+        A `Network` whose input has the shape [height, width, channels].
+
+    Raises:
+        ValueError: If `sparsity` is outside [0, 1]. The network raises it for an input that does
+            not have three axes, or is smaller than 3 × 3.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax
+        >>> network, image = gtd.networks.minatar(), jax.numpy.ones((10, 10, 4))
+        >>> layers = jax.eval_shape(lambda key: network.init(key, image, 3), jax.random.key(0))
+        >>> [layer.matrix.shape for layer in layers]
+        [(36, 16), (1024, 128), (128, 3)]
     """
     return _minatar(inputs.fraction("sparsity", sparsity))
 
@@ -120,7 +148,7 @@ def _minatar(sparsity: float) -> Network:
 
 
 def _patches(image: Array) -> Array:
-    """[places, 3 · 3 · channels], which makes a convolution one matrix product."""
+    """Cuts out patches, [positions, 3 · 3 · channels], so a convolution is one matrix product."""
     if image.ndim != 3 or min(image.shape[:2]) < _SIDE:
         raise ValueError(
             f"minatar needs an image of shape (height, width, channels), got {image.shape}"
@@ -132,7 +160,17 @@ def _patches(image: Array) -> Array:
 
 @functools.cache
 def linear() -> Network:
-    """No hidden layer and no bias: [n, outputs] weights, which start where a problem's do."""
+    """Builds a network with no hidden layer and no bias.
+
+    Returns:
+        A `Network` whose weights have the shape [n, outputs]. In a run they start at the problem's
+        initial weights, and `init` gives zeros.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax
+        >>> gtd.networks.linear().init(jax.random.key(0), jax.numpy.ones(4), 2).shape
+        (4, 2)
+    """
     return Network(
         lambda key, x, outputs: jnp.zeros((np.size(x), outputs)),
         lambda weights, x: jnp.ravel(x) @ weights,
@@ -143,9 +181,19 @@ def linear() -> Network:
 
 @functools.cache
 def spiral() -> Network:
-    """One weight, from 0, on which TD diverges in `gtd.problems.spiral()`.
+    """Builds the network of one weight on which TD diverges in `gtd.problems.spiral()`.
 
-    v = exp(0.05θ)(a cos ωθ − b sin ωθ), with ω = √3/2 (Tsitsiklis and Van Roy 1997).
+    The three states have the values v = exp(0.05θ)(a cos ωθ − b sin ωθ), with fixed vectors a and b
+    and ω = √3/2 (Tsitsiklis and Van Roy 1997).
+
+    Returns:
+        A `Network` with one output, whose scalar weight θ starts at 0. Its input is the state as a
+        one-hot vector [3], and it raises a ValueError for any other shape.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax
+        >>> gtd.networks.spiral().apply(0.0, jax.numpy.array([1.0, 0, 0])).tolist()
+        [100.0]
     """
     omega = math.sqrt(3) / 2
     a, b = np.array([100.0, -70, -30]), np.array([-20.0, -65, 85]) / omega

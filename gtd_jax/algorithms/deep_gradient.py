@@ -35,9 +35,9 @@ class Memory(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What the directions are made of. Without a second network, the last four are absent."""
+    """The terms of the directions. Without a second network, the last four are None."""
 
-    delta: Callable[[Tree], Array]  # of θ, which has moved on in a "+" form
+    delta: Callable[[Tree], Array]  # δ as a function of θ, since a "+" form uses the new θ
     x: Vector
     p: Vector
     e: Vector
@@ -135,7 +135,18 @@ def _rule(
 
 @cached
 def td(network: Network) -> Algorithm:
-    """Semi-gradient TD(λ): θ ← θ + αδe.
+    """Builds semi-gradient TD(λ) for a network: θ ← θ + αδe.
+
+    Here e is the eligibility trace of the gradient ∇q(s, a).
+
+    Args:
+        network: A `gtd.Network`, such as one from `gtd.networks`.
+
+    Returns:
+        An `Algorithm` for state or action values. Without `lam` it keeps no trace.
+
+    Raises:
+        ValueError: If `network` is not a `gtd.Network`.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -147,23 +158,79 @@ def td(network: Network) -> Algorithm:
 
 @cached
 def gtd2(network: Network) -> Algorithm:
-    """GTD2(λ), with a second network: θ ← θ + αz(x − p) and w ← w + αη(δe_w − hx_w)."""
+    """Builds GTD2(λ) for a network, with a second network that predicts the TD error.
+
+    The update is θ ← θ + αz(x − p) and w ← w + αη(δe_w − hx_w) (Elelimy et al. 2025).
+
+    Here x = ∇q(s, a) and p = γ∇v(s′). The second network has the weights w and the output h,
+    with the gradient x_w. The traces of h and x_w are z and e_w.
+
+    Args:
+        network: A `gtd.Network`, such as one from `gtd.networks`.
+
+    Returns:
+        An `Algorithm` for state or action values. `state.w` holds the second network.
+
+    Raises:
+        ValueError: If `network` is not a `gtd.Network`.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.deep.gtd2(gtd.networks.mlp([32, 32]))
+        <Algorithm deep_gtd2(alpha, eta=1.0, lam=None): state or action values>
+    """
     return _rule("gtd2", network, _gtd2, _regress_td_error, label="Deep GTD2", family="gtd2")
 
 
 @cached
 def tdc(network: Network) -> Algorithm:
-    """TDC(λ), with GTD2's second network: θ ← θ + α(δe − hx + z(x − p))."""
+    """Builds TDC(λ) for a network, with a second network that predicts the TD error.
+
+    The update is θ ← θ + α(δe − hx + z(x − p)), and w learns as in `gtd.deep.gtd2` (Elelimy et al.
+    2025). Here x = ∇q(s, a), p = γ∇v(s′), and h is the output of the second network. The traces of
+    x and h are e and z.
+
+    Args:
+        network: A `gtd.Network`, such as one from `gtd.networks`.
+
+    Returns:
+        An `Algorithm` for state or action values. `state.w` holds the second network.
+
+    Raises:
+        ValueError: If `network` is not a `gtd.Network`.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.deep.tdc(gtd.networks.mlp([32, 32]))
+        <Algorithm deep_tdc(alpha, eta=1.0, lam=None): state or action values>
+    """
     return _rule("tdc", network, _tdc, _regress_td_error, label="Deep TDC", family="tdc")
 
 
 @cached
 def tdrc(network: Network) -> Algorithm:
-    """TDRC(λ): TDC(λ) with a penalty of `reg` on all of the second network's weights."""
+    """Builds TDRC(λ) for a network: `gtd.deep.tdc` with a penalty on the second network.
+
+    The hyper-parameter `reg` pulls all of the second network's weights towards 0.
+
+    Args:
+        network: A `gtd.Network`, such as one from `gtd.networks`.
+
+    Returns:
+        An `Algorithm` for state or action values. `state.w` holds the second network.
+
+    Raises:
+        ValueError: If `network` is not a `gtd.Network`.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.deep.tdrc(gtd.networks.mlp([32, 32]))
+        <Algorithm deep_tdrc(alpha, eta=1.0, lam=None, reg=1.0): state or action values>
+    """
     return regularize(tdc(network)).alias("deep_tdrc", "Deep TDRC")
 
 
 def stream_td(network: Network) -> Algorithm:
-    """TD(λ) with a step that is shortened where it would overshoot."""
+    """Builds TD(λ) with a step that is shortened where it would overshoot."""
     hyper = {"alpha": non_negative(1.0), "kappa": Hyper(2.0, at_least=0)}
     return _rule("stream_td", network, _overshoot_bounded, None, True, hyper=hyper, family="stream")

@@ -45,7 +45,7 @@ def _weighted_error(
 ) -> Array:
     """ρδ"""
     t.check_single(state.theta)
-    one_step.advance(params, state, t)  # refuses an interest
+    one_step.advance(params, state, t)  # This call only refuses an interest.
     return t.rho * (td_error(state.theta, t) - state.average_reward)
 
 

@@ -15,7 +15,7 @@ from gtd_jax.learner.vectors import GradientOf
 
 
 def target_td(network: Network) -> Algorithm:
-    """The learner inside DQN. The target is copied every `target_period` steps."""
+    """Builds the learner inside DQN. Its target network is copied every `target_period` steps."""
 
     def theta(params: Params, state: State, t: Transition, e: Eligibility) -> GradientOf:
         """ρδx, with v(s′) from the target network"""

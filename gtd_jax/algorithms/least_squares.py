@@ -2,8 +2,8 @@
 
 The survey is Dann, Neumann and Peters 2014. LSPE and FPKF follow `RecursiveLSPELambdaCO` and
 `FPKF` in its code, tdlearn. Kalman TD follows a public implementation of Geist and Pietquin's
-(2010) linear filter. What differs from those is derived here, and said in place.
-Below, d = φ − γφ′, and N is the inverse of ridge·I + Σ ρφφᵀ. They leave ρ out of that sum.
+(2010) linear filter. What differs from those is derived here, and each update says so.
+Below, d = φ − γφ′, and N is the inverse of ridge·I + Σ ρφφᵀ. The sources leave ρ out of that sum.
 """
 
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from gtd_jax.tracing.types import Array, Numbers, Tree, Weights
 
 class LeastSquaresState(NamedTuple):
     theta: Weights
-    inverse: Inverse  # of ridge·I + Σ edᵀ for LSTD, N for FPKF, and the covariance for Kalman TD
+    inverse: Inverse  # (ridge·I + Σ edᵀ)⁻¹ for LSTD, N for FPKF, and the covariance for Kalman TD
     trace: Any
 
 
@@ -47,7 +47,10 @@ def _difference(t: Transition) -> Array:
 
 
 def _with_features(inverse: Inverse, t: Transition) -> tuple[Inverse, Array]:
-    """N with this step in it, and ρNφ. The products are exact, so dependent features stay so."""
+    """Adds this step to N, and returns the new N and ρNφ.
+
+    The products are exact, so features that are linearly dependent stay dependent.
+    """
     return inverse.plus(t.phi, t.phi, weight=t.rho)
 
 
@@ -59,7 +62,7 @@ def _lstd_init(params: Params, initial_weights: Numbers) -> LeastSquaresState:
 
 @flags.with_plain_arithmetic
 def _lstd(params: Params, state: LeastSquaresState, t: Transition) -> LeastSquaresState:
-    """Keep θ the solution of (ridge·I + Σ edᵀ)θ = ridge·θ₀ + Σ re."""
+    """Keeps θ the solution of (ridge·I + Σ edᵀ)θ = ridge·θ₀ + Σ re."""
     t = _dense(state, t)
     e, memory = traces.standard.advance(params, state, t)
     inverse, gain = state.inverse.plus(e.vector, _difference(t))
@@ -78,8 +81,9 @@ def _lspe_init(params: Params, initial_weights: Numbers) -> LspeState:
 def _lspe(params: Params, state: LspeState, t: Transition) -> LspeState:
     """θ += αN(ridge·(θ₀ − θ) + Σ e(r − d·θ)), which rests at LSTD's solution.
 
-    The ridge in that sum is ours. It holds the weights that no data reaches. At α = 1, the
-    first few off-policy steps can give a map that expands, and it is iterated before more arrive.
+    The ridge in that sum is ours. It holds in place the weights that no data reaches. At α = 1, the
+    first few off-policy steps can give a map that expands, and the update iterates that map before
+    more data arrives.
     """
     t = _dense(state, t)
     e, memory = traces.standard.advance(params, state, t)
@@ -135,7 +139,7 @@ def _kalman(params: Params, state: LeastSquaresState, t: Transition) -> LeastSqu
     a step, as if its noise had the variance 1 / ρ.
     """
     t = _dense(state, t)
-    traces.one_step.advance(params, state, t)  # refuses an interest
+    traces.one_step.advance(params, state, t)  # This call only refuses an interest.
     inverse = state.inverse if params.drift is None else state.inverse.widened(params.drift)
     inverse, gain = inverse.plus(_difference(t), _difference(t), weight=t.rho)
     theta = state.theta + td_error(state.theta, t) * gain

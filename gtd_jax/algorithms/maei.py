@@ -73,11 +73,49 @@ def _maei(name: str, network: Network, theta: _Rule, **options: Any) -> Algorith
 
 @cached
 def maei_gtd2(network: Network) -> Algorithm:
-    """GTD2 that descends a network's MSPBE: θ ← θ + α((x − ρp)(x·w) − K)."""
+    """Builds the GTD2 that descends a network's MSPBE: θ ← θ + α((x − ρp)(x·w) − K).
+
+    Here x = ∇v(s), p = γ∇v(s′), and K = (ρδ − x·w)Hw with the Hessian H = ∇²v(s). The secondary
+    weights follow w ← w + αη(ρδ − x·w)x (Maei et al. 2009).
+
+    Args:
+        network: A `gtd.Network`, such as one from `gtd.networks`.
+
+    Returns:
+        An `Algorithm` for state or action values. It has no trace, and its `state.w` is shaped
+        like the weights that it learns.
+
+    Raises:
+        ValueError: If `network` is not a `gtd.Network`.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.deep.maei_gtd2(gtd.networks.mlp([32, 32]))
+        <Algorithm maei_gtd2(alpha, eta=1.0): state or action values>
+    """
     return _maei("maei_gtd2", network, _gtd2, label="Maei's GTD2", family="gtd2")
 
 
 @cached
 def maei_tdc(network: Network) -> Algorithm:
-    """TDC that descends a network's MSPBE: θ ← θ + α(ρ(δx − p(x·w)) − K)."""
+    """Builds the TDC that descends a network's MSPBE: θ ← θ + α(ρ(δx − p(x·w)) − K).
+
+    Here x = ∇v(s), p = γ∇v(s′), and K = (ρδ − x·w)Hw with the Hessian H = ∇²v(s). The secondary
+    weights follow w ← w + αη(ρδ − x·w)x (Maei et al. 2009).
+
+    Args:
+        network: A `gtd.Network`, such as one from `gtd.networks`.
+
+    Returns:
+        An `Algorithm` for state or action values. It has no trace, and its `state.w` is shaped
+        like the weights that it learns.
+
+    Raises:
+        ValueError: If `network` is not a `gtd.Network`.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.deep.maei_tdc(gtd.networks.mlp([32, 32]))
+        <Algorithm maei_tdc(alpha, eta=1.0): state or action values>
+    """
     return _maei("maei_tdc", network, _tdc, label="Maei's TDC", family="tdc")

@@ -37,12 +37,12 @@ class Memory(NamedTuple):
 
 
 def empty_memory(lam: Scalar | None, theta: Weights) -> Memory | None:
-    """The memory before the first step; None if there is no λ."""
+    """Gives the memory before the first step, or None if there is no λ."""
     return None if lam is None else Memory(jnp.zeros_like(theta), jnp.zeros((), theta.dtype))
 
 
 def unless_truncated(value: Scalar, t: Transition) -> Array:
-    """A time limit cuts every trace."""
+    """Gives `value`, or 0 on a truncated step, since a time limit cuts every trace."""
     return jnp.where(t.truncated, 0.0, value)
 
 

@@ -57,19 +57,35 @@ def rerun(
     seeds: Seeds | None = None,
     **options: Unpack[Keywords],
 ) -> xr.Dataset | dict[str, xr.Dataset]:
-    """Run chosen settings again on fresh seeds, for a score that choosing has not flattered.
+    """Runs chosen settings again on fresh seeds, for a score that the choice has not flattered.
+
+    The seeds that chose a setting give it an optimistic score. This repeats the same experiment on
+    others, after checking that the algorithm and the problems are the ones that were swept.
 
     Args:
-        chosen: A result or a dict of them, usually from `gtd.stats.best`.
-        algorithm: The one that was swept, or those.
-        problem_or_grid: The one that was swept.
-        seeds: A count of seeds to follow the highest one used, or a sequence of unused ones.
+        chosen: A result, or a dict of results by name, usually from `gtd.stats.best`.
+        algorithm: The algorithm that was swept, or the list or dict of them.
+        problem_or_grid: The problem or the grid that was swept.
+        seeds: A count of seeds to follow the highest one used, or a sequence of unused seeds.
             Default: as many as before.
-        **options: Keywords of `sweep` to change, such as `curve_points`. Your own metric
-            functions have to be passed again, and so has a `state`.
+        **options: Keywords of `gtd.sweep` to change, such as `curve_points`. Metric functions that
+            you wrote have to be passed again, and so does a `state`.
 
     Returns:
-        A result like `chosen`, on the new seeds.
+        A result with the problems and the settings of `chosen`, on the new seeds. For a dict of
+        results, a dict with the same keys.
+
+    Raises:
+        ValueError: If the algorithm, the problems or the start state differ from those that were
+            swept, or a seed was already used. If a metric function was not passed again. If
+            `chosen` comes from `gtd.exact.sweep`, which has no seeds.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> walk, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, walk, grid, seeds=4, steps=100, progress=False)
+        >>> gtd.rerun(gtd.stats.best(result), gtd.tdc, walk, progress=False).seed.values.tolist()
+        [4, 5, 6, 7]
     """
     changes: dict[str, Any] = dict(options)
     execution = {k: changes.pop(k) for k in ("progress", "checkpoint", "executor") if k in changes}
@@ -101,7 +117,7 @@ def _study(
     state: object,
     changes: dict[str, Any],
 ) -> Study:
-    """The sweep of the chosen settings, once it is known to be the same experiment."""
+    """Builds the sweep of the chosen settings, and checks that it is the same experiment."""
     record = record_of(chosen)
     if record.runs is None:
         raise ValueError("an exact result has no seeds to rerun; pass its setting to gtd.sweep")
@@ -133,7 +149,7 @@ def _study(
 
 
 def _agent_differences(old: Record, new: Record, study: Study) -> list[str]:
-    """As far as they can be told where the precision or a version has changed."""
+    """Lists how an agent has changed, as far as can be told across precisions or versions."""
     assert old.runs is not None
     assert new.runs is not None
     if old.versions == new.versions:
@@ -148,7 +164,7 @@ def _agent_differences(old: Record, new: Record, study: Study) -> list[str]:
 
 
 def _settings(algorithm: Algorithm, chosen: xr.Dataset, record: Record) -> Settings:
-    """The chosen ones. A function is only named in the record, so it must be the default."""
+    """Rebuilds the chosen settings. A record only names a function, so that gets its default."""
 
     def as_fixed(values: Mapping[str, Json]) -> dict[str, object]:
         return {k: fixed(v) for k, v in values.items() if not isinstance(v, dict)}
@@ -168,7 +184,10 @@ def _settings(algorithm: Algorithm, chosen: xr.Dataset, record: Record) -> Setti
 def _listed(
     algorithm: Algorithm, entries: Mapping[int, dict[str, object]], others: dict[str, object]
 ) -> Settings:
-    """A list of settings. What none of them names keeps its value, whatever the default is now."""
+    """Rebuilds a list of settings.
+
+    A hyper-parameter that no entry names keeps its recorded value, even if its default has changed.
+    """
     listed = read_list(algorithm, entries)
     traced_params, static_params = read_setting(
         algorithm, split_axes(others | next(iter(entries.values())))[1]
@@ -183,7 +202,7 @@ def _listed(
 
 
 def _options(runs: Runs, changes: dict[str, Any]) -> Options:
-    """Those of the sweep, with the metrics that can be made again."""
+    """Rebuilds the sweep's options, with its built-in metrics. Others must be in `changes`."""
     metrics: dict[str, OneMetric] = {}
     for name, metric in runs.metrics.items():
         if metric.built_in:
@@ -212,7 +231,7 @@ def _fresh_seeds(chosen: xr.Dataset, seeds: Seeds | None) -> np.ndarray:
 
 
 def _like(chosen: xr.Dataset, result: xr.Dataset) -> xr.Dataset:
-    """The problems and settings of `result` that `chosen` has."""
+    """Selects from `result` the problems and the settings that `chosen` has."""
     record = record_of(result)
     result = result.sel({k: chosen[k].values for k in record.problem_axes if k in chosen.coords})
     result = result.sel({name: chosen[name].reset_coords(drop=True) for name in record.swept})
@@ -221,7 +240,10 @@ def _like(chosen: xr.Dataset, result: xr.Dataset) -> xr.Dataset:
 
 
 def _check_by_repeating(chosen: xr.Dataset, study: Study) -> None:
-    """Fingerprints hold for one version only, so across versions an old seed must repeat itself."""
+    """Checks that an old seed repeats its final metrics.
+
+    Fingerprints hold for one version only, so across versions this is what identifies an algorithm.
+    """
     old = chosen.isel(seed=0) if "seed" in chosen.dims else chosen
     repeated = carry_out(dataclasses.replace(study, seeds=old.seed.values[None]), progress=False)
     repeated = _like(chosen, repeated).isel(seed=0)

@@ -25,16 +25,16 @@ from gtd_jax.tracing.types import Array, Numbers
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    """What `tune` found.
+    """The best setting that `gtd.tune` reached, and its score on fresh seeds.
 
     Attributes:
         setting: The tuned and the fixed hyper-parameters, by name.
-        params: The same, as the algorithm's params.
+        params: The same setting, as the algorithm's params.
         score: The metric's mean at that setting, on fresh seeds.
-        interval: Its 95% interval.
+        interval: The 95% interval of that score.
         result: The sweep on those fresh seeds.
-        history: Over `iteration` and `start`: the hyper-parameters, and the `score` on the seeds
-            that were tuned on, which is infinite where a run diverged.
+        history: A Dataset over `iteration` and `start`. It has the tuned hyper-parameters, and the
+            `score` on the seeds that were tuned on, which is infinite where a run diverged.
     """
 
     setting: dict[str, object]
@@ -60,20 +60,42 @@ def tune(
     iterations: int = 100,
     optimizer: optax.GradientTransformation | None = None,
 ) -> Tuning:
-    """Optimise a metric's mean over runs, seeds and problems, by descent on log hyper-parameters.
+    """Tunes hyper-parameters by gradient descent through whole runs.
+
+    It optimises the metric's mean over steps, seeds and problems, as a function of the logarithms
+    of the hyper-parameters. It then scores the best setting that it visited on fresh seeds.
 
     Args:
-        algorithm: Any but an agent, whose choices of action have no gradient.
-        problem_or_grid: Problems of one shape; one setting serves them all.
-        starts: The hyper-parameters to tune, with one or more positive values each. Every
-            combination is a start. A start that diverges backs off and goes on.
-        seeds: To tune on. As many further seeds give the reported score.
-        steps: The length of a run. Pass this or `episodes`.
-        episodes: The length of a run.
-        fixed: Hyper-parameters that are not tuned.
+        algorithm: A learner. It cannot be an agent, whose choices of action have no gradient.
+        problem_or_grid: A problem, or a grid of problems of one shape. One setting serves them all.
+        starts: The hyper-parameters to tune, with one or more positive values each. Descent starts
+            from every combination. A start that diverges backs off and goes on.
+        seeds: The seeds to tune on, as a count or a sequence. As many further seeds give the
+            reported score.
+        steps: The length of a run in steps. Pass this or `episodes`.
+        episodes: The length of a run in episodes.
+        fixed: The values of hyper-parameters that are not tuned.
         metric: A name or a `Metric`, which must have a direction, or a function to minimise.
-        iterations: Of descent.
+        iterations: How many steps of descent to take.
         optimizer: An optax optimiser. Default: Adam with a rate that decays from 0.2.
+
+    Returns:
+        A `Tuning`. It has the best `setting` as a dict and as `params`, its `score` and 95%
+        `interval` on fresh seeds, the sweep on those seeds as `result`, and the `history` of the
+        descent over `iteration` and `start`.
+
+    Raises:
+        ValueError: If the algorithm is an agent, or a built-in metric has no direction. If `starts`
+            is empty, has a value that is not positive, or names a hyper-parameter that is an
+            integer or is also in `fixed`. If every start diverged however far it backed off, or
+            every gradient was NaN, infinite or 0.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> walk = gtd.problems.random_walk()
+        >>> tuning = gtd.tune(gtd.td, walk, {"alpha": 0.01}, seeds=4, steps=100, iterations=5)
+        >>> tuning.setting["alpha"] > 0.01, tuning.history.score.shape
+        (True, (5, 1))
     """
     if isinstance(algorithm, Agent):
         raise ValueError(f"tune does not apply to the agent {algorithm.name}; sweep it")
@@ -163,11 +185,15 @@ def _descend(
     optimizer: optax.GradientTransformation,
     iterations: int,
 ) -> _History:
-    """The points visited, [iterations, starts, d], their scores, and which had a gradient."""
+    """Descends from each of `points`.
+
+    Returns the points visited, [iterations, starts, d], their scores, and whether each had a finite
+    gradient other than 0.
+    """
 
     def step(state: _State, _: None) -> tuple[_State, _History]:
         point, last_finite, optimizer_state = state
-        # Forward mode: there are few inputs, and it needs no memory of the run.
+        # Forward mode suits the few inputs, and does not have to store the run.
         gradient, value = jax.jacfwd(score, has_aux=True)(point)
         finite = jnp.isfinite(value) & jnp.isfinite(gradient).all()
         # Near divergence the gradient explodes, so only the direction of a steep one counts.

@@ -28,19 +28,23 @@ _MOST_OPERATIONS = 2 * 10**9  # for one step of the second moments
 
 @dataclasses.dataclass(frozen=True)
 class System:
-    """z is the learner's state without its traces, as a vector of length d, followed by a 1.
+    """The linear system that a learner follows on a finite problem, at one setting.
+
+    Its state z is the learner's state without the traces, as a vector of length d, followed by a 1.
 
     Attributes:
-        chain: The sampler.
+        chain: The Markov chain that samples the transitions.
         maps: [kinds, d + 1, d + 1]. A transition takes z to its map times z. None with traces.
-        changes: Each recurrent map less I. With traces, its expectation for small steps.
-        drift: [d + 1, d + 1]. The part of E[map] − I that is of first order in the step sizes;
-            None if no hyper-parameters act as step sizes.
-        drift_terms: The same mean of absolute values, which tells cancellation from small units.
+        changes: Each recurrent map minus I. With traces, its expectation for small steps.
+        drift: [d + 1, d + 1]. The part of E[map] − I that is of first order in the step sizes.
+            It is None if no hyper-parameters act as step sizes.
+        drift_terms: The same mean as `drift`, but of absolute values. It shows whether an entry of
+            the drift is small because its terms cancel, or because its units are small.
         start: The initial z.
-        theta: Where θ lies in z.
+        theta: The indices of θ in z.
         trace_radius: The factor by which the second moments of the traces grow per step.
-        infinite_mean: The update reads a trace with an infinite mean, so `drift` means nothing.
+        infinite_mean: Whether the update reads a trace whose mean is infinite. If it does, `drift`
+            means nothing.
     """
 
     chain: Chain
@@ -65,7 +69,7 @@ class Linearizer:
         second_moments: bool,
         compatibilities: dict[Hashable, Compatibility] | None = None,
     ):
-        """`fitted` is a dict in which calls for one algorithm share their work per shape."""
+        """Calls for one algorithm may share `compatibilities`, a cache by problem shape."""
         self.traced_params, problem = setting.traced_params, fitting.read_problem(problem)
         if not isinstance(problem, FiniteProblem) or problem.predictions:
             raise ValueError(
@@ -98,7 +102,7 @@ class Linearizer:
         self.kinds, self.chain = enumerate_steps(problem, sampled)
 
     def system(self, **changes: Scalar) -> System:
-        """The system at the given params, with some of the numeric ones changed."""
+        """Builds the system at this setting, with `changes` to some of its traced params."""
         traced_params = self.traced_params | {
             name: np.asarray(value) for name, value in changes.items()
         }
@@ -117,6 +121,7 @@ class Linearizer:
         raise NotAffine(self.compatibility.spec)
 
     def _one_step(self, update: Update, frozen_updates: Iterator[Update]) -> System:
+        """Builds the system of a learner without traces. A frozen update has some params at 0."""
         chain, kinds = self.chain, np.arange(len(self.kinds.state))
         arguments = self.arrays, kinds, np.zeros((len(kinds), len(update.blocks)))
         maps, identity = update.maps(*arguments).values, np.eye(len(update.blocks) + 1)
@@ -148,10 +153,10 @@ class Linearizer:
 
 
 def _with_traces(chain: Chain, update: Update, roles: Roles) -> System | None:
-    """None if the weights do not come to rest with these step sizes at 0."""
+    """Builds the system of a learner with traces, or None if its weights move at step size 0."""
     kinds = np.arange(len(update.kinds.state))
     points = np.random.RandomState(1).uniform(0.5, 1, (len(kinds), len(update.blocks)))
-    # A weight that only copies others, as true online rules keep one, settles in a step.
+    # True online rules keep a weight that only copies another. Such a weight settles in one step.
     settle, *others = update.maps(roles.weights, kinds, points).values
     if (settle @ settle != settle).any() or any((other != settle).any() for other in others):
         return None
@@ -197,7 +202,10 @@ def _with_traces(chain: Chain, update: Update, roles: Roles) -> System | None:
 
 
 def _step_size_candidates(traced_params: TracedParams) -> Iterator[tuple[str, ...]]:
-    """Candidates for the step sizes: the fewest hyper-parameters without which nothing moves."""
+    """Yields the sets of hyper-parameters that might be the step sizes, smallest first.
+
+    The step sizes are the fewest hyper-parameters that leave the weights still when they are 0.
+    """
     floats = (name for name, value in traced_params.items() if value.dtype.kind == "f")
     names = sorted(floats, key=lambda name: name != "alpha")
     for size in range(1, len(names) + 1):

@@ -13,16 +13,39 @@ from gtd_jax.problems.problem import Problem
 from gtd_jax.running.options import GivenParams, read_setting
 
 _ETA_POWERS = range(16, -17, -1)
-_RESOLUTION = 1e-12  # of the mean-square radius
+_RESOLUTION = 1e-12  # A mean-square radius this close to 1 cannot be told from 1.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Stability:
-    """How a learner behaves in the long run. Each attribute is computed when it is first read.
+    """Describes how a learner behaves in the long run. `gtd.exact.stability` returns one.
 
-    Directions that no update moves, as with dependent features, are neutral: they have eigenvalue
-    0, and count towards neither verdict. With traces, the two attributes in mean square are
-    unknown, which they say by being None.
+    Each attribute is computed when it is first read. Directions that no update moves, as with
+    dependent features, are neutral: they have eigenvalue 0, and count towards neither verdict.
+
+    Attributes:
+        eigenvalues: The complex eigenvalues [d] of the expected change per step, to first order in
+            the step sizes. d counts all the weights, including secondary ones.
+        growth_rate: The largest real part among the modes that are not neutral.
+        mean_stable: Whether, for small steps, no mode grows and the weights do not drift for ever.
+        mean_square_radius: The factor by which the second moments grow per step, at these step
+            sizes. It is unknown with traces, and then None.
+        mean_square_stable: Whether the expected squared error stays bounded at these step sizes.
+            It is unknown with traces, and then None.
+        trace_radius: The factor by which the traces' second moments grow per step, or 0 if there
+            are no traces.
+        trace_variance_finite: Whether every trace has a bounded variance.
+        fixed_point: The θ [n] at which the expected update is 0 for small steps, or None.
+
+    Raises:
+        ValueError: On reading `mean_square_radius` or `mean_square_stable`, or on printing, if the
+            iterative eigensolver does not converge and the problem is too large for a dense one.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> stability = gtd.exact.stability(gtd.td, {"alpha": 0.1}, gtd.problems.random_walk())
+        >>> stability.mean_stable, stability.mean_square_stable, stability.fixed_point.shape
+        (True, True, (5,))
     """
 
     _system: System
@@ -49,7 +72,7 @@ class Stability:
 
     @property
     def eigenvalues(self) -> np.ndarray:
-        """[d], of the expected change per step, to first order in the step sizes; highest first."""
+        """The eigenvalues [d] of the expected change per small step, largest real part first."""
         padded = np.pad(self._modes, (0, len(self._system.start) - 1 - len(self._modes)))
         return np.sort_complex(padded)[::-1]
 
@@ -60,14 +83,14 @@ class Stability:
 
     @property
     def mean_stable(self) -> bool:
-        """In the limit of small steps no mode grows, and the weights do not drift for ever."""
+        """Whether, for small steps, no mode grows and the weights do not drift for ever."""
         if self._system.infinite_mean or not spectra.is_stable(self._modes):
             return False
         return not (self._has_idle_modes and self._equilibrium is None)
 
     @property
     def trace_radius(self) -> float:
-        """The factor by which the second moments of its traces grow per step; 0 without any."""
+        """The factor by which the traces' second moments grow per step, or 0 without traces."""
         return self._system.trace_radius
 
     @property
@@ -84,7 +107,7 @@ class Stability:
 
     @property
     def mean_square_stable(self) -> bool | None:
-        """The expected squared error stays bounded at these step sizes."""
+        """Whether the expected squared error stays bounded at these step sizes."""
         if self.mean_square_radius is None:
             return None
         if self.mean_square_radius > 1 + _RESOLUTION:
@@ -99,7 +122,7 @@ class Stability:
 
     @property
     def fixed_point(self) -> np.ndarray | None:
-        """[n]. The θ at which the expected update is 0 for small steps; None if there is none."""
+        """The θ [n] at which the expected update is 0 for small steps, or None if none exists."""
         return None if self._equilibrium is None else self._equilibrium[self._system.theta]
 
     def __repr__(self) -> str:
@@ -115,14 +138,32 @@ class Stability:
 
 
 def stability(algorithm: Algorithm, params: GivenParams, problem: Problem) -> Stability:
-    """Whether a linear learner converges on a finite problem, and to what.
+    """Computes whether a linear learner converges on a finite problem, and to what.
+
+    Sampling cannot tell slow divergence from convergence. This differentiates the learner's
+    `update` in float64 instead, so it also works for a rule that you wrote.
+
+    Args:
+        algorithm: A linear learner whose update is affine in its weights and in its traces.
+        params: One setting, as `algorithm.params(...)` or as a dict.
+        problem: A finite problem with one prediction.
+
+    Returns:
+        A `Stability`, with the verdicts in the mean and in mean square, and the fixed point.
+
+    Raises:
+        ValueError: If the algorithm is an agent, has a network, draws at random or is not affine.
+            If its state still moves with every hyper-parameter at 0, as with momentum, so that it
+            has no limit of small steps. If `params` is not a valid setting. If the problem is not
+            finite, has several predictions, is too large, or does not suit the algorithm.
 
     Examples:
         >>> import gtd_jax as gtd
-        >>> gtd.exact.stability(gtd.td, gtd.td.params(alpha=0.01), gtd.problems.baird()).mean_stable
+        >>> baird = gtd.problems.baird()
+        >>> gtd.exact.stability(gtd.td, gtd.td.params(alpha=0.01), baird).mean_stable
         False
-        >>> found = gtd.exact.stability(gtd.etd, {"alpha": 0.01}, gtd.problems.baird())
-        >>> found.mean_stable, found.trace_variance_finite
+        >>> emphatic = gtd.exact.stability(gtd.etd, {"alpha": 0.01}, baird)
+        >>> emphatic.mean_stable, emphatic.trace_variance_finite
         (True, False)
     """
     system = Linearizer(
@@ -144,30 +185,124 @@ def _expected(
 def expected_mspbe(
     algorithm: Algorithm, params: GivenParams, problem: Problem, *, steps: int
 ) -> np.ndarray:
-    """[steps]. E[MSPBE] after each update: the mean of RMSPBE² over infinitely many seeds."""
+    """Computes the expected MSPBE after each update, without sampling.
+
+    This is the mean of RMSPBE² over infinitely many seeds. It allows for Markov sampling, restarts
+    and time limits.
+
+    Args:
+        algorithm: A linear learner whose update is affine in its weights, and that has no traces.
+        params: One setting, as `algorithm.params(...)` or as a dict.
+        problem: A finite problem with one prediction.
+        steps: How many updates to follow.
+
+    Returns:
+        A float64 array of shape [steps]. It is infinite from the step on which it overflows.
+
+    Raises:
+        ValueError: If the learner has traces, the problem has no RMSPBE, or `steps` is not a
+            positive integer or needs too much memory. Also if the learner, the setting or the
+            problem is one that `gtd.exact.stability` refuses, except that the update needs no
+            limit of small steps.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> walk = gtd.problems.random_walk()
+        >>> curve = gtd.exact.expected_mspbe(gtd.td, {"alpha": 0.1}, walk, steps=100)
+        >>> curve.shape, bool(curve[-1] < curve[0])
+        ((100,), True)
+    """
     return _expected("rmspbe", algorithm, params, problem, steps)
 
 
 def expected_msve(
     algorithm: Algorithm, params: GivenParams, problem: Problem, *, steps: int
 ) -> np.ndarray:
-    """[steps]. E[MSVE] after each update: the mean of RMSVE² over infinitely many seeds."""
+    """Computes the expected MSVE after each update, without sampling.
+
+    This is the mean of RMSVE² over infinitely many seeds. It allows for Markov sampling, restarts
+    and time limits.
+
+    Args:
+        algorithm: A linear learner whose update is affine in its weights, and that has no traces.
+        params: One setting, as `algorithm.params(...)` or as a dict.
+        problem: A finite problem with one prediction.
+        steps: How many updates to follow.
+
+    Returns:
+        A float64 array of shape [steps]. It is infinite from the step on which it overflows.
+
+    Raises:
+        ValueError: If the learner has traces, the problem has no RMSVE, or `steps` is not a
+            positive integer or needs too much memory. Also if the learner, the setting or the
+            problem is one that `gtd.exact.stability` refuses, except that the update needs no
+            limit of small steps.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> walk = gtd.problems.random_walk()
+        >>> curve = gtd.exact.expected_msve(gtd.td, {"alpha": 0.1}, walk, steps=100)
+        >>> curve.shape, bool(curve[-1] < curve[0])
+        ((100,), True)
+    """
     return _expected("rmsve", algorithm, params, problem, steps)
 
 
 def expected_weights(
     algorithm: Algorithm, params: GivenParams, problem: Problem, *, steps: int
 ) -> np.ndarray:
-    """[steps, n]. E[θ] after each update; with traces, to first order in the step sizes."""
+    """Computes the expected weights E[θ] after each update, without sampling.
+
+    The curve is exact for a one-step rule. With traces it is right to first order in the step
+    sizes.
+
+    Args:
+        algorithm: A linear learner whose update is affine in its weights and in its traces.
+        params: One setting, as `algorithm.params(...)` or as a dict.
+        problem: A finite problem with one prediction.
+        steps: How many updates to follow.
+
+    Returns:
+        A float64 array of shape [steps, n]. It is infinite from the step on which it overflows.
+
+    Raises:
+        ValueError: If the update reads a trace whose mean is infinite, or `steps` is not a positive
+            integer or needs too much memory. Also if the learner, the setting or the problem is one
+            that `gtd.exact.stability` refuses, except that an update without traces needs no limit
+            of small steps.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> walk = gtd.problems.random_walk()
+        >>> gtd.exact.expected_weights(gtd.td, {"alpha": 0.1}, walk, steps=100).shape
+        (100, 5)
+    """
     steps, setting = inputs.count("steps", steps), read_setting(algorithm, params)
     return moments.expected_weights(Linearizer(algorithm, setting, problem, False).system(), steps)
 
 
 def smallest_stable_eta(algorithm: Algorithm, params: GivenParams, problem: Problem) -> float:
-    """The η above which the learner is mean-stable. Neither α nor the η in `params` matters.
+    """Finds the step-size ratio η above which a learner is stable in the mean.
 
-    Powers of two are tried from 2¹⁶ down to 2⁻¹⁶, and the first gap is bisected. The answer is 0 if
-    all are stable, and inf if the largest is not.
+    It tries powers of two from 2¹⁶ down to 2⁻¹⁶, and bisects between the first unstable one and
+    the one before it.
+
+    Args:
+        algorithm: A linear learner with an affine update and the hyper-parameter `eta`.
+        params: One setting, as `algorithm.params(...)` or as a dict. Its α and η do not matter.
+        problem: A finite problem with one prediction.
+
+    Returns:
+        The threshold. It is 0 if every power of two is stable, and inf if the largest is not.
+
+    Raises:
+        ValueError: If the algorithm has no `eta`, or if the learner, the setting or the problem is
+            one that `gtd.exact.stability` refuses.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.exact.smallest_stable_eta(gtd.gtd2, {"alpha": 0.01}, gtd.problems.random_walk())
+        0.0
     """
     linearizer = Linearizer(
         algorithm, read_setting(algorithm, params), problem, second_moments=False

@@ -1,7 +1,7 @@
 """Every step that a finite problem's sampler can take, as a Markov chain.
 
-A node is what the past says about the next transition: the state; the action too, if the update has
-already seen it as `next_phi_sampled`; and the clock, if there is a time limit.
+A node holds what the past says about the next transition. That is the state, and also the action if
+the update has already seen it as `next_phi_sampled`. With a time limit, it holds the episode step.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from gtd_jax.problems.finite import markov
 from gtd_jax.problems.finite.mdp import FiniteProblem
 from gtd_jax.tracing.types import Array
 
-MOST_ENTRIES = 2**26  # of the maps, or of the moments on their way along the edges
+MOST_ENTRIES = 2**26  # The limit on the size of the maps, and of the moments on all the edges.
 
 
 class Kinds(NamedTuple):
@@ -34,10 +34,10 @@ class Chain(NamedTuple):
     probability: np.ndarray
     kind: np.ndarray
     start: np.ndarray  # [N]
-    frequency: np.ndarray  # [N], in the long run
+    frequency: np.ndarray  # [N], the long-run share of visits to each node
 
     def recurrent(self) -> "Chain":
-        """Without the nodes that are visited only finitely often."""
+        """Drops the nodes that are visited only finitely often."""
         keep = self.frequency > 0
         new_index, edges = np.append(np.cumsum(keep) - 1, keep.sum()), keep[self.source]
         source, destination = new_index[self.source[edges]], new_index[self.destination[edges]]
@@ -52,14 +52,17 @@ class Chain(NamedTuple):
 
 
 def count_kinds(problem: FiniteProblem, sampled: bool) -> int:
-    """An upper bound on the distinct transitions, which costs nothing to take."""
+    """Bounds the number of distinct transitions from above, without listing them."""
     possible = problem.outcomes.probability > 0
     others = possible.shape[1] if problem.values == "action" else possible.sum(axis=(1, 2)).max()
     return int(possible.sum() * (others if sampled else 1))
 
 
 def enumerate_steps(problem: FiniteProblem, sampled: bool) -> tuple[Kinds, Chain]:
-    """`sampled` says whether the update reads `next_phi_sampled` or its discount."""
+    """Lists the distinct transitions, and builds the chain that samples them.
+
+    `sampled` says whether the update reads `next_phi_sampled` or its discount.
+    """
     outcomes, mu = problem.outcomes, problem.behaviour.probability
     actions = mu.shape[1]
     by_pair = sampled and problem.values == "action"

@@ -13,10 +13,10 @@ _WINDOW = 1e4  # the spread of the eigenvalues that are taken from one decomposi
 
 
 def scales(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """What to divide the rows and the columns of a square matrix with entries of these sizes by.
+    """Finds divisors for the rows and the columns of a square matrix with entries of these sizes.
 
-    The entries with the largest product, one from each row and column, become 1, and no other is
-    larger. An empty row or column gets 1.
+    After the division, the entries with the largest product, one from each row and column, are 1,
+    and no other is larger. An empty row or column gets the divisor 1.
     """
     logarithms = np.log(sizes, out=np.full(sizes.shape, -1e7), where=sizes > 0)
     matched = np.array(linear_sum_assignment(logarithms, maximize=True))
@@ -36,11 +36,11 @@ def scales(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Span(NamedTuple):
-    """A subspace, in which a vector is known by its entries at `pivots`.
+    """A subspace, in which a vector is determined by its entries at `pivots`.
 
     Attributes:
         basis: [d, rank]. Its rows at `pivots` are the identity.
-        pivots: [rank].
+        pivots: [rank] indices of rows.
     """
 
     basis: np.ndarray
@@ -48,7 +48,7 @@ class Span(NamedTuple):
 
 
 def span(scaled: np.ndarray, rows: np.ndarray, tolerance: float) -> Span:
-    """Of the columns of a matrix, which is given with its rows divided by `rows`.
+    """Finds the column space of a matrix. `scaled` is that matrix with its rows divided by `rows`.
 
     Singular values below `tolerance` count as 0, so the entries should be of the order of 1.
     """
@@ -76,16 +76,17 @@ def span(scaled: np.ndarray, rows: np.ndarray, tolerance: float) -> Span:
 
 
 def eigenvalues(matrix: np.ndarray) -> np.ndarray:
-    """Of a regular matrix, each accurate in relation to its own size.
+    """Computes the eigenvalues of an invertible matrix, each accurate relative to its size.
 
-    A decomposition is accurate only for the largest. The others are found a window at a time, as
-    the largest eigenvalues of the inverse of the matrix less a shift of their size.
+    One decomposition is accurate only for the largest. The others are found a window of sizes at a
+    time: the matrix is shifted by about their size, which makes them the largest of its inverse.
     """
     estimates, identity = np.linalg.eigvals(matrix).astype(complex), np.eye(len(matrix))
     floor = np.abs(estimates).max(initial=0) / _WINDOW
     accepted = estimates[np.abs(estimates) > floor]
     while len(accepted) < len(matrix) and floor > 1e-280:
-        shift, floor = floor / np.pi**4, floor / _WINDOW  # no round number, which might be a mode
+        # The shift is not a round number, since that might be an eigenvalue.
+        shift, floor = floor / np.pi**4, floor / _WINDOW
         rows, columns = scales(np.abs(matrix) + shift * identity)
         inverse = np.linalg.inv((matrix - shift * identity) / rows[:, None] / columns)
         reciprocals = np.linalg.eigvals(inverse / columns[:, None] / rows * shift)

@@ -28,22 +28,37 @@ def sweep(
     metrics: str | Sequence[str] = ("mspbe",),
     mean_square: bool = True,
 ) -> xr.Dataset:
-    """The exact counterpart of `gtd.sweep`, with the same axes but no seeds.
+    """Computes stability, and optionally expected errors, over a grid of problems and settings.
+
+    This is the exact counterpart of `gtd.sweep`. Its result has the same axes, but no seeds.
 
     Args:
-        algorithm: One whose update is affine, in its weights and in its traces.
-        problem_or_grid: Finite problems.
-        hyper: As in `gtd.sweep`.
-        steps: If given, add the expected errors over this many updates.
-        metrics: Which: "mspbe", "msve" or both.
-        mean_square: Set to False to skip the radius, which takes nearly all of the time.
+        algorithm: A linear learner whose update is affine in its weights and in its traces.
+        problem_or_grid: A finite problem, or a grid of them.
+        hyper: The settings, as in `gtd.sweep`.
+        steps: If given, the result also has the expected errors over this many updates.
+        metrics: Which expected errors to compute with `steps`: "mspbe", "msve" or both.
+        mean_square: Set to False to skip the mean-square radius, which takes nearly all the time.
 
     Returns:
-        A Dataset of `mean_stable`, `growth_rate`, `trace_radius`, `trace_variance_finite`,
-        `mean_square_radius` and `mean_square_stable`. With traces that radius is NaN, that verdict
-        is left out, and the attribute `unknown` names both. If all problems have as many features,
-        it has `fixed_point`, which is NaN where there is none. With `steps`, it has the curve
-        `<metric>`, `<metric>_mean` and `<metric>_final`.
+        A Dataset over the axes of the problems and the settings. It has `mean_stable`,
+        `growth_rate`, `trace_radius` and `trace_variance_finite`, as in `Stability`, and with
+        `mean_square` also `mean_square_radius` and `mean_square_stable`. With traces that radius is
+        NaN, that verdict is left out, and the attribute `unknown` names both. If all problems have
+        the same number of features, it has `fixed_point` over `feature`, which is NaN where there
+        is none. With `steps`, it has `<metric>` over `step`, `<metric>_mean` and `<metric>_final`.
+
+    Raises:
+        ValueError: If the problems and the settings share the name of an axis, a metric is unknown
+            or missing from a problem, `steps` is not a positive integer or is given for a learner
+            with traces, or the result would not fit in memory. Also if `gtd.exact.stability`
+            refuses the learner, one of the settings or one of the problems.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> result = gtd.exact.sweep(gtd.td, gtd.problems.random_walk(), {"alpha": [0.1, 3]})
+        >>> result.mean_stable.values.tolist(), result.mean_square_stable.values.tolist()
+        ([True, True], [True, False])
     """
     grid, settings = as_grid(problem_or_grid), read_settings(algorithm, hyper)
     if shared := set(grid.axes) & set(settings.axes):

@@ -24,10 +24,10 @@ from gtd_jax.tracing.jaxprs import depends_on
 from gtd_jax.tracing.programs import jit_recent
 from gtd_jax.tracing.types import Array, Scalar, Tree
 
-LeafIndices: TypeAlias = tuple[int, ...]  # some of the state's, by their numbers
+LeafIndices: TypeAlias = tuple[int, ...]  # positions in `jax.tree.leaves(state)`
 MISFIT = 1e-9
 _TRIAL_SIZES = np.array([1e-30, 1e-3, 1, 1e3, 1e6, 1e9, 1e30])
-_FAR = 2.0**150  # a difference over this distance is not lost beside a reward in any unit
+_FAR = 2.0**150  # A difference over this distance is not lost beside a reward in any unit.
 
 
 class NotAffine(ValueError):
@@ -40,10 +40,10 @@ class NotAffine(ValueError):
 
 
 class Maps(NamedTuple):
-    """[kinds, d + 1, d + 1], for d entries of the state followed by a 1."""
+    """Affine maps [kinds, d + 1, d + 1], which act on d entries of the state followed by a 1."""
 
     values: np.ndarray
-    slopes: np.ndarray  # their derivatives in the scale of the step sizes
+    slopes: np.ndarray  # their derivatives with respect to a common scale on the step sizes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +52,9 @@ class Update:
 
     Attributes:
         compatibility: The learner, fitted to the problem.
-        problem: What `kinds` index.
+        problem: The problem whose tables `kinds` index.
         kinds: The distinct transitions.
-        hyper: The setting.
+        traced_params: The setting.
         step_sizes: The hyper-parameters that are taken to be 0.
     """
 
@@ -66,13 +66,13 @@ class Update:
 
     @functools.cached_property
     def blocks(self) -> np.ndarray:
-        """For each entry of z, the number of its array."""
+        """For each entry of z, the index of the state's leaf that it belongs to."""
         sizes = [leaf.size for leaf in jax.tree.leaves(self.compatibility.state)]
         return np.repeat(range(len(sizes)), sizes)
 
     @functools.cached_property
     def theta(self) -> int:
-        """The number of θ's array."""
+        """The index of θ among the state's leaves."""
         leaves, structure = jax.tree.flatten(self.compatibility.state)
         return jax.tree.unflatten(structure, range(len(leaves))).theta
 
@@ -84,22 +84,23 @@ class Update:
         )
 
     def indices(self, arrays: LeafIndices) -> np.ndarray:
-        """Where those lie in z."""
+        """Gives the indices in z of the entries of these leaves."""
         return np.flatnonzero(np.isin(self.blocks, arrays))
 
     def _arguments(self, kinds: np.ndarray, points: np.ndarray) -> tuple[Any, ...]:
-        padded = np.arange(1 << (len(kinds) - 1).bit_length()) % len(kinds)  # few shapes to compile
+        # Padding to a power of two leaves few shapes to compile.
+        padded = np.arange(1 << (len(kinds) - 1).bit_length()) % len(kinds)
         chosen = jax.tree.map(lambda column: column[kinds[padded]], self.kinds)
         scaled = {name: name in self.step_sizes for name in self.traced_params}
         return self.problem, self.traced_params, scaled, chosen, points[padded]
 
     def step(self, kinds: np.ndarray, points: np.ndarray) -> np.ndarray:
-        """Where each of those kinds takes its own z."""
+        """Applies each kind of transition to the z in the same row of `points`."""
         next_points = _step(self.compatibility.spec, *self._arguments(kinds, points))
         return np.asarray(next_points)[: len(kinds)]
 
     def maps(self, arrays: LeafIndices, kinds: np.ndarray, points: np.ndarray) -> Maps:
-        """The same as affine maps of some of the arrays, while the others are held."""
+        """Gives `step` as affine maps of some leaves, with the others held at `points`."""
         spec, indices = self.compatibility.spec, tuple(self.indices(arrays).tolist())
         if not is_affine(self.compatibility, arrays):
             raise NotAffine(spec)
@@ -112,7 +113,10 @@ class Update:
 
 
 def on_arrays(compatibility: Compatibility, arrays: Sequence[int]) -> Callable[..., list[Array]]:
-    """The update as `(those arrays, every array, hyper, transition) -> every array`."""
+    """Rewrites the update as a function of some of the state's leaves, for differentiation.
+
+    The result is `(selected leaves, all leaves, traced_params, transition) -> all new leaves`.
+    """
     structure = jax.tree.structure(compatibility.state)
 
     def update(
@@ -127,7 +131,7 @@ def on_arrays(compatibility: Compatibility, arrays: Sequence[int]) -> Callable[.
 
 @functools.lru_cache(maxsize=1024)
 def is_affine(compatibility: Compatibility, arrays: LeafIndices) -> bool:
-    """Whether the Jacobian of those arrays' new values in their old ones is free of them."""
+    """Whether the Jacobian of these leaves, new against old, does not depend on their values."""
     all_leaves, update = jax.tree.leaves(compatibility.state), on_arrays(compatibility, arrays)
 
     def tangent(point: list[Array], direction: list[Array], *other_arguments: Tree) -> list[Array]:
@@ -164,7 +168,7 @@ def _start(spec: RunSpec, traced_params: TracedParams, weights: Array) -> Array:
 def _one_step(
     spec: RunSpec, problem: FiniteProblem, traced_params: TracedParams, scaled: dict[str, bool]
 ) -> Callable[[Scalar, Kinds, Array], Array]:
-    """`(scale of the step sizes, kind, z) -> z`"""
+    """Builds the function `(scale of the step sizes, kind, z) -> next z`."""
     unravel = _flat(spec, traced_params, problem.initial_weights)[1]
 
     def update(scale: Scalar, kind: Kinds, z: Array) -> Array:
@@ -206,7 +210,7 @@ def _maps(
     kinds: Kinds,
     points: Array,
 ) -> tuple[tuple[Array, Array], Array]:
-    """Also how badly they fit."""
+    """Computes the fields of `Maps`, and their largest relative error on some trial states."""
     step = _one_step(spec, problem, traced_params, scaled)
     size, index = len(indices), np.array(indices)
     # A sign or a rounding has derivative 0, so the maps are also tried on states of every size.

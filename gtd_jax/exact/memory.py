@@ -1,7 +1,8 @@
 """The long-run moments of a learner's traces.
 
-With its echoes in the sampler's nodes, an edge takes the traces e to Fe + f whatever the weights
-are. So their expectation at each node solves a linear system.
+A learner's short memory, such as the last discount, is decided by the last few transitions. Once it
+is part of the sampler's nodes, an edge takes the traces e to Fe + f, whatever the weights are. So
+the expectation of the traces at each node solves a linear system.
 """
 
 from typing import NamedTuple
@@ -15,14 +16,15 @@ from gtd_jax.exact.chain import MOST_ENTRIES, Chain
 from gtd_jax.exact.maps import Update
 from gtd_jax.exact.roles import Roles
 
-BOUNDED = 1 - 1e-12  # a radius below this
+BOUNDED = 1 - 1e-12  # Moments stay bounded if their radius is below this.
 _LARGEST_DENSE = 1500
 
 
 class Edges(NamedTuple):
-    """The recurrent chain, with a node for each value of the echoes and with restarts written out.
+    """The recurrent chain, with a node per value of the short memory, and an edge per restart.
 
-    Edges that the learner cannot tell apart, by their kind and its echoes, are of one case.
+    Edges with the same kind of transition and the same short memory look alike to the learner.
+    They form one case.
     """
 
     source: np.ndarray
@@ -31,16 +33,16 @@ class Edges(NamedTuple):
     case: np.ndarray
     frequency: np.ndarray  # [nodes]
     kinds: np.ndarray  # [cases]
-    points: np.ndarray  # [cases, entries of the state], with the echoes filled in
+    points: np.ndarray  # [cases, entries of the state], with the short memory filled in
 
     @property
     def weights(self) -> np.ndarray:
-        """How often each case comes."""
+        """The long-run frequency of each case."""
         return np.bincount(self.case, self.frequency[self.source] * self.probability)
 
 
 def _join(left: np.ndarray, right: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Every pair of places at which two arrays hold the same number."""
+    """Finds every pair of indices (i, j) at which `left[i] == right[j]`."""
     a, b = (
         sparse.csr_array(
             (np.ones(len(labels)), (np.arange(len(labels)), labels)), (len(labels), size)
@@ -51,13 +53,13 @@ def _join(left: np.ndarray, right: np.ndarray, size: int) -> tuple[np.ndarray, n
 
 
 def _distinct(numbers: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The distinct pairs of a number and a row, and which of them each given pair is."""
+    """Finds the distinct (number, row) pairs, and the index among them of each given pair."""
     pairs, which = np.unique(np.column_stack([numbers, rows + 0.0]), axis=0, return_inverse=True)
     return pairs[:, 0].astype(int), pairs[:, 1:], which.ravel()
 
 
 def with_short_memory(chain: Chain, update: Update, roles: Roles) -> Edges:
-    """Follow the long-run visits until the echoes have forgotten their start."""
+    """Adds the short memory to the nodes, by stepping until it has forgotten its first value."""
     chain, indices = chain.recurrent(), update.indices(roles.short_memory)
     nodes, starts = len(chain.start), np.flatnonzero(chain.start)
     leads_to = np.append(np.arange(nodes), starts)
@@ -86,7 +88,7 @@ def with_short_memory(chain: Chain, update: Update, roles: Roles) -> Edges:
 
 
 def _operator(edges: Edges, matrices: np.ndarray) -> sparse.csr_array:
-    """On a vector per node, weighted by how often that comes: each edge applies its matrix."""
+    """Builds one step on a frequency-weighted vector per node. Each edge applies its matrix."""
     size = matrices.shape[-1]
     entries = sparse.csr_array(matrices.reshape(len(matrices), -1))[edges.case].tocoo()
     (row, column), edge = np.divmod(entries.col, size), entries.row
@@ -97,6 +99,7 @@ def _operator(edges: Edges, matrices: np.ndarray) -> sparse.csr_array:
 
 
 def _inflow(edges: Edges, offsets: np.ndarray) -> np.ndarray:
+    """Sums the offsets of the edges into each node, weighted by how often each edge is taken."""
     total = np.zeros((len(edges.frequency), offsets.shape[-1]))
     flow = edges.frequency[edges.source] * edges.probability
     np.add.at(total, edges.destination, flow[:, None] * offsets[edges.case])
@@ -104,16 +107,17 @@ def _inflow(edges: Edges, offsets: np.ndarray) -> np.ndarray:
 
 
 def _downstream(operator: sparse.csr_array, sources: np.ndarray) -> np.ndarray:
+    """Marks the unknowns that the operator can reach from `sources`."""
     steps = csgraph.dijkstra(operator.T != 0, indices=np.flatnonzero(sources), min_only=True)
     return np.isfinite(steps)
 
 
 def _radii(operator: sparse.csr_array, among: np.ndarray) -> np.ndarray:
-    """For each unknown, the spectral radius of the cycles that it lies on, within `among`."""
+    """Gives each unknown the spectral radius of the cycles that it lies on, within `among`."""
     inside = operator[among][:, among]
     radii = np.abs(inside.diagonal())
     _, labels = csgraph.connected_components(inside != 0, connection="strong")
-    radius_by_block: dict[bytes, float] = {}  # the entries of a trace mostly decay alike
+    radius_by_block: dict[bytes, float] = {}  # Most entries of a trace decay alike.
     for label in np.flatnonzero(np.bincount(labels) > 1):
         block = inside[labels == label][:, labels == label]
         if (key := block.data.tobytes() + block.indices.tobytes()) not in radius_by_block:
@@ -131,12 +135,12 @@ def _radii(operator: sparse.csr_array, among: np.ndarray) -> np.ndarray:
 
 
 class Moments(NamedTuple):
-    """Of the traces.
+    """The long-run moments of the traces.
 
     Attributes:
-        means: [cases, entries], before a step of that case.
-        endless: [entries]. Their mean does not exist, and is 0 in `means`.
-        radius: The factor by which their second moments grow per step.
+        means: [cases, entries]. The expected traces before a step of each case.
+        infinite_mean: [entries]. True where the mean does not exist. It is then 0 in `means`.
+        radius: The factor by which the second moments grow per step.
     """
 
     means: np.ndarray
@@ -145,7 +149,7 @@ class Moments(NamedTuple):
 
 
 def moments(edges: Edges, maps: np.ndarray) -> Moments:
-    """From the affine map of the traces in each case."""
+    """Computes the traces' moments from their affine map in each case."""
     linear, offsets, size = maps[:, :-1, :-1], maps[:, :-1, -1], maps.shape[-1] - 1
     step, feeds = _operator(edges, linear), _operator(edges, np.abs(linear))
     fed = _downstream(feeds, _inflow(edges, np.abs(offsets)) > 0)

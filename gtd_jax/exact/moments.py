@@ -23,7 +23,7 @@ _ALWAYS_DENSE, _LARGEST_DENSE = 500, 5000  # unknowns
 def _stepper(
     chain: Chain, maps: np.ndarray, second: bool = True
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """One step on second moments, [nodes, d, d], or on first ones, [nodes, d, 1]."""
+    """Builds one step on second moments, [nodes, d, d], or on first moments, [nodes, d, 1]."""
     nodes, edges = len(chain.start), np.arange(len(chain.source))
     gather = csr_array((chain.probability, (chain.destination, edges)), (nodes + 1, len(edges)))
     left = maps[chain.kind]
@@ -46,7 +46,7 @@ def _maps(system: System) -> np.ndarray:
 
 
 def expected_weights(system: System, steps: int) -> np.ndarray:
-    """[steps, n]. With traces, this follows the drift, which is right for small steps."""
+    """Computes E[θ], [steps, n]. With traces it follows the drift, so it needs small steps."""
     fits_memory(8 * len(system.theta) * steps, f"curves of {steps:,} steps", "Lower steps")
     if system.infinite_mean:
         raise ValueError("a trace has no mean here, and so neither have the weights")
@@ -69,7 +69,7 @@ def expected_weights(system: System, steps: int) -> np.ndarray:
 
 
 def expected_errors(system: System, errors: list[Quadratic], steps: int) -> np.ndarray:
-    """[errors, steps]: the expectation of each squared error after each update."""
+    """Computes the expectation of each squared error after each update, [errors, steps]."""
     fits_memory(16 * len(errors) * steps, f"curves of {steps:,} steps", "Lower steps")
     forms = np.zeros((len(errors), len(system.start), len(system.start)))
     for form, error in zip(forms, errors, strict=True):
@@ -90,7 +90,7 @@ def expected_errors(system: System, errors: list[Quadratic], steps: int) -> np.n
 
 
 def mean_square_radius(system: System, directions: Directions) -> float:
-    """The spectral radius of a step on the moments of the active directions."""
+    """Computes the spectral radius of a step on the second moments of the active directions."""
     if not directions.active.size:
         return 1.0
     chain, size = system.chain.recurrent(), directions.active.shape[1]

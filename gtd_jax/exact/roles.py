@@ -13,12 +13,13 @@ from gtd_jax.tracing.jaxprs import dependent_outputs
 
 
 class Roles(NamedTuple):
-    """The arrays, by what they do while the step sizes are 0.
+    """The leaves of a learner's state, sorted by what they do while the step sizes are 0.
 
     Attributes:
-        weights: They hold still, or are computed from those that do.
-        traces: Of the rest, those that remember without end.
-        echoes: The others, such as the last discount, which a few transitions decide.
+        weights: Leaves that do not change, or are computed from leaves that do not.
+        traces: Other leaves that depend on the whole past.
+        short_memory: The remaining leaves, which the last few transitions decide, such as the last
+            discount.
     """
 
     weights: LeafIndices
@@ -28,7 +29,7 @@ class Roles(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _links(compatibility: Compatibility) -> np.ndarray:
-    """[from, to]: whether an array's new value is computed from another's old one."""
+    """Gives a matrix [from, to] of whether a leaf's new value is computed from another's old."""
     leaves = jax.tree.leaves(compatibility.state)
     update = on_arrays(compatibility, range(len(leaves)))
     closed = jax.make_jaxpr(update)(
@@ -39,7 +40,7 @@ def _links(compatibility: Compatibility) -> np.ndarray:
 
 
 def roles_of(update: Update) -> Roles | None:
-    """None unless θ holds still."""
+    """Sorts the leaves by role. Returns None if θ still moves with these step sizes at 0."""
     kinds = np.arange(len(update.kinds.state))
     points = np.random.RandomState(0).uniform(0.5, 1, (len(kinds), len(update.blocks)))
     moved, links = (update.step(kinds, points) != points).any(axis=0), _links(update.compatibility)

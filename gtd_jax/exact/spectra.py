@@ -1,4 +1,4 @@
-"""The modes of a learner's mean, and the directions that count.
+"""The modes of a learner's expected update, and the directions that matter for its stability.
 
 No step size, and no unit of a feature or a reward, may decide what counts as zero. So every
 tolerance here applies to rows and columns that have been brought to one scale.
@@ -12,19 +12,21 @@ from gtd_jax.errors.quadratic import RANK_TOLERANCE
 from gtd_jax.exact import graded
 from gtd_jax.exact.affine import System
 
-_GROWTH_TOLERANCE = 1e-10  # of a mode's real part, as a share of its modulus
+_GROWTH_TOLERANCE = 1e-10  # A mode grows if its real part is above this share of its modulus.
 _ROUNDING = 1e-13
 
 
 class Directions(NamedTuple):
-    """Along any but the active directions, the state never changes or never affects a change.
+    """The directions in a learner's state that updates move, and those that they also read.
+
+    Along any direction that is not active, the state never changes or never affects a change.
 
     Attributes:
         moved: The directions that updates move.
-        active: [d, m]. Those among them that updates also read.
+        active: [d, m]. The moved directions that updates also read.
         coordinates: [m, d]. Takes a moved direction to its coefficients in `active`.
-        sizes: [d, d + 1]. The largest that each entry of a change gets.
-        rows: [d]. The scale of each entry's changes.
+        sizes: [d, d + 1]. The largest magnitude of each entry of a change, over the transitions.
+        rows: [d]. The scale of the changes to each entry of the state.
     """
 
     moved: graded.Span
@@ -34,12 +36,12 @@ class Directions(NamedTuple):
     rows: np.ndarray
 
     def restricted(self, maps: np.ndarray) -> np.ndarray:
-        """The linear part of affine maps of z, on the active directions."""
+        """Restricts the linear part of affine maps of z to the active directions."""
         return self.coordinates @ maps[..., :-1, :-1] @ self.active
 
 
 def directions(system: System) -> Directions:
-    """Sort the directions by what single transitions do with them."""
+    """Sorts the directions by what single transitions do with them."""
     changes = system.changes[:, :-1]
     sizes = np.abs(changes).max(axis=0)
     rows, columns = graded.scales(sizes[:, :-1])
@@ -61,7 +63,7 @@ def directions(system: System) -> Directions:
 
 
 def drift(system: System) -> np.ndarray:
-    """The expected update in the limit of small steps."""
+    """Gives the expected update in the limit of small steps, or raises if there is none."""
     if system.drift is None:
         raise ValueError(
             "this update has no limit of small steps: it still moves its state with every "
@@ -71,8 +73,8 @@ def drift(system: System) -> np.ndarray:
 
 
 def _sizes_of_terms(system: System) -> np.ndarray:
-    """[d, d + 1]. The drift is a mean of terms of this size, and so is its rounding."""
-    assert system.drift_terms is not None  # wherever there is a drift
+    """Gives the size [d, d + 1] of the terms that the drift averages, which sets its rounding."""
+    assert system.drift_terms is not None  # It exists whenever the drift does.
     return system.drift_terms[:-1]
 
 
@@ -82,7 +84,7 @@ def _range(matrix: np.ndarray, sizes: np.ndarray) -> graded.Span:
 
 
 def eigenvalues(system: System, subspaces: Directions) -> np.ndarray:
-    """Of the expected update along the active directions. One that is only rounding is 0."""
+    """Computes the drift's eigenvalues on the active directions. Mere rounding counts as 0."""
     matrix = subspaces.restricted(drift(system))
     sizes = (
         np.abs(subspaces.coordinates) @ _sizes_of_terms(system)[:, :-1] @ np.abs(subspaces.active)
@@ -99,14 +101,14 @@ def is_stable(eigenvalues: np.ndarray) -> bool:
 
 
 def equilibrium(system: System, subspaces: Directions) -> np.ndarray | None:
-    """The state z, within reach of the initial weights, at which the expected update is 0."""
+    """Finds the z within reach of the initial weights where the expected update is 0, or None."""
     update, terms, (basis, pivots) = drift(system)[:-1], _sizes_of_terms(system), subspaces.moved
     reach = _range(update[pivots, :-1] @ basis, terms[pivots, :-1] @ np.abs(basis))
     basis, pivots = basis @ reach.basis, pivots[reach.pivots]
     rows, columns = graded.scales(terms[pivots, :-1] @ np.abs(basis))
     inverse = np.linalg.pinv(update[pivots, :-1] @ basis / rows[:, None] / columns, 1e-14)
     point = system.start.copy()
-    for _ in range(3):  # each pass removes what rounding left of the start, which may dwarf it
+    for _ in range(3):  # The start may dwarf the answer, so later passes remove its rounding.
         point[:-1] -= basis @ (inverse @ (update[pivots] @ point / rows) / columns)
     sizes = np.abs(update) + 1e-7 * terms
     return point if _vanishes(update, sizes, point, system.start, subspaces.rows) else None
@@ -123,6 +125,6 @@ def is_noiseless(system: System, subspaces: Directions, point: np.ndarray | None
 def _vanishes(
     changes: np.ndarray, sizes: np.ndarray, point: np.ndarray, start: np.ndarray, rows: np.ndarray
 ) -> bool:
-    """Whether `changes @ point` is far less than its terms, or than a trace of the start."""
+    """Whether `changes @ point` is tiny beside its terms, or beside rounding left by `start`."""
     terms = sizes @ (np.abs(point) + _ROUNDING**2 * np.abs(start))
     return bool(np.abs(changes @ point / rows).max() <= 1e-6 * (terms / rows).max())

@@ -11,9 +11,10 @@ from gtd_jax.sweeping.ranges import settings_at, varying
 
 
 def settings_for(algorithm: Algorithm, hyper: Mapping[str, object]) -> list[dict[str, object]]:
-    """The same number for every learner, spread evenly over whichever ranges it has.
+    """Spreads the suite's budget of settings evenly over the ranges that a learner has.
 
-    They are Hammersley's points, so each has a value of the first range to itself.
+    Every learner gets the same number, before duplicates are dropped. The settings are Hammersley
+    points, so no two share a value of the first range.
     """
     space = {
         name: values for name, values in {**suite.SPACE, **hyper}.items() if name in algorithm.hyper

@@ -15,15 +15,15 @@ from gtd_jax.running.options import Options
 from gtd_jax.sweeping.batches import along, make_batch
 from gtd_jax.sweeping.study import Group, Keeps, Study, stack
 
-VERSION = 2  # any change to the test needs a new one, which also retires checkpoints
+VERSION = 2  # Raise this with any change to the test. That also retires old checkpoints.
 _SEEDS, _POINTS = 2, 256
 _LONGER, _FEWEST_STEPS, _MOST_STEPS = 20, 2**18, 2**30
 _RISE_ABOVE_START, _RISE_BELOW_START = 1.2, 4.0  # the least factors that count as growth
-_ROUNDING = 1e-5  # of the initial error
+_ROUNDING = 1e-5  # An error below this share of the initial error counts as rounding.
 
 
 def unstable(study: Study, chosen: np.ndarray, stop: Event) -> np.ndarray:
-    """A flag per problem. `chosen` holds the numbers of the settings."""
+    """Tests each problem for instability. `chosen` holds the index of its chosen setting."""
     flags, keys = np.zeros(len(chosen), bool), seed_keys(len(study.seeds) + np.arange(_SEEDS))
     for group in study.groups:
         members, settings = np.nonzero(chosen[group.cells, None] == group.settings.numbers)
@@ -41,9 +41,10 @@ def _paired_curves(
     options: Options,
     stop: Event,
 ) -> np.ndarray:
-    """[pairs, seeds, points] of the one metric, which is infinite once a run has diverged.
+    """Runs pairs of a problem and a setting, and returns their errors, [pairs, seeds, points].
 
-    Pair i is the group's problem `members[i]` at its setting `settings[i]`.
+    Pair i is the group's problem `members[i]` at its setting `settings[i]`. The error is infinite
+    once a run has diverged.
     """
     spec = fitting.make_spec(group.compatibility, group.problems[0], options)
     problems = stack([group.problems[member] for member in members])
@@ -62,7 +63,10 @@ def _paired_curves(
 
 
 def _options(study: Study, group: Group) -> Options:
-    """RMSPBE is watched where there is one: it stays small on the way to a distant solution."""
+    """Sets up the long runs.
+
+    They measure RMSPBE if the problem has one, as it stays small on the way to a distant solution.
+    """
     problem, steps = group.problems[0], _LONGER * study.options.length
     metrics = "rmspbe" if "rmspbe" in problem.errors else study.options.metrics
     steps = min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
@@ -70,7 +74,7 @@ def _options(study: Study, group: Group) -> Options:
 
 
 def grows(curves: np.ndarray) -> np.ndarray:
-    """From errors over [problems, seeds, points]: whether a run diverged, or they still rise."""
+    """Whether, on each problem, a run diverged or the errors [problems, seeds, points] rise."""
     floor = np.maximum(_ROUNDING * curves[..., :1], 1e-300)
     logarithms = np.log(np.minimum(np.maximum(curves, floor), 1e300))
     start, settled = logarithms[..., 0].mean(axis=1), logarithms[..., 1 + _POINTS // 8 :]

@@ -1,4 +1,4 @@
-"""One learner on one family: tuned, scored and judged, or read from a checkpoint."""
+"""Tunes, scores and tests one learner on one family, or reads the result from a checkpoint."""
 
 import contextlib
 import dataclasses
@@ -36,9 +36,10 @@ def score(
     folder: Path | None,
     stop: threading.Event,
 ) -> xr.Dataset:
-    """Over `problem`: `error` on each scoring seed, `on_edge` and `unstable`.
+    """Scores a learner on each problem of a family, at the setting that is chosen there.
 
-    Once `stop` is set, it soon ends with a `CancelledError`.
+    The result has `error` over `problem` and the scoring seeds, and `on_edge` and `unstable` over
+    `problem`. Soon after `stop` is set, the call ends with a `CancelledError`.
     """
     grid = ProblemGrid({"problem": np.arange(len(family.problems))}, tuple(family.problems))
     options = Options(family.steps, None, {"error": metric}, 0, "auto")
@@ -46,7 +47,8 @@ def score(
     if folder is None:
         return _measured(study, stop)
     path = folder / f"{_identity(study)}.nc"
-    with _FILES, contextlib.suppress(FileNotFoundError, ValueError):  # damaged: measure again
+    # A file that is missing or damaged is computed again.
+    with _FILES, contextlib.suppress(FileNotFoundError, ValueError):
         return load(path)
     scores = _measured(study, stop)
     with _FILES:
@@ -55,7 +57,7 @@ def score(
 
 
 def _identity(study: Study) -> str:
-    """A hash of all that decides the numbers, which names do not."""
+    """Hashes everything that decides the scores. The algorithm's names are left out."""
     record = dataclasses.replace(labels.record(study), algorithm="", label="", family="", variant=0)
     versions = suite.VERSION, instability.VERSION
     return digest(np.bytes_(json.dumps([versions, len(study.seeds), record.attributes()])))

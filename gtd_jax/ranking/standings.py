@@ -35,13 +35,14 @@ from gtd_jax.tracing import flags
 Members: TypeAlias = Problems | Sequence[Problem]
 Outcome: TypeAlias = xr.Dataset | DoesNotApply
 
-# By whether the rules are differential. The first is the baseline.
+# The key says whether the rules are differential. The first rival is the baseline.
 _RIVALS = {
     False: (td, gtd2, tdc, tdrc, gq_plus, hybrid_gq),
     True: (differential_td, differential_gq),
 }
 _SUITES = {False: suite.standard, True: suite.average_reward}
-_STEPS, _MEMBERS = 1000, 10  # for the caller's problems, and of a `Family` among them
+# For the caller's problems: the length of a run, and how many members to draw from a `Family`.
+_STEPS, _MEMBERS = 1000, 10
 
 
 def rank(
@@ -56,31 +57,52 @@ def rank(
     checkpoint: Folder = None,
     progress: bool = True,
 ) -> xr.Dataset:
-    """Tune rules and their rivals alike, and find how fast and how safe each is on a suite.
+    """Ranks rules against their rivals, by their error and their stability on a suite of problems.
 
-    Each learner gets 128 settings on every problem. Some seeds choose one, and others score it.
-    Far longer runs at that setting then show whether it is unstable, by one test for every rule.
-    Differential rules get average-reward problems, with Differential TD and GQ for rivals.
+    Every learner is tuned alike, with 128 settings on each problem. Some seeds choose a setting,
+    and others score it. Far longer runs at that setting then show whether it is unstable, by one
+    test for every rule. Differential rules get average-reward problems, and their rivals are
+    Differential TD and GQ.
 
     Args:
-        algorithm_or_list: The rules to rank; a dict gives them other names.
-        problems: In place of the suite: a dict of families, each a problem, a list or a grid; or
-            one such family; or the names of some of the suite's.
-        rivals: In place of TD, GTD2, TDC, TDRC, GQ+ and Hybrid-GQ.
-        baseline: What errors are held against. Default: TD.
-        hyper: By hyper-parameter, a range, values to choose from, or one value, for the learners
-            that have it. `alpha`, `eta` and `ridge` have ranges, and others keep their defaults.
-        metric: The error, whose mean over a run is the score.
-        steps: The length of every run. Default: each family's own, and 1,000 for yours.
-        checkpoint: A folder. What was measured before is read from there, unless it was edited.
-        progress: Show a progress bar.
+        algorithm_or_list: The rule to rank, or a list of rules. A dict gives them other names.
+        problems: What to rank on, in place of the whole suite. Pass the names of some of the
+            suite's families, or one family of yours, or a dict of them. A family is a problem, a
+            list of problems or a grid.
+        rivals: The rules to compare with. Default: TD, GTD2, TDC, TDRC, GQ+ and Hybrid-GQ.
+        baseline: The rule whose error the others are divided by. Default: TD, or Differential TD.
+        hyper: For each hyper-parameter, a range, values to choose from, or one value. It applies to
+            the learners that have that name. By default `alpha`, `eta` and `ridge` have ranges, and
+            the others keep their defaults.
+        metric: The error. Its mean over a run is the score.
+        steps: The length of every run that tunes or scores. Default: the length that the suite sets
+            for each family, and 1,000 for yours.
+        checkpoint: A folder to keep scores in. A later call reads them from there, unless the rule
+            or the experiment has changed.
+        progress: Whether to show a progress bar.
 
     Returns:
-        A Dataset over `algorithm` and `family`. `error_ratio` is the error against the baseline's,
-        with its 95% interval from `low` to `high`. `unstable` is the share of problems on which the
-        chosen setting is, and `stability` says how that was found: "sampled". `on_edge` is the
-        share on which that setting lies on the edge of a range. `status` is "ranked", or says why
-        numbers are NaN: "no baseline" or "does not apply".
+        A Dataset over `algorithm` and `family`. `error` is the geometric mean over the problems.
+        `error_ratio` is the error against the baseline's, with its 95% interval from `low` to
+        `high`. `unstable` is the share of problems on which the chosen setting is unstable, and
+        `stability` says how that was found: "sampled". `setting` gives the median of each tuned
+        hyper-parameter, and `on_edge` the share of problems whose setting lies on the edge of a
+        range. `status` is "ranked", or says why numbers are NaN: "no baseline" or "does not apply".
+
+    Raises:
+        ValueError: If the rules mix discounted and differential ones, one is an agent, two share a
+            name, or a rule to rank applies to none of the families. If `hyper` has a name that no
+            learner takes, or a required hyper-parameter has no range. If lower is not known to be
+            better for `metric`. If `problems` is empty, names an unknown family or holds a log.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> walk, setting = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> ranking = gtd.rank(
+        ...     gtd.tdc, problems=walk, rivals=gtd.td, hyper=setting, steps=100, progress=False
+        ... )
+        >>> ranking.algorithm.values.tolist(), ranking.status.values.tolist()
+        (['tdc', 'td'], [['ranked'], ['ranked']])
     """
     ranked = several.by_name(algorithm_or_list)
     differential, *mixed = {algorithm.differential for algorithm in ranked.values()}
@@ -226,6 +248,7 @@ _ABSENT: dict[str, object] = {
 
 
 def _cell(outcome: Outcome, baseline: Outcome) -> dict[str, object]:
+    """Summarises one learner on one family, and compares it with the baseline's outcome there."""
     if isinstance(outcome, DoesNotApply):
         return _ABSENT
     errors = outcome.error.values.astype(float)
@@ -246,9 +269,10 @@ def _cell(outcome: Outcome, baseline: Outcome) -> dict[str, object]:
 
 
 def _ratio(errors: np.ndarray, baseline_errors: np.ndarray) -> list[float]:
-    """Over [problems, seeds], the geometric mean of the ratios of mean errors, and its interval.
+    """Computes the geometric mean over problems of the ratio of mean errors, and its interval.
 
-    To first order its logarithm is a mean over seeds, which are paired.
+    Both arrays are [problems, seeds]. To first order, the logarithm of that ratio is a mean over
+    the seeds, which are paired.
     """
     if np.isinf(errors).any():
         return [np.inf] * 3

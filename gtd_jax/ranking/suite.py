@@ -27,7 +27,7 @@ class ProblemSet(NamedTuple):
 
     @property
     def seeds(self) -> int:
-        """How many choose a setting. As many others score it."""
+        """The number of seeds that choose a setting. The same number of other seeds score it."""
         return min(50, max(10, 300 // len(self.problems)))
 
 
@@ -48,7 +48,7 @@ def _mdps(
 
 @functools.cache
 def standard() -> dict[str, ProblemSet]:
-    """By family."""
+    """Builds the families for discounted learners, by name."""
     walks = [
         problems.random_walk_with_actions(features, *policies)
         for features in _FEATURES
@@ -80,7 +80,7 @@ def standard() -> dict[str, ProblemSet]:
 
 @functools.cache
 def average_reward() -> dict[str, ProblemSet]:
-    """The families for differential learners."""
+    """Builds the families for differential learners, by name."""
     mdps = _mdps(100, [0, 0.25, 0.5, 0.75, 0.9], False, 1.0, states=6, features=3, branching=2)
     by_action = _mdps(100, [0, 0.25, 0.5, 0.75, 0.9], True, 1.0, states=6, features=4, branching=2)
     return {

@@ -10,11 +10,30 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Fixed:
+    """A value that `split_axes` never takes for an axis."""
+
     value: object
 
 
 def fixed(value: object) -> Fixed:
-    """Pass one array, list or dict through a grid as it is, where it would be taken for an axis."""
+    """Marks an array, a list or a dict as one value, where a grid would take it for an axis.
+
+    Args:
+        value: A hyper-parameter for `gtd.sweep`, or an argument for `gtd.problem_grid`.
+
+    Returns:
+        A wrapper that the grid removes, so that every cell gets `value` as it is.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> def loop(features, discount):  # one state, with one action that returns to it
+        ...     return gtd.problems.from_arrays(
+        ...         [[[1]]], [[[1]]], discount, [[1]], [[1]], features, start=[1]
+        ...     )
+        >>> grid = gtd.problem_grid(loop, features=gtd.fixed([[1, 2]]), discount=[0.5, 0.9])
+        >>> list(grid.axes)
+        ['discount']
+    """
     return Fixed(value)
 
 
@@ -26,7 +45,7 @@ class Axis(NamedTuple):
 
 
 def split_axes(arguments: Mapping[str, object]) -> tuple[dict[str, Axis], dict[str, object]]:
-    """The arguments that are axes, in the caller's order, and those that are fixed."""
+    """Splits arguments into the axes, in the caller's order, and the fixed values."""
     axes, fixed_values = {}, {}
     for name, value in arguments.items():
         if isinstance(value, Mapping | list | tuple | range) or getattr(value, "ndim", 0) > 0:
@@ -70,7 +89,7 @@ def _label(name: str, entry: object) -> object:
                 f"the axis {name} holds {entry!r}, which is no number or text. Give such values "
                 "labels with a dict, or pass a single one as gtd.fixed(value)"
             )
-        # By way of its digits, float32's 0.1 becomes the 0.1 that the caller will select by.
+        # Going through text turns float32's 0.1 into the 0.1 that the caller will select by.
         entry = float(str(array[()])) if array.dtype.kind == "f" else array.item()
     if entry != entry:
         raise ValueError(f"{name} must not be NaN")

@@ -5,7 +5,7 @@ from types import ModuleType
 
 
 def require(package: str) -> ModuleType:
-    """Import the package behind the extra of the same name, or say how to get it."""
+    """Imports the package of the extra with the same name, or says how to install it."""
     try:
         return importlib.import_module(package)
     except ImportError as error:

@@ -21,7 +21,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def as_folder(checkpoint: str | os.PathLike[str]) -> Path:
-    """The folder of a checkpoint, which is made if need be."""
+    """Returns the folder of a checkpoint, and creates it if it is missing."""
     folder = Path(checkpoint).expanduser()
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"checkpoint={str(checkpoint)!r} is a file, but must be a folder")

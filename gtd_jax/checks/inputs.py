@@ -14,7 +14,7 @@ PROBABILITY_TOLERANCE = 1e-5  # admits probabilities that were rounded to float3
 
 
 def floats(name: str, value: object) -> np.ndarray:
-    """`value` as a float64 array of its own."""
+    """Copies `value` into a float64 array."""
     try:
         array = np.asarray(value)
         if array.dtype.kind in "USc" or value is None:
@@ -27,7 +27,7 @@ def floats(name: str, value: object) -> np.ndarray:
 
 
 def numbers(name: str, value: object, *, infinite: bool = False) -> np.ndarray:
-    """`value` as a float64 array without NaN, and without infinity unless that is allowed."""
+    """Converts `value` to a float64 array. Refuses NaN, and infinity unless that is allowed."""
     array = floats(name, value)
     refuse(name, array, np.isnan(array), "must not be NaN")
     if not infinite:
@@ -38,7 +38,10 @@ def numbers(name: str, value: object, *, infinite: bool = False) -> np.ndarray:
 def refuse(
     name: str, array: np.ndarray, bad: np.ndarray, rule: str, rows: np.ndarray | None = None
 ) -> None:
-    """Raise for the first entry of `array` that is `bad`. `rows` are the caller's row numbers."""
+    """Raises ValueError for the first entry of `array` that is `bad`, if there is one.
+
+    `rows` gives the number by which the caller knows each row, for the message.
+    """
     if bad.any():
         index = tuple(int(i) for i in np.argwhere(bad)[0])
         shown_index = list(index) if rows is None else [int(rows[index[0]]), *index[1:]]
@@ -47,33 +50,33 @@ def refuse(
 
 
 def unit_interval(name: str, value: object) -> np.ndarray:
-    """Numbers in [0, 1]."""
+    """Checks that `value` holds numbers in [0, 1]."""
     array = numbers(name, value)
     refuse(name, array, (array < 0) | (array > 1), "must lie in [0, 1]")
     return array
 
 
 def fraction(name: str, value: object) -> float:
-    """One number in [0, 1]."""
+    """Checks that `value` is one number in [0, 1]."""
     return float(shaped(name, unit_interval(name, value), ()))
 
 
 def non_negative(name: str, value: object) -> np.ndarray:
-    """Numbers that are at least 0."""
+    """Checks that `value` holds finite numbers that are at least 0."""
     array = numbers(name, value)
     refuse(name, array, array < 0, "must not be negative")
     return array
 
 
 def positive(name: str, value: object) -> np.ndarray:
-    """Finite numbers above 0."""
+    """Checks that `value` holds finite numbers above 0."""
     array = numbers(name, value)
     refuse(name, array, array <= 0, "must be positive")
     return array
 
 
 def flags(name: str, value: object) -> np.ndarray:
-    """Booleans, which may be written as 0 and 1."""
+    """Converts `value` to booleans, which may be written as 0 and 1."""
     array = numbers(name, value)
     refuse(name, array, (array != 0) & (array != 1), "must be a mask of True and False")
     return array.astype(bool)
@@ -82,7 +85,7 @@ def flags(name: str, value: object) -> np.ndarray:
 def shaped(
     name: str, array: T, *shapes: tuple[int | EllipsisType | None, ...], advice: str = ""
 ) -> T:
-    """`array`, which must have one of the shapes. None is any size, and ... any axes."""
+    """Checks that `array` has one of the shapes, in which None is any size and ... is any axes."""
     for shape in shapes:
         with contextlib.suppress(AssertionError):
             chex.assert_shape(array, shape)
@@ -92,7 +95,10 @@ def shaped(
 
 
 def distributions(name: str, array: np.ndarray, unused: np.ndarray | bool = False) -> np.ndarray:
-    """Probabilities along the last axis. Rows marked `unused` may hold anything."""
+    """Checks and normalises probabilities along the last axis.
+
+    Rows that are flagged in `unused` may hold anything, and come back uniform.
+    """
     array = np.where(np.expand_dims(unused, -1), 1 / array.shape[-1], array)
     refuse(name, array, array < 0, "holds probabilities, which must not be negative")
     totals = array.sum(axis=-1)
@@ -106,7 +112,7 @@ def distributions(name: str, array: np.ndarray, unused: np.ndarray | bool = Fals
 
 
 def count(name: str, value: object, least: int = 1, most: int = 2**31 - 2) -> int:
-    """A whole number within bounds; `1e6` counts as one."""
+    """Checks that `value` is a whole number within bounds. A float such as `1e6` counts as one."""
     array = np.asarray(value)
     if array.ndim or array.dtype.kind not in "iuf" or not np.isfinite(array) or array % 1:
         raise ValueError(f"{name} must be a whole number, got {name}={value!r}")
@@ -117,14 +123,14 @@ def count(name: str, value: object, least: int = 1, most: int = 2**31 - 2) -> in
 
 
 def one_of(name: str, value: object, options: Mapping[str, T]) -> T:
-    """The option that `value` names."""
+    """Looks up the option that `value` names."""
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(map(repr, options))}")
     return options[value]
 
 
 def function(name: str, value: T) -> T:
-    """Something that can be called."""
+    """Checks that `value` can be called."""
     if not callable(value):
         raise ValueError(f"{name} must be a function, got {value!r}")
     return value

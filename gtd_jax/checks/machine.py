@@ -13,7 +13,7 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def _limits(controller: str, *files: str) -> Iterator[list[int]]:
-    """The numbers in some files of each control group around this process that sets a limit.
+    """Yields the numbers in `files` for each control group that limits this process.
 
     Version 2 has one tree, whose controller is "". Version 1 has a tree per controller.
     """
@@ -30,7 +30,7 @@ def _limits(controller: str, *files: str) -> Iterator[list[int]]:
 
 
 def memory() -> float:
-    """In bytes."""
+    """The number of bytes that this process may use."""
     limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
     return min(psutil.virtual_memory().total, _address_space(), *(limit for (limit,) in limits))
 
@@ -46,14 +46,14 @@ def _address_space() -> float:
 
 
 def cores() -> int:
-    """How many can be kept busy."""
+    """The number of cores that this process can keep busy."""
     visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quotas = [*_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return min([visible or 1, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def fits_memory(size: float, what: str, remedy: str) -> None:
-    """Refuse something of more bytes than half the memory: working with it takes the rest."""
+    """Refuses a `size` in bytes of over half the memory, since working with it takes the rest."""
     if size > 2**24 and size > (available := memory()) / 2:
         raise ValueError(
             f"{what} would take {size / 1e9:,.1f} GB of memory, "

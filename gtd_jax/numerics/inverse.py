@@ -1,8 +1,8 @@
 """The inverse of a ridge plus a growing sum of outer products, accurate in float32.
 
 A small ridge makes the inverse huge in the directions that no data has reached, and their rounding
-would swamp all the others. Factored forms (QR, Bierman's UD) put that off only a little, as the
-matrix is not symmetric. So the inverse is kept in twice the digits.
+errors would swamp all the other directions. Factored forms (QR, Bierman's UD) delay that only a
+little, as the matrix is not symmetric. So the inverse is kept as a `Pair`, with twice the digits.
 """
 
 from typing import NamedTuple
@@ -24,11 +24,11 @@ from gtd_jax.tracing.types import Array, Scalar, Weights
 
 
 class Inverse(NamedTuple):
-    """A⁻¹ = matrix + diag(waiting).
+    """The inverse of a matrix A, stored as A⁻¹ = matrix + diag(waiting).
 
     Attributes:
-        matrix: [n, n], with zeros for the features that have not been seen.
-        waiting: [n]. 1 / ridge for those, and 0 for the others.
+        matrix: Shape [n, n], with zeros for the features that have not been seen.
+        waiting: Shape [n]. It is 1 / ridge for those features, and 0 for the others.
     """
 
     matrix: Pair
@@ -36,21 +36,21 @@ class Inverse(NamedTuple):
 
     @classmethod
     def of_ridge(cls, ridge: Scalar, theta: Weights) -> "Inverse":
-        """Of ridge·I, in the size and dtype of `theta`."""
+        """Makes the inverse of ridge·I, with the size and dtype of `theta`."""
         return cls(
             single(jnp.zeros_like(theta, shape=2 * theta.shape)), jnp.full_like(theta, 1 / ridge)
         )
 
     def plus(self, u: Array, v: Array, weight: Scalar | None = None) -> tuple["Inverse", Array]:
-        """(A + uvᵀ)⁻¹ and its product with u, by Sherman and Morrison's formula.
+        """Returns (A + uvᵀ)⁻¹ and its product with u, by the Sherman-Morrison formula.
 
-        A `weight` multiplies u without the rounding that would turn it a little.
+        A `weight` multiplies u in twice the digits, so that rounding does not change its direction.
         """
         dtype = self.waiting.dtype
         left, right = single(jnp.asarray(u, dtype)), single(jnp.asarray(v, dtype))
         if weight is not None:
             left = times(left, single(jnp.asarray(weight, dtype).reshape(())))
-        # A ridge that would be lost in the rounding of its feature's square is raised to that.
+        # A ridge smaller than the rounding error of its feature's square is raised to that size.
         squares = jnp.maximum(left.rounded**2, right.rounded**2)
         min_ridge = squares * (jnp.finfo(dtype).eps / 8)
         entering = jnp.where(

@@ -1,7 +1,7 @@
-"""Arithmetic in twice the digits of a dtype, on numbers that are the sum of two.
+"""Arithmetic with twice the digits of a dtype, in which each number is the sum of two floats.
 
-Only products that are exact carry the leading digits, which leaves a compiler free to fuse them
-into sums.
+The leading digits come only from products that are exact. So it does no harm if a compiler fuses a
+product into a sum.
 """
 
 from typing import NamedTuple
@@ -20,10 +20,12 @@ class Pair(NamedTuple):
 
 
 def single(x: Array) -> Pair:
+    """Makes a pair from an ordinary array."""
     return Pair(x, jnp.zeros_like(x))
 
 
 def upright(a: Pair) -> Pair:
+    """Turns a vector [n] into a column [n, 1]."""
     return Pair(a.rounded[:, None], a.rest[:, None])
 
 
@@ -32,9 +34,9 @@ def negative(a: Pair) -> Pair:
 
 
 def _exact_sum(x: Array, y: Array) -> Pair:
-    """Dekker's sum, which takes the larger term first.
+    """Adds exactly by Dekker's method, which needs the larger term first.
 
-    Knuth's needs no order, but computes (x + y) − x, which XLA folds to y if x is a constant.
+    Knuth's method needs no order, but computes (x + y) − x, which XLA folds to y for a constant x.
     """
     in_order = jnp.abs(x) >= jnp.abs(y)
     larger, smaller = jnp.where(in_order, x, y), jnp.where(in_order, y, x)
@@ -48,6 +50,7 @@ def plus(a: Pair, b: Pair) -> Pair:
 
 
 def _halves(x: Array) -> tuple[Array, Array]:
+    """Splits x into its leading and trailing digits, so that the leading ones multiply exactly."""
     dtype_info = jnp.finfo(x.dtype)
     leading = lax.reduce_precision(
         lax.stop_gradient(x), dtype_info.nexp, (dtype_info.nmant - 1) // 2
@@ -62,17 +65,19 @@ def times(a: Pair, b: Pair) -> Pair:
 
 
 def over(a: Pair, b: Pair) -> Pair:
+    """Divides a by b."""
     guess = a.rounded / b.rounded
     remainder = plus(a, negative(times(single(guess), b)))
     return _exact_sum(guess, remainder.rounded / b.rounded)
 
 
 def total(a: Pair, axis: int) -> Pair:
-    """Terms that are rounded to one coarse grid add up exactly."""
+    """Sums along an axis. The terms are first rounded to one coarse grid, where sums are exact."""
     grid = 4 * lax.stop_gradient(jnp.abs(a.rounded).sum(axis, keepdims=True))
     coarse = (grid + a.rounded) - grid
     return _exact_sum(coarse.sum(axis), ((a.rounded - coarse) + a.rest).sum(axis))
 
 
 def product(matrix: Pair, vector: Pair) -> Pair:
+    """Multiplies a matrix by a vector."""
     return total(times(matrix, vector), axis=1)

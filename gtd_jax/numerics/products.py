@@ -27,9 +27,9 @@ def _batched(size: int, batched: Sequence[bool], *operands: Array) -> tuple[Arra
 
 @jax.custom_jvp
 def upper_product(matrix: Array, vector: Array) -> Array:
-    """For an upper triangular matrix.
+    """Multiplies an upper triangular matrix by a vector.
 
-    Its mask lets the native back end skip the zeros. For a batch, XLA is faster without one.
+    A mask lets the native back end skip the zeros. For a batch, XLA is faster without the mask.
     """
     return _masked(matrix, vector)
 

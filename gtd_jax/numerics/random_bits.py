@@ -9,7 +9,7 @@ from gtd_jax.tracing.types import Array, Bits
 
 
 def random_bits(key: Bits, first: Array | int, steps: int, width: int) -> Array:
-    """Random words, [width, steps], for the steps from number `first` on. `width` is even."""
+    """Generates random uint32s, [width, steps], for the steps from `first` on. `width` is even."""
     shape = (width // 2, 1, steps)
     step = jnp.asarray(first).astype(jnp.uint32) + lax.broadcasted_iota(jnp.uint32, shape, 2)
     pair = 1 + lax.broadcasted_iota(jnp.uint32, shape, 0)  # pair 0 is what `fold_in` would give
@@ -17,13 +17,13 @@ def random_bits(key: Bits, first: Array | int, steps: int, width: int) -> Array:
 
 
 def random_bits_on_host(key: np.ndarray, step: int, width: int) -> np.ndarray:
-    """Those of one step, [width], with nothing to compile."""
+    """Generates the bits of one step, [width], in NumPy, so that nothing is compiled."""
     pair = np.arange(1, 1 + width // 2, dtype=np.uint32)
     return np.stack(threefry(key, pair, np.full_like(pair, step)), axis=1).ravel()
 
 
 def threefry(key: Bits, a: Bits, b: Bits) -> tuple[Bits, Bits]:
-    """JAX's own generator, Threefry-2x32 with 20 rounds (Salmon et al. 2011), on a counter (a, b).
+    """Applies JAX's generator, Threefry-2x32 with 20 rounds (Salmon et al. 2011), to (a, b).
 
     JAX compiles it as a loop on a CPU. Written out, it runs and compiles several times faster.
     """

@@ -1,4 +1,4 @@
-"""Plots of results. Each function takes matplotlib axes, or makes its own, and returns them."""
+"""Plots of results. Each plot draws on the matplotlib axes it is given, or on new ones."""
 
 from gtd_jax.plot.curves import learning_curves, problem_axis, sensitivity
 from gtd_jax.plot.legends import legend

@@ -22,13 +22,34 @@ _DIVERGED = "diverged"
 def learning_curves(
     results: Results, ax: Axes | None = None, *, metric: str | None = None, legend: bool = True
 ) -> Panel:
-    """A metric along steps or episodes, with swept hyper-parameters at their best.
+    """Plots a metric along steps or episodes, with swept hyper-parameters at their best.
+
+    Each result is a line for the mean over seeds, in a band for its 95% interval. A cross at the
+    edge of the plot shows where a run first diverged.
 
     Args:
-        results: A result, a list of them, or a dict of them by label.
-        ax: Where to draw.
-        metric: Default: each result's first.
-        legend: Whether to draw one.
+        results: A result of `gtd.sweep`, a list of them, or a dict of them by label. Each must be
+            on one problem, which `.sel` can choose.
+        ax: The axes to draw on. Default: those of a new figure.
+        metric: The metric to draw and to choose settings by. Default: each result's first.
+        legend: Whether to draw a legend beside the axes.
+
+    Returns:
+        The matplotlib axes.
+
+    Raises:
+        ValueError: If there are no results, or one is not from a sweep, lacks the metric or its
+            curve, or still has several problems. If there are settings to choose from, but the
+            metric has no direction.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=4, steps=100, progress=False)
+        >>> ax = gtd.plot.learning_curves(result)
+        >>> ax.get_xlabel(), ax.get_ylabel()
+        ('Step', 'RMSPBE')
+        >>> ax.figure.savefig("curves.png")
     """
     lines = []
     for label, result in _labelled(results):
@@ -58,10 +79,34 @@ def sensitivity(
     metric: str | None = None,
     legend: bool = True,
 ) -> Panel:
-    """The score against one hyper-parameter, with the others at their best for each value.
+    """Plots the score against one hyper-parameter, with the others at their best for each value.
 
-    An algorithm without that hyper-parameter is a level line. A cross on the edge marks a value at
-    which a run diverged. The other arguments are those of `learning_curves`.
+    An algorithm without that hyper-parameter is a level line. A cross at the edge of the plot marks
+    a value at which a run diverged.
+
+    Args:
+        results: A result of `gtd.sweep`, a list of them, or a dict of them by label. Each must be
+            on one problem, which `.sel` can choose.
+        ax: The axes to draw on. Default: those of a new figure.
+        along: The hyper-parameter on the horizontal axis. It may come from a list of settings.
+        metric: The score to draw; see `gtd.stats.scores`.
+        legend: Whether to draw a legend beside the axes.
+
+    Returns:
+        The matplotlib axes.
+
+    Raises:
+        ValueError: If no result varies `along`, or one is not from a sweep, lacks the metric, or
+            still has several problems. If there are settings to choose from, but the metric has no
+            direction.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=4, steps=100, progress=False)
+        >>> ax = gtd.plot.sensitivity(result, along="alpha")
+        >>> ax.get_xlabel(), ax.get_ylabel()
+        ('α', 'Mean RMSPBE')
     """
     labelled_results = _labelled(results)
     swept_values = [result[along] for _, result in labelled_results if along in _varied(result)]
@@ -97,9 +142,30 @@ def problem_axis(
     metric: str | None = None,
     legend: bool = True,
 ) -> Panel:
-    """The score along a problem axis, with the one setting that is best on average along it.
+    """Plots the score along a problem axis, at the one setting that is best on average along it.
 
-    The other arguments are those of `learning_curves`.
+    Args:
+        results: A result of `gtd.sweep` on several problems, a list of them, or a dict by label.
+        ax: The axes to draw on. Default: those of a new figure.
+        along: The problem axis to put on the horizontal axis.
+        metric: The score to draw; see `gtd.stats.scores`.
+        legend: Whether to draw a legend beside the axes.
+
+    Returns:
+        The matplotlib axes.
+
+    Raises:
+        ValueError: If there are no results, or one is not from a sweep, lacks the metric or the
+            axis `along`, or has several values on another problem axis. If there are settings to
+            choose from, but the metric has no direction.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> walks = gtd.problem_grid(gtd.problems.random_walk, target=[0.4, 0.6])
+        >>> grid = {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, walks, grid, seeds=4, steps=100, progress=False)
+        >>> gtd.plot.problem_axis(result, along="target").lines[0].get_xdata().tolist()
+        [0.4, 0.6]
     """
     lines = [
         (
@@ -113,6 +179,7 @@ def problem_axis(
 
 
 def _labelled(results: Results) -> list[tuple[str, xr.Dataset]]:
+    """Pairs each result with its label, and refuses any that is not from a sweep."""
     pairs = naming.labelled(results)
     for _, result in pairs:
         stats.swept(result)
@@ -120,6 +187,7 @@ def _labelled(results: Results) -> list[tuple[str, xr.Dataset]]:
 
 
 def _varied(result: xr.Dataset) -> list[Hashable]:
+    """The names of a result's axes, and of the hyper-parameters in its list of settings."""
     return [
         *result.dims,
         *(name for name, coordinate in result.coords.items() if coordinate.dims == (SETTING,)),
@@ -127,7 +195,7 @@ def _varied(result: xr.Dataset) -> list[Hashable]:
 
 
 def _by_value(result: xr.Dataset, along: str, metric: str | None) -> xr.DataArray:
-    """From a list of settings, the scores of the best one at each value of a hyper-parameter."""
+    """Selects the scores of the best listed setting at each value of a hyper-parameter."""
     chosen = [
         stats.best(group, metric, allow_diverged=True)[SETTING].item()
         for _, group in result[[stats.scores(result, metric).name, "diverged"]].groupby(along)
@@ -173,13 +241,13 @@ def _line(
 ) -> None:
     x = values[along].values
     x = x if x.dtype.kind in "iuf" else np.array([wording.literal(entry) for entry in x])
-    # Where seeds tie, the rest of the line is there to show how far scores vary.
+    # Tied seeds need no warning here, since the rest of the line shows how far scores vary.
     with warnings.catch_warnings(action="ignore", category=TiedSeedsWarning):
         band = stats.interval(values) if values.sizes.get("seed", 1) > 1 else None
     y = values.values.ravel() if band is None else band.estimate.values
     diverged = np.isinf(y)
     suffix = looks.DIVERGED if diverged.all() or (is_curve and diverged.any()) else ""
-    # On a curve, a few markers tell similar dashes apart. Each line has them at other places.
+    # On a curve, a few markers tell similar dashes apart. They are staggered from line to line.
     marker_spacing = max(1, len(x) // 6) if is_curve else 1
     style = style | {
         "markersize": 3.5,
@@ -208,7 +276,7 @@ def _heights(ax: Axes) -> list[np.ndarray]:
 
 
 def _fit_linear_scale(ax: Axes) -> None:
-    """The wide bands of a few seeds may leave the frame, and so do not flatten the lines."""
+    """Fits the vertical axis to the lines, so the wide bands of few seeds cannot flatten them."""
     heights = np.concatenate(_heights(ax))
     heights = heights[np.isfinite(heights)]
     if heights.size and (margin := 0.15 * np.ptp(heights)):

@@ -1,4 +1,4 @@
-"""The axes of a plot, and those of the values that it shows."""
+"""Helpers for the axes of a plot, and for the dimensions of the values that it shows."""
 
 from typing import TYPE_CHECKING, cast
 
@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator
 if TYPE_CHECKING:
 
     class Panel(Axes):
-        """Axes whose `figure` can be saved. matplotlib's own type allows for a subfigure."""
+        """Axes whose `figure` can be saved. matplotlib's type also allows a subfigure."""
 
         figure: Figure
 
@@ -22,7 +22,7 @@ else:
 
 
 def plain_numbers(axis: Axis) -> None:
-    """Label a log axis as 0.02, 0.05, 0.1, and more densely the less it spans."""
+    """Labels a log axis with plain numbers such as 0.02, 0.05, 0.1, more densely if it is short."""
 
     def minor(value: float, _: int) -> str:
         low, high = sorted(axis.get_view_interval())
@@ -40,7 +40,10 @@ def axes_or_new(ax: Axes | None, size: tuple[float, float] = (6.6, 3.8)) -> Pane
 
 
 def check_axes(values: xr.DataArray, *shown: str) -> xr.DataArray:
-    """`values` without its axes of length 1; any other must be one that the plot shows."""
+    """Drops the dimensions of length 1 that the plot does not show, other than `seed`.
+
+    Raises ValueError if a `shown` dimension is missing, or one that is not shown is longer.
+    """
     for name in shown:
         if name not in values.dims:
             raise ValueError(f"the result has no axis {name!r}; it has {values.dims}")

@@ -12,7 +12,7 @@ _ROWS = 16
 
 
 def beside(ax: Axes) -> None:
-    """To the right of the axes, which make room if the figure has no layout engine to do that."""
+    """Puts a legend to the right of the axes, and narrows them if no layout engine will."""
     columns = 1 + (len(ax.get_legend_handles_labels()[1]) - 1) // _ROWS
     side_legend = ax.legend(
         loc="upper left",
@@ -34,7 +34,30 @@ def beside(ax: Axes) -> None:
 
 
 def legend(figure: Figure, columns: int | None = None) -> Legend:
-    """One legend below all panels, in place of their own. The figure gets a constrained layout."""
+    """Replaces the legends of a figure's panels with one legend below them all.
+
+    The figure gets a constrained layout, which makes room for it.
+
+    Args:
+        figure: A matplotlib figure whose panels have been drawn.
+        columns: How many columns the legend has. Default: chosen to fit the figure's width.
+
+    Returns:
+        The matplotlib legend, which has one entry for each distinct label.
+
+    Raises:
+        ValueError: If the figure has no labelled lines.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=4, steps=100, progress=False)
+        >>> import matplotlib.pyplot as plt
+        >>> figure, (left, right) = plt.subplots(1, 2)
+        >>> _ = gtd.plot.learning_curves(result, left), gtd.plot.sensitivity(result, right)
+        >>> [text.get_text() for text in gtd.plot.legend(figure).get_texts()]
+        ['TDC']
+    """
     entries = {}
     for ax in figure.axes:
         for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):

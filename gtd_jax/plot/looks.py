@@ -1,4 +1,4 @@
-"""One look per algorithm."""
+"""The colour, line style and marker of each algorithm, which together are its look."""
 
 import zlib
 from typing import Any, Protocol
@@ -35,11 +35,11 @@ _DASHES: tuple[tuple[float, ...], ...] = (
     (7, 1.2, 3, 1.2),
 )
 _MARKERS = "os^vDP<>p*h"
-DIVERGED = " (diverged)"  # ends such a line's label
+DIVERGED = " (diverged)"  # the suffix of a diverged line's label
 
 
 class Styled(Protocol):
-    """An algorithm, as far as plots go."""
+    """The attributes of an algorithm that plots use."""
 
     @property
     def family(self) -> str: ...
@@ -49,7 +49,25 @@ class Styled(Protocol):
 
 
 def look(result_or_algorithm: xr.Dataset | Styled) -> dict[str, Any]:
-    """Matplotlib keywords for an algorithm: its family's colour, its variant's line and marker."""
+    """Gives an algorithm's colour, line style and marker, so that other plots can match these.
+
+    Its family chooses the colour, and its variant chooses the line style and the marker.
+
+    Args:
+        result_or_algorithm: An algorithm, or a result of sweeping one.
+
+    Returns:
+        A dict of `color`, `linestyle` and `marker`, to pass to matplotlib's `plot` as keywords.
+
+    Raises:
+        KeyError: If the argument has no `family` or `variant`, as with a Dataset from no sweep.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> look = gtd.plot.look(gtd.tdc)
+        >>> list(look), look["color"]
+        (['color', 'linestyle', 'marker'], '#0072B2')
+    """
     source = result_or_algorithm
     attributes = source.attrs if isinstance(source, xr.Dataset) else vars(source)
     family, variant = str(attributes["family"]), int(attributes["variant"])
@@ -66,13 +84,13 @@ def _look(colour: str, variant: int) -> dict[str, Any]:
     return {"color": colour, "linestyle": (0, dashes) if dashes else "-", "marker": marker}
 
 
-# By figure, the look that each label has got, and the family that it was for.
+# For each figure, the look that was assigned to each label, and the family of its algorithm.
 _ASSIGNED_LOOKS: "WeakKeyDictionary[object, dict[tuple[str, int], tuple[dict[str, Any], str]]]"
 _ASSIGNED_LOOKS = WeakKeyDictionary()
 
 
 def distinct_look(ax: Axes, label: str, result: xr.Dataset) -> dict[str, Any]:
-    """The algorithm's look, or a free one if another line of the figure has that.
+    """Gives the algorithm's look, or an unused one if another line of the figure has taken it.
 
     A label keeps its look from panel to panel, so that one legend can serve them all.
     """
@@ -107,6 +125,6 @@ def distinct_look(ax: Axes, label: str, result: xr.Dataset) -> dict[str, Any]:
 
 
 def entry_look(number: int) -> dict[str, Any]:
-    """For the entries of a vector."""
+    """Gives the look of one entry of a vector."""
     line, colour = divmod(number, len(colours := [*_FAMILY_COLOURS.values(), *_SPARE_COLOURS]))
     return _look(colours[colour], line) | {"marker": None}

@@ -26,9 +26,33 @@ def heat_map(
     y: str = "eta",
     metric: str | None = None,
 ) -> Panel:
-    """The mean score of each setting. A grey cell with a cross diverged; a star marks the best.
+    """Plots the mean score over two hyper-parameters, with a coloured cell for each setting.
 
-    Further hyper-parameters are at their best in each cell.
+    Any further hyper-parameters are at their best in each cell. A grey cell with a cross had a run
+    that diverged. A star marks the best cell, if the metric has a direction.
+
+    Args:
+        result: One result of `gtd.sweep`, on one problem.
+        ax: The axes to draw on. Default: those of a new figure.
+        x: The hyper-parameter on the horizontal axis.
+        y: The hyper-parameter on the vertical axis.
+        metric: The score to draw; see `gtd.stats.scores`.
+
+    Returns:
+        The matplotlib axes.
+
+    Raises:
+        ValueError: If the result is not from a sweep, lacks the metric or the axis `x` or `y`, or
+            still has several problems. If there are further settings to choose from, but the metric
+            has no direction.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1], "eta": [0.5, 1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=4, steps=100, progress=False)
+        >>> ax = gtd.plot.heat_map(result)
+        >>> ax.get_xlabel(), ax.get_ylabel(), ax.images[0].get_array().shape
+        ('α', 'η', (2, 2))
     """
     values = stats.scores(stats.best(result, metric, keep=[x, y], allow_diverged=True), metric)
     values = frames.check_axes(values, x, y)
@@ -70,10 +94,32 @@ def stability_map(
     y: str = "eta",
     legend: bool = True,
 ) -> Panel:
-    """From `gtd.exact.sweep`: a line around the settings that are stable in mean square.
+    """Draws a line around the settings that are stable in mean square.
 
-    Settings that are unstable even in the mean are hatched. Pass the axes of a `heat_map` of the
-    same grid to draw on top of it.
+    Settings that are unstable even in the mean are hatched. If the result has no verdict on the
+    mean square, only the hatching is drawn.
+
+    Args:
+        exact: A result of `gtd.exact.sweep`, with one value on every axis but `x` and `y`.
+        ax: The axes to draw on. Pass those of a `heat_map` of the same grid to draw on top of it.
+            Default: those of a new figure.
+        x: The hyper-parameter on the horizontal axis.
+        y: The hyper-parameter on the vertical axis.
+        legend: Whether to draw a legend above the axes.
+
+    Returns:
+        The matplotlib axes.
+
+    Raises:
+        ValueError: If `exact` is not from `gtd.exact.sweep`, lacks the axis `x` or `y`, or has
+            several values on another axis. If `ax` holds a heat map of other values.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.1, 8], "eta": [0.5, 1]}
+        >>> ax = gtd.plot.stability_map(gtd.exact.sweep(gtd.tdc, problem, grid))
+        >>> ax.get_legend_handles_labels()[1]
+        ['stable in mean square']
     """
     if "mean_stable" not in exact:
         raise ValueError("stability_map needs a result of gtd.exact.sweep")

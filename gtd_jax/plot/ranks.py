@@ -15,10 +15,28 @@ _WARNING = "#B2182B"
 
 
 def ranking(result: xr.Dataset, ax: Axes | None = None) -> Panel:
-    """From `gtd.rank`: each rule's error against TD's, with its interval, on each family.
+    """Plots each rule's error relative to the baseline's, with its interval, on each family.
 
-    Blue is better than TD, and orange worse. A red frame means unstable on some of the problems,
-    and † a setting on the edge of its range.
+    Blue is better than the baseline, and orange is worse. A red frame means that the rule is
+    unstable on some of the problems, and † that its setting is on the edge of its range. The colour
+    bar always calls the baseline TD, which is the default for discounted rules.
+
+    Args:
+        result: A result of `gtd.rank`, or a selection from it.
+        ax: The axes to draw on. Default: those of a new figure, sized to fit the ranking.
+
+    Returns:
+        The matplotlib axes, with a row for each family and a column for each rule.
+
+    Raises:
+        ValueError: If `result` is not from `gtd.rank`.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> walks = {"walk": gtd.problems.random_walk()}
+        >>> result = gtd.rank(gtd.tdc, problems=walks, rivals=gtd.td, steps=50, progress=False)
+        >>> gtd.plot.ranking(result).images[0].get_array().shape
+        (1, 2)
     """
     result = rankings.as_grid(result).transpose("family", "algorithm")
     rows, columns = result.status.shape

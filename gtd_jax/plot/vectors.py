@@ -20,14 +20,35 @@ def trajectories(
     expected: np.ndarray | None = None,
     legend: bool = True,
 ) -> Panel:
-    """Each entry of a vector metric, such as "weights": the mean, over ten runs drawn faintly.
+    """Plots each entry of a vector metric, such as "weights", along steps or episodes.
+
+    Each entry gets a bold line for its mean over all seeds, and faint ones for the first ten runs.
 
     Args:
-        result: At one setting and problem. Choose entries with `.sel(weights_entry=...)`.
-        ax: Where to draw.
-        metric: Default: the first that is a vector.
-        expected: [steps, entries], as from `gtd.exact.expected_weights`, to draw for the mean.
-        legend: Whether to draw one.
+        result: A result of `gtd.sweep`, at one setting and on one problem. Choose entries with
+            `.sel(weights_entry=...)`.
+        ax: The axes to draw on. Default: those of a new figure.
+        metric: The metric to draw. Default: the first that is a vector.
+        expected: An array [steps, entries] to draw in place of the mean, such as the result of
+            `gtd.exact.expected_weights`.
+        legend: Whether to draw a legend beside the axes.
+
+    Returns:
+        The matplotlib axes.
+
+    Raises:
+        ValueError: If the result is not from a sweep, has no curve of such a vector, has more than
+            64 entries, or still has several settings or problems. If `expected` is not a matrix,
+            has too few entries, or is given for a sweep by episodes.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, setting = gtd.problems.random_walk(), {"alpha": 0.1}
+        >>> result = gtd.sweep(
+        ...     gtd.tdc, problem, setting, seeds=4, steps=100, metrics="weights", progress=False
+        ... )
+        >>> gtd.plot.trajectories(result).get_legend_handles_labels()[1]
+        ['θ[0]', 'θ[1]', 'θ[2]', 'θ[3]', 'θ[4]']
     """
     stats.swept(result)
     vectors = [k for k in map(str, result.data_vars) if f"{k}_entry" in result.dims]

@@ -6,7 +6,7 @@ from gtd_jax.results import naming
 
 
 def literal(text: object) -> str:
-    """Text as matplotlib will show it: `$` starts no formula, and `_` hides no legend entry."""
+    """Escapes text for matplotlib, so that `$` starts no formula and `_` hides no legend entry."""
     shown = str(text).replace("$", r"\$")
     return "\u200b" + shown if shown.startswith("_") else shown
 

@@ -4,7 +4,7 @@ import hashlib
 
 _PREFIX = b"gtd_jax sha256 "
 _LENGTH = len(_PREFIX) + 64
-# By the version of HDF5's superblock and the size of its addresses, where it has the file's length.
+# Where HDF5's superblock stores the file's length, keyed by (superblock version, address size).
 _LENGTH_FIELDS = {(0, 8): slice(40, 48), (1, 8): slice(44, 52)}
 
 
@@ -17,10 +17,10 @@ def _length_field(content: bytes) -> slice | None:
 
 
 def with_checksum(content: bytes) -> bytes:
-    """An HDF5 file with the checksum at its end.
+    """Appends the checksum to the bytes of an HDF5 file.
 
-    Opening a file for writing cuts off what lies beyond the length that it states, so that length
-    is raised to take in the checksum.
+    When HDF5 opens a file for writing, it cuts off everything beyond the length that the file
+    states. So that length is raised to include the checksum.
     """
     if field := _length_field(content):
         length = (len(content) + _LENGTH).to_bytes(8, "little")
@@ -37,6 +37,6 @@ def checksum_holds(content: bytes) -> bool:
 
 
 def has_stated_length(content: bytes) -> bool:
-    """Whether an HDF5 file ends just where it says that it does."""
+    """Whether an HDF5 file is exactly as long as its superblock says."""
     field = _length_field(content)
     return field is not None and int.from_bytes(content[field], "little") == len(content)

@@ -12,7 +12,11 @@ from gtd_jax.results.record import Record, named_differences
 def differences(
     a: xr.DataArray, record_a: Record, b: xr.DataArray, record_b: Record, across: Sequence[str]
 ) -> list[str]:
-    """In words, how they do not, leaving out what is `across`. They have the same axes."""
+    """Describes the ways in which `a` and `b` do not measure the same thing.
+
+    The two must have the same axes. `across` may name "problems" or "steps", which are then allowed
+    to differ. If it names either, start states and metric definitions are not compared.
+    """
     check_length = "steps" not in across and not {"step", "episode"} & set(a.coords) & set(b.coords)
     mismatches = record_a.differences(record_b, "length") if check_length else []
     mismatches += [] if across else record_a.differences(record_b, "origin")
@@ -49,6 +53,7 @@ def differences(
 def _measurement(
     values: xr.DataArray, record: Record, problems: np.ndarray, by_code: bool
 ) -> dict[str, object]:
+    """What defines a variable's metric on some problems, keyed by its name in error messages."""
     metric = record.runs and record.runs.metrics.get(values.attrs.get("metric", ""))
     if not metric:
         return {}

@@ -13,25 +13,28 @@ Result: TypeAlias = xr.Dataset | xr.DataArray
 
 
 def with_record(result: xr.Dataset, record: Record) -> xr.Dataset:
-    """The result with the record's attributes."""
+    """Returns the result with the record in its attributes."""
     attributes = record.attributes()
     return _with_seed_attributes(result.assign_attrs(attributes), attributes)
 
 
 def with_record_on_seeds(result: xr.Dataset) -> xr.Dataset:
-    """A result of format 1, with its record on the seeds as well."""
+    """Copies the record of a format 1 result onto its seed coordinate, where format 2 has it."""
     return _with_seed_attributes(result, dict(result.attrs))
 
 
 def _with_seed_attributes(result: xr.Dataset, attributes: Mapping[str, object]) -> xr.Dataset:
-    """The seed coordinate stays with every variable, which the result's attributes do not."""
+    """Puts attributes on the seed coordinate.
+
+    A variable that is taken from a result keeps that coordinate, but loses the result's attributes.
+    """
     if "seed" not in result.coords:
         return result
     return result.assign_coords(seed=result.seed.assign_attrs(attributes))
 
 
 def find_record(values: Result) -> Record | None:
-    """None for numbers that come from no sweep."""
+    """Reads the record of a result or a variable. Returns None if it comes from no sweep."""
     for attrs in (values.attrs, values.coords["seed"].attrs if "seed" in values.coords else {}):
         if "swept" in attrs:
             return Record.read({str(name): value for name, value in attrs.items()})
@@ -39,7 +42,7 @@ def find_record(values: Result) -> Record | None:
 
 
 def record_of(result: xr.Dataset) -> Record:
-    """The record of a whole result."""
+    """Reads the record of a whole result, and raises ValueError for anything else."""
     record = isinstance(result, xr.Dataset) and "swept" in result.attrs and find_record(result)
     if not record:
         raise ValueError(f"expected a result of gtd.sweep with its attributes, got {type(result)}")
@@ -47,16 +50,17 @@ def record_of(result: xr.Dataset) -> Record:
 
 
 def problem_numbers(record: Record, values: Result) -> xr.DataArray:
-    """Which of the record's problems are behind `values`, which may be a selection.
+    """Finds the indices in `record.problems` of the problems that `values` was computed on.
 
-    Where a problem axis was averaged away, all of its problems lie along the last axis, "_behind".
+    `values` may be a selection. The result has the problem axes that are left, and a last axis,
+    "_behind", which holds all the problems of any axis that was averaged away.
     """
     shape = [len(labels) for labels in record.problem_axes.values()]
     numbers = xr.DataArray(
         np.arange(len(record.problems)).reshape(shape), dict(record.problem_axes)
     )
     for name in record.problem_axes:
-        with contextlib.suppress(KeyError):  # it is gone, or has other labels by now
+        with contextlib.suppress(KeyError):  # the axis may have been relabelled
             if name in values.coords:
                 numbers = numbers.sel({name: values[name].reset_coords(drop=True)})
                 continue

@@ -1,4 +1,8 @@
-"""Intervals from arrays of [seeds, cells]. Each gives the rows estimate, low and high."""
+"""Intervals from arrays of shape [seeds, cells].
+
+Each function returns an array [3, cells], whose rows are the estimate, the low end and the high
+end. `tail` is the probability beyond each end, such as 0.025 for a 95% interval.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,13 +10,15 @@ import numpy as np
 from scipy.special import stdtrit
 
 _ENTRIES_AT_ONCE = 2**21
-# With so many seeds, even skewed scores all lie on one side of their mean only 1% of the time.
+# From this many seeds on, even skewed scores all lie on one side of the true mean only 1% of the
+# time.
 _ENCLOSING_SEEDS = 10
-_OUTLIER = 1.35  # times as far from the mean as the end of Student's interval
+# A score is an outlier if it is this many times as far from the mean as Student's interval reaches.
+_OUTLIER = 1.35
 
 
 def _resample_weights(seeds: int, resamples: int) -> Iterator[np.ndarray]:
-    """The share of each seed in each resample, a few resamples at a time."""
+    """Yields the share of each seed in each resample, a few resamples at a time."""
     generator, rows = np.random.default_rng(0), max(1, _ENTRIES_AT_ONCE // seeds)
     for offset in range(0, resamples, rows):
         count = min(rows, resamples - offset)
@@ -24,11 +30,11 @@ def _unbounded(estimate: np.ndarray) -> np.ndarray:
 
 
 def of_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.ndarray:
-    """For independent runs: the mean of the sum of `terms`, by the studentised bootstrap.
+    """Estimates the mean of the sum of `terms` over independent runs, by the studentised bootstrap.
 
-    The percentile bootstrap is far too narrow with few seeds, and Student's t with skewed scores.
-    An infinite score makes the mean infinite, and so that end of the interval. Where all seeds tie,
-    there is nothing to resample; see `of_tie`.
+    The percentile bootstrap is far too narrow with few seeds, and so is Student's t with skewed
+    scores. An infinite score makes the mean infinite, and that end of the interval too. Where all
+    seeds tie, there is nothing to resample; see `of_tie`.
     """
     width = max(1, _ENTRIES_AT_ONCE // max(resamples, len(terms[0])))
     offsets = range(0, terms[0].shape[1], width)
@@ -38,14 +44,17 @@ def of_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.ndar
 
 
 def _unseen_share(seeds: int, tail: float) -> float:
-    """The largest share of runs that so many seeds could well all miss (Clopper and Pearson)."""
+    """The largest share of runs that this many seeds could plausibly all miss (Clopper-Pearson)."""
     return 1 - tail ** (1 / seeds)
 
 
 def of_tie(
     score: np.ndarray, lowest: np.ndarray, highest: np.ndarray, seeds: int, tail: float
 ) -> np.ndarray:
-    """For seeds that all have one `score`, where others may score from `lowest` to `highest`."""
+    """Gives the interval for seeds that all have the same `score`.
+
+    Runs that were not seen may score anywhere from `lowest` to `highest`.
+    """
     share = _unseen_share(seeds, tail)
     return np.stack([score, score + share * (lowest - score), score + share * (highest - score)])
 
@@ -79,7 +88,7 @@ def _of_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.nda
     low = 0 - _upper_end(-values[::-1], standard_error, high_pivot, tail, are_scores)
     high = _upper_end(values, standard_error, -low_pivot, tail, are_scores)
 
-    # An end stays finite while a resample could well miss all the infinite scores.
+    # The other end stays finite as long as a resample could plausibly miss every infinite score.
     surely_plus_inf, surely_minus_inf = (
         (1 - is_infinite.mean(axis=0)) ** seeds < tail for is_infinite in (plus_inf, minus_inf)
     )
@@ -92,29 +101,35 @@ def _of_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.nda
 def _upper_end(
     values: np.ndarray, standard_error: np.ndarray, pivot: np.ndarray, tail: float, are_scores: bool
 ) -> np.ndarray:
-    """From sorted scores or differences, their standard error, and the bootstrap's quantile."""
+    """Computes the upper end of the interval.
+
+    `values` are sorted scores or differences, and `pivot` is the bootstrap's quantile.
+    """
     seeds, mean, lowest, highest = len(values), values.mean(axis=0), values[0], values[-1]
     t_quantile = stdtrit(seeds - 1, 1 - tail)
-    # One outlier or a tie makes pivots boundless. Beyond Student's end, allow for no more than
-    # the unseen runs, each off by the range of those that were seen.
+    # One outlier or a tie makes the pivots arbitrarily large. So the end may pass Student's only by
+    # what unseen runs could add, if each were off by the range of the observed ones.
     furthest = t_quantile * standard_error + _unseen_share(seeds, tail) * (highest - lowest)
     end = mean + np.clip(pivot * standard_error, t_quantile * standard_error, furthest)
-    # The mean of few seeds does at times lie above them all. It does not where the top ones
-    # huddle together, nor where the top one is an outlier.
+    # With few seeds, the true mean sometimes lies above every score, so the end may overshoot the
+    # highest. That does not apply if the top scores are close together, or the top one is an
+    # outlier.
     overshoot = t_quantile * (highest - np.median(values, axis=0))
     overshoot *= (seeds < _ENCLOSING_SEEDS) & (
         highest - mean < _OUTLIER * t_quantile * standard_error
     )
-    # A shared top score is a cap. A shared top difference, as where both sides are capped, is none.
+    # A top score that two seeds share is taken for a cap. A shared top difference is not, since it
+    # also arises when both sides are at their cap.
     return np.minimum(
         end, highest + np.where(values[-2] == highest, 0 if are_scores else np.inf, overshoot)
     )
 
 
 def of_spread(terms: Sequence[np.ndarray], tail: float) -> np.ndarray:
-    """For resamples of one log: the median of the sum of `terms`, and where a further one falls.
+    """Gives the median of the sum of `terms` over resamples of one log, and their spread.
 
-    More resamples tell the spread better, but do not shrink it. A diverged one is beyond both ends.
+    The interval is where a further resample would fall. More resamples estimate it better, but do
+    not shrink it. A diverged resample counts as lying beyond both ends.
     """
     diverged = np.any([np.isinf(term) for term in terms], axis=0)
     values = np.sum([np.where(diverged, 0, term) for term in terms], axis=0)
@@ -125,9 +140,8 @@ def of_spread(terms: Sequence[np.ndarray], tail: float) -> np.ndarray:
     seeds, median = len(values), np.quantile(scores, 0.5, axis=0, method="lower")
     if seeds == 1:
         return _unbounded(median)
-    if rank := int(
-        (seeds + 1) * tail + 1e-9
-    ):  # a further one is below this rank with chance `tail`
+    # A further resample falls below this rank with a probability of at most `tail`.
+    if rank := int((seeds + 1) * tail + 1e-9):
         low = np.sort(np.where(diverged, -np.inf, values), axis=0)[rank - 1]
         return np.stack([median, low, np.sort(np.where(diverged, np.inf, values), axis=0)[-rank]])
     half_width = stdtrit(seeds - 1, 1 - tail) * values.std(axis=0, ddof=1) * np.sqrt(1 + 1 / seeds)

@@ -23,12 +23,33 @@ def merge(*results: xr.Dataset | Sequence[xr.Dataset]) -> xr.Dataset: ...
 
 
 def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
-    """One result from several sweeps that differ only in their seeds or swept values.
+    """Joins several sweeps that differ only in their seeds or swept values into one result.
 
     Together they must fill a whole grid, since a missing cell has no honest value. Where they
-    overlap, they must agree. Axes keep the order in which their values first appear. Listed
-    settings are known by their values, and get a new label where theirs is taken. Dicts of results
-    are merged name by name.
+    overlap, they must agree up to rounding. Settings from a list are matched by their values, and
+    get a new label if theirs is taken.
+
+    Args:
+        *results: Results of `gtd.sweep`, or lists of them. Or dicts of results that all have the
+            same names, which are merged name by name.
+
+    Returns:
+        A Dataset with the same axes and variables as each part, or a dict of them by name. The
+        values along each axis are in the order in which they first appear.
+
+    Raises:
+        ValueError: If there are no results, one is not from a sweep, or dicts have different names
+            or are mixed with single results. If the results differ in anything but their seeds and
+            swept values, give one label two values, disagree where they overlap, or leave cells
+            missing. If neither their records nor an overlap shows that they ran the same algorithm.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=4, steps=100, progress=False)
+        >>> more = gtd.sweep(gtd.tdc, problem, grid, seeds=range(4, 8), steps=100, progress=False)
+        >>> dict(gtd.merge(result, more).rmspbe_mean.sizes)
+        {'alpha': 2, 'seed': 8}
     """
     if dicts := [named for named in results if isinstance(named, dict)]:
         if len(dicts) < len(results) or any(named.keys() != dicts[0].keys() for named in dicts):
@@ -75,7 +96,8 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
                 "first again with the second, so that the numbers can show it"
             )
         diverged = part.get("diverged", xr.DataArray(False))
-        # Divergence magnifies rounding. Such runs count only if nothing else shows the algorithm.
+        # Divergence magnifies rounding, so diverged runs have to agree only if nothing else shows
+        # that the algorithm is the same.
         overlap = xr.DataArray(filled[cells], dims=axes)
         excused = diverged & (proven or bool((overlap & ~diverged).any()))
         for name, variable in merged.data_vars.items():
@@ -106,7 +128,10 @@ def agree(old: np.ndarray, new: np.ndarray) -> bool:
 
 
 def _with_common_setting_labels(parts: list[xr.Dataset]) -> list[xr.Dataset]:
-    """Every list numbers its settings from 0, so that a label says nothing outside its result."""
+    """Relabels listed settings, so that equal settings have the same label in every part.
+
+    Every list numbers its settings from 0, so a label means nothing outside its result.
+    """
     settings: dict[Label, Json] = {}
     relabelled = []
     for part in parts:
@@ -126,7 +151,7 @@ def _with_common_setting_labels(parts: list[xr.Dataset]) -> list[xr.Dataset]:
 
 
 def _listed_coordinates(result: xr.Dataset) -> list[str]:
-    """Those that give each listed setting's hyper-parameters."""
+    """The names of the coordinates that give each listed setting's hyper-parameters."""
     listed = [name for name in record_of(result).listed if name in result.coords]
     return [name for name in listed if result[name].dims == (SETTING,)]
 
@@ -146,6 +171,7 @@ def _layout(result: xr.Dataset, axes: list[str]) -> dict[str, object]:
 
 
 def _joined(records: list[Record]) -> Record:
+    """Combines the records of the parts into the record of the merged result."""
     values: dict[str, dict[Label, Json]] = {}
     for record in records:
         for name, axis in record.swept.items():

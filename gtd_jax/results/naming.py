@@ -9,13 +9,17 @@ from gtd_jax.results.datasets import find_record
 
 SYMBOLS = {"alpha": "α", "eta": "η", "lam": "λ", "zeta": "ζ", "epsilon": "ε"}
 _ERRORS = ("rmspbe", "rmsve", "rmsbe", "neu", "mspbe", "msve")
-ResultType = TypeVar("One", bound=xr.Dataset | xr.DataArray)
+ResultType = TypeVar("ResultType", bound=xr.Dataset | xr.DataArray)
 
 
 def labelled(
     results: ResultType | Sequence[ResultType] | Mapping[str, ResultType],
 ) -> list[tuple[str, ResultType]]:
-    """Each with its algorithm's label, or with its key in a dict if that is not the mere name."""
+    """Pairs each result with a label.
+
+    That is its algorithm's label. A result in a dict gets its key instead, if the key is not just
+    the algorithm's name, or if several results would share the label.
+    """
     pairs: list[tuple[object, ResultType]]
     if isinstance(results, xr.Dataset | xr.DataArray):
         pairs = [(None, results)]
@@ -44,7 +48,7 @@ def labelled(
 
 
 def metric_label(values: xr.DataArray) -> str:
-    """Such as "Mean RMSPBE (estimated)"."""
+    """Names a variable for an axis or a heading, such as "Mean RMSPBE (estimated)"."""
     metric = values.attrs.get("metric", str(values.name or "Score"))
     is_built_in = metric.startswith("episode_") or metric in ("value", "weights", "average_reward")
     display_name = (
@@ -56,16 +60,16 @@ def metric_label(values: xr.DataArray) -> str:
 
 
 def is_error(values: xr.DataArray) -> bool:
-    """Errors span orders of magnitude, and get a log scale."""
+    """Whether a variable is a built-in error. Those vary widely in size and get a log scale."""
     return values.attrs.get("built_in") in _ERRORS
 
 
 def number(value: float, digits: int = 3) -> str:
-    """To so many significant digits, without an exponent for ordinary sizes."""
+    """Formats a number to `digits` significant digits, without an exponent for ordinary sizes."""
     return f"{float(f'{value:.{digits}g}'):g}"
 
 
 def setting(values: Mapping[str, object]) -> str:
-    """Such as "α = 0.25, η = 1"."""
+    """Formats hyper-parameters as text, such as "α = 0.25, η = 1"."""
     shown = {k: number(v) if isinstance(v, float) else v for k, v in values.items()}
     return ", ".join(f"{SYMBOLS.get(name, name)} = {value}" for name, value in shown.items())

@@ -3,7 +3,7 @@
 import xarray as xr
 
 RANKED, NO_BASELINE, DOES_NOT_APPLY = "ranked", "no baseline", "does not apply"
-STABILITY_TEST = "stability_test"  # the attribute with its version
+STABILITY_TEST = "stability_test"  # the attribute that holds the version of that test
 
 
 def is_ranking(result: xr.Dataset) -> bool:
@@ -11,7 +11,7 @@ def is_ranking(result: xr.Dataset) -> bool:
 
 
 def as_grid(ranking: xr.Dataset) -> xr.Dataset:
-    """With both axes, also after one value of either was selected."""
+    """Returns a ranking with both of its axes, restoring any that a selection has dropped."""
     if not isinstance(ranking, xr.Dataset) or not is_ranking(ranking):
         raise ValueError(f"expected a result of gtd.rank, got {type(ranking)}")
     if "algorithm" not in ranking.dims:
@@ -21,7 +21,7 @@ def as_grid(ranking: xr.Dataset) -> xr.Dataset:
 
 
 def instability(cell: xr.Dataset) -> str:
-    """Such as "3% unstable"; empty if the rule never is."""
+    """Says how often a rule is unstable, such as "3% unstable". It is empty if that is never."""
     if not (share := cell.unstable.item()) > 0:
         return ""
     # A ranking without a version mixes exact verdicts with more lenient, sampled ones.

@@ -1,4 +1,7 @@
-"""What an experiment was. Checkpoints, `merge`, `rerun` and `compare` all ask this one record."""
+"""The record of an experiment, which a result keeps in its attributes.
+
+Checkpoints, `merge`, `rerun` and `compare` all use it to tell whether two experiments are the same.
+"""
 
 import dataclasses
 import json
@@ -14,17 +17,17 @@ Topic: TypeAlias = Literal[
 ]
 
 SETTING = "setting"
-MEAN_POINTS = 100  # those of a default curve, with the start, which a mean leaves out
+MEAN_POINTS = 100  # the points of a default curve, including the start, which a mean leaves out
 _ROUNDING = 1e-5  # how far the projections of one problem may lie apart on two machines
 _FORMAT_1_METRICS = ("rmspbe", "rmsve", "rmsbe", "neu", "value", "episode_return", "episode_length")
 
 
 class Sketch(NamedTuple):
-    """A problem, but for rounding.
+    """A summary of a problem that identifies it up to rounding.
 
     Attributes:
-        outline: A hash of all in its definition that no hardware computes.
-        projections: Weighted sums of the rest, such as features and sampled rewards.
+        outline: A hash of the parts of its definition that do not depend on the hardware.
+        projections: Weighted sums of the other parts, such as features and sampled rewards.
     """
 
     outline: str
@@ -33,18 +36,18 @@ class Sketch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ProblemRecord:
-    """One problem of a grid.
+    """The record of one problem of a grid.
 
     Attributes:
-        digest: A hash of the arrays that it was given; for a family, its member 0.
-        factory: The function that made it.
-        arguments: That function's. Large arrays and functions are only named.
+        digest: A hash of the arrays that it was given. For a family, those of member 0.
+        factory: The name of the function that made it.
+        arguments: That function's arguments. Large arrays and functions are only named.
         code: The precision and a fingerprint of the caller's functions, if it has any.
-        per_seed: It is a family.
-        resampled: Its seeds are resamples of one log, and no independent runs.
+        per_seed: Whether it is a family, with another member for each seed.
+        resampled: Whether its seeds are resamples of one log, and so not independent runs.
         sketch: What tells it from other problems. Results up to release 0.2.0 have none.
-        former_digest: The digest by which those results name it, if that is another.
-        start_shapes: Where states were kept, the shapes that they were made from on this problem.
+        former_digest: The digest that those results have for it, if that differs from `digest`.
+        start_shapes: If states were kept, the shapes that they were made from on this problem.
     """
 
     digest: str
@@ -59,7 +62,7 @@ class ProblemRecord:
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "ProblemRecord":
-        """From the JSON of any format."""
+        """Reads it from the JSON of any file format."""
         sketch = Sketch(*fields["sketch"]) if fields.get("sketch") else None
         resampled = fields.get("resampled", fields.get("factory") == "from_log")
         return cls(**{**fields, "sketch": sketch, "resampled": resampled})
@@ -68,7 +71,11 @@ class ProblemRecord:
         return f"{self.factory or 'problem'}{' per seed' * self.per_seed} {self.digest[:8]}"
 
     def same_as(self, other: "ProblemRecord", by_code: bool) -> bool:
-        """`by_code` says whether the two were recorded with the same versions."""
+        """Whether two records describe the same problem.
+
+        `by_code` also compares the fingerprints of their functions. That only makes sense if both
+        were recorded with the same versions.
+        """
         by_code &= self.code.partition(" ")[0] == other.code.partition(" ")[0]
         if self.per_seed != other.per_seed or (by_code and self.code != other.code):
             return False
@@ -88,20 +95,23 @@ class ProblemRecord:
 
     @property
     def _arguments_are_whole(self) -> bool:
-        """Whether they say all that its functions do not. Large arrays are only named."""
+        """Whether the arguments and the functions together define the problem.
+
+        They do not if a large array was only named.
+        """
         abridged = isinstance(self.arguments.get("initial_weights"), str)
         return self.factory in ("from_environment", "from_gymnax") and not abridged
 
 
 @dataclasses.dataclass(frozen=True)
 class MetricRecord:
-    """One metric. The sequences have an entry per problem.
+    """The record of one metric. The sequences have an entry per problem.
 
     Attributes:
-        built_in: Which built-in metric it is, under whatever name; empty for the caller's own.
-        better: Its direction, if it has one.
+        built_in: Which built-in metric it is, under whatever name. Empty for a custom metric.
+        better: Whether "lower" or "higher" is better, or None if it has no direction.
         code: Fingerprints of the caller's function.
-        mean_points: How many points its mean is over; 0 for every update or episode.
+        mean_points: How many points its mean is over, or 0 if it is over every update or episode.
     """
 
     built_in: str
@@ -118,7 +128,12 @@ class Axis(NamedTuple):
 
 
 class Past(NamedTuple):
-    """What runs went on from: each earlier stage in words, and where their curves begin."""
+    """The training that runs continued from.
+
+    Attributes:
+        stages: A description of each earlier stage.
+        elapsed: The step or episode at which the curves begin.
+    """
 
     stages: Sequence[str] = ()
     elapsed: int = 0
@@ -126,17 +141,17 @@ class Past(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Runs:
-    """How the runs of a sweep went. An exact result has none.
+    """How the runs of a sweep were set up. An exact result has no runs.
 
     Attributes:
         unit: What `length` counts.
-        length: Of a run.
-        curve_points: As it was passed.
-        errors_at: As it was passed.
+        length: The length of each run.
+        curve_points: The argument of that name, as it was passed.
+        errors_at: The argument of that name, as it was passed.
         precision: "float32" or "float64".
-        metrics: By name.
-        code: Fingerprints of the algorithm's functions, by what a difference is called.
-        past: What they went on from.
+        metrics: The record of each metric, by name.
+        code: Fingerprints of the algorithm's functions, keyed by their names in error messages.
+        past: The training that the runs continued from.
     """
 
     unit: Literal["step", "episode"]
@@ -151,20 +166,20 @@ class Runs:
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """All that a result's attributes say. The seeds and the numbers are in the result itself.
+    """Everything that a result's attributes say. The seeds and numbers are in the result itself.
 
     Attributes:
-        algorithm: Its name.
-        label: Its name in plots.
-        family: For its colour.
-        variant: For its line style.
-        built_in: Whether it is the library's own algorithm of that name; None in format 1.
-        problem_axes: The labels of each.
-        problems: In row-major order.
+        algorithm: The algorithm's name.
+        label: The algorithm's name in plots.
+        family: The algorithm's family, which chooses its colour.
+        variant: Its number within the family, which chooses its line style.
+        built_in: Whether it is the library's algorithm of that name. None in format 1.
+        problem_axes: The labels along each problem axis.
+        problems: The problems of the grid, in row-major order.
         swept: The hyper-parameters that are axes.
-        fixed: The others.
-        versions: Of gtd_jax and of JAX.
-        runs: None for an exact result.
+        fixed: The hyper-parameters that have one value.
+        versions: The versions of gtd_jax and of JAX.
+        runs: How the runs were set up, or None for an exact result.
     """
 
     algorithm: str
@@ -180,7 +195,7 @@ class Record:
     runs: Runs | None = None
 
     def attributes(self) -> dict[str, str | int]:
-        """For a Dataset. Structured ones are JSON text."""
+        """Converts the record to a Dataset's attributes. Structured values become JSON text."""
         plain: dict[str, str | int] = {
             "algorithm": self.algorithm,
             "label": self.label,
@@ -215,7 +230,7 @@ class Record:
 
     @classmethod
     def read(cls, attrs: Mapping[str, Any]) -> "Record":
-        """From the attributes of any format."""
+        """Reads a record from the attributes of any file format."""
         problems = [ProblemRecord.read(fields) for fields in json.loads(attrs["problems"])]
         return cls(
             algorithm=attrs["algorithm"],
@@ -233,7 +248,7 @@ class Record:
 
     @property
     def defines_metrics(self) -> bool:
-        """Format 1 only names them."""
+        """Whether the record says what its metrics are. Format 1 only names them."""
         return self.built_in is not None
 
     @property
@@ -247,12 +262,15 @@ class Record:
         )
 
     def code_compares_with(self, other: "Record") -> bool:
-        """Whether equal functions are sure to have equal fingerprints in the two."""
+        """Whether equal functions are sure to have equal fingerprints in both records."""
         precisions = (record.runs and record.runs.precision for record in (self, other))
         return self.versions == other.versions and len(set(precisions)) == 1
 
     def proves_same_algorithm(self, other: "Record") -> bool:
-        """Whether, with no difference found, the algorithm is also known to be the same."""
+        """Whether the records show the same algorithm, given that `differences` found none.
+
+        Finding no difference is not enough, since their fingerprints may not be comparable.
+        """
         if not (self.runs and other.runs) or self.runs.code == other.runs.code:
             return True
         if self.code_compares_with(other):
@@ -260,7 +278,10 @@ class Record:
         return {self.built_in, other.built_in} in ({True}, {True, None})
 
     def differences(self, other: "Record", *topics: Topic) -> list[str]:
-        """In words, each way in which `other` is not the same experiment, as far as `topics` go."""
+        """Describes each way in which `other` is a different experiment, within `topics`.
+
+        The topic "origin" is the start state: the training that the runs continued from.
+        """
         aliases = self._aliases(other) if "origin" in topics else {}
         old, new = (record._facts(topics, aliases) for record in (self, other))
         if "measurement" in topics and self.defines_metrics and other.defines_metrics:
@@ -280,7 +301,7 @@ class Record:
         other: "Record",
         new_problems: Sequence[ProblemRecord],
     ) -> list[str]:
-        """The first difference between some of its problems and some of the other's, if any."""
+        """Describes the first difference, if any, between problems of this record and `other`."""
         if len(old_problems) != len(new_problems):
             return [f"problems (were {len(old_problems)}, are {len(new_problems)})"]
         for old, new in zip(old_problems, new_problems, strict=True):
@@ -295,7 +316,7 @@ class Record:
         return []
 
     def _aliases(self, other: "Record") -> dict[str, str]:
-        """Our name for each of the short digests that a problem of both has gone by."""
+        """Maps each short digest that a shared problem has had to its digest in this record."""
         return {
             digest[:8]: problem.digest[:8]
             for problem, other_problem in zip(self.problems, other.problems, strict=False)
@@ -350,7 +371,7 @@ class Record:
 
 
 def named_differences(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
-    """Such as "steps (was 100, is 101)"."""
+    """Describes each key whose value differs, such as "steps (was 100, is 101)"."""
     return [
         f"{key} (was {reprlib.repr(old.get(key))}, is {reprlib.repr(new.get(key))})"
         for key in {**old, **new}
@@ -376,7 +397,10 @@ def _read_runs(attrs: Mapping[str, Any], num_problems: int) -> Runs:
 
 
 def _format_1_metric(name: str, mean_points: list[int]) -> MetricRecord:
-    """Format 1 has only a metric's name, and took "lower" for every direction that it lacked."""
+    """Infers a metric's record from its name, which is all that format 1 has.
+
+    That format took "lower" to be better for every metric without a known direction.
+    """
     directions: dict[str, Better | None] = {"episode_return": "higher", "value": None}
     built_in = name if name in _FORMAT_1_METRICS else ""
     return MetricRecord(

@@ -25,10 +25,30 @@ _ALLOWED_NAME = re.compile(r"\w([^/\x00-\x1f\x7f]*[^/\x00-\x20\x7f])?")
 def save(
     result: xr.Dataset | Mapping[str, xr.Dataset] | xr.DataTree, path: str | os.PathLike[str]
 ) -> None:
-    """Write a result, or a dict of named ones. An existing file is replaced whole or not at all.
+    """Writes a result, or a dict of named results, to a NetCDF file that ends in a checksum.
 
-    A single result is the file's root, for `xarray.open_dataset`. Named results are its groups,
-    for `xarray.open_datatree`. What those two give can be saved again.
+    An existing file is replaced whole or not at all. Plain xarray can read the file too: a single
+    result is its root, for `xarray.open_dataset`, and named results are its groups, for
+    `xarray.open_datatree`.
+
+    Args:
+        result: A Dataset, or a dict of them by name. What xarray read from a saved file, as a
+            Dataset or a DataTree, can be saved again.
+        path: The file to write. Missing folders are created, and `~` is expanded.
+
+    Raises:
+        ValueError: If `result` is neither a Dataset nor a non-empty dict of them with string keys.
+            If it is only the root of a file of named results, or a DataTree that has nested groups,
+            or has both groups and variables at its root.
+        OSError: If the file cannot be written.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=4, steps=100, progress=False)
+        >>> gtd.save({"tdc": result}, "results.nc")
+        >>> list(gtd.load("results.nc"))
+        ['tdc']
     """
     contents: Any = _contents(result) if isinstance(result, xr.DataTree) else result
     if isinstance(contents, xr.Dataset):
@@ -53,7 +73,7 @@ def save(
 
 
 def _storable(result: xr.Dataset) -> xr.Dataset:
-    """With stand-ins for the names and the dtypes that NetCDF cannot hold."""
+    """Replaces the names and the dtypes that NetCDF cannot hold with stand-ins."""
     if _RESULTS in result.attrs:
         raise ValueError(
             "this is only the root of a file of named results, and saving it would lose "
@@ -73,7 +93,7 @@ def _storable(result: xr.Dataset) -> xr.Dataset:
 
 
 def _widened(variable: xr.Variable) -> xr.Variable:
-    """bfloat16, int4 and their like, in a dtype that NetCDF has and that holds them exactly."""
+    """Converts bfloat16, int4 and their like to a NetCDF dtype that holds them exactly."""
     name = variable.dtype.name
     if name != "float16" and not hasattr(ml_dtypes, name):
         return variable
@@ -90,7 +110,27 @@ def _narrowed(variable: xr.Variable) -> xr.Variable:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """What `save` was given: a Dataset or a dict of them, read fully into memory."""
+    """Reads a file that `gtd.save` wrote, fully into memory.
+
+    Args:
+        path: The file to read. `~` is expanded. Files from earlier releases load too.
+
+    Returns:
+        What was saved: a Dataset, or a dict of them by name.
+
+    Raises:
+        FileNotFoundError: If there is no such file.
+        ValueError: If the file is damaged, was changed after it was saved, was not written by
+            `gtd.save`, or has a newer format than this release reads.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=4, steps=100, progress=False)
+        >>> gtd.save(result, "tdc.nc")
+        >>> gtd.load("tdc.nc").identical(result)
+        True
+    """
     path = Path(path).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"there is no file {str(path)!r}")
@@ -113,7 +153,8 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise ValueError(
             f"{str(path)!r} has format {version}; upgrade gtd_jax, which reads {FORMAT}"
         )
-    # Without the attribute, the checksum lay beyond HDF5's end, where merely opening cuts it off.
+    # A file without this attribute had its checksum beyond the length that HDF5 states, so merely
+    # opening it for writing cuts the checksum off.
     checksum_cut_off = _CHECKSUM not in tree.attrs and checksums.has_stated_length(content)
     if version > 1 and not (has_checksum or checksum_cut_off):
         raise ValueError(
@@ -135,7 +176,7 @@ def _contents(tree: xr.DataTree) -> xr.Dataset | dict[str, xr.Dataset]:
 
 
 def _restored(stored: xr.Dataset) -> xr.Dataset:
-    """Without all that only a file needs. It may be a part of what was stored."""
+    """Undoes `_storable`, and drops the file's attributes. `stored` may be part of a result."""
     renamed, stored_names = (
         json.loads(stored.attrs.get(_RENAMED, "{}")),
         {*stored.variables, *stored.dims},
@@ -146,9 +187,8 @@ def _restored(stored: xr.Dataset) -> xr.Dataset:
     attrs = {k: v for k, v in result.attrs.items() if k not in (_RENAMED, _VERSION, _CHECKSUM)}
     result.attrs = {k: v.item() if getattr(v, "ndim", 1) == 0 else v for k, v in attrs.items()}
     record = find_record(result)
-    is_format_1 = (
-        record and "swept" in result.attrs and not record.defines_metrics
-    )  # as in format 1
+    is_format_1 = record and "swept" in result.attrs and not record.defines_metrics
     if record and is_format_1 and any(problem.resampled for problem in record.problems):
-        return with_record_on_seeds(result)  # or a variable's seeds would pass for independent runs
+        # Otherwise the seeds of a variable taken from it would pass for independent runs.
+        return with_record_on_seeds(result)
     return result

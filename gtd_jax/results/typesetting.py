@@ -1,4 +1,4 @@
-"""Rows of plain text as a table in Markdown or LaTeX, in which that text stays text."""
+"""Typesets rows of plain text as a Markdown or LaTeX table, escaping any markup in them."""
 
 import re
 import unicodedata
@@ -14,7 +14,7 @@ _LATEX = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "†": r"$\dagger$",
-    "λ": r"$\lambda$",  # Unicode spells it otherwise
+    "λ": r"$\lambda$",  # Unicode spells it "lamda"
     **{
         letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$"
         for letter in "αβγδεζηθικμνξπρστυφχψω"
@@ -29,7 +29,7 @@ def _lines(
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
-    """The first row is the header."""
+    """Typesets a Markdown table. The first row is the header."""
 
     def escape(cell: str) -> str:
         cell = re.sub(r"[\\`*_|]|(?<=\])[(\[]", r"\\\g<0>", cell)
@@ -40,7 +40,7 @@ def markdown(rows: Sequence[Sequence[str]]) -> str:
 
 
 def latex(rows: Sequence[Sequence[str]]) -> str:
-    """A `tabular` that needs no package."""
+    """Typesets a `tabular` that needs no package. The first row is the header."""
     lines = _lines(rows, lambda cell: cell.translate(str.maketrans(_LATEX)), " & ")
     # After the \\ of the row before, [ and * would be taken for its arguments.
     header, *body = ("{}" * line.startswith(("[", "*")) + line + r" \\" for line in lines)

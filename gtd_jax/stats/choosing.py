@@ -16,7 +16,8 @@ from gtd_jax.results.datasets import (
 from gtd_jax.results.record import SETTING, Better
 
 Results = TypeVar("Results", xr.Dataset, dict[str, xr.Dataset])  # one, or several by name
-_EDGE = 0.05  # of a list of settings, at either end of a hyper-parameter's values
+# In a list of settings, this share of a hyper-parameter's values at either end is its edge.
+_EDGE = 0.05
 
 
 class _BestOptions(TypedDict, total=False):
@@ -26,14 +27,49 @@ class _BestOptions(TypedDict, total=False):
 
 
 def swept(result: xr.Dataset) -> list[str]:
-    """The hyper-parameters that are still dimensions of a result."""
+    """Lists the hyper-parameters that are still dimensions of a result.
+
+    Args:
+        result: One result of `gtd.sweep`, or a selection from it.
+
+    Returns:
+        Their names, in the order of the sweep. A list of settings has the one name "setting".
+
+    Raises:
+        ValueError: If `result` is not a Dataset with the attributes of a sweep.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=4, steps=100, progress=False)
+        >>> gtd.stats.swept(result), gtd.stats.swept(result.sel(alpha=0.1))
+        (['alpha'], [])
+    """
     return [name for name in record_of(result).swept if name in result.dims]
 
 
 def scores(result: Result, metric: str | None = None) -> xr.DataArray:
-    """The variable that ranks runs: `<metric>_mean` of the first or the named metric.
+    """Selects the variable by which runs are ranked.
 
-    A full name, such as "rmspbe_final", chooses that variable.
+    Args:
+        result: One result of `gtd.sweep`. A DataArray is returned as it is.
+        metric: The name of a metric, which selects `<metric>_mean`, or the full name of a variable,
+            such as "rmspbe_final". Default: the mean of the result's first metric.
+
+    Returns:
+        That variable. A mean or a final value has the problem axes, the swept hyper-parameters and
+        `seed` as its dimensions.
+
+    Raises:
+        ValueError: If `result` is neither a Dataset nor a DataArray, or has no such metric.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=4, steps=100, progress=False)
+        >>> scores = gtd.stats.scores(result)
+        >>> scores.name, scores.dims
+        ('rmspbe_mean', ('alpha', 'seed'))
     """
     if isinstance(result, xr.DataArray):
         return result
@@ -49,7 +85,7 @@ def scores(result: Result, metric: str | None = None) -> xr.DataArray:
 
 
 def _with_metric_attributes(result: xr.Dataset, name: str) -> xr.DataArray:
-    """A variable that says what the result's record does, which one of format 1 does not."""
+    """Takes a variable from a result. In format 1, its attributes are mended from the record."""
     if (record := find_record(result)) is None or record.defines_metrics:
         return result[name]
     values, runs = with_record_on_seeds(result)[name].copy(deep=False), record.runs
@@ -79,24 +115,39 @@ def best(
     allow_diverged: bool = False,
     better: Better | None = None,
 ) -> Results:
-    """The result at the setting with the best mean over seeds, for each problem.
+    """Selects the setting with the best mean score over seeds, for each problem.
 
-    The winner's score is optimistic, since these seeds chose it; `gtd.rerun` takes fresh ones.
+    The winner's score is optimistic, since these seeds chose it. `gtd.rerun` scores it on fresh
+    ones. A setting with a diverged run loses to every setting that has none.
 
     Args:
-        result: From `gtd.sweep`: one, or several by name.
+        result: A result of `gtd.sweep`, or a dict of them by name.
         metric: What to rank by; see `scores`.
-        average: Problem axes along which one setting must serve, best on average.
-        keep: Hyper-parameters that stay axes, with the others at their best for each value.
+        average: Problem axes along which one setting must serve: the one that is best on average.
+        keep: Hyper-parameters that stay axes, with the others at their best for each value. In a
+            dict, each applies to the results that sweep it.
         allow_diverged: Where every setting has a diverged run, take the one with the fewest, and
-            mark it in `all_diverged`. By default that is a ValueError.
-        better: Whether a "lower" or a "higher" score is. Default: what the metric declares. One
-            that declares nothing, such as "value", is refused.
+            flag it in `all_diverged`. By default that is a ValueError.
+        better: Whether a "lower" or a "higher" score is better. Default: what the metric declares.
 
     Returns:
-        The result without the swept axes. Their chosen values are coordinates, and so is
-        `on_edge`: whether any is the lowest or highest of its axis, with a better maybe beyond.
-        In a list of settings, the outer twentieth of a hyper-parameter's values is its edge.
+        The result without the swept axes that were not kept, or a dict of such results. The chosen
+        values are coordinates. So are `all_diverged`, and `on_edge`, which is true if a chosen
+        value is the lowest or highest of its axis, so that a better one may lie beyond. In a list
+        of settings, the outer twentieth of a hyper-parameter's values at either end is its edge.
+
+    Raises:
+        ValueError: If `result` is not from a sweep or lacks the metric, or `average` or `keep`
+            names no axis. If `better` is unknown, or is needed because the metric declares no
+            direction, as with "value". If every setting diverged and that is not allowed.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=4, steps=100, progress=False)
+        >>> chosen = gtd.stats.best(result)
+        >>> chosen.alpha.item(), chosen.on_edge.item(), chosen.rmspbe_mean.dims
+        (0.1, True, ('seed',))
     """
     if not isinstance(result, dict):
         return _best(result, metric, average, keep, allow_diverged, better)
@@ -169,10 +220,30 @@ def _best(
 
 
 def held_out(result: Results, metric: str | None = None, **choice: Unpack[_BestOptions]) -> Results:
-    """Choose settings on the first half of the seeds, and return them on the second half.
+    """Chooses settings on the first half of the seeds, and returns them on the second half.
 
-    This is `best` and then `gtd.rerun`, from one sweep of twice the seeds. The keywords are those
-    of `best`, and a choice among settings that all diverged is marked in `all_diverged`.
+    The scores are then free of the optimism of `best`. It does the work of `best` followed by
+    `gtd.rerun`, from one sweep of twice the seeds.
+
+    Args:
+        result: A result of `gtd.sweep`, or a dict of them by name.
+        metric: What to rank by; see `scores`.
+        **choice: `average`, `keep` and `better`, as in `best`.
+
+    Returns:
+        What `best` returns, but with only the second half of the seeds, which is the larger if
+        their number is odd. `all_diverged` flags a choice among settings that all diverged.
+
+    Raises:
+        ValueError: If there are fewer than two seeds, or for any cause that `best` has other than
+            divergence.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=4, steps=100, progress=False)
+        >>> gtd.stats.held_out(result).seed.values.tolist()
+        [2, 3]
     """
 
     def half(full_result: xr.Dataset, second: bool) -> xr.Dataset:

@@ -18,7 +18,17 @@ _MAX_CELLS = 10_000
 
 
 def text(value: float | xr.Dataset, digits: int = 3) -> str:
-    """A number, or one interval from `interval` or `compare`, to so many significant digits.
+    """Formats a number, or one interval, as text.
+
+    Args:
+        value: A number, or a single interval from `interval` or `compare`.
+        digits: How many significant digits to show.
+
+    Returns:
+        The number, or "estimate [low, high]". An interval with an infinite estimate is "diverged".
+
+    Raises:
+        ValueError: If `digits` is not a positive integer, or `value` holds several intervals.
 
     Examples:
         >>> import gtd_jax as gtd, xarray as xr
@@ -37,7 +47,25 @@ def text(value: float | xr.Dataset, digits: int = 3) -> str:
 
 
 def setting_text(chosen: Result) -> str:
-    """The one setting that was chosen, such as "α = 0.25, η = 1", with † if it is on the edge."""
+    """Formats the one setting that was chosen as text.
+
+    Args:
+        chosen: A result or a variable at one setting, from `best`, `held_out` or `.sel`.
+
+    Returns:
+        The values of the swept hyper-parameters, such as "α = 0.25, η = 1". It ends in † if the
+        setting is on the edge of the grid.
+
+    Raises:
+        ValueError: If several settings were chosen, such as one for each problem.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=4, steps=100, progress=False)
+        >>> gtd.stats.setting_text(gtd.stats.best(result))
+        'α = 0.1 †'
+    """
     if "on_edge" in chosen.coords and chosen.on_edge.size > 1:
         raise ValueError(f"there is a setting for each {chosen.on_edge.dims[0]}; choose with .sel")
     return _setting(chosen, _hyperparameter_names(chosen)) + _edge_flag(chosen)
@@ -65,16 +93,35 @@ def table(
     settings: bool = True,
     digits: int = 3,
 ) -> str:
-    """A ranking, or chosen results, with 95% intervals. † marks a setting on the grid's edge.
+    """Typesets a ranking, or chosen results, as a table with 95% intervals.
 
     Args:
-        result: From `gtd.rank`. Or one result or variable, a list of them, or a dict by name, with
-            a row for each algorithm and each value of the axes that are left.
-        metric: As in `scores`.
-        format: Either way, names are escaped.
+        result: A ranking from `gtd.rank`, which gets a row for each family. Or one result or
+            variable, a list of them, or a dict by name, which get a row for each algorithm and each
+            value of the axes that are left.
+        metric: The score to show; see `scores`. A ranking ignores this, `columns` and `settings`.
+        format: "markdown" or "latex". Either way, special characters in names are escaped.
         columns: An axis whose values go side by side.
         settings: Whether to show the chosen hyper-parameters.
-        digits: Significant ones.
+        digits: How many significant digits the scores have.
+
+    Returns:
+        The table as text. † marks a setting on the edge of the grid. Where runs diverged, the cell
+        says how many did.
+
+    Raises:
+        ValueError: If `format` is unknown, or `digits` is not a positive integer. If there are no
+            results, or one is not a Dataset or a DataArray, lacks the metric or the axis `columns`,
+            or would fill more than 10,000 cells.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=4, steps=100, progress=False)
+        >>> print(gtd.stats.table(gtd.stats.best(result)))  # doctest: +ELLIPSIS
+        | Algorithm | Setting | Mean RMSPBE |
+        | --- | --- | --- |
+        | TDC | α = 0.1 | ... † |
     """
     typeset, digits = inputs.one_of("format", format, _FORMATS), inputs.count("digits", digits)
     if isinstance(result, xr.Dataset) and rankings.is_ranking(result):
@@ -102,7 +149,7 @@ def table(
 
 
 def _cells(values: xr.DataArray, digits: int) -> Iterator[tuple[dict[str, str], str, str]]:
-    """For each: where it is, its setting, and its score."""
+    """Yields the coordinates, the setting and the score of each cell, as text."""
     axes = [str(name) for name in values.dims if name != "seed"]
     shape = [values.sizes[name] for name in axes]
     if np.prod(shape) > _MAX_CELLS:

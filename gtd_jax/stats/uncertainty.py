@@ -22,7 +22,7 @@ Bounds: TypeAlias = tuple[float, float]
 
 
 class TiedSeedsWarning(UserWarning):
-    """All seeds have one score, and other runs could lie further from it than is assumed."""
+    """Warns that all seeds have one score, and other runs may lie further from it than assumed."""
 
 
 def _interval(
@@ -32,7 +32,11 @@ def _interval(
     spread: bool = False,
     bounds: Bounds | None = None,
 ) -> xr.Dataset:
-    """Of the sum of `terms`; by their `spread` if asked, or where seeds are resamples of a log."""
+    """Computes the interval of the sum of `terms`.
+
+    It describes their spread if `spread` is set or the seeds are resamples of a log, and otherwise
+    their mean.
+    """
     tail = (1 - inputs.fraction("confidence", confidence)) / 2
     resamples = inputs.count("resamples", resamples)
     if any("seed" not in values.dims for values in terms):
@@ -72,7 +76,10 @@ def _interval(
 
 
 def _at_common_start(tied: np.ndarray, cells: xr.DataArray) -> np.ndarray:
-    """For each cell, whether it is a point of a curve before the runs part. That tie is no luck."""
+    """For each cell, whether it is a point of a curve before the runs begin to differ.
+
+    The seeds tie there by construction, so the interval should not be widened.
+    """
     for unit in {"step", "episode"} & set(cells.coords):
         if unit in cells.dims:
             axis = cells.get_axis_num(unit)
@@ -84,10 +91,11 @@ def _at_common_start(tied: np.ndarray, cells: xr.DataArray) -> np.ndarray:
 def _range_of_unseen_runs(
     tied_scores: np.ndarray, is_difference: bool, bounds: Bounds | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """What other runs may score in all, from the scores of tied seeds, [terms, cells].
+    """Gives the lowest and the highest sum of terms that runs which were not seen may have.
 
-    Without bounds, a positive score is taken for a cap on scores that can fall to 0. A negative
-    one is as often a floor as a cap, so others may lie as far from it as 0, on either side.
+    `tied_scores` has shape [terms, cells]. Without bounds, a positive score is taken for a cap on
+    scores that can fall to 0. A negative one is as often a floor as a cap, so others may lie as far
+    from it as 0 does, on either side.
     """
     if bounds is not None:
         return np.full(tied_scores.shape[1], bounds[0]), np.full(tied_scores.shape[1], bounds[1])
@@ -100,7 +108,7 @@ def _range_of_unseen_runs(
 def _warn_if_contradicted(
     observed_scores: np.ndarray, lowest: np.ndarray, highest: np.ndarray
 ) -> None:
-    """The scores of other cells may show that the range assumed for a tie is too narrow."""
+    """Warns if the scores of other cells show that the range assumed for a tie is too narrow."""
     observed_scores = observed_scores[np.isfinite(observed_scores)]
     if observed_scores.min() < lowest.max() or observed_scores.max() > highest.min():
         warnings.warn(
@@ -159,15 +167,39 @@ def interval(
     resamples: int = 2000,
     bounds: Bounds | None = None,
 ) -> xr.Dataset | dict[str, xr.Dataset]:
-    """The mean over seeds, `estimate`, with its interval from `low` to `high`.
+    """Estimates the mean over seeds, with a confidence interval from the studentised bootstrap.
 
-    Takes a result, any variable of it, or results by name. One seed gives an unbounded interval.
-    The seeds of a log are no independent runs, so there it is the median and the spread, as in
-    `value_interval`.
+    One seed gives an unbounded interval, and a diverged run makes the estimate infinite. The seeds
+    of a log are not independent runs, so there it gives their median and spread, as
+    `value_interval` does.
 
-    `bounds` are the lowest and the highest score that a run can have. The interval stays within
-    them, and they decide its width where all seeds tie. Without them, other runs are taken to lie
-    between 0 and a positive tied score, or between 0 and twice a negative one.
+    If all seeds tie and there are no `bounds`, other runs are taken to lie between 0 and a positive
+    tied score, or between 0 and twice a negative one. It warns if other cells contradict that.
+
+    Args:
+        result: A result of `gtd.sweep`, any variable of it, or a dict of results by name.
+        metric: The variable to take from a result; see `scores`.
+        confidence: How often the interval should cover the true mean.
+        resamples: How many bootstrap resamples to draw. They are the same in every call.
+        bounds: The lowest and the highest score that a run can have. An interval around a finite
+            estimate stays within them, and they decide its width where all seeds tie.
+
+    Returns:
+        A Dataset of `estimate`, `low` and `high`, with every dimension of the variable but `seed`.
+        A dict of results gives a dict of those.
+
+    Raises:
+        ValueError: If the result lacks the metric or the `seed` axis, or a score is NaN. If
+            `confidence` is outside [0, 1], or `resamples` is not a positive integer. If `bounds` is
+            not an increasing pair, or a finite score lies outside it.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=4, steps=100, progress=False)
+        >>> interval = gtd.stats.interval(result)
+        >>> list(interval), interval.estimate.dims
+        (['estimate', 'low', 'high'], ('alpha',))
     """
     if isinstance(result, dict):
         options: _IntervalOptions = {
@@ -192,14 +224,37 @@ def compare(
     resamples: int = 2000,
     across: Across | Sequence[Across] = (),
 ) -> xr.Dataset:
-    """First minus second, paired by seed: `estimate`, `low`, `high`, and a `sign`.
+    """Estimates the mean of `first` minus `second`, paired by seed, with a confidence interval.
 
-    The sign is −1 or 1 where the interval lies below or above 0, and else 0. Where both have
-    diverged runs, the estimate and the sign are 0. Both must have the same axes, so choose their
-    settings first.
+    Both must have the same axes, so choose their settings first.
 
-    Results of different problems or lengths are refused, unless `across` names "problems" or
-    "steps", which also stands for episodes. Two targets on one log are two problems.
+    Args:
+        first: A result of `gtd.sweep`, or a variable of one.
+        second: Another, with the same seeds and the same values along every other axis.
+        metric: The variable to take from each result; see `scores`.
+        confidence: How often the interval should cover the true difference.
+        resamples: How many bootstrap resamples to draw.
+        across: What the two may differ in: "problems", "steps" or both. "steps" also stands for
+            episodes. Two targets on one log count as two problems.
+
+    Returns:
+        A Dataset of `estimate`, `low`, `high` and `sign`, with every dimension but `seed`. The sign
+        is −1 or 1 where the interval lies below or above 0, and otherwise 0. Where both have
+        diverged runs, the estimate and the sign are 0.
+
+    Raises:
+        ValueError: If the two differ in their metric, their axes or the values along an axis, or in
+            problems or lengths that `across` does not allow. Without `across`, also if they differ
+            in their start states or in how the metric was taken. If `across` is unknown, or for any
+            cause that `interval` has.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=4, steps=100, progress=False)
+        >>> difference = gtd.stats.compare(result.sel(alpha=0.1), result.sel(alpha=0.03))
+        >>> list(difference), difference.estimate.item() < 0
+        (['estimate', 'low', 'high', 'sign'], True)
     """
     a, b = scores(first, metric), scores(second, metric)
     if (
@@ -231,11 +286,37 @@ def compare(
 
 
 def value_interval(result: xr.Dataset, *, confidence: float = 0.95) -> xr.Dataset:
-    """From a sweep on a log, the target policy's value: the median over seeds and an interval.
+    """Estimates the target policy's value from a sweep on a log, with a confidence interval.
 
-    Each seed learned from its own resample of the episodes, so the spread of their final values is
-    a bootstrap interval. Few seeds make it wider, and no less sure. It covers the noise of the data
-    and of learning, but no bias, whether from the features or from stopping early. A diverged seed
-    counts as beyond both ends.
+    Each seed learned from a different resample of the episodes, so the spread of their final values
+    is a bootstrap interval. Few seeds make it wider, but no less reliable. It covers the noise of
+    the data and of learning, but no bias, whether from the features or from stopping early. A
+    diverged seed counts as lying beyond both ends.
+
+    Args:
+        result: A result of `gtd.sweep` on a problem from `gtd.problems.from_log`.
+        confidence: How often the interval should cover the value.
+
+    Returns:
+        A Dataset of `estimate`, which is the median over seeds, `low` and `high`. They have every
+        dimension of `value_final` but `seed`.
+
+    Raises:
+        ValueError: If the result has no `value_final` or no `seed` axis, or `confidence` is outside
+            [0, 1].
+
+    Examples:
+        >>> import gtd_jax as gtd, numpy as np
+        >>> zeros, rewards = np.zeros(50), np.linspace(0, 2, 50)  # 50 episodes of one step
+        >>> rows = {"observations": zeros, "actions": zeros, "next_observations": zeros}
+        >>> log = gtd.problems.from_log(
+        ...     rows, rewards=rewards, terminated=zeros + 1, features=[[1]], discount=1
+        ... )
+        >>> result = gtd.sweep(
+        ...     gtd.lstd, log, {"ridge": 0.01}, seeds=20, episodes=log.episodes, progress=False
+        ... )
+        >>> value = gtd.stats.value_interval(result)
+        >>> round(value.estimate.item()), bool(value.low < value.estimate < value.high)
+        (1, True)
     """
     return _interval([scores(result, "value_final")], confidence, resamples=1, spread=True)

@@ -60,7 +60,7 @@ def look(result_or_algorithm: xr.Dataset | Styled) -> dict[str, Any]:
         A dict of `color`, `linestyle` and `marker`, to pass to matplotlib's `plot` as keywords.
 
     Raises:
-        KeyError: If the argument has no `family` or `variant`, as with a Dataset from no sweep.
+        ValueError: If the argument is neither, as with a Dataset from no sweep.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -69,7 +69,9 @@ def look(result_or_algorithm: xr.Dataset | Styled) -> dict[str, Any]:
         (['color', 'linestyle', 'marker'], '#0072B2')
     """
     source = result_or_algorithm
-    attributes = source.attrs if isinstance(source, xr.Dataset) else vars(source)
+    attributes = source.attrs if isinstance(source, xr.Dataset) else getattr(source, "__dict__", {})
+    if not {"family", "variant"} <= attributes.keys():
+        raise ValueError(f"look needs an algorithm or a result of gtd.sweep, got {type(source)}")
     family, variant = str(attributes["family"]), int(attributes["variant"])
     colour = _FAMILY_COLOURS.get(family)
     if colour is None:

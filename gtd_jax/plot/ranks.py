@@ -18,8 +18,7 @@ def ranking(result: xr.Dataset, ax: Axes | None = None) -> Panel:
     """Plots each rule's error relative to the baseline's, with its interval, on each family.
 
     Blue is better than the baseline, and orange is worse. A red frame means that the rule is
-    unstable on some of the problems, and † that its setting is on the edge of its range. The colour
-    bar always calls the baseline TD, which is the default for discounted rules.
+    unstable on some of the problems, and † that its setting is on the edge of its range.
 
     Args:
         result: A result of `gtd.rank`, or a selection from it.
@@ -47,7 +46,12 @@ def ranking(result: xr.Dataset, ax: Axes | None = None) -> Panel:
     image = ax.imshow(ratios, colours.with_extremes(bad="0.92"), norm, aspect="auto")
     for row, column in np.ndindex(rows, columns):
         _annotate(ax, row, column, result.isel(family=row, algorithm=column))
-    bar = ax.figure.colorbar(image, ax=ax, label="Error against TD's", extend="both", aspect=30)
+    label = (
+        "Error against TD's"
+        if result.attrs.get("baseline") == "td"
+        else "Error against the baseline's"
+    )
+    bar = ax.figure.colorbar(image, ax=ax, label=label, extend="both", aspect=30)
     bar.set_ticks(_TICKS, labels=["1/3", "1/2", "1", "2", "3"])
     bar.minorticks_off()
     names = [

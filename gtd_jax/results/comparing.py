@@ -8,6 +8,8 @@ import xarray as xr
 from gtd_jax.results.datasets import problem_numbers
 from gtd_jax.results.record import Record, named_differences
 
+_MEAN_POINTS = "errors_at: the points in the mean"
+
 
 def differences(
     a: xr.DataArray, record_a: Record, b: xr.DataArray, record_b: Record, across: Sequence[str]
@@ -15,7 +17,7 @@ def differences(
     """Describes the ways in which `a` and `b` do not measure the same thing.
 
     The two must have the same axes. `across` may name "problems" or "steps", which are then allowed
-    to differ. If it names either, start states and metric definitions are not compared.
+    to differ. So are the start states and the points in a mean, which follow from those.
     """
     check_length = "steps" not in across and not {"step", "episode"} & set(a.coords) & set(b.coords)
     mismatches = record_a.differences(record_b, "length") if check_length else []
@@ -42,11 +44,11 @@ def differences(
             _measurement(a, record_a, indices_a, by_code),
             _measurement(b, record_b, indices_b, by_code),
         )
-        if not across:
-            common_keys = measurements[0].keys() & measurements[1].keys()
-            mismatches += named_differences(
-                *({key: measurement[key] for key in common_keys} for measurement in measurements)
-            )
+        keys = measurements[0].keys() & measurements[1].keys()
+        keys -= {_MEAN_POINTS} if across else set()
+        mismatches += named_differences(
+            *({key: measurement[key] for key in keys} for measurement in measurements)
+        )
     return mismatches
 
 
@@ -61,5 +63,5 @@ def _measurement(
     if by_code:
         facts["the metric's function"] = {metric.code[i] for i in problems}
     if "mean_over" in values.attrs:
-        facts["errors_at: the points in the mean"] = {metric.mean_points[i] for i in problems}
+        facts[_MEAN_POINTS] = {metric.mean_points[i] for i in problems}
     return facts

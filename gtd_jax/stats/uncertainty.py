@@ -245,7 +245,7 @@ def compare(
     Raises:
         ValueError: If the two differ in their metric, their axes or the values along an axis, or in
             problems or lengths that `across` does not allow. Without `across`, also if they differ
-            in their start states or in how the metric was taken. If `across` is unknown, or for any
+            in their start states or in the points of a mean. If `across` is unknown, or for any
             cause that `interval` has.
 
     Examples:

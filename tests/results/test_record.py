@@ -111,3 +111,8 @@ def test_a_format_1_log_has_resamples_and_a_value_without_direction(old):
     xr.testing.assert_equal(stats.interval(result.value_final), stats.value_interval(result))
     with pytest.raises(ValueError, match="no direction"):
         stats.best(result, "value")
+
+
+def test_other_lengths_do_not_excuse_another_metric_under_the_same_name():
+    with pytest.raises(ValueError, match="the metric"):
+        stats.compare(td(), td(steps=60, metrics={"rmspbe": "rmsve"}), across="steps")

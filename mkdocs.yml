@@ -38,14 +38,25 @@ markdown_extensions:
 nav:
   - Overview: index.md
   - Introduction: introduction.md
-  - Manual:
+  - Algorithms:
       - choosing.md
       - algorithms.md
-      - problems.md
-      - sweeps.md
-      - ranking.md
+      - writing_algorithms.md
       - control.md
+      - agent_loop.md
       - networks.md
+      - replay.md
+  - Problems:
+      - problems.md
+      - custom_problems.md
+      - features.md
+      - logs.md
+  - Experiments:
+      - sweeps.md
+      - continuing.md
+      - statistics.md
+      - plots.md
+      - ranking.md
       - exact.md
       - scaling.md
       - performance.md

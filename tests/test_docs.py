@@ -21,9 +21,16 @@ def blocks(page):
     return [code for code in found if not any(name in code for name in absent)]
 
 
+def test_the_readmes_first_example_learns(capsys):
+    namespace = {}
+    exec(blocks(PAGES[0])[0], namespace)
+    problem = namespace["problem"]
+    assert float(capsys.readouterr().out) < gtd.metrics.rmsve(problem, problem.initial_weights) / 4
+
+
 def test_the_quick_start_makes_its_figure(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(blocks(PAGES[0])[0], {})
+    exec(blocks(PAGES[0])[1], {})
     assert (tmp_path / "sensitivity.png").stat().st_size > 10_000
 
 
@@ -31,7 +38,7 @@ def test_the_quick_start_makes_its_figure(tmp_path, monkeypatch):
 def test_the_readme_ranks_its_rule(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(gtd, "rank", functools.partial(gtd.rank, rivals=gtd.td), raising=False)
-    exec(blocks(PAGES[0])[1], {"gtd": gtd})
+    exec(blocks(PAGES[0])[2], {"gtd": gtd})
     assert "| tiny\\_mdps |" in capsys.readouterr().out
     assert (tmp_path / "ranking.png").stat().st_size > 10_000
 

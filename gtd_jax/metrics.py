@@ -4,8 +4,9 @@ D weights states, or state-action pairs, by the behaviour policy's long-run visi
 r belong to the target policy. A = ΦᵀD(Φ − γPΦ), b = ΦᵀDr and C = ΦᵀDΦ.
 
 Each function takes `theta` of shape [..., n] and returns shape [...]. On a problem with G
-predictions it takes [..., G, n] and returns their mean. With `network=`, `theta` is that network's
-pytree. Its values then stand for Φθ, and its gradients for the rest of Φ (Maei et al. 2009).
+predictions it takes [..., G, n] and returns the mean of their errors. With `network=`, `theta` is
+that network's pytree. The network's values then stand for Φθ, and its gradients for Φ wherever
+else Φ appears (Maei et al. 2009).
 """
 
 import dataclasses
@@ -30,13 +31,21 @@ StateFunction: TypeAlias = Callable[[Any, Any, Array], Scalar]
 
 @dataclasses.dataclass(frozen=True)
 class Metric:
-    """A metric, with what it looks at and its direction, which choosing a best setting needs.
+    """Tells a run what to measure, and whether lower or higher is better.
+
+    `metrics=` also takes a bare name or function. Wrap one in a `Metric` to give it the direction
+    that choosing a best setting needs, or to let it read more of the state than the weights.
 
     Attributes:
         function: `(problem, theta) -> scalar or vector`, or the name of a built-in metric.
-        better: Whether "lower" or "higher" is, if either. A run that diverged gets the worst end.
-        of_state: The function is `(problem, state, step)`: it gets the learner's whole state, and
-            how many steps that has behind it.
+        better: "lower" or "higher". With None, a built-in metric keeps the direction that it has.
+            A run that diverged gets the worst score in this direction.
+        of_state: If true, the function is `(problem, state, step) -> scalar or vector`. It gets
+            the learner's whole state, and the number of steps that the state has learned from.
+
+    Raises:
+        ValueError: If `better` is not "lower", "higher" or None, or if `of_state` is true and
+            `function` cannot be called.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -57,22 +66,123 @@ class Metric:
 
 
 def rmspbe(problem: Problem, theta: Tree, network: Network | None = None) -> Array:
-    """The root mean squared projected Bellman error, √((b − Aθ)ᵀC⁺(b − Aθ))."""
+    """Computes the root mean squared projected Bellman error, √((b − Aθ)ᵀC⁺(b − Aθ)).
+
+    It is 0 at the TD fixed point. It is exact on a finite problem, and is estimated from held-out
+    transitions on an environment or a log.
+
+    Args:
+        problem: One problem from `gtd.problems`, and not a grid or a family.
+        theta: Linear weights of shape [..., n], or [..., G, n] on a problem with G predictions.
+            With `network`, the pytree of that network's weights.
+        network: The `gtd.Network` that `theta` belongs to, or None for linear weights. A network
+            needs a problem with one prediction.
+
+    Returns:
+        The error, of shape [...], averaged over any predictions. For a network it is a scalar.
+
+    Raises:
+        ValueError: If the arguments do not fit each other or are not of the kinds above, or if a
+            network's gradients would not fit in memory. Also if the problem has no RMSPBE, as with
+            an environment without policies or a log with `held_out=0`. The message says why.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> walk = gtd.problems.random_walk()
+        >>> round(float(gtd.metrics.rmspbe(walk, walk.initial_weights)), 3)
+        0.24
+        >>> round(float(gtd.metrics.rmspbe(walk, walk.td_fixed_point)), 3)
+        0.0
+    """
     return _error(problem, "rmspbe", theta, network)
 
 
 def rmsve(problem: Problem, theta: Tree, network: Network | None = None) -> Array:
-    """The root mean squared value error, ‖Φθ − v‖ under D."""
+    """Computes the root mean squared value error, ‖Φθ − v‖ under D.
+
+    It is exact on a finite problem. On an environment, Monte Carlo returns of the target policy
+    stand in for the true values v.
+
+    Args:
+        problem: One problem from `gtd.problems`, and not a grid or a family.
+        theta: Linear weights of shape [..., n], or [..., G, n] on a problem with G predictions.
+            With `network`, the pytree of that network's weights.
+        network: The `gtd.Network` that `theta` belongs to, or None for linear weights. A network
+            needs a problem with one prediction.
+
+    Returns:
+        The error, of shape [...], averaged over any predictions. For a network it is a scalar.
+
+    Raises:
+        ValueError: If the arguments do not fit each other or are not of the kinds above. Also if
+            the problem has no RMSVE, as with a log or an environment without policies. The message
+            says why.
+
+    Examples:
+        >>> import gtd_jax as gtd, numpy as np
+        >>> walk = gtd.problems.random_walk("tabular")
+        >>> theta = np.stack([walk.true_values, walk.true_values + 0.5])
+        >>> [round(float(error), 3) for error in gtd.metrics.rmsve(walk, theta)]
+        [0.0, 0.5]
+    """
     return _error(problem, "rmsve", theta, network)
 
 
 def rmsbe(problem: Problem, theta: Tree, network: Network | None = None) -> Array:
-    """The root mean squared Bellman error, ‖r + γPΦθ − Φθ‖ under D."""
+    """Computes the root mean squared Bellman error, ‖r + γPΦθ − Φθ‖ under D.
+
+    Only finite problems have it, because it cannot be estimated from single transitions.
+
+    Args:
+        problem: One problem from `gtd.problems`, and not a grid or a family.
+        theta: Linear weights of shape [..., n], or [..., G, n] on a problem with G predictions.
+            With `network`, the pytree of that network's weights.
+        network: The `gtd.Network` that `theta` belongs to, or None for linear weights. A network
+            needs a problem with one prediction.
+
+    Returns:
+        The error, of shape [...], averaged over any predictions. For a network it is a scalar.
+
+    Raises:
+        ValueError: If the arguments do not fit each other or are not of the kinds above. Also if
+            the problem has no RMSBE, as with an environment or a log. The message says why.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> baird = gtd.problems.baird()
+        >>> round(float(gtd.metrics.rmsbe(baird, baird.initial_weights)), 2)
+        8.22
+    """
     return _error(problem, "rmsbe", theta, network)
 
 
 def neu(problem: Problem, theta: Tree, network: Network | None = None) -> Array:
-    """The squared norm of the expected TD update, ‖b − Aθ‖²."""
+    """Computes the squared norm of the expected TD update, ‖b − Aθ‖².
+
+    Like the RMSPBE, it is 0 at the TD fixed point, and is estimated on an environment or a log.
+    Unlike the RMSPBE, it is a square, and it depends on the units of the features.
+
+    Args:
+        problem: One problem from `gtd.problems`, and not a grid or a family.
+        theta: Linear weights of shape [..., n], or [..., G, n] on a problem with G predictions.
+            With `network`, the pytree of that network's weights.
+        network: The `gtd.Network` that `theta` belongs to, or None for linear weights. A network
+            needs a problem with one prediction.
+
+    Returns:
+        The error, of shape [...], averaged over any predictions. For a network it is a scalar.
+
+    Raises:
+        ValueError: If the arguments do not fit each other or are not of the kinds above, or if a
+            network's gradients would not fit in memory. Also if the problem has no NEU, as with an
+            environment without policies or a log with `held_out=0`. The message says why.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> walk = gtd.problems.random_walk()
+        >>> round(float(gtd.metrics.neu(walk, walk.initial_weights)), 4)
+        0.0064
+    """
     return _error(problem, "neu", theta, network)
 
 

@@ -1,1 +1,1 @@
-"""Errors of linear values: exact from a model, or estimated from samples."""
+"""Errors of linear values and of networks: exact from a model, or estimated from samples."""

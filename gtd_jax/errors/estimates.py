@@ -1,7 +1,7 @@
 """Errors estimated from held-out transitions, for problems without a model.
 
-Sparse features stay sparse. What is dense is square, with a side of the samples or of the features
-that they use, whichever are fewer.
+Sparse features stay sparse. The dense matrices made from them are square, and their side is the
+number of samples or the number of features in use, whichever is smaller.
 """
 
 import numpy as np
@@ -25,7 +25,7 @@ _ZERO = np.float64(0)
 
 
 def _matrix(features: Features) -> np.ndarray:
-    """[m, n] features in float64, as a SciPy array if they are sparse."""
+    """Converts [m, n] features to float64, as a SciPy array if they are sparse."""
     return as_matrix(features) if isinstance(features, Sparse) else np.asarray(features, np.float64)
 
 
@@ -43,18 +43,22 @@ def _per_row(value: Scalar, samples: int) -> np.ndarray:
 
 
 def _used(matrix: np.ndarray) -> np.ndarray:
+    """Returns the indices of the columns that are not all zero."""
     return np.flatnonzero(abs(matrix).sum(axis=0))
 
 
 def _spectrum(gram: np.ndarray, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
-    """The singular values that count, and their vectors as rows."""
+    """Returns a matrix's singular values, and their vectors as rows, from its Gram matrix.
+
+    Those at or below `tolerance` times the largest are left out.
+    """
     squares, basis = np.linalg.eigh(_array(gram))
     kept = squares > tolerance**2 * squares.max(initial=0)
     return np.sqrt(squares[kept]), basis[:, kept].T
 
 
 def _error(factor: np.ndarray, rows: np.ndarray, target: np.ndarray) -> Quadratic:
-    """‖factor (rows θ − target)‖², in the form that is cheaper to evaluate."""
+    """Builds ‖factor (rows θ − target)‖², in the form that is cheaper to evaluate."""
     offset, bound = factor @ target, max(1, len(factor))
     if isinstance(rows, np.ndarray):
         return least_squares(factor @ rows, offset, bound)
@@ -67,7 +71,7 @@ def _error(factor: np.ndarray, rows: np.ndarray, target: np.ndarray) -> Quadrati
 
 
 def projected_estimates(t: Transition) -> dict[str, Quadratic]:
-    """The MSPBE and the NEU, with A, b and C averaged over m stacked transitions."""
+    """Estimates the MSPBE and the NEU, with A, b and C averaged over m stacked transitions."""
     samples = np.size(t.reward)
     weight = _per_row(t.rho, samples) / np.sqrt(samples)
     phi = _matrix(t.phi)
@@ -90,7 +94,7 @@ def projected_estimates(t: Transition) -> dict[str, Quadratic]:
 
 
 def value_estimate(phi: Features, returns: np.ndarray) -> Quadratic:
-    """The MSVE, from m feature vectors and the target policy's Monte Carlo returns from there."""
+    """Estimates the MSVE from m feature vectors and the target's Monte Carlo returns there."""
     root = np.sqrt(len(returns))
     rows, target = _matrix(phi) / root, np.asarray(returns, np.float64) / root
     if isinstance(phi, Sparse) and phi.size**2 > phi.values.size:

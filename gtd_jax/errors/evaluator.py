@@ -44,10 +44,10 @@ class LinearEvaluator(Evaluator):
     """Scores linear weights by quadratic forms that were factored ahead. It needs no `predict`.
 
     Attributes:
-        errors: By name.
-        shape: Of the weights: [n], or [G, n] with G predictions, whose errors are averaged.
-        start_features: From the problem's state, the mean features at an episode's start.
-        start_columns: The features that those are for. None stands for all.
+        errors: The squared errors, by the name of their metric.
+        shape: The weights' shape: [n], or [G, n] with G predictions, whose errors are averaged.
+        start_features: Maps the problem's state to the mean features at an episode's start.
+        start_columns: The indices of the features that `start_features` gives, or None for all.
     """
 
     errors: Mapping[str, Quadratic]

@@ -13,9 +13,10 @@ def exact_errors(
     values: np.ndarray,
     differential: bool,
 ) -> dict[str, Quadratic]:
-    """Every error, from a row per state or pair of D, Φ, γPΦ, r and the true values.
+    """Builds all four squared errors from D, Φ, γPΦ, r and the true values.
 
-    A `differential` one is the least over a constant: the values' offset, or the estimated rate.
+    Each array has a row per state, or per state-action pair. With `differential`, each error is
+    minimised over a constant: the offset of the values, or the estimated average reward.
     """
     rows, visited = len(weights), weights > 0
     sqrt_weights = np.sqrt(weights[visited])
@@ -26,9 +27,8 @@ def exact_errors(
 
         def centred(columns: np.ndarray, norms: np.ndarray) -> np.ndarray:
             columns = columns - np.multiply.outer(sqrt_weights, sqrt_weights @ columns)
-            return np.where(
-                np.linalg.norm(columns, axis=0) > 1e-13 * norms, columns, 0
-            )  # or only rounding
+            # Of a constant column only rounding is left, which must count as 0.
+            return np.where(np.linalg.norm(columns, axis=0) > 1e-13 * norms, columns, 0)
 
         spanning, lengths = np.column_stack([sqrt_weights, features]), column_lengths(features)
         features, residual = centred(features, lengths), centred(residual, lengths)
@@ -38,7 +38,8 @@ def exact_errors(
     )
     projection = basis[:, singular_values > RANK_TOLERANCE * singular_values[0]].T
     matrix, target = projection @ residual, projection @ reward
-    spread = np.linalg.qr((projection @ features).T, mode="r")  # as long as Φᵀ√D, on the projection
+    # This factor gives a projected vector the same length as Φᵀ√D does.
+    spread = np.linalg.qr((projection @ features).T, mode="r")
     return {
         "rmspbe": least_squares(matrix, target, rows),
         "neu": least_squares(spread @ matrix, spread @ target, rows),

@@ -14,12 +14,12 @@ from gtd_jax.learner.encoder import Encoder
 from gtd_jax.learner.sparse import Features
 from gtd_jax.tracing.types import Array, Tree
 
-# States times weights. Above this, taking and factoring the gradients dwarfs an update.
+# Above this many states times weights, taking and factoring the gradients dwarfs an update.
 _COSTLY_ENTRIES = 2**9
 
 
 class Dynamics(Protocol):
-    """The K things that each action can lead to, all [S, A, K]."""
+    """The K possible outcomes of each action in each state. Every array is [S, A, K]."""
 
     @property
     def probability(self) -> Array: ...
@@ -36,15 +36,15 @@ class ModelEvaluator(Evaluator):
     """Evaluates the network at every state, so its errors are exact.
 
     Attributes:
-        encoder: Makes the network's inputs of the `features`.
+        encoder: Turns the `features` into the network's inputs.
         features: [S, n] or [S, A, n].
-        by_action: The network gives action values.
-        dynamics: The model.
+        by_action: Whether the network gives action values.
+        dynamics: The outcomes of each action.
         start: [S] probabilities of an episode's first state.
-        behaviour: [S, A] probabilities.
-        target: [S, A] probabilities.
-        visitation: D, [S] or [S, A].
-        true_values: [S] or [S, A].
+        behaviour: [S, A] probabilities of the behaviour policy.
+        target: [S, A] probabilities of the target policy.
+        visitation: D, the behaviour's visit frequencies, [S] or [S, A].
+        true_values: The target's values, [S] or [S, A].
     """
 
     encoder: Encoder
@@ -79,11 +79,11 @@ class ModelEvaluator(Evaluator):
         return np.size(self.visitation) * weights > _COSTLY_ENTRIES
 
     def _state_values(self, outputs: Array) -> Array:
-        """[S], from [S, outputs]."""
+        """Turns the network's [S, outputs] into [S] values under the target policy."""
         return _expectation(self.target, outputs) if self.by_action else outputs[:, 0]
 
     def _backed_up(self, state_values: Array) -> Array:
-        """r + γPv, [S, outputs]."""
+        """Computes r + γPv, [S, outputs], from [S] state values."""
         model = self.dynamics
         next_values = jnp.where(model.discount > 0, jnp.asarray(state_values)[model.successor], 0)
         action_values = _expectation(model.probability, model.reward + model.discount * next_values)
@@ -93,5 +93,5 @@ class ModelEvaluator(Evaluator):
 
 
 def _expectation(probabilities: Array, values: Array) -> Array:
-    """A mean over the last axis, to which what cannot happen adds nothing, even if infinite."""
+    """Averages over the last axis. An impossible entry adds nothing, even if it is infinite."""
     return jnp.where(probabilities > 0, probabilities * values, 0).sum(axis=-1)

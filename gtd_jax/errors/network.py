@@ -1,4 +1,4 @@
-"""Squared errors of a network, which has to be evaluated anew for each."""
+"""Squared errors of a network. Unlike linear ones, they cannot be factored ahead."""
 
 import dataclasses
 import functools
@@ -24,10 +24,10 @@ class Gaps(NamedTuple):
     """How far some values lie from their targets.
 
     Attributes:
-        inputs: [m, ...].
-        actions: [m], for samples of action values.
-        weights: D: [m] for samples, or else [m, outputs].
-        gaps: Of the same shape.
+        inputs: [m, ...] inputs of the network.
+        actions: [m] actions, for samples of action values. Otherwise None.
+        weights: D, which is [m] for samples and [m, outputs] for a model.
+        gaps: The targets less the values, in the shape of `weights`.
     """
 
     inputs: Input
@@ -36,7 +36,7 @@ class Gaps(NamedTuple):
     gaps: Array
 
     def squared(self, metric: str, predict: Predict, theta: Tree) -> Array:
-        """The square behind a metric, for the weights that gave these gaps."""
+        """Computes the square behind a metric. `theta` must be the weights that gave the gaps."""
         scaled = jnp.where(self.weights > 0, jnp.sqrt(self.weights) * self.gaps, 0).ravel()
         if metric in ("rmsve", "rmsbe"):
             return scaled @ scaled
@@ -49,7 +49,7 @@ class Gaps(NamedTuple):
         return _projected(features, scaled, sampled=self.weights.ndim == 1)
 
     def _features(self, predict: Predict, theta: Tree) -> Array:
-        """√D Φ, with the gradients for features."""
+        """Computes √D Φ, where the rows of Φ are the gradients of the values."""
 
         def gradient_at(network_input: Input, action: Array | None) -> Array:
             def value(flat: Array) -> Array:
@@ -75,9 +75,9 @@ class SampleEvaluator(Evaluator):
     """Estimates a network's errors from held-out transitions.
 
     Attributes:
-        held_out: None if the problem has no errors.
-        mean_at_starts: From the values of an input and the problem's state, their mean at an
-            episode's start.
+        held_out: The samples, or None if the problem has no errors.
+        mean_at_starts: Takes a value function and the problem's state, and returns the mean value
+            at an episode's start.
     """
 
     held_out: HeldOut | None
@@ -91,7 +91,7 @@ class SampleEvaluator(Evaluator):
             value = of_action(values(t.phi), t.action)
             if name == "rmsve":
                 return sampled_return - value
-            # ρδ, whose noise only a projection averages away.
+            # The gap is ρδ. Only a projection averages away its sampling noise.
             next_value = t.discount * weighted(values(t.next_phi), t.next_policy)
             return t.rho * (t.reward + next_value - value)
 
@@ -121,7 +121,8 @@ def _projected(features: Array, gaps: Array, sampled: bool) -> Array:
         )
         kept = singular_values > max(RANK_TOLERANCE, 50 * float(epsilon)) * singular_values[0]
         coordinates = jnp.where(kept, lax.stop_gradient(gaps) @ basis, 0)
-        # The maximum of (2 gaps − fit)·fit, so that its derivative needs none of the SVD's.
+        # The result is written as the maximum of (2 gaps − fit)·fit over all fits, so that its
+        # derivative does not need the derivative of the SVD.
         fit, change = basis @ coordinates, unit_features - lax.stop_gradient(unit_features)
         fit += change @ (coordinates / jnp.where(kept, singular_values, 1) @ right)
         return jnp.maximum(fit @ (2 * gaps - fit), 0)

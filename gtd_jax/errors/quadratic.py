@@ -25,16 +25,17 @@ _TRIANGULAR_UP_TO = 32
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quadratic:
-    """‖factor · inputs · θ − offset‖² + floor, which rounding cannot make negative.
+    """The squared error ‖factor · inputs · θ − offset‖² + floor, as a function of θ.
 
-    With many predictions, every array has a leading axis for them.
+    In this form, rounding cannot make it negative. With many predictions, every array has a
+    leading axis for them.
 
     Attributes:
         factor: [rows, m], or None for the identity.
         offset: [rows].
-        floor: Scalar.
+        floor: A scalar part of the error that no weights can remove.
         inputs: [m, n], or None for the identity. It keeps sparse features sparse.
-        triangular: The factor is small and upper triangular.
+        triangular: Whether the factor is small and upper triangular.
     """
 
     factor: Array | None
@@ -57,13 +58,13 @@ class Quadratic:
 
     @property
     def entries(self) -> int:
-        """Of factor · inputs, were it dense."""
+        """How many entries factor · inputs would have as a dense matrix."""
         if self.inputs is not None:
             return self.offset.size * self.inputs.size
         return np.size(self.factor)
 
     def matrix(self) -> np.ndarray:
-        """factor · inputs as one array, for an error of one prediction."""
+        """Returns factor · inputs as one array, for an error of one prediction."""
         if self.inputs is None:
             return np.asarray(self.factor)
         size = 8 * len(self.offset) * self.inputs.size
@@ -73,7 +74,7 @@ class Quadratic:
 
 
 def as_matrix(features: Sparse) -> "csr_array":
-    """[..., n] sparse features as SciPy's, with the leading axes flattened, in float64."""
+    """Converts [..., n] sparse features to a float64 SciPy array, with the leading axes merged."""
     from scipy.sparse import coo_array  # slow to import, and only needed here
 
     values = np.asarray(features.values, np.float64).reshape(-1, features.values.shape[-1])
@@ -82,7 +83,7 @@ def as_matrix(features: Sparse) -> "csr_array":
 
 
 def from_matrix(matrix: "csr_array") -> Sparse:
-    """The inverse of `as_matrix`, with rows padded by zeros."""
+    """Converts a SciPy array to `Sparse`, and pads its shorter rows with zeros."""
     counts = np.diff(matrix.indptr)
     filled = np.arange(max(1, counts.max(initial=0))) < counts[:, None]
     indices, values = np.zeros(filled.shape, np.int32), np.zeros(filled.shape)
@@ -91,7 +92,7 @@ def from_matrix(matrix: "csr_array") -> Sparse:
 
 
 def on_columns(error: Quadratic, columns: np.ndarray, size: int) -> Quadratic:
-    """An error of some of the weights, as one of all `size`."""
+    """Turns an error of the weights in `columns` into an error of all `size` weights."""
     if len(columns) == size:
         return error
     selection = Sparse(columns.astype(np.int32)[:, None], np.ones((len(columns), 1)), size)
@@ -99,13 +100,20 @@ def on_columns(error: Quadratic, columns: np.ndarray, size: int) -> Quadratic:
 
 
 def column_lengths(matrix: np.ndarray) -> np.ndarray:
-    """What to divide columns by, so that a rank does not depend on the features' units."""
+    """Returns the length of each column, or 1 for a column of zeros.
+
+    Dividing by these keeps a matrix's rank from depending on the features' units.
+    """
     lengths = np.sqrt(np.asarray((matrix * matrix).sum(axis=0)))
     return np.where(lengths > 0, lengths, 1)
 
 
 def least_squares(matrix: np.ndarray, target: np.ndarray, rows: int) -> Quadratic:
-    """‖matrix θ − target‖², in a shape that depends only on `rows`, a bound on the matrix's."""
+    """Builds ‖matrix θ − target‖².
+
+    `rows` is an upper bound on the matrix's rows. The result's shape depends on that bound and on
+    the number of weights, and not on how many rows the matrix really has.
+    """
     n = matrix.shape[1]
     triangular = n <= _TRIANGULAR_UP_TO or len(matrix) > n
     augmented, floor = np.column_stack([matrix, target]), 0.0
@@ -118,7 +126,7 @@ def least_squares(matrix: np.ndarray, target: np.ndarray, rows: int) -> Quadrati
 
 
 def stacked(errors: Sequence[Quadratic]) -> Quadratic:
-    """The errors of many predictions as one, without the rows that their ranks make needless."""
+    """Stacks the errors of many predictions, with only as many rows as the highest rank needs."""
     reduced = []
     for error in errors:
         factor = np.asarray(error.factor)
@@ -140,7 +148,7 @@ def stacked(errors: Sequence[Quadratic]) -> Quadratic:
 
 
 def shortest_root(error: Quadratic) -> np.ndarray | None:
-    """The shortest θ at which an error of one prediction is 0, or None if it never is."""
+    """Finds the shortest θ at which an error of one prediction is 0, or None if it never is."""
     factor, offset = np.asarray(error.factor), np.asarray(error.offset)
     lengths = column_lengths(factor)
     left, singular_values, right = np.linalg.svd(factor / lengths, full_matrices=False)

@@ -10,13 +10,13 @@ from gtd_jax.learner.sparse import Features
 from gtd_jax.problems.problem import Problem, pytree
 from gtd_jax.tracing.types import Array, Bits, Flag, Scalar, Tree
 
-UNDECIDED = -1
-# Which of a step's random words decides what.
+UNDECIDED = -1  # stands for an action that has not been chosen yet
+# Each random choice in a step reads the entry of the step's random bits with this index.
 OUTCOME, RESTART, ACTION, NEXT_ACTION, SECOND_OUTCOME = range(5)
 
 
 class ProblemState(NamedTuple):
-    """The state of a problem: where it is, what it will do there, and the episode's length."""
+    """The environment's state, the action chosen there, and the steps so far in the episode."""
 
     env_state: Any
     action: Array
@@ -35,19 +35,19 @@ class Outcome(NamedTuple):
 
 @pytree
 class Interactive(Problem):
-    """A problem that an agent can act in, which a log is not."""
+    """A problem that an agent can act in. A log is not one."""
 
     @property
     def actions(self) -> int:
-        """How many there are."""
+        """The number of actions."""
         raise NotImplementedError
 
     def env_reset(self, bits: Bits) -> Tree:
-        """Where an episode starts."""
+        """Draws the environment's state at the start of an episode."""
         raise NotImplementedError
 
     def env_step(self, bits: Bits, env_state: Any, action: Array) -> Outcome:
-        """Take an action, with no regard to `time_limit`."""
+        """Takes an action, with no regard to `time_limit`."""
         raise NotImplementedError
 
     def features_at(self, env_state: Any) -> Features:
@@ -64,11 +64,16 @@ class Interactive(Problem):
         return None
 
     def start_episode(self, bits: Bits) -> ProblemState:
-        """The start of an episode, with the action left open."""
+        """Starts an episode, and leaves its first action undecided."""
         return ProblemState(self.env_reset(bits), jnp.int32(UNDECIDED), jnp.int32(0))
 
     def ending(self, outcome: Outcome, episode_step: Array) -> tuple[Array, Array, Array]:
-        """Whether this step truncates the episode, whether it ends it at all, and the new count."""
+        """Applies the time limit to an outcome.
+
+        Returns:
+            Whether the episode was truncated without terminating, whether it ended in either way,
+            and the next `episode_step`.
+        """
         truncated = outcome.truncated
         if self.time_limit is not None:
             truncated |= episode_step + 1 >= self.time_limit
@@ -94,6 +99,6 @@ class Interactive(Problem):
 
 
 def importance_ratio(target_prob: Scalar, behaviour_prob: Scalar) -> Array:
-    """π / μ. It is 1 where a policy has moved away from an action that it chose a step ago."""
+    """Computes π / μ, or 1 if μ is 0, as when a policy has since dropped the action it chose."""
     possible = behaviour_prob > 0
     return jnp.where(possible, target_prob / jnp.where(possible, behaviour_prob, 1), 1)

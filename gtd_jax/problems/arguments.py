@@ -18,7 +18,7 @@ from gtd_jax.tracing.types import Array, Numbers, Tree
 
 @runtime_checkable
 class SparseMatrix(Protocol):
-    """One of SciPy's."""
+    """A SciPy sparse matrix or array."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -32,7 +32,7 @@ PolicyFunction: TypeAlias = Callable[[Any], Numbers]
 
 
 def observed(observation: Tree) -> Array:
-    """The features where none are given. The arrays of a dict or a tuple are joined."""
+    """Gives the default features: the observation, with a dict's or tuple's arrays joined."""
     parts = [jnp.atleast_1d(jnp.asarray(leaf)) for leaf in jax.tree.leaves(observation)]
     if any(map(is_float, parts)):
         parts = [part.astype(float) for part in parts]
@@ -40,7 +40,7 @@ def observed(observation: Tree) -> Array:
 
 
 def features_from(function: FeatureFunction, observation: Tree) -> Features:
-    """What a feature function gives, before any encoder has seen it."""
+    """Calls a feature function, and returns the raw features that an encoder then takes."""
     if function is observed:
         return observed(observation)
     return call_with_copies(lambda: as_raw_features(function(observation)))
@@ -52,7 +52,7 @@ def gives_image(function: FeatureFunction, features: Features, actions: int) -> 
 
 
 def feature_table(features: FeatureTable, *leading: tuple[int, ...]) -> Features:
-    """Features as a checked float64 array or `Sparse`, with one of the `leading` shapes."""
+    """Checks that features have one of the `leading` shapes, and converts them to float64."""
     if isinstance(features, SparseMatrix):
         features = from_matrix(features.tocsr())
     if isinstance(features, Sparse):
@@ -72,7 +72,7 @@ def feature_table(features: FeatureTable, *leading: tuple[int, ...]) -> Features
 
 
 def starting_weights(initial_weights: Numbers | None, size: int) -> np.ndarray:
-    """Checked initial weights; zeros if none are given."""
+    """Checks the initial weights, or returns zeros if none are given."""
     if initial_weights is None:
         return np.zeros(size)
     weights = inputs.numbers("initial_weights", initial_weights)
@@ -80,7 +80,7 @@ def starting_weights(initial_weights: Numbers | None, size: int) -> np.ndarray:
 
 
 def start_table(start: Numbers, states: int) -> np.ndarray:
-    """[S] probabilities, from those or from the number of the one first state."""
+    """Returns [S] start probabilities, given either those or the number of the first state."""
     probabilities = inputs.numbers("start", start)
     if not probabilities.ndim:
         probabilities = np.arange(states) == inputs.count("start", start, least=0, most=states - 1)
@@ -94,7 +94,7 @@ def policy_table(
     unused: np.ndarray,
     available: np.ndarray | None,
 ) -> np.ndarray:
-    """[S, A] probabilities, from those or from [S] actions. `unused` rows may hold anything."""
+    """Returns [S, A] probabilities, given those or [S] actions. `unused` rows are not checked."""
     table, actions = inputs.floats(name, policy), np.arange(shape[1])
     if table.shape == shape[:1] and np.issubdtype(np.asarray(policy).dtype, np.integer):
         rule = f"must hold actions below {shape[1]}"

@@ -16,14 +16,26 @@ from gtd_jax.results.record import ProblemRecord
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Family:
-    """A problem per seed: a sweep runs seed s on `member(s)`. All members have one shape."""
+    """Gives each seed of a sweep a different problem, as `gtd.problems.collision()` does.
+
+    Attributes:
+        member: `seed -> Problem`. A sweep runs seed s on `member(s)`. All members must have arrays
+            of the same shapes.
+        recipe: How the family was made, for the record of a result.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> mdps = gtd.problems.Family(lambda seed: gtd.problems.random_mdp(seed, states=6))
+        >>> mdps.member(3).features.shape
+        (6, 4)
+    """
 
     member: Callable[[int], Problem]
     recipe: Recipe = dataclasses.field(default_factory=Recipe)
 
     @property
     def record(self) -> ProblemRecord:
-        """What a result says of it."""
+        """The description that a result keeps: that of member 0, with the family's arguments."""
         first = self.member(0).current().record
         return dataclasses.replace(
             first, factory=self.recipe.factory, arguments=self.recipe.arguments, per_seed=True
@@ -56,10 +68,22 @@ Problems: TypeAlias = Problem | Family | ProblemGrid | Mapping[Any, Problem | Fa
 
 
 def problem_grid(factory: Callable[..., Problem | Family], /, **arguments: object) -> ProblemGrid:
-    """Call `factory` for every combination of the arguments that are axes.
+    """Makes a problem for every combination of some arguments, for a sweep to run on.
 
-    A sequence is an axis, a dict is an axis of labelled values, and anything else is fixed. Pass
-    one fixed array as `gtd.fixed(array)`.
+    Args:
+        factory: A function that returns a problem or a `Family`, such as those in `gtd.problems`.
+        **arguments: The factory's keywords. A sequence or an array is an axis, a dict is an axis
+            of labelled values, and anything else is the same for every problem. To pass one array,
+            list or dict as it is, wrap it in `gtd.fixed`.
+
+    Returns:
+        A grid that `gtd.sweep` takes in place of a problem. Its `axes` map names to labels, its
+        `shape` has their lengths, and its `problems` are in row-major order.
+
+    Raises:
+        ValueError: If `factory` cannot be called with these keywords, or returns something other
+            than a problem or a family. Also if an axis is empty, has no fixed order, repeats a
+            value, or holds values that cannot serve as labels.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -82,7 +106,10 @@ def problem_grid(factory: Callable[..., Problem | Family], /, **arguments: objec
 
 
 def as_grid(problems: Problems) -> ProblemGrid:
-    """Current problems from a grid, one problem, or a dict, which makes the axis `problem`."""
+    """Makes a grid of up-to-date problems from a grid, one problem, or a dict of problems.
+
+    A dict becomes the axis `problem`.
+    """
     if isinstance(problems, Mapping):
         problems = problem_grid(lambda problem: problem, problem=problems)
     grid = problems if isinstance(problems, ProblemGrid) else ProblemGrid({}, (_checked(problems),))

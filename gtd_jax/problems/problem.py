@@ -28,13 +28,13 @@ _MANY_FEATURES = 1024
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
-    """A field that is part of a pytree's structure."""
+    """Declares a field that is part of a pytree's structure, and not one of its leaves."""
     return dataclasses.field(default=default, metadata={"static": True})
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def pytree(cls: type[T]) -> type[T]:
-    """Make a problem class a frozen pytree. Its `recipe` stays on the host."""
+    """Makes a problem class a frozen pytree. Its `recipe` stays on the host."""
     frozen_class: Any = dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)(cls)
     fields = [field for field in dataclasses.fields(frozen_class) if field.name != "recipe"]
     return jax.tree_util.register_dataclass(
@@ -46,7 +46,7 @@ def pytree(cls: type[T]) -> type[T]:
 
 
 class Step(NamedTuple):
-    """What `Problem.step` returns. After an episode's end, `state` is the next one's first."""
+    """The result of `Problem.step`. If the episode ended, `state` starts the next episode."""
 
     state: Any
     transition: Transition
@@ -54,44 +54,57 @@ class Step(NamedTuple):
 
 
 def few_columns(used: np.ndarray, size: int) -> np.ndarray | None:
-    """The `used` ones of `size` features, or None if picking them out would save little."""
+    """Returns the distinct `used` indices, or None unless they are few out of a large `size`."""
     columns = np.unique(used).astype(np.int32)
     return columns if size > _MANY_FEATURES and 0 < 4 * len(columns) < size else None
 
 
 @pytree
 class Problem:
-    """A source of experience, with the errors of weights learned from it.
+    """Supplies experience, and the errors of weights that are learned from it.
 
-    Its arrays are NumPy float64; a run casts them to JAX's precision.
+    This is the base class of all problems. Make one with a function in `gtd.problems`, and pass it
+    to `gtd.run` or `gtd.sweep`, or call `reset` and `step` from a loop. A problem is a frozen
+    pytree. Its arrays are NumPy float64, and a run casts them to JAX's precision.
 
     Attributes:
-        initial_weights: [n], or [G, n] with G predictions.
-        errors: The squared errors that it has, by the name of their metric.
-        value_scale: The size of its initial values and of the rewards that reach the values, for
-            telling when a run has diverged.
-        off_policy: Whether target and behaviour differ.
-        varied_interest: Whether the interest is anything but 1.
-        start_columns: The features that can be on at an episode's start, if they are few of many.
-        values: "state" or "action".
-        episodic: Every episode under the behaviour policy ends.
-        time_limit: Episodes are truncated after this many steps.
-        estimated: The errors are estimates from samples.
-        missing_errors: Why it has none of some errors, as (metric, reason) pairs.
-        no_values: Why it has no values for a learner to find; empty if it has.
-        differential: It is an average-reward problem: its discount is 1, and it never ends. None
-            where nothing shows whether it ends.
-        code: A fingerprint of the caller's functions that it is made of.
-        encoder: Makes its features into what the learner reads. Only a problem with the linear
-            one has `errors`.
-        held_out: The samples behind a network's estimated errors.
-        recipe: How it was made, for the record.
+        initial_weights: The weights that a linear learner starts from: [n], or [G, n] with G
+            predictions.
+        errors: The squared errors of linear weights, by the name of their metric.
+        value_scale: The size of the initial values and of the rewards that reach the values. A run
+            uses it to tell when a learner has diverged.
+        off_policy: Whether the target and behaviour policies differ.
+        varied_interest: Whether the interest is anywhere other than 1.
+        start_columns: The features that can be nonzero at an episode's start, if they are few out
+            of many. Otherwise None.
+        values: Whether "state" or "action" values are learned.
+        episodic: Whether every episode under the behaviour policy ends.
+        time_limit: Episodes are truncated after this many steps. None means no limit.
+        estimated: Whether the errors are estimates from samples.
+        missing_errors: The errors that the problem does not have, as (metric, reason) pairs.
+        no_values: Why there are no true values for a learner to find. It is empty if there are.
+        differential: Whether this is an average-reward problem, which has discount 1 and never
+            ends. It is None where nothing shows whether the problem ends.
+        code: A fingerprint of the caller's functions that the problem is made of.
+        encoder: Turns the features into what the learner reads. Only a problem with the linear
+            encoder has `errors`.
+        held_out: The samples from which a network's errors are estimated.
+        recipe: How the problem was made, for the record of a result.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax
+        >>> problem = gtd.problems.random_walk()
+        >>> reset_key, step_key = jax.random.split(jax.random.key(0))
+        >>> state = problem.reset(reset_key)
+        >>> state, transition, episode_end = problem.step(step_key, state)
+        >>> transition.phi.shape, bool(episode_end)
+        ((5,), False)
     """
 
-    resampled: ClassVar[bool] = False  # its seeds draw from one set of data
-    known_finite: ClassVar[bool] = (
-        True  # all of its experience was seen to be finite when it was made
-    )
+    # Whether all seeds draw from one set of data, as on a log.
+    resampled: ClassVar[bool] = False
+    # Whether all of its experience was checked to be finite when the problem was made.
+    known_finite: ClassVar[bool] = True
 
     initial_weights: Weights
     errors: dict[str, Quadratic]
@@ -113,16 +126,44 @@ class Problem:
 
     @flags.with_plain_arithmetic
     def reset(self, key: Key) -> Tree:
-        """The environment's state at the start of a first episode."""
+        """Starts a first episode. `step` starts the later ones by itself.
+
+        Args:
+            key: A JAX random key.
+
+        Returns:
+            The problem's state, a pytree to pass to `step`.
+
+        Raises:
+            ValueError: If `key` is not a single JAX random key.
+        """
         return self.init_state(random_bits(key_bits(key), 0, 1, self.bits_width)[:, 0])
 
     @flags.with_plain_arithmetic
     def step(self, key: Key, state: Tree) -> Step:
-        """Follow the behaviour policy for one step, restarting if the episode ends."""
+        """Follows the behaviour policy for one step, and restarts if the episode ends.
+
+        Args:
+            key: A JAX random key. Use a new one for each step.
+            state: The state from `reset`, or from the previous step.
+
+        Returns:
+            A named tuple `(state, transition, episode_end)`. `transition` is the `Transition` to
+            learn from. `episode_end` is a boolean scalar, true if the episode terminated or was
+            truncated. In that case `state` is the start of the next episode.
+
+        Raises:
+            ValueError: If `key` is not a single JAX random key.
+        """
         return self.behaviour_step(random_bits(key_bits(key), 1, 1, self.bits_width)[:, 0], state)
 
     def current(self) -> "Problem":
-        """This problem, or a new one if the caller's functions compute something else by now."""
+        """Brings the problem up to date with the caller's functions that it is made of.
+
+        Returns:
+            A new problem if those functions compute something else by now, as after an edit in a
+            notebook. Otherwise this problem.
+        """
         if not (self.recipe and self.recipe.latest):
             return self
         if (latest := self.recipe.latest()).code == self.code:
@@ -133,8 +174,8 @@ class Problem:
         """Returns the problem as a learner that is not linear sees it.
 
         Args:
-            kind: Of the learner's encoder.
-            by_action: Ask for action values, even from the features of states.
+            kind: The class of the learner's encoder.
+            by_action: Whether to ask for action values, even from the features of states.
         """
         values, encoder = "action" if by_action else self.values, kind(self.encoder.image)
         if (values, encoder) == (self.values, self.encoder):
@@ -168,24 +209,24 @@ class Problem:
         return LinearEvaluator(self.errors, shape, self.start_entries, self.start_columns)
 
     def nonlinear_evaluator(self) -> Evaluator:
-        """The evaluator of any value function. Without a model, it goes by held-out samples."""
+        """Returns an evaluator for any value function. By default it uses held-out samples."""
         return SampleEvaluator(self.held_out, self.mean_start_value)
 
     def mean_start_value(self, values: Values, state: Any) -> Array:
-        """The mean of some values over sampled starts of episodes, under the target policy."""
+        """Averages `values` over sampled starts of episodes, under the target policy."""
         raise NotImplementedError
 
     @property
     def bits_width(self) -> int:
-        """How many random words a step takes."""
+        """How many uint32s of random bits a step takes."""
         return 4
 
     def init_state(self, bits: Bits) -> Tree:
-        """`reset`, from random words that were drawn ahead."""
+        """Does what `reset` does, with random bits that were drawn ahead."""
         raise NotImplementedError
 
     def behaviour_step(self, bits: Bits, state: Any) -> Step:
-        """`step`, from random words that were drawn ahead."""
+        """Does what `step` does, with random bits that were drawn ahead."""
         raise NotImplementedError
 
     def start_features(self, state: Any) -> Array:
@@ -193,13 +234,13 @@ class Problem:
         raise NotImplementedError
 
     def start_entries(self, state: Any) -> Array:
-        """`start_features`, in the `start_columns` alone if it has those."""
+        """Returns `start_features`, cut down to the `start_columns` if the problem has those."""
         features = jnp.asarray(self.start_features(state))
         return features if self.start_columns is None else features[..., self.start_columns]
 
     @classmethod
     def aligned(cls, problems: Sequence[Self]) -> Sequence[Self]:
-        """The problems, padded to one shape wherever padding can do that."""
+        """Pads the problems to one shape, wherever padding can do that."""
         return problems
 
     @property
@@ -210,25 +251,40 @@ class Problem:
 
     @property
     def name(self) -> str:
+        """The name of the function that made the problem, for use in messages."""
         return self.recipe.factory if self.recipe else "the problem"
 
     @property
     def default_metrics(self) -> tuple[str, ...]:
+        """The names of the metrics that a learner is measured by if none are asked for."""
         return ("rmspbe",)
 
     def as_sampled_average_reward(self) -> Self:
-        """For a problem without a model that was seen never to end, at discount 1."""
+        """Returns the problem marked as an average-reward one, with no errors.
+
+        This is for a problem without a model that has discount 1 and was never seen to end.
+        """
         reason = "it is an average-reward problem, whose errors need a model. Use 'average_reward'"
         sampled = dataclasses.replace(self, differential=True, errors={})
         return sampled.without_errors(dict.fromkeys(ERRORS, reason))
 
     def require(self, metric: str) -> None:
-        """Raise a ValueError that says why, if it has no such error."""
+        """Raises a ValueError that gives the reason, if the problem does not have this error."""
         if reason := self.no_values or dict(self.missing_errors).get(metric):
             raise ValueError(f"{self.name} has no {metric}: {reason}")
 
     def error(self, metric: str) -> Quadratic:
-        """The square that a metric is based on, or a ValueError that says why there is none."""
+        """Looks up the squared error of linear weights that a metric is based on.
+
+        Args:
+            metric: "rmspbe", "rmsve", "rmsbe" or "neu".
+
+        Returns:
+            A `Quadratic`, which gives the squared error when it is called with weights.
+
+        Raises:
+            ValueError: If the problem does not have this error, or its encoder is not linear.
+        """
         self.require(metric)
         if not self.encoder.linear:
             raise ValueError(f"these weights are a network's; pass network= to {metric}")
@@ -236,12 +292,12 @@ class Problem:
 
     @property
     def identity(self) -> str:
-        """A hash of the arrays that it was given. Its `record` also tells functions apart."""
+        """A hash of the problem's given arrays. Its `record` also tells functions apart."""
         return self.recipe.digest if self.recipe else digest(self)
 
     @property
     def record(self) -> ProblemRecord:
-        """What a result says of it."""
+        """The description of the problem that a result keeps."""
         recipe = self.recipe or Recipe()
         return ProblemRecord(
             self.identity,

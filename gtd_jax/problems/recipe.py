@@ -17,17 +17,20 @@ _RECORDED_ENTRIES = 2000  # larger arrays are recorded by their shape alone
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """What stays on the host when a problem goes into a compiled call.
+    """The part of a problem that stays on the host when the problem goes into a compiled call.
 
     Attributes:
-        digest: A hash of the arrays that it was given. Saved results hold it, so it cannot change.
-        factory: The function that made it.
-        arguments: That function's, as JSON values, which hold on to none of the caller's data.
-        latest: For a problem made of the caller's functions, the one that they define by now.
-        held_out: From the problem with another encoder, the samples behind its estimated errors,
-            and why those lack some errors.
-        sketch: What tells it from other problems, on any hardware.
-        former_digest: The digest by which results up to release 0.2.0 name it, if that is another.
+        digest: A hash of the problem's given arrays. Saved results hold it, so it cannot change.
+        factory: The name of the function that made the problem.
+        arguments: The factory's arguments, as JSON values that keep none of the caller's data
+            alive.
+        latest: For a problem made of the caller's functions, returns the problem that those
+            functions define by now.
+        held_out: Takes the problem with another encoder. Returns the samples that its errors are
+            estimated from, and the reason for each missing error.
+        sketch: Tells the problem from other problems, on any hardware.
+        former_digest: The digest by which results up to release 0.2.0 name the problem, if that
+            differs from `digest`.
     """
 
     digest: str = ""
@@ -49,7 +52,7 @@ Arguments = ParamSpec("Arguments")
 
 
 def amended(problem: ProblemOrFamily, **changes: object) -> ProblemOrFamily:
-    """A problem or a family with some of its recipe changed."""
+    """Returns a problem or a family with some fields of its recipe changed."""
     recipe = dataclasses.replace(problem.recipe or Recipe(), **changes)  # type: ignore[arg-type]
     return dataclasses.replace(problem, recipe=recipe)  # type: ignore[type-var]
 
@@ -61,7 +64,7 @@ def _entries(value: object) -> int:
 
 
 def brief(value: object) -> Json:
-    """What stands for an argument in JSON."""
+    """Summarises an argument as a JSON value. Large arrays are given by their size alone."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list | tuple):
@@ -78,7 +81,7 @@ def brief(value: object) -> Json:
 
 
 def recorded(factory: Callable[Arguments, ProblemOrFamily]) -> Callable[Arguments, ProblemOrFamily]:
-    """Note a factory's name and arguments in the problem that it returns."""
+    """Wraps a factory, so that the problem it returns records its name and arguments."""
     signature = inspect.signature(factory)
 
     @functools.wraps(factory)

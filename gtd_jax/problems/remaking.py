@@ -1,4 +1,4 @@
-"""When a problem, or its held-out samples, are made again, and when they are remembered."""
+"""Caches problems and their held-out samples, and makes them again when they are stale."""
 
 import dataclasses
 import functools
@@ -16,7 +16,7 @@ Samples = TypeVar("Samples")
 
 
 def once_per_encoder(sample: Callable[[P], Samples]) -> Callable[[P], Samples]:
-    """For `Recipe.held_out`: samples once for each encoder and kind of values."""
+    """Caches a `Recipe.held_out` function by encoder, kind of values and precision."""
     cache: dict[Hashable, Samples] = {}
 
     def remembered(problem: P) -> Samples:
@@ -28,10 +28,11 @@ def once_per_encoder(sample: Callable[[P], Samples]) -> Callable[[P], Samples]:
 
 
 def following_edits(make: Callable[[], P], fingerprint: Callable[[], str]) -> P:
-    """`make()`, which is called anew whenever the caller's functions compute something else.
+    """Calls `make`, and lets the problem call it again whenever the fingerprint has changed.
 
-    A notebook may change that through a global or a helper, and neither a compiled program nor an
-    estimate from before may answer for it.
+    A notebook may change what the caller's functions compute, through a global or a function that
+    they call. Programs that were compiled before then, and errors that were estimated before then,
+    must not be reused.
     """
     x64 = flags.x64()
 

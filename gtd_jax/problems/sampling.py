@@ -1,7 +1,7 @@
 """Random draws that depend on the key and the step's number, and on nothing else.
 
-Experience is made from 32-bit words by integer comparisons, so it is the same for any blocking
-of time, on any device, and with x64 on or off.
+Experience is made from uint32 random bits by integer comparisons. So it is the same however the
+steps are split into chunks, on any device, and with x64 on or off.
 """
 
 import jax
@@ -15,7 +15,7 @@ Index = Array | int
 
 
 def key_bits(key: Key) -> Bits:
-    """The two words of a key that seed a run. Every kind of key has the seed in its last two."""
+    """Returns the two uint32s that seed a run. Every kind of key has the seed in its last two."""
     try:
         data = jax.random.key_data(key)
     except TypeError:
@@ -26,17 +26,21 @@ def key_bits(key: Key) -> Bits:
 
 
 def seed_keys(seeds: np.ndarray, stage: int = 0) -> np.ndarray:
-    """The data of `jax.random.key(seed + stage · 2³²)` for every seed, with nothing to compile."""
+    """Returns the data of `jax.random.key(seed + stage · 2³²)` per seed, without compiling."""
     return np.stack([np.full_like(seeds, stage), seeds], axis=-1).astype(np.uint32)
 
 
 def as_key(bits: Bits) -> Key:
-    """Two words as a key, for environments that draw their own numbers."""
+    """Wraps two uint32s as a key, for code that draws from `jax.random`, such as environments."""
     return jax.random.wrap_key_data(bits, impl="threefry2x32")
 
 
 def tails(probabilities: np.ndarray) -> np.ndarray:
-    """For `draw`: the chance of a later outcome, in units of 2⁻³¹, padded to a power of two."""
+    """Converts probabilities to the table that `draw` reads.
+
+    Entry k is the probability of an outcome after k, in units of 2⁻³¹. The last axis is padded
+    with zeros to a power of two.
+    """
     count = probabilities.shape[-1]
     later = np.cumsum(probabilities[..., :0:-1], axis=-1)[..., ::-1]
     table = np.zeros((*probabilities.shape[:-1], 1 << (count - 1).bit_length()), np.uint32)
@@ -45,7 +49,7 @@ def tails(probabilities: np.ndarray) -> np.ndarray:
 
 
 def draw(table: Array, bits: Bits, *row: Index) -> Array:
-    """An outcome from one row of a table of `tails`, by bisection."""
+    """Draws an outcome from one row of a table of `tails`, by bisection. `bits` is one uint32."""
     index, stride = jnp.int32(0), table.shape[-1] // 2
     while stride:
         further = (bits >> 1) < tree_index(table, *row, index + stride - 1)
@@ -54,7 +58,7 @@ def draw(table: Array, bits: Bits, *row: Index) -> Array:
 
 
 def draw_from(probabilities: Array, bits: Bits) -> Array:
-    """An outcome from probabilities, [A], that are only known while running."""
+    """Draws an outcome from [A] probabilities that are only known while running."""
     remaining, index = jnp.float32(0), jnp.int32(0)
     probabilities = jnp.asarray(probabilities, jnp.float32)
     threshold = (bits >> 8).astype(jnp.float32) * 2.0**-24 * probabilities.sum()

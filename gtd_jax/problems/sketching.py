@@ -15,9 +15,9 @@ _ZERO = 1e-30  # stands in for the size of a column of zeros
 
 
 def sketch(exact: Tree, rounded: Tree) -> Sketch:
-    """A hash of what is `exact` and of the shapes of the rest, with projections of the rest.
+    """Hashes the `exact` arrays and the shapes of the `rounded` ones, and projects the latter.
 
-    No hash can ignore rounding, since some number always lies next to where it would change.
+    No hash can ignore rounding, since some number always lies next to where the hash would change.
     """
     arrays = [np.atleast_2d(_as_floats(np.asarray(leaf))) for leaf in jax.tree.leaves(rounded)]
     shapes = [np.int64(array.shape) for array in arrays]
@@ -28,7 +28,7 @@ def sketch(exact: Tree, rounded: Tree) -> Sketch:
 
 
 def joined(sketches: Sequence[Sketch]) -> Sketch:
-    """One for a problem that is made of several."""
+    """Combines the sketches of several problems into that of a problem made of them."""
     outline = digest([np.bytes_(part.outline) for part in sketches])
     return Sketch(outline, [projection for part in sketches for projection in part.projections])
 
@@ -39,7 +39,11 @@ def _as_floats(array: np.ndarray) -> np.ndarray:
 
 
 def _projections(array: np.ndarray) -> list[float]:
-    """On random unit vectors. Each column counts alike whatever its units, and so does its size."""
+    """Projects an array on random vectors.
+
+    Each column is scaled to size 1 first, so that all count alike whatever their units. The
+    logarithms of the sizes are projected too, so that a change of scale still shows.
+    """
     columns = array.reshape(-1, array.shape[-1])
     sizes = np.maximum(np.abs(columns).max(axis=0), _ZERO)
     generator = np.random.RandomState(0)

@@ -64,7 +64,7 @@ def test_the_errors_of_a_hidden_layer_by_their_definitions(x64):
 
 
 class Ring:
-    """Four places with noisy moves, seen as a dict."""
+    """Four states with noisy moves, seen as a dict."""
 
     num_actions = 2
 

@@ -11,10 +11,25 @@ from gtd_jax.problems.recipe import recorded
 
 @recorded
 def baird(action_values: bool = False) -> FiniteProblem:
-    """Seven states without rewards, on which off-policy TD diverges (Baird 1995).
+    """Makes Baird's counterexample, on which off-policy TD diverges (Baird 1995).
 
-    Action 0, "dashed", goes to one of the first six states and action 1, "solid", to the last.
-    With `action_values` there is one block of the eight features per action.
+    It has seven states, eight features, no rewards and γ = 0.99, and it never ends. Action 0,
+    "dashed", goes to one of the first six states, and action 1, "solid", goes to the last. The
+    behaviour policy takes the solid action one time in seven, and the target policy always does.
+
+    Args:
+        action_values: Whether to learn action values, with a block of eight features per action.
+
+    Returns:
+        A finite problem with features of shape [7, 8], or [7, 2, 16] for action values.
+
+    Raises:
+        ValueError: If `action_values` is neither true nor false.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.problems.baird().initial_weights.tolist()
+        [1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 10.0]
     """
     transitions = np.zeros((7, 2, 7))
     transitions[:, 0, :6], transitions[:, 1, 6] = 1 / 6, 1

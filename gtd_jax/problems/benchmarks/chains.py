@@ -21,7 +21,7 @@ _WALK_FEATURES = {
 
 
 def one_block_per_action(features: np.ndarray, actions: int) -> np.ndarray:
-    """[S, n] state features as [S, A, A·n] action features."""
+    """Turns [S, n] state features into [S, A, A·n] action features."""
     return np.einsum("ab,sn->sabn", np.eye(actions), features).reshape(len(features), actions, -1)
 
 
@@ -49,13 +49,30 @@ def _walk(behaviour: float, target: float, left_reward: float, **options: Any) -
 def random_walk_with_actions(
     features: str = "tabular", behaviour: float = 0.5, target: float = 0.5, discount: float = 1.0
 ) -> FiniteProblem:
-    """Hackman's five-state walk, for action values. Leaving on the right pays 1; θ₀ = 0.5.
+    """Makes Hackman's five-state random walk, for learning action values.
+
+    An episode starts in the middle, and ends when the walk leaves on either side. Action 0 goes
+    left and action 1 goes right. Leaving on the right pays 1, and every other step pays 0. All
+    weights start at 0.5.
 
     Args:
-        features: "tabular", "inverted" or "dependent", with one block per action.
+        features: "tabular", "inverted" or "dependent". Each action gets a block of them.
         behaviour: The behaviour policy's probability of going right.
         target: The target policy's probability of going right.
-        discount: γ.
+        discount: The discount γ.
+
+    Returns:
+        A finite problem with features of shape [5, 2, 10], or [5, 2, 6] if they are "dependent".
+
+    Raises:
+        ValueError: If `features` is none of those names, a probability or the discount is outside
+            [0, 1], or the target policy takes an action that the behaviour policy never does.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> walk = gtd.problems.random_walk_with_actions("dependent")
+        >>> walk.values, walk.features.shape, round(float(walk.start_value), 3)
+        ('action', (5, 2, 6), 0.5)
     """
     phi = one_block_per_action(inputs.one_of("features", features, _WALK_FEATURES), 2)
     weights = np.full(phi.shape[-1], 0.5)
@@ -66,9 +83,28 @@ def random_walk_with_actions(
 def random_walk(
     features: str = "tabular", behaviour: float = 0.5, target: float = 0.6
 ) -> FiniteProblem:
-    """The five-state walk for state values: −1 on the left, +1 on the right, γ = 1, θ₀ = 0.
+    """Makes the five-state random walk, for learning state values.
 
-    The arguments are those of `random_walk_with_actions`.
+    An episode starts in the middle, and ends when the walk leaves on either side. Leaving on the
+    left pays −1, and leaving on the right pays +1. The discount is 1, and the weights start at 0.
+
+    Args:
+        features: "tabular" is one-hot. "inverted" is 0 for the state itself and ½ for the other
+            four. "dependent" has three overlapping features.
+        behaviour: The behaviour policy's probability of going right.
+        target: The target policy's probability of going right.
+
+    Returns:
+        A finite problem with features of shape [5, 5], or [5, 3] if they are "dependent".
+
+    Raises:
+        ValueError: If `features` is none of those names, a probability is outside [0, 1], or the
+            target policy takes an action that the behaviour policy never does.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.problems.random_walk(target=0.6).true_values.round(2).tolist()
+        [-0.27, 0.22, 0.54, 0.76, 0.9]
     """
     phi = inputs.one_of("features", features, _WALK_FEATURES)
     return _walk(behaviour, target, -1, features=phi, discount=1.0)
@@ -76,7 +112,29 @@ def random_walk(
 
 @recorded
 def boyan_chain(states: int = 14, discount: float = 1.0) -> FiniteProblem:
-    """Boyan's on-policy chain with four interpolating features. The last state is terminal."""
+    """Makes Boyan's chain, an on-policy problem with four interpolating features.
+
+    An episode starts in the first state and ends on reaching the last. A step moves one or two
+    states on, with equal probability, and pays −3. From the last state but one, it moves one state
+    on and pays −2.
+
+    Args:
+        states: The number of states S, including the terminal one.
+        discount: The discount γ.
+
+    Returns:
+        A finite problem for state values, with one action and features of shape [S, 4].
+
+    Raises:
+        ValueError: If `states` is not a whole number of at least 4, the discount is outside
+            [0, 1], or the model would not fit in memory.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> chain = gtd.problems.boyan_chain()
+        >>> chain.features.shape, round(float(chain.start_value), 3)
+        ((14, 4), -26.0)
+    """
     states = inputs.count("states", states, least=4)
     check_size(states, 1)
     state_numbers = np.arange(states)
@@ -107,10 +165,29 @@ def collision(feature_seed: int) -> FiniteProblem: ...
 
 @recorded
 def collision(feature_seed: int | None = None) -> FiniteProblem | Family:
-    """The Collision task (Ghiassian and Sutton 2021): eight states, three of six features on.
+    """Makes the Collision task (Ghiassian and Sutton 2021).
 
-    With a `feature_seed` this is one problem. Without, it is a family: a sweep gives seed s the
-    features of `feature_seed=s`.
+    An episode starts in one of the first four of eight states in a row. The target policy always
+    goes forward, which pays 1 and ends the episode from the last state. In the last four states,
+    the behaviour policy retreats half of the time, which ends the episode and pays nothing. The
+    discount is 0.9. Each state has three of six binary features on, chosen at random.
+
+    Args:
+        feature_seed: The seed that chooses the features, or None for a family of problems.
+
+    Returns:
+        With a `feature_seed`, a finite problem with features of shape [8, 6]. Without one, a
+        `Family`: a sweep gives seed s the features of `feature_seed=s`.
+
+    Raises:
+        ValueError: If `feature_seed` is not None or a whole number from 0 to 2³² − 1.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.problems.collision(feature_seed=3).features.shape
+        (8, 6)
+        >>> gtd.problems.collision()
+        <collision: a problem per seed>
     """
     if feature_seed is None:
         return Family(_collision_member)

@@ -10,16 +10,32 @@ from gtd_jax.problems.recipe import recorded
 
 @recorded
 def differential_counterexample(action_values: bool = False) -> FiniteProblem:
-    """An average-reward problem on which Differential TD diverges at every α and η.
+    """Makes an average-reward problem on which Differential TD diverges at every α and η.
 
-    Action a leads to state a, and the one feature is −3, −1, 1 or 3. The behaviour keeps to the
-    inner states. From those the target moves outwards, and from the outer ones it mostly stays.
-    So φ′ rises with φ faster than φ itself, under the behaviour's visits. The average reward is 1,
-    and θ = 1 gives the differential values. With `action_values`, action a has state a's feature.
+    There are four states, and action a leads to state a. The one feature is −3, −1, 1 or 3. The
+    behaviour policy mostly visits the inner states. From those the target policy moves outwards,
+    and in the outer ones it mostly stays. So under the behaviour's visits, φ′ rises with φ faster
+    than φ itself does. The average reward is 1, and θ = 1 gives the differential values.
+
+    Args:
+        action_values: Whether to learn action values. Action a then has the feature of state a.
+
+    Returns:
+        A finite problem with features of shape [4, 1], or [4, 4, 1] for action values.
+
+    Raises:
+        ValueError: If `action_values` is neither true nor false.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem = gtd.problems.differential_counterexample()
+        >>> round(float(problem.average_reward), 3), problem.true_values.round(3).tolist()
+        (1.0, [-3.0, -1.0, 1.0, 3.0])
     """
     phi = np.array([-3.0, -1, 1, 3])
     target = np.array([[0.8, 0, 0.2, 0], [1, 0, 0, 0], [0, 0, 0, 1], [0, 0.2, 0, 0.8]])
-    mean_next_phi = (target * phi).sum(axis=1)  # a matrix product would round as the hardware does
+    # A matrix product would round differently on different hardware.
+    mean_next_phi = (target * phi).sum(axis=1)
     rewards, features = (1 + phi - mean_next_phi)[:, None] * np.ones(4), phi[:, None]
     if inputs.flags("action_values", action_values):
         rewards, features = rewards.T, np.tile(features, (4, 1, 1))

@@ -21,19 +21,35 @@ def random_mdp(
     discount: float = 0.9,
     action_values: bool = False,
 ) -> FiniteProblem:
-    """An unending MDP with normal rewards and features, in which every state recurs.
+    """Draws a random MDP that never ends, with normally distributed rewards and features.
+
+    Every state recurs under the behaviour policy.
 
     Args:
-        mdp_seed: Fixes the MDP. The same seed with another `policy_distance` changes only the
-            target policy.
-        states: S.
-        actions: A.
+        mdp_seed: The seed that fixes the MDP. The same seed with another `policy_distance` changes
+            only the target policy.
+        states: The number of states, S.
+        actions: The number of actions, A.
         branching: How many states an action can lead to.
-        features: n. Feature vectors have mean squared length 1.
-        policy_distance: From 0, on-policy, to 1, where the target always takes the action that
-            the behaviour takes least. The target is that mixture of the two.
-        discount: γ.
-        action_values: Draw features per state-action pair.
+        features: The number of features, n. Feature vectors have a mean squared length of 1.
+        policy_distance: At 0 the target is the behaviour policy. At 1 it always takes the action
+            that the behaviour takes least. In between, it is that mixture of the two.
+        discount: The discount γ. At 1 this is an average-reward problem.
+        action_values: Whether to learn action values, with features drawn per state-action pair.
+
+    Returns:
+        A finite problem with features of shape [S, n], or [S, A, n] for action values.
+
+    Raises:
+        ValueError: If a size is not a positive whole number, `branching` exceeds `states`,
+            `mdp_seed` is not a whole number from 0 to 2³² − 1, `policy_distance` or `discount` is
+            outside [0, 1], `action_values` is no flag, or the model would not fit in memory.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> mdp = gtd.problems.random_mdp(7, states=20, features=5, policy_distance=0)
+        >>> mdp.features.shape, bool(mdp.off_policy)
+        ((20, 5), False)
     """
     # RandomState's streams are frozen, so a seed means the same MDP in every NumPy release.
     generator = np.random.RandomState(inputs.count("mdp_seed", mdp_seed, 0, 2**32 - 1))
@@ -44,7 +60,8 @@ def random_mdp(
     distance = inputs.fraction("policy_distance", policy_distance)
 
     priority = generator.uniform(size=(states, actions, states))
-    ring = np.arange(states)  # one action per state leads on round a ring, which connects them all
+    # In each state one action can lead to the next state of a ring, which connects them all.
+    ring = np.arange(states)
     priority[ring, generator.randint(actions, size=states), (ring + 1) % states] = -1
     transitions = np.zeros_like(priority)
     probabilities = generator.dirichlet(np.ones(branching), size=(states, actions))

@@ -29,10 +29,28 @@ _PREFERRED = {(1, 1): "left", (1, 8): "left", (8, 1): "right", (8, 8): "right"}
 
 @recorded
 def rooms(high_variance: bool = False) -> FiniteProblem:
-    """Four rooms with eight predictions: from each room, the shortest way to each hallway.
+    """Makes the Rooms task, with eight predictions (Ghiassian and Sutton 2021).
 
-    The 104 cells are numbered along x, then y, from (0, 0). With `high_variance` the behaviour
-    strongly prefers one move in four cells, which makes importance ratios of up to 50.
+    Each of four rooms has two hallways. For each room and hallway, a target policy takes a
+    shortest way there, and reaching the hallway pays 1, with γ = 0.9. The behaviour policy moves
+    at random and never stops. The 104 cells are numbered along x, then y, from (0, 0).
+
+    Args:
+        high_variance: Whether the behaviour policy strongly prefers one move in four of the cells,
+            which makes importance ratios of up to 50.
+
+    Returns:
+        A finite problem for state values, with features of shape [104, 12] and weights of shape
+        [8, 12]. `gtd.run` and `gtd.sweep` learn its predictions with a horde.
+
+    Raises:
+        ValueError: If `high_variance` is neither true nor false.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem = gtd.problems.rooms()
+        >>> problem.predictions, problem.true_values.shape
+        (8, (8, 104))
     """
     rows = _MAP.split()[::-1]
     cells = {(x, y): c for y, row in enumerate(rows) for x, c in enumerate(row) if c != "#"}

@@ -32,25 +32,50 @@ def from_arrays(
     active: Numbers | None = None,
     time_limit: int | None = None,
 ) -> FiniteProblem:
-    """A finite MDP with S states and A actions, with exact errors.
+    """Makes a problem with exact errors from the tables of an MDP with S states and A actions.
 
-    An action with an empty row or a reward of −inf is not available. A state that is never left
-    and pays nothing ends the episode.
+    An action with an empty row or a reward of −inf is not available. Entering a state that is
+    never left and pays nothing ends the episode, unless episodes start there and have a time limit.
 
     Args:
-        transitions: [S, A, S] probabilities, or a list of one [S, S] matrix per action, which
-            must be sparse where S = A. The rows of terminal states are not read.
-        rewards: Likewise, or [S, A], or one number.
-        discount: In the forms of `rewards`. A discount of 0 does not end an episode.
-        behaviour: [S, A] probabilities of the policy that acts, or [S] actions.
-        target: The same, of the policy whose values are learned.
-        features: [S, n] for state values or [S, A, n] for action values; may be sparse.
-        start: [S] probabilities, or the number of a state.
+        transitions: [S, A, S] probabilities, or a list of one [S, S] matrix per action. Where
+            S = A, those matrices must be sparse. The rows of terminal states are not read.
+        rewards: The rewards, in either form of `transitions`, or [S, A], or one number.
+        discount: The discount γ, in any form of `rewards`. A 0 does not end an episode.
+        behaviour: The policy that acts, as [S, A] probabilities or [S] integer actions.
+        target: The policy whose values are learned, in either form of `behaviour`.
+        features: [S, n] for state values, or [S, A, n] for action values. They may be sparse.
+        start: [S] probabilities of an episode's first state, or the number of that state.
         terminal: A mask of the states, [S], or the transitions, [S, A, S], that end an episode.
-        initial_weights: [n]. Default 0.
-        interest: [S], for emphatic learners. It does not weight the errors.
-        active: [S] mask. Elsewhere the weights hold still, and the errors are not counted.
-        time_limit: Truncate episodes after this many steps.
+        initial_weights: [n] weights to start from. Default: zeros.
+        interest: [S] interest, for emphatic learners. It does not weight the errors.
+        active: [S] mask of the states to learn in. Elsewhere the weights hold still, and the
+            errors are not counted.
+        time_limit: Episodes are truncated after this many steps. Default: no limit.
+
+    Returns:
+        A `FiniteProblem`, which also has the true values and the TD fixed point.
+
+    Raises:
+        ValueError: If an argument has the wrong shape or a value out of range, probabilities do
+            not sum to 1, or the model would not fit in memory. If a policy takes an action that is
+            not available, or the target takes one that the behaviour never does. If an episode can
+            start in a terminal state, an absorbing state keeps paying without a time limit, or the
+            behaviour keeps visiting no active state.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem = gtd.problems.from_arrays(
+        ...     transitions=[[[1, 0], [0, 1]], [[1, 0], [0, 1]]],  # action a leads to state a
+        ...     rewards=[[0, 1], [0, 1]],
+        ...     discount=0.9,
+        ...     behaviour=[[0.5, 0.5], [0.5, 0.5]],
+        ...     target=[1, 1],
+        ...     features=[[1.0], [2.0]],
+        ...     start=0,
+        ... )
+        >>> problem.true_values.round(3).tolist()
+        [10.0, 10.0]
     """
     probabilities = _dense("transitions", transitions)
     shape = probabilities.shape
@@ -69,7 +94,7 @@ def from_arrays(
     available = probabilities.any(axis=2) & ~np.isneginf(reward_table).any(axis=2)
     unused, unavailable = ~available.any(axis=1), ~available[..., None]
 
-    # An action that is not available stays in place, so that every row has an outcome.
+    # An action that is not available keeps the state, so that every row has an outcome.
     probabilities = inputs.distributions("transitions", probabilities, ~available)
     outcomes = compact_outcomes(
         np.where(unavailable, np.eye(states)[:, None], probabilities),
@@ -101,12 +126,12 @@ def from_arrays(
 
 
 def _dense(name: str, table: PerTransition) -> np.ndarray:
-    """The table as an array, with the actions of a list of matrices as its second axis."""
+    """Converts a table to an array. A list of one matrix per action becomes [S, A, S]."""
     if isinstance(table, SparseMatrix):
         check_size(table.shape[0], 1)
         return inputs.floats(name, table.tocsr().toarray())
     if getattr(table, "dtype", None) == np.dtype(object) and np.ndim(table) == 1:
-        table = list(cast(np.ndarray, table))  # as MDP toolboxes hold their matrices
+        table = list(cast(np.ndarray, table))  # MDP toolboxes keep matrices in object arrays
     if isinstance(table, list | tuple) and any(
         isinstance(matrix, SparseMatrix) for matrix in table
     ):
@@ -129,7 +154,7 @@ def _dense(name: str, table: PerTransition) -> np.ndarray:
 
 
 def _per_transition(name: str, table: PerTransition, probabilities: np.ndarray) -> np.ndarray:
-    """[S, A, S], with 0 for what cannot happen, whatever the caller put there."""
+    """Broadcasts a table to [S, A, S]. Impossible transitions get 0, whatever was given."""
     array = inputs.shaped(
         name, _dense(name, table), probabilities.shape, probabilities.shape[:2], ()
     )

@@ -29,20 +29,36 @@ def from_gymnasium(
     initial_weights: Numbers | None = None,
     time_limit: int | Literal["env"] | None = "env",
 ) -> FiniteProblem:
-    """A problem with exact errors from `env.unwrapped.P`, as FrozenLake and Taxi have.
+    """Makes a problem with exact errors from a Gymnasium environment with a transition table.
 
-    States and actions keep Gymnasium's order, counted from 0. What wrappers and subclasses do to
-    rewards, actions and episode ends is part of the problem. One that no table can describe is
-    refused.
+    The table is `env.unwrapped.P`, as in FrozenLake and Taxi. States and actions keep Gymnasium's
+    order, counted from 0. What wrappers and subclasses do to rewards, actions and episode ends is
+    part of the problem.
 
     Args:
         env: A Gymnasium environment, or its id.
-        discount: γ.
-        behaviour: [S, A] probabilities, or [S] actions. Default: uniform.
-        target: Likewise. Default: the behaviour.
+        discount: The discount γ.
+        behaviour: The policy that acts, as [S, A] probabilities or [S] actions. Default: uniform.
+        target: The policy whose values are learned, in either form. Default: the behaviour.
         features: [S, n] for state values or [S, A, n] for action values. Default: tabular states.
-        initial_weights: [n]. Default 0.
-        time_limit: Steps after which an episode is truncated; by default the environment's own.
+        initial_weights: [n] weights to start from. Default: zeros.
+        time_limit: Episodes are truncated after this many steps. "env" takes the environment's
+            limit, and None means no limit.
+
+    Returns:
+        A `FiniteProblem`, which also has the true values and the TD fixed point.
+
+    Raises:
+        ImportError: If Gymnasium is not installed.
+        ValueError: If `env` is not a Gymnasium environment with discrete actions and a transition
+            table, or no table can describe what its wrappers or subclasses do. Also if
+            `from_arrays` would refuse the table or one of the other arguments.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> lake = gtd.problems.from_gymnasium("FrozenLake-v1", discount=0.95)
+        >>> lake.true_values.shape, lake.actions, lake.time_limit
+        ((16,), 4, 100)
     """
     gymnasium = require("gymnasium")
     from gtd_jax.problems.finite import gymnasium_tables

@@ -1,7 +1,8 @@
-"""The transition table of a Gymnasium environment as it was handed over, wrappers and all.
+"""Reads the transition table of a Gymnasium environment, with the effects of its wrappers.
 
-`P` belongs to the innermost environment. Where other code stands between it and the caller, each of
-its outcomes is forced through that code, and the table that results is checked on random play.
+`P` belongs to the innermost environment. Where a wrapper or a subclass stands between it and the
+caller, each outcome in `P` is forced through that code. The table that results is then checked on
+random play.
 """
 
 import copy
@@ -16,6 +17,7 @@ from gtd_jax.problems.finite.model import check_size
 
 Outcome = tuple[float, int, float, bool]  # probability, state, reward, terminated
 
+# These wrappers change nothing in the table. The time limit is read separately.
 _BYSTANDERS = (
     wrappers.HumanRendering,
     wrappers.OrderEnforcing,
@@ -41,9 +43,10 @@ def time_limit(env: Env) -> int | None:
 
 
 def read(env: Env) -> np.ndarray:
-    """[S, A, K, 4]: the outcomes of each action, padded with zeros.
+    """Returns the K outcomes of each action, as an [S, A, K, 4] array padded with zeros.
 
-    Outcomes stay apart, even where they share a state.
+    The last axis holds the probability, the next state, the reward and whether the episode
+    terminated. Outcomes are not merged, even where they lead to the same state.
     """
     core: Any = env.unwrapped
     name = env.spec.id if env.spec else type(core).__name__
@@ -80,7 +83,7 @@ def read(env: Env) -> np.ndarray:
 
 
 class _Forced:
-    """Stands in for a state's row of `P`: any action has the k-th of its outcomes for certain."""
+    """Replaces a state's row of `P`, so that any action has its k-th outcome for certain."""
 
     def __init__(self, row: dict[int, list[Outcome]], k: int):
         self.row, self.k = row, k
@@ -92,7 +95,7 @@ class _Forced:
 
 
 class _Player:
-    """Steps a copy of an environment."""
+    """Steps a copy of an environment, to find its table and to check it."""
 
     def __init__(self, env: Env, layer_names: str, states: range, actions: range):
         layers = [wrapper for wrapper in _wrappers(env) if type(wrapper) not in _BYSTANDERS]

@@ -6,7 +6,7 @@ _ROUNDING = 1e-12
 
 
 def reachable(links: np.ndarray, sources: np.ndarray) -> np.ndarray:
-    """The mask of states that `links[from, to]` lead to from `sources`, those included."""
+    """Marks the `sources`, and every state that `links[from, to]` lead to from them."""
     reached, frontier = sources.copy(), sources
     while frontier.any():
         frontier = links[frontier].any(axis=0) & ~reached
@@ -23,12 +23,12 @@ def always_ends(moves: np.ndarray, ends: np.ndarray, start: np.ndarray) -> bool:
 def visit_frequencies(
     moves: np.ndarray, ends: np.ndarray, start: np.ndarray, time_limit: int | None
 ) -> np.ndarray:
-    """Long-run frequencies, restarts included.
+    """Computes how often each state is visited in the long run, restarts included.
 
     Args:
-        moves: [S, S]. The chance of going on to each state within the episode.
-        ends: [S]. The chance that the episode ends.
-        start: [S].
+        moves: [S, S] probabilities of going on to each state within the episode.
+        ends: [S] probabilities that the episode ends.
+        start: [S] probabilities of an episode's first state.
         time_limit: Episodes are cut after this many steps.
     """
     visits = np.zeros_like(start)
@@ -53,7 +53,7 @@ def _expected_visits(chain: np.ndarray, among: np.ndarray, start: np.ndarray) ->
 
 
 def _limit(chain: np.ndarray, start: np.ndarray) -> np.ndarray:
-    """The stationary distribution of each closed class, weighted by the chance of entering it."""
+    """Mixes the closed classes' stationary distributions, by the chance of entering each."""
     from scipy.sparse.csgraph import connected_components  # slow to import, and rarely needed
 
     _, classes = connected_components(chain > 0, connection="strong")
@@ -69,7 +69,7 @@ def _limit(chain: np.ndarray, start: np.ndarray) -> np.ndarray:
 
 
 def state_values(discounted: np.ndarray, reward: np.ndarray) -> np.ndarray:
-    """The solution of v = r + γPv, with inf where the sum of rewards does not converge."""
+    """Solves v = r + γPv. A state whose sum of rewards does not converge gets inf."""
     backwards = (discounted > 0).T
     earning = reachable(backwards, reward != 0)
     fading = reachable(backwards, (discounted.sum(axis=1) < 1 - _ROUNDING) | ~earning)
@@ -81,9 +81,10 @@ def state_values(discounted: np.ndarray, reward: np.ndarray) -> np.ndarray:
 
 
 def differential_values(moves: np.ndarray, reward: np.ndarray) -> tuple[float, np.ndarray] | None:
-    """The rate r̄, and the v with v = r − r̄ + Pv whose long-run mean is 0.
+    """Finds the rate r̄, and the v with v = r − r̄ + Pv whose long-run mean is 0.
 
-    None if the chain has several closed classes, each with a rate and an offset of its own.
+    It returns None if the chain has several closed classes, since each has a separate rate and
+    offset.
     """
     visits = _limit(moves, np.full(len(moves), 1 / len(moves)))
     if not reachable(moves.T > 0, np.arange(len(moves)) == visits.argmax()).all():

@@ -31,7 +31,7 @@ from gtd_jax.tracing.types import Array, Bits, Flag
 
 
 class Outcomes(NamedTuple):
-    """The K things that each action can lead to, all [S, A, K]."""
+    """The K possible outcomes of each action in each state. Every array is [S, A, K]."""
 
     probability: Array
     tails: Array
@@ -42,23 +42,50 @@ class Outcomes(NamedTuple):
 
 
 class Policy(NamedTuple):
+    """A policy's probabilities, with the tables that are computed from them ahead."""
+
     probability: Array  # [S, A]
-    tails: Array
-    features: Features  # [S, n]: for action values, the mean over actions
+    tails: Array  # the same probabilities, in the form that `draw` reads
+    features: Features  # [S, n] means over the actions; None for state values
 
 
 @pytree
 class FiniteProblem(Interactive):
-    """A finite MDP with a behaviour policy, a target policy and features.
+    """Holds a finite MDP with its policies and features, and knows its exact values and errors.
 
-    With G predictions, the tables that differ between them have an axis of length G after those
-    that a step indexes, and the results of the exact model have one in front.
+    The built-in problems, `from_arrays` and `from_gymnasium` make one. It has the attributes of a
+    `Problem`, those below, and the properties `true_values`, `start_value`, `average_reward` and
+    `td_fixed_point`.
+
+    The shapes below are for one prediction. With G predictions, a table that differs between them
+    has one more axis, of length G. It comes after the axes that a step indexes, as in [S, A, G],
+    but first in the results of the exact model, as in the [G, S] of `visitation`.
 
     Attributes:
-        features: [S, n] or [S, A, n].
-        start: [S].
-        available: [S, A], or None if every action is.
-        visitation: D, [S] or [S, A]: the behaviour's long-run visit frequencies.
+        outcomes: The probability, successor, reward, discount and terminal flag of each of the K
+            outcomes of an action, all [S, A, K].
+        behaviour: The policy that acts. Its `probability` is [S, A].
+        target: The policy whose values are learned. Its `probability` is [S, A].
+        ratio: [S, A] importance ratios. They are 0 in inactive states, and for actions that the
+            behaviour never takes.
+        features: [S, n] for state values, or [S, A, n] for action values.
+        start: [S] probabilities of an episode's first state.
+        start_tails: The same probabilities, in the form that sampling reads.
+        interest: [S] interest for emphatic learners, or None if none was given.
+        active: [S] mask of the states that are learned in, or None for all.
+        available: [S, A] mask of the actions that can be taken, or None for all.
+        visitation: D, the behaviour policy's long-run visit frequencies, [S] or [S, A].
+        exact_values: The array behind `true_values`, which first checks that the values exist.
+        exact_rate: The number behind `average_reward`, which first checks that it exists.
+        mean_start_features: [n] mean features at an episode's start, under the target policy.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> walk = gtd.problems.random_walk("dependent")
+        >>> walk.visitation.round(2).tolist()
+        [0.11, 0.22, 0.33, 0.22, 0.11]
+        >>> walk.true_values.shape, walk.td_fixed_point.shape
+        ((5,), (3,))
     """
 
     outcomes: Outcomes
@@ -78,17 +105,33 @@ class FiniteProblem(Interactive):
 
     @property
     def true_values(self) -> np.ndarray:
-        """The target policy's values, [S] or [S, A].
+        """The target policy's values.
 
-        An unvisited state that has none gets inf, and an action that is not available −inf.
-        On an average-reward problem they are differential, with a long-run mean of 0.
+        On an average-reward problem they are differential values, with a long-run mean of 0.
+
+        Returns:
+            [S] state values or [S, A] action values, after an axis of length G if there are G
+            predictions. An unvisited state that has no value gets inf, and an action that is not
+            available gets −inf.
+
+        Raises:
+            ValueError: If the values do not exist. At discount 1, the target policy may collect
+                rewards forever, or have no single average reward.
         """
         self.require("rmsve")
         return self.exact_values
 
     @property
     def average_reward(self) -> np.ndarray:
-        """The target policy's long-run reward per step, on an average-reward problem."""
+        """The target policy's long-run reward per step, on an average-reward problem.
+
+        Returns:
+            A scalar, or [G] with G predictions.
+
+        Raises:
+            ValueError: If the problem is discounted or ends, or if the target policy can get
+                caught in several closed sets of states, and so has no single rate.
+        """
         if not self.differential:
             raise ValueError(f"{self.name} has no average_reward: it is discounted, or it ends")
         self.require("rmsve")
@@ -96,7 +139,14 @@ class FiniteProblem(Interactive):
 
     @property
     def start_value(self) -> np.ndarray:
-        """The target policy's expected discounted return from the start of an episode."""
+        """The target policy's expected discounted return from the start of an episode.
+
+        Returns:
+            The mean of `true_values` at the start: a scalar, or [G] with G predictions.
+
+        Raises:
+            ValueError: If the true values do not exist.
+        """
         values = np.where(np.isfinite(self.true_values), self.true_values, 0)
         if self.values == "action":
             target = self.target.probability
@@ -105,7 +155,14 @@ class FiniteProblem(Interactive):
 
     @property
     def td_fixed_point(self) -> np.ndarray:
-        """The shortest θ with Aθ = b, in the shape of `initial_weights`."""
+        """The weights at which the expected TD(0) update is zero.
+
+        Returns:
+            The shortest θ with Aθ = b, in the shape of `initial_weights`.
+
+        Raises:
+            ValueError: If Aθ = b has no solution, or the true values do not exist.
+        """
         error = self.error("rmspbe")
         members = [
             jax.tree.map(operator.itemgetter(i), error) for i in range(self.predictions or 0)
@@ -157,7 +214,7 @@ class FiniteProblem(Interactive):
         return self.outcome(env_state, action, outcome_index)
 
     def outcome(self, env_state: Array, action: Array, outcome_index: Array) -> Outcome:
-        """One of the K outcomes of an action."""
+        """Looks up one of the K outcomes of an action."""
         row = tree_index(self.outcomes, env_state, action, outcome_index)
         return Outcome(row.successor, row.reward, row.discount, row.terminal, False)
 
@@ -197,7 +254,7 @@ class FiniteProblem(Interactive):
     def transition(
         self, env_state: Array, action: Array, outcome: Outcome, sample: Any, truncated: Flag
     ) -> Transition:
-        """What a learner sees of a step.
+        """Builds the transition that a learner sees of a step.
 
         `sample` is the next action for action values, and a second `Outcome` for state values.
         """

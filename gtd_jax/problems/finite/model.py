@@ -1,4 +1,4 @@
-"""Builds a finite problem, sampler and exact model alike, from a table of outcomes."""
+"""Builds a finite problem from a table of outcomes: both its sampler and its exact model."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ _SMALL_TABLE = 2**20  # entries; a larger sparse table leaves out the features t
 
 
 def check_size(states: int, actions: int, features_per_state: int = 0) -> None:
-    """Refuse an MDP whose model, a handful of dense tables, could not be worked out."""
+    """Refuses an MDP whose exact model, a handful of dense tables, would not fit in memory."""
     fits_memory(
         32 * states * (states * actions + 2 * features_per_state),
         f"the exact model of {states:,} states and {actions:,} actions",
@@ -40,13 +40,14 @@ def check_size(states: int, actions: int, features_per_state: int = 0) -> None:
 
 
 def _columns(features: Features) -> np.ndarray:
+    """Returns the indices of the features to model: all, or those a large sparse table uses."""
     if isinstance(features, Sparse) and np.prod(features.shape) > _SMALL_TABLE:
         return np.unique(features.indices)
     return np.arange(features.shape[-1])
 
 
 def _rows(features: Features, columns: np.ndarray) -> np.ndarray:
-    """Those columns of a table, with a row per state or pair."""
+    """Returns those columns of a table as a dense matrix, with a row per state or pair."""
     if isinstance(features, Sparse):
         return as_matrix(features)[:, columns].toarray()
     return features.reshape(-1, len(columns))
@@ -65,7 +66,7 @@ def _policy(probability: np.ndarray, features: Features) -> Policy:
 
 
 def _by_successor(outcomes: Outcomes, weights: np.ndarray) -> np.ndarray:
-    """[S, A, K] weights, summed into [S, A, S]."""
+    """Sums [S, A, K] weights of outcomes by their successor, into [S, A, S]."""
     table = np.zeros((*weights.shape[:2], len(weights)))
     np.add.at(table, (*np.indices(weights.shape)[:2], outcomes.successor), weights)
     return table
@@ -96,7 +97,10 @@ def _values(
 def _differential(
     moves: np.ndarray, reward: np.ndarray, target: np.ndarray, by_action: bool, reached: np.ndarray
 ) -> tuple[float, np.ndarray] | None:
-    """The average reward and the differential values, of the states that are `seen`."""
+    """Finds the average reward and the differential values of the `reached` states.
+
+    Other states get inf. It returns None if the target policy has no single rate.
+    """
     values = np.full(reward.shape if by_action else len(reached), np.inf)
     chain = np.einsum("sa,sat->st", target, moves)[np.ix_(reached, reached)]
     if (solution := markov.differential_values(chain, (target * reward).sum(1)[reached])) is None:
@@ -123,7 +127,7 @@ def build(
     active: Numbers | None = None,
     time_limit: int | None = None,
 ) -> FiniteProblem:
-    """Check the policies and features, and work out the model. `unused` rows are never acted in."""
+    """Checks the policies and features, and solves the model. Nothing acts in `unused` states."""
     states, actions = outcomes.probability.shape[:2]
     mu = policy_table("behaviour", behaviour, (states, actions), unused, available)
     pi = policy_table("target", target, (states, actions), unused, available)
@@ -158,7 +162,7 @@ def build(
     reached = markov.reachable(np.einsum("sa,sat->st", mu + pi, going_on) > 0, start > 0)
     possible = (reached[:, None] & (mu + pi > 0))[..., None] & (outcomes.probability > 0)
     rate, values = 0.0, _values(discounted, reward, pi, by_action)
-    # Rewards that stop for good, after some were paid, are as good as an end.
+    # If some rewards are paid and then stop for good, that counts as an end of the episode.
     ceasing = np.isfinite(values[reached]).all() and values[reached].any()
     if differential := bool((outcomes.discount[possible] == 1).all() and not ceasing):
         solution = _differential(discounted, reward, pi, by_action, reached)
@@ -188,7 +192,8 @@ def build(
         start_columns = few_columns(np.asarray(features.indices)[start > 0], size)
 
     definition = [outcomes, mu, pi, features, start, theta, interest_table, active_mask]
-    # Tables of features and policies are often computed, as by `features.table` or a softmax.
+    # Features and policies are often computed, as by `features.table` or a softmax. Their last
+    # digits then depend on the hardware, so the sketch does not compare them exactly.
     exact = [outcomes, start, theta, interest_table, active_mask, time_limit, available]
     return FiniteProblem(
         outcomes=outcomes,

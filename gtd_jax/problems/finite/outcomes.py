@@ -8,7 +8,7 @@ from gtd_jax.problems.sampling import tails
 
 
 def compact_outcomes(probability: np.ndarray, **tables: np.ndarray) -> Outcomes:
-    """Keep the possible outcomes of [S, A, any] tables, padded to a power of two."""
+    """Keeps the possible outcomes of [S, A, any] tables, and pads them to a power of two."""
     most_outcomes = int((probability > 0).sum(axis=-1).max())
     order = np.argsort(probability == 0, axis=-1, kind="stable")[..., :most_outcomes]
     padding = ((0, 0), (0, 0), (0, (1 << (most_outcomes - 1).bit_length()) - most_outcomes))
@@ -27,14 +27,20 @@ def compact_outcomes(probability: np.ndarray, **tables: np.ndarray) -> Outcomes:
 def ended_at_absorbing_states(
     outcomes: Outcomes, start: np.ndarray, limited: bool
 ) -> tuple[Outcomes, np.ndarray]:
-    """End the episode on entering a state that is never left and pays nothing. Also their mask.
+    """Ends the episode on entering a state that is never left and pays nothing.
 
     Otherwise all long-run visits would be there, and no error would count any other state.
 
     Args:
-        outcomes: Of every action.
-        start: [S] probabilities.
-        limited: There is a time limit, which brings the other states back anyway.
+        outcomes: The outcomes of every action.
+        start: [S] probabilities of an episode's first state.
+        limited: Whether there is a time limit, which brings the other states back anyway.
+
+    Returns:
+        The changed outcomes, and the [S] mask of the states that now end an episode.
+
+    Raises:
+        ValueError: If an absorbing state keeps paying, and there is no time limit.
     """
     states = np.arange(len(start))
     going_on = (outcomes.probability > 0) & ~outcomes.terminal

@@ -27,10 +27,29 @@ _SHARED: dict[str, Callable[[FiniteProblem], Tree]] = {
 
 
 def many_predictions(members: Sequence[FiniteProblem]) -> FiniteProblem:
-    """Join G finite problems into one that a horde learns from a single stream.
+    """Joins G finite problems into one, which a horde learns from a single stream of experience.
 
-    The members share their transitions, episode ends, behaviour and features. Each has its own
-    rewards (the cumulant), discount, target, interest, active states and initial weights.
+    Args:
+        members: Finite problems with one prediction each. They must share their transitions,
+            episode ends, behaviour policy, features, available actions, start and time limit. They
+            may differ in their rewards (the cumulant), discount, target policy, interest, active
+            states and initial weights.
+
+    Returns:
+        A `FiniteProblem` whose weights have shape [G, n]. Each of its errors in `gtd.metrics` is
+        the mean of the members' errors.
+
+    Raises:
+        ValueError: If `members` is empty or holds anything but finite problems with one
+            prediction, they differ in something that they must share, or only some of them are
+            average-reward problems.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> walks = [gtd.problems.random_walk(target=right) for right in (0.4, 0.6)]
+        >>> both = gtd.problems.many_predictions(walks)
+        >>> both.initial_weights.shape, both.start_value.round(2).tolist()
+        ((2, 5), [-0.54, 0.54])
     """
     members = list(members)
     if not members or not all(isinstance(m, FiniteProblem) and not m.predictions for m in members):

@@ -1,4 +1,4 @@
-"""The columns of a log, from a table's headers and from cells as people write them."""
+"""Reads the columns of a log from a table's headers, and from cells as people write them."""
 
 import difflib
 import re
@@ -19,13 +19,14 @@ _KEYWORD = re.compile(r",\s*(?:dtype|device|weak_type|requires_grad)=[^,()]*")
 _TYPED = re.compile(r"(?:np\.)?(?:u?int\d+|float\d+|array|tensor)\(([^()]*)\)|np\.(true|false)_")
 _TOKEN = re.compile(r"[\[\]()]|[^\s,\[\]()]+")
 _BRACKETS = {"[": "]", "(": ")"}
-_BRACKETED_NUMBER = re.compile(r"\(\s*([^\s,()]+)\s*\)")  # no tuple, which would have a comma
-# How like a known header another may be, if the known one is missing and if it is there as well.
+_BRACKETED_NUMBER = re.compile(r"\(\s*([^\s,()]+)\s*\)")  # a tuple would have a comma
+# An unknown header is refused if it is at least this similar to a known one. The first bound
+# applies where the known header is missing, and the second where it is there as well.
 _NEAR_MISS, _NEAR_DOUBLE = 0.7, 0.9
 
 
 class Column(NamedTuple):
-    """Arrays of [N, ...], in a dict if the cells were dicts, and the mask of the empty cells."""
+    """A column's [N, ...] values, in a dict if its cells were dicts, and its mask of blanks."""
 
     values: Any
     blank: np.ndarray
@@ -36,7 +37,7 @@ def _plain(header: object) -> str:
 
 
 def known_columns(table: Any, keyword_columns: Collection[str]) -> dict[str, Tree]:
-    """A table's columns by their proper names. Those `given` by keyword must not be in it."""
+    """Returns a table's columns by their proper names. It must not repeat `keyword_columns`."""
     import pandas as pd  # slow to import, and only needed here
 
     if isinstance(table, str | bytes) or hasattr(table, "__fspath__"):
@@ -62,7 +63,7 @@ def known_columns(table: Any, keyword_columns: Collection[str]) -> dict[str, Tre
 
 
 def require_columns(names: Collection[str], other_headers: Collection[object] = ()) -> None:
-    """Refuse a log that lacks a column, and show the headers that it has in its place."""
+    """Refuses a log that lacks a column, and shows the headers that it has instead."""
     if missing := [name for name in REQUIRED if name not in names]:
         message = f"the log lacks the column {missing[0]}; it needs {REQUIRED}"
         if other_headers:
@@ -73,7 +74,7 @@ def require_columns(names: Collection[str], other_headers: Collection[object] = 
 
 
 def read(name: str, cells: Any, excused: Container[int] = ()) -> Column:
-    """A column as numbers. Integers keep their dtype, floats stay floats, and empty cells are 0.
+    """Reads a column as numbers. Integers keep their dtype, and empty cells become 0.
 
     In the `excused` rows, a cell that cannot be read counts as empty.
     """
@@ -138,7 +139,7 @@ def _nested(tokens: Iterator[str], closing: str) -> list[Tree]:
 
 
 def _from_text(cell: str) -> Tree:
-    """A number, or an array as Python prints one, which is how a CSV file has it."""
+    """Parses a number, or an array as Python prints one, which is how a CSV file holds it."""
     text = cell.strip().casefold().replace("\N{MINUS SIGN}", "-")
     if _BRACKETED_NUMBER.fullmatch(text):
         raise ValueError  # a negative number to a spreadsheet, and a positive one to Python
@@ -174,6 +175,6 @@ def _stacked(name: str, cells: list[np.ndarray | None], excused: Container[int])
 
 
 def flat(observations: Tree) -> np.ndarray:
-    """Every number of each observation, [N, d]."""
+    """Flattens N observations, which may be dicts of arrays, into one [N, d] array."""
     leaves: Iterable[np.ndarray] = jax.tree.leaves(observations)
     return np.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves])

@@ -17,15 +17,16 @@ from gtd_jax.tracing.types import Tree
 
 @dataclasses.dataclass(frozen=True)
 class Log:
-    """Checked rows.
+    """The rows of a log, once they have been checked.
 
     Attributes:
-        rows: Once `read_log` is done, a terminated row's next observation is its own observation.
-        numbers: Those that the rows had before any were left out.
+        rows: The transitions. Once `read_log` is done, a terminated row's next observation repeats
+            its observation.
+        numbers: The number that each row had before any were left out.
         starts: Observations that stand in for the episodes' first ones, or None.
-        dtype: The one that whole observations were logged in. They are held as int32, in which the
-            caller's functions do not wrap around.
-        fillers: What the terminated rows were logged with as their next observations.
+        dtype: The dtype that whole-number observations were logged in. They are held as int32, so
+            that the caller's functions do not wrap around.
+        fillers: The next observations that the terminated rows were logged with.
     """
 
     rows: Rows
@@ -39,7 +40,7 @@ class Log:
         return self.rows.terminated | self.rows.truncated
 
     def refuse(self, name: str, column: np.ndarray, bad: np.ndarray, rule: str) -> None:
-        """Raise for the first cell that is `bad`."""
+        """Raises a ValueError for the first cell that is `bad`, with its original row number."""
         inputs.refuse(name, column, bad, rule, rows=self.numbers)
 
     def with_rows(self, **changes: Tree) -> "Log":
@@ -50,7 +51,7 @@ class Log:
         return dataclasses.replace(self, rows=rows, numbers=self.numbers[kept])
 
     def with_fillers(self) -> "Log":
-        """With the next observations as they were logged."""
+        """Returns the log with its next observations as they were logged."""
 
         def restored(next_observations: np.ndarray, fillers: np.ndarray) -> np.ndarray:
             next_observations = next_observations.astype(float)
@@ -61,7 +62,7 @@ class Log:
         return self.with_rows(next_observation=next_observations)
 
     def observed_as(self, convert: Callable[[np.ndarray], np.ndarray]) -> "Log":
-        """With every array of observations converted."""
+        """Returns the log with `convert` applied to every array of observations."""
         observations, next_observations, starts = jax.tree.map(
             convert, (self.rows.observation, self.rows.next_observation, self.starts)
         )
@@ -70,7 +71,7 @@ class Log:
 
 
 def whole_as_integers(array: np.ndarray) -> np.ndarray:
-    """int32 if that loses nothing, and else float64."""
+    """Converts an array to int32 if that loses nothing, and otherwise to float64."""
     return array.astype(np.int32 if _holds(np.dtype(np.int32), array) else np.float64)
 
 
@@ -85,7 +86,7 @@ def read_log(
     reset_rows: bool | None,
     reset_observations: bool | None,
 ) -> Log:
-    """The log in some columns, which are named as `from_log`'s arguments."""
+    """Reads and checks a log from columns that are named as `from_log`'s arguments."""
     cells.require_columns(columns)
     log, dtypes = _checked_cells(columns, starts, bool(reset_rows))
     if reset_rows is None:
@@ -117,7 +118,10 @@ def read_log(
 
 
 def _without_fillers(log: Log) -> Log:
-    """Nothing is learned from where an episode terminated, so anything may have stood there."""
+    """Moves the next observations of terminated rows to `fillers`, and repeats the observations.
+
+    Nothing is learned from the observation after a termination, so the log may hold anything there.
+    """
     rows = log.rows
     next_observations = jax.tree.map(
         lambda leaf, next_leaf: np.where(rows.terminated, leaf.T, next_leaf.T).T,
@@ -129,7 +133,7 @@ def _without_fillers(log: Log) -> Log:
 
 
 def _in_dtypes(log: Log, logged: list[np.dtype]) -> Log:
-    """With int32 for the arrays of an observation that were `logged` as integers or flags."""
+    """Converts to int32 those arrays of an observation that were `logged` as integers or flags."""
     trees = [log.rows.observation, log.rows.next_observation]
     trees += [] if log.starts is None else [log.starts]
     converted, dtypes = [], []
@@ -157,7 +161,7 @@ def _in_dtypes(log: Log, logged: list[np.dtype]) -> Log:
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Which rows are equal: whole numbers exactly, and others but for rounding."""
+    """Marks the rows that are equal: exactly for whole numbers, and otherwise up to rounding."""
     if all(_holds(np.dtype(np.int32), side) for side in (a, b)):
         return (a == b).all(axis=1)
     return np.isclose(a, b, rtol=1e-5, atol=1e-8).all(axis=1)
@@ -166,7 +170,7 @@ def _same(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _checked_cells(
     raw_columns: Mapping[str, Tree], starts: Tree, reset_rows: bool
 ) -> tuple[Log, list[np.dtype]]:
-    """The rows that are steps, in float64, and the dtypes of an observation's arrays."""
+    """Returns the rows that are steps, in float64, and the logged dtypes of the observations."""
     constants = {
         name: value
         for name, value in raw_columns.items()
@@ -231,7 +235,7 @@ def _checked_cells(
 def _observations(
     columns: Mapping[str, cells.Column], terminated: np.ndarray, empty: np.ndarray, starts: Tree
 ) -> tuple[Tree, Tree, Tree]:
-    """The observations, the next ones and the starts, all finite and of one shape."""
+    """Returns the observations, the next ones and the starts, all finite and of one shape."""
     observations, next_column = columns["observations"].values, columns["next_observations"]
     others = {"next_observations": observations if next_column.blank.all() else next_column.values}
     if starts is not None:
@@ -266,13 +270,17 @@ def _observations(
 
 
 def _refuse_reset_rows(log: Log) -> None:
-    """Gymnasium's vector environments spend the step after an episode's end on the reset."""
+    """Refuses a log in which the row after each episode's end seems to stand for the reset.
+
+    Gymnasium's vector environments spend that step on the reset.
+    """
     rows, after_end = log.rows, np.append(False, log.ends[:-1])
     observations, next_observations = flat(rows.observation), flat(rows.next_observation)
     if after_end.any():
         continues = _same(next_observations[:-1], observations[1:])[after_end[1:]].all()
         idle = not (rows.reward[after_end].any() or log.ends[after_end].any())
-        # The log's first observation is a true start. Do these rows leave from such, or lead there?
+        # The log's first observation is a true start. A real first step leaves from an observation
+        # like it, and a reset leads to one.
         from_start, to_start = (
             np.abs(side[after_end] - observations[0]).sum(1).min()
             for side in (observations, next_observations)
@@ -286,7 +294,11 @@ def _refuse_reset_rows(log: Log) -> None:
 
 
 def _refuse_reset_observations(log: Log, suspects: np.ndarray) -> None:
-    """The `suspects` are truncated and go on in the next row, as they also do in a cut stream."""
+    """Refuses a log whose truncated rows seem to lead to the start of the next episode.
+
+    The `suspects` are the truncated rows that the next row goes on from. That also happens where
+    one long stream was cut into pieces, so they are refused only if their moves are unusual.
+    """
     if are_jumps(flat(log.rows.observation), flat(log.rows.next_observation), suspects, ~log.ends):
         raise ValueError(
             f"truncated rows, such as row {log.numbers[suspects.argmax()]}, lead to the next "
@@ -297,7 +309,7 @@ def _refuse_reset_observations(log: Log, suspects: np.ndarray) -> None:
 
 
 def _without_truncated_rows(log: Log) -> Log:
-    """Where those led is lost, so their episodes are cut a step earlier."""
+    """Drops truncated rows, whose next observations are lost, and truncates the rows before."""
     rows = log.rows
     lost = rows.truncated & ~rows.terminated
     if lost.all():

@@ -5,8 +5,8 @@ import numpy as np
 _MOST_ROWS = 4000
 _MOST_DIMENSIONS = 32
 _RARE = 0.01  # the share of ordinary steps that count as unusual
-_LEAST_SHARE = 0.2  # of the suspects; a reset may also land where a step could have
-_CHANCE = 1e-4  # of calling ordinary steps jumps
+_LEAST_SHARE = 0.2  # of suspects must be unusual; a reset may also land where a step could
+_CHANCE = 1e-4  # the accepted risk of calling ordinary steps jumps
 
 
 def are_jumps(
@@ -18,9 +18,9 @@ def are_jumps(
     """Whether more suspects lie far from every ordinary step than chance explains.
 
     Args:
-        seen: [N, d] observations.
-        following: [N, d] next observations.
-        suspects: [N] mask.
+        observations: [N, d] flattened observations.
+        next_observations: [N, d] flattened next observations.
+        suspects: [N] mask of the rows to test.
         ordinary: [N] mask of the rows that are known to be steps.
     """
     from scipy.spatial import KDTree  # slow to import, and rarely needed
@@ -43,7 +43,8 @@ def are_jumps(
 
     tree = KDTree(steps)
     to_another_step = tree.query(steps, k=2)[0][:, 1]
-    far = np.quantile(to_another_step, 1 - _RARE, method="higher") + 1e-6  # and not by rounding
+    # The margin keeps rounding from making a step look far.
+    far = np.quantile(to_another_step, 1 - _RARE, method="higher") + 1e-6
     unusual = int((tree.query(suspect_steps)[0] > far).sum())
     by_chance = bdtrc(unusual - 1, len(suspect_steps), _RARE + 1 / len(steps))
     return bool(unusual >= _LEAST_SHARE * len(suspect_steps) and by_chance < _CHANCE)

@@ -25,7 +25,7 @@ from gtd_jax.tracing.fingerprints import digest, fingerprint
 from gtd_jax.tracing.types import Numbers, Tree
 
 Lookup: TypeAlias = Features | Callable[[Any], Any]
-_SPOT_CHECKS = 64  # the observations at which an edit to a NumPy function is noticed
+_SPOT_CHECKS = 64  # a NumPy function is called at this many observations, to notice edits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,9 +33,10 @@ class Lookups:
     """A log, with its "features" and, if it has one, its "target".
 
     Attributes:
-        log: Its observations have the dtype that the lookups take.
-        by_name: A checked table or a function each.
-        on_host: Some function cannot be traced, so all are called once per distinct observation.
+        log: The log, whose observations have the dtype that the lookups take.
+        by_name: A checked table or a function, for "features" and for any "target".
+        on_host: Whether some function cannot be traced. All of them are then called once per
+            distinct observation.
     """
 
     log: Log
@@ -47,7 +48,7 @@ class Lookups:
         return [lookup for lookup in self.by_name.values() if callable(lookup)]
 
     def fingerprint(self) -> str:
-        """Of the functions, as they compute now."""
+        """Hashes what the functions compute now."""
         observations = self.log.rows.observation
         if not self.on_host:
             call_functions = lambda observation: [  # noqa: E731
@@ -84,7 +85,11 @@ class Lookups:
         return gives_image(features, first_result(features), actions)
 
     def traceable(self) -> "Lookups":
-        """The same, or else tables, with each observation replaced by the number of its row."""
+        """Returns lookups that JAX can trace.
+
+        If a function cannot be traced, all lookups become tables with a row per distinct
+        observation, and the log's observations become the numbers of those rows.
+        """
         if not self.on_host:
             return self
         log, rows = self.log, self.log.rows
@@ -123,7 +128,7 @@ def _row(tree: Any, index: int | np.ndarray) -> Any:
 def _evaluated(
     function: Callable[[Any], Any], observations: Tree, rows: np.ndarray, unused: np.ndarray
 ) -> Features:
-    """A table of the function's results. It need have none at the `unused` ones among the rows."""
+    """Tabulates a function at some rows of observations. It may fail at the `unused` rows."""
 
     def result_at(row: int) -> Features:
         result = function(_row(observations, row))
@@ -159,7 +164,7 @@ def _evaluated(
 def read_lookups(
     log: Log, features: FeatureTable | FeatureFunction, target: Numbers | PolicyFunction | None
 ) -> Lookups:
-    """Check the tables against the log, and find out how the functions can be called."""
+    """Checks the tables against the log, and finds out how the functions can be called."""
     by_name: dict[str, Any] = {"features": features} | (
         {} if target is None else {"target": target}
     )
@@ -184,11 +189,11 @@ def read_lookups(
         with contextlib.suppress(Exception):
             candidate.fingerprint()
             return candidate
-    return Lookups(log, by_name, on_host=True)  # the function's own error follows
+    return Lookups(log, by_name, on_host=True)  # calling the function will raise its error
 
 
 def _numbered(log: Log, states: int, table: str) -> Log:
-    """The log with observations that index a table."""
+    """Checks that the observations can index a table, and converts them to integers."""
     rows, rule = log.rows, f"must number the {states} rows of {table}"
     if np.ndim(rows.observation) != 1:
         raise ValueError(f"observations {rule}, or else {table} must be a function")

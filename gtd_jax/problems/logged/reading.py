@@ -36,7 +36,7 @@ _NO_RMSVE = "logged returns belong to the behaviour policy, and not to the targe
 _ENTRIES_AT_ONCE = 2**24
 _NETWORK_SAMPLES = 2000  # held-out rows, each of which takes a gradient
 _SKETCHED = 64  # rows at which a feature function's results are recorded
-_LARGEST_SIDE = 4096  # of the dense matrices behind the estimates
+_LARGEST_SIDE = 4096  # the longest side of the dense matrices behind the estimates
 
 
 @recorded
@@ -59,34 +59,64 @@ def from_log(
     reset_observations: bool | None = None,
     initial_weights: Numbers | None = None,
 ) -> LoggedProblem:
-    """Policy evaluation from N recorded transitions, in the order in which they happened.
+    """Makes a problem for evaluating a policy from N recorded transitions.
 
-    A sweep reports the target policy's estimated `value`; `gtd.stats.value_interval` gives its
-    interval. `problem.episodes` episodes make one pass over a seed's resample.
+    The rows must be in the order in which they happened. Some episodes are held out to estimate
+    the RMSPBE and the NEU, and each seed replays a resample of the others. A sweep reports the
+    target policy's estimated `value`, and `gtd.stats.value_interval` gives an interval for it.
 
     Args:
         table: A DataFrame, a dict of columns or a list of rows, with the next seven arguments as
             its headers, in any case and spacing. Other columns and empty rows are ignored.
-        observations: [N, ...], or a dict of such. State numbers, if any table is to be read.
-        actions: [N] whole numbers.
-        rewards: [N].
-        next_observations: Like `observations`. Where an episode was truncated, the real last one;
-            where it terminated, anything.
-        terminated: [N] flags.
-        truncated: [N] flags for episodes that were cut off. The last row always ends one.
-        behaviour_prob: [N]. The probability with which each action was taken. A `target` needs it.
+        observations: [N, ...], or a dict of such arrays. They must be the numbers of states if
+            `features` or `target` is a table.
+        actions: [N] whole numbers, counted from 0.
+        rewards: [N] rewards.
+        next_observations: In the form of `observations`. Where an episode was truncated, this must
+            be its real last observation. Where it terminated, it may be anything.
+        terminated: [N] flags for the steps on which an episode terminated.
+        truncated: [N] flags for the steps on which one was cut off. The last row always ends one.
+        behaviour_prob: [N] probabilities with which the actions were taken. A `target` needs them.
         target: An [S, A] table, or `observation -> [A]`. Default: the policy that made the log.
         features: An [S, n] or [S, A, n] table, or `observation -> [n]` or `-> [A, n]`.
             Any other shape from a function is an image. Default: the observation itself.
-        discount: γ.
+        discount: The discount γ.
         held_out: The share of episodes that is never learned from, and gives the errors.
-        starts: [M, ...] observations to average the value over. Default: the episodes' first.
-        reset_rows: Whether the row after each episode's end only stands for the reset, as from
-            Gymnasium's vector environments. A log that looks like that must say so.
+        starts: [M, ...] observations to average the value over. Default: the first observation of
+            each episode.
+        reset_rows: Whether the row after each episode's end only stands for the reset, as in
+            Gymnasium's vector environments. Such rows are left out. With None, a log that looks
+            like that is refused.
         reset_observations: Whether a truncated row's next observation is the next episode's first,
             as after a same-step auto-reset. Such rows are left out, and the ones before them are
-            truncated. A log that looks like that must say so.
-        initial_weights: [n]. Default 0.
+            truncated. With None, a log that looks like that is refused.
+        initial_weights: [n] weights to start from. Default: zeros.
+
+    Returns:
+        A problem for learners, which agents cannot act in. Running it for `problem.episodes`
+        episodes makes one pass over a seed's resample.
+
+    Raises:
+        ValueError: If a column is missing, given twice or nearly misspelt, the columns differ in
+            length, or a cell is empty, unreadable or out of range. If the rows do not form
+            episodes, they seem shuffled (each ends one) and there are no `starts`, the log seems to
+            hold resets that were not declared, or fewer than two episodes are left to learn from.
+            If `features` or `target` does not fit the log or is not finite on it, a `target` has
+            no `behaviour_prob`, or the log shows that the behaviour does not cover the target.
+
+    Examples:
+        >>> import gtd_jax as gtd, numpy as np
+        >>> log = gtd.problems.from_log(  # ten episodes of two steps
+        ...     observations=[0, 1] * 10,
+        ...     actions=[0, 0] * 10,
+        ...     rewards=[0.0, 1.0] * 10,
+        ...     next_observations=[1, None] * 10,
+        ...     terminated=[False, True] * 10,
+        ...     features=np.eye(2),
+        ...     discount=0.5,
+        ... )
+        >>> log.episodes, round(float(gtd.metrics.rmspbe(log, [0.5, 1.0])), 3)
+        (8, 0.0)
     """
     columns = {k: v for k, v in locals().items() if k in cells.COLUMNS and v is not None}
     if table is not None:
@@ -181,7 +211,7 @@ def _problem(
 
 
 def _identified(problem: LoggedProblem, given_lookups: Lookups, ratio: np.ndarray) -> LoggedProblem:
-    """With a digest of the data that it was given, and a sketch of the features and the target."""
+    """Adds a digest of the given data, and a sketch of the features and the target."""
     log, observations = given_lookups.log.observed_as(whole_as_integers), problem.rows.observation
     exact = [log.rows, log.starts, problem.first_rows, problem.discount, problem.initial_weights]
     computed: list[Tree] = [ratio[:, None]]
@@ -203,7 +233,7 @@ def _identified(problem: LoggedProblem, given_lookups: Lookups, ratio: np.ndarra
 
 
 def _former_digest(problem: LoggedProblem, log: Log, ratio: np.ndarray) -> str:
-    """That of release 0.2.0, which took in the fillers and the last digits of the ratios."""
+    """Computes release 0.2.0's digest, which took in the fillers and the ratios' last digits."""
     as_logged, features = log.with_fillers().observed_as(whole_as_integers), problem.feature_table
     summary = problem.initial_weights, np.abs(log.rows.reward).max(), problem.off_policy, np.False_
     if isinstance(features, np.ndarray):
@@ -213,7 +243,7 @@ def _former_digest(problem: LoggedProblem, log: Log, ratio: np.ndarray) -> str:
 
 
 def _checked_ratios(problem: LoggedProblem, log: Log) -> tuple[np.ndarray, tuple[int, ...]]:
-    """Every row's importance ratio, and the shape of one observation's features."""
+    """Checks the target, and returns each row's importance ratio and the features' shape."""
     rows = log.rows
     shape = jax.eval_shape(
         problem.features_of, jax.tree.map(lambda column: column[0], rows.observation)
@@ -264,7 +294,7 @@ def _entries_per_row(problem: LoggedProblem) -> int:
 
 
 def _checked_scale(problem: LoggedProblem, log: Log) -> np.ndarray:
-    """The problem's `value_scale`. Refuses a row or a start whose features are not finite."""
+    """Computes the `value_scale`, and refuses a row or a start whose features are not finite."""
 
     def scale(row: Rows) -> Array:
         t = problem.transition(row)

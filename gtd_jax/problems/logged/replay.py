@@ -40,49 +40,52 @@ class Rows(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """A seed's place in its own resample of the episodes."""
+    """How far a seed has got in its resample of the episodes."""
 
     row: Array
     episode: Array
-    salt: tuple[Bits, Bits]
-    start_features: Array  # their mean, in the problem's `start_columns` if it has those
+    salt: tuple[Bits, Bits]  # the random bits that decide which episodes the seed draws
+    start_features: Array  # the mean over the starts, in the problem's `start_columns` if any
 
 
 @pytree
 class LoggedProblem(Problem):
     """A log. Each seed draws as many episodes as there are, with replacement, and replays them.
 
-    `features` and `target` are each either a table, which is a leaf, or a function. Without a
-    target, the question is about the policy that made the log.
+    The features and the target are each either a table, which is a leaf of the pytree, or a
+    function. Without a target, the policy that made the log is evaluated.
     """
 
     resampled: ClassVar[bool] = True
 
     rows: Rows
-    first_rows: Array  # [episodes], of those that are not held out
+    first_rows: Array  # [episodes]: where each episode that is not held out begins
     starts: Tree  # observations that stand in for the episodes' first ones, or None
     discount: Array
     feature_table: Features | None
     target_table: Array | None
     feature_function: FeatureFunction | None = static()
     target_function: PolicyFunction | None = static()
-    input_dtype: np.dtype | None = static(None)  # of whole observations that are the features
+    # The logged dtype of whole-number observations, where those are themselves the features.
+    input_dtype: np.dtype | None = static(None)
 
     @property
     def episodes(self) -> int:
-        """How many episodes are there to learn from, and so make one pass over the log."""
+        """The number of episodes to learn from. Running that many makes one pass over the log."""
         return self.first_rows.shape[-1]
 
     @property
     def default_metrics(self) -> tuple[str, ...]:
-        # A network has no such `errors`. Its RMSPBE keeps more noise the more weights it uses.
+        # For a network `errors` is empty, so the RMSPBE is no default. Its estimate keeps more
+        # sampling noise the more weights the network uses.
         return ("rmspbe", "value") if self.errors else ("value",)
 
     @property
     def record(self) -> ProblemRecord:
         if self.feature_function or self.target_function:
             return super().record
-        # The `code` of NumPy functions hashes their results. The sketch has those, less rounding.
+        # The `code` of NumPy functions hashes their results, rounding included. The sketch already
+        # covers those results and allows for rounding, so the record leaves the code out.
         return dataclasses.replace(super().record, code="")
 
     @property
@@ -118,7 +121,7 @@ class LoggedProblem(Problem):
         return target @ phi if target is not None and self.values == "action" else phi
 
     def transition(self, row: Rows) -> Transition:
-        """What a learner sees of one row."""
+        """Builds the transition that a learner sees of one row."""
         target_prob, ratio = row.behaviour_prob, None
         target = self.target_of(row.observation)
         if target is not None and row.behaviour_prob is not None:
@@ -140,7 +143,10 @@ class LoggedProblem(Problem):
         return self.encoder.complete(t)
 
     def _first_row(self, salt: tuple[Bits, Bits], episode: Array | int) -> Array:
-        """Of the seed's episode with this number. A hash stands in for a table of its draws."""
+        """Finds the first row of the episode with this number in a seed's resample.
+
+        A hash of the salt and the number stands in for a table of the seed's draws.
+        """
         hashed = jnp.asarray(episode).astype(jnp.uint32)
         for addition in salt:
             hashed += addition

@@ -58,23 +58,54 @@ def from_environment(
     rollouts_per_state: int = 16,
     horizon: int = 2000,
 ) -> SimulatedProblem:
-    """A problem on any `Environment`. Its errors are estimates, and results say so.
+    """Makes a problem from any jittable `Environment`.
 
-    Without any policy the problem is for agents, and nothing is estimated.
+    With a `behaviour` or a `target`, the RMSPBE, NEU and RMSVE are estimated from samples, and
+    results say so. Without either, the problem is for agents, and nothing is estimated.
 
     Args:
-        env: Has `num_actions`, `reset(key)` and `step(key, state, action)`.
-        discount: γ.
+        env: An object with `num_actions`, `reset(key)` and `step(key, state, action)`.
+        discount: The discount γ.
         features: `observation -> [n]` for state values, or `-> [A, n]` for action values.
             Any other shape is an image. Default: the observation itself.
-        behaviour: `observation -> [A]` probabilities. Default: uniform.
-        target: Likewise. Default: the behaviour.
-        time_limit: Truncate episodes after this many steps. Running by episodes needs one.
-        initial_weights: [n]. Default 0.
-        samples: Held-out transitions for the RMSPBE and NEU. Default: 2,000 to 50,000, fewer with
-            more features, and 2,000 for a network. The RMSVE of linear weights uses 2,000 at most.
-        rollouts_per_state: Monte Carlo returns per held-out state, for the RMSVE.
-        horizon: The most steps of such a rollout.
+        behaviour: The policy that acts, as `observation -> [A]` probabilities. Default: uniform.
+        target: The policy whose values are learned, in the same form. Default: the behaviour.
+        time_limit: Episodes are truncated after this many steps. Running by episodes needs one.
+        initial_weights: [n] weights to start from. Default: zeros.
+        samples: How many transitions to hold out for the RMSPBE and NEU. Default: 2,000 to 50,000,
+            fewer with more features, and 2,000 for a network. The RMSVE of linear weights uses at
+            most 2,000 of them.
+        rollouts_per_state: How many Monte Carlo returns to average per held-out state, for the
+            RMSVE.
+        horizon: The most steps that such a rollout takes. If the returns are unfinished by then,
+            the problem has no RMSVE.
+
+    Returns:
+        A problem that agents can act in, and that learners can follow the behaviour policy in.
+
+    Raises:
+        ValueError: If `env` lacks one of its three members or its `step` does not return five
+            values, a number is out of range, or a function cannot be called or returns the wrong
+            shape. If the samples show features or rewards that are not finite, probabilities that
+            do not sum to 1, or an action of the target that the behaviour never takes. If the
+            weights or the samples would not fit in memory.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax.numpy as jnp
+        >>> class Corridor:
+        ...     num_actions = 2
+        ...
+        ...     def reset(self, key):
+        ...         return 0.0, 0.0
+        ...
+        ...     def step(self, key, position, action):
+        ...         position = position + 0.25 * action
+        ...         return position, position, -1.0, position >= 1, False
+        >>> problem = gtd.problems.from_environment(
+        ...     Corridor(), discount=0.9, features=lambda position: jnp.array([1, position])
+        ... )
+        >>> problem.values, problem.actions, problem.initial_weights.shape
+        ('state', 2, (2,))
     """
     options = EnvironmentOptions(
         **{name: value for name, value in locals().items() if name != "env"}
@@ -118,7 +149,7 @@ class EnvironmentOptions:
         return Simulator(env, self.features or observed, behaviour, self.target or behaviour)
 
     def on(self, env: Environment, unlimited: Environment) -> SimulatedProblem:
-        """The problem. `unlimited` is the same environment, without resets at a time limit."""
+        """Makes the problem. `unlimited` is the same environment without its time limit."""
         simulator = self.simulator(env)
         shape = _feature_shape(simulator)
         fits_memory(64 * shape[-1], f"weights for {shape[-1]:,} features", "Lower the features")
@@ -158,7 +189,8 @@ class EnvironmentOptions:
             ]
             sample = functools.partial(self._with_returns, self.simulator(unlimited))
             problem = amended(problem, held_out=once_per_encoder(sample))
-        # A mean at the start may be near 0, where only the largest gives rounding its scale.
+        # The mean start features are sketched as one column. One of them may be near 0, so their
+        # rounding has to be judged against the largest.
         summary = sketch(
             definition, [start[:, None], [array.reshape(len(array), -1) for array in sampled]]
         )
@@ -194,7 +226,7 @@ class EnvironmentOptions:
     def _returns(
         self, problem: SimulatedProblem, samples: rollouts.Samples, unlimited: Simulator
     ) -> tuple[np.ndarray, Array, dict[str, str]]:
-        """Monte Carlo values, the discount left at the horizon, and the errors that are lacking."""
+        """Returns Monte Carlo values, the discount left at the horizon, and the missing errors."""
         actions = (
             samples.action
             if problem.values == "action"
@@ -258,7 +290,7 @@ class EnvironmentOptions:
 
 
 def _first_env_state(simulator: Simulator) -> EnvState:
-    """Its shapes."""
+    """Returns the shapes and dtypes of the environment's state after a reset."""
     return jax.eval_shape(lambda: simulator.reset(as_key(jnp.zeros(2, jnp.uint32))))
 
 

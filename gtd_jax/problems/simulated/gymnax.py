@@ -35,6 +35,8 @@ class _Arguments(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Adapter:
+    """Presents a gymnax environment and its parameters as an `Environment`."""
+
     env: Any
     params: Any
     num_actions: int
@@ -50,7 +52,7 @@ class _Adapter:
     def _step(
         self, key: Key, state: Tree, action: Array
     ) -> tuple[Tree, Tree, Array, Array, Array, Tree]:
-        """As in gymnax 1.0, with the observation from before any reset in place of `info`."""
+        """Steps as gymnax 1.0 does, but returns the final observation instead of `info`."""
         observation, state, reward, *flags, info = self.env.step(key, state, action, self.params)
         if len(flags) == 1 and {"terminated", "truncated"} <= info.keys():
             # A wrapper may have ended the episode on its own, which only `done` shows.
@@ -65,7 +67,7 @@ class _Adapter:
         return observation, state, reward, flags[0], flags[1], info["final_observation"]
 
     def unlimited(self) -> "_Adapter":
-        """Without the reset at the time limit, which a Monte Carlo return has to run past."""
+        """Returns a copy with no reset at the time limit, which Monte Carlo returns run past."""
         layers = [env := in_32_bits(self.env)]
         for layer in layers:
             layers += filter(is_environment, vars(layer).values())
@@ -73,7 +75,7 @@ class _Adapter:
         return dataclasses.replace(self, env=env)
 
     def check_unlimited(self) -> None:
-        """Refuse a wrapper in which `unlimited` does not reach the time limit."""
+        """Refuses a wrapper whose time limit `unlimited` cannot lift."""
         one_step_limit = dataclasses.replace(
             self.unlimited(), params=self.params.replace(max_steps_in_episode=1)
         )
@@ -90,7 +92,7 @@ class _Adapter:
             )
 
     def check_observations(self) -> None:
-        """Refuse a wrapper that changes observations, but not the last one of an episode."""
+        """Refuses a wrapper that changes observations, but not the last one of an episode."""
 
         def step(key: Key) -> tuple[Tree, Tree, Array]:
             observation, _, _, terminated, truncated, final_observation = self._step(
@@ -109,7 +111,7 @@ class _Adapter:
 
 
 def _tabular(space: Any, observation: Any) -> FeatureFunction | None:
-    """Features that are one-hot in each discrete part of a space, if it has any.
+    """Makes features that are one-hot in each discrete part of a space, or None if it has none.
 
     `observation` has the shapes of a real one, since a wrapper may have left the space as it was.
     """
@@ -142,14 +144,34 @@ def _default_features(adapter: _Adapter) -> FeatureFunction | None:
 
 
 def from_gymnax(env: Any, params: Any = None, **arguments: Unpack[_Arguments]) -> SimulatedProblem:
-    """A problem on a gymnax environment with discrete actions.
+    """Makes a problem from a gymnax environment with discrete actions.
+
+    As in `from_environment`, errors are estimated only if there is a `behaviour` or a `target`.
 
     Args:
         env: The environment, wrapped or not, or its id.
-        params: Its parameters, which hold its time limit. Default: its own.
-        **arguments: `discount` and the other keywords of `from_environment`. A
-            `time_limit` takes the place of the one in `params`, and None lifts it. A discrete
-            observation has tabular features by default.
+        params: The environment's parameters, which hold its time limit. Default: its
+            `default_params`.
+        **arguments: `discount`, which is required, and the other keywords of `from_environment`. A
+            `time_limit` replaces the one in `params`, and None lifts it. A discrete observation
+            has tabular features by default.
+
+    Returns:
+        A problem that agents can act in, and that learners can follow the behaviour policy in.
+
+    Raises:
+        ImportError: If gymnax is not installed.
+        TypeError: If `discount` is missing, or a keyword is not one of `from_environment`'s.
+        ValueError: If `env` is not a gymnax environment with discrete actions, or its `step` does
+            not tell termination from truncation and give the final observation. If a wrapper
+            changes observations but not the final one, or hides a time limit that has to be
+            lifted. Also in the cases that `from_environment` refuses.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> car = gtd.problems.from_gymnax("MountainCar-v0", discount=0.99)
+        >>> car.actions, car.time_limit, car.initial_weights.shape
+        (3, 200, (2,))
     """
     gymnax = require("gymnax")
     if isinstance(env, str):

@@ -18,7 +18,7 @@ from gtd_jax.tracing.types import Array, Bits
 
 STREAMS = 100
 NEGLIGIBLE = 1e-4  # a rollout stops once the product of its discounts is below this
-# No seed's key has a first word other than 0, so no run ever sees these samples.
+# These are the first uint32 of a key. For a seed's key that is 0, so no run sees these samples.
 _SAMPLE_KEYS, _ROLLOUT_KEYS, _START_KEYS = 1, 2, 3
 
 
@@ -39,7 +39,7 @@ def _bits(problem: SimulatedProblem, family: int, number: Array, step: Array | i
 
 @jit_recent(1, 2)
 def held_out(problem: SimulatedProblem, per_stream: int, gap: int) -> Samples:
-    """From each of `STREAMS` long runs, one step out of every `gap`, at a varying phase."""
+    """Samples one step of every `gap`, at a varying phase, from each of `STREAMS` long runs."""
 
     def stream(number: Array) -> Samples:
         bits_of = functools.partial(_bits, problem, _SAMPLE_KEYS, number)
@@ -67,9 +67,12 @@ def held_out(problem: SimulatedProblem, per_stream: int, gap: int) -> Samples:
 def returns(
     problem: SimulatedProblem, env_states: EnvState, actions: Array, repeats: int, horizon: int
 ) -> tuple[Array, Array]:
-    """Mean returns of the target policy from m places, and the discount left at the horizon.
+    """Estimates the target policy's mean return from each of m environment states.
 
     Where `actions` are not negative, they are taken first. Time limits do not stop a rollout.
+
+    Returns:
+        The [m] mean returns, and the mean product of discounts left when the rollouts stopped.
     """
 
     def rollout(number: Array, env_state: EnvState, first_action: Array) -> tuple[Array, Array]:

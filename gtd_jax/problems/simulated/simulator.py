@@ -36,25 +36,63 @@ from gtd_jax.tracing.trees import tree_index
 from gtd_jax.tracing.types import Array, Bits, Flag, Key, Scalar, Tree
 
 T = TypeVar("T")
-_STARTS = 256  # sampled for a network's start value, with a key that is no seed's
+_STARTS = 256  # a network's start value averages this many, drawn with a key that no seed has
 
 
 class Environment(Protocol):
-    """A jittable environment with discrete actions. States and observations are pytrees."""
+    """Describes what `from_environment` needs: a jittable environment with discrete actions.
+
+    Any object with `num_actions`, `reset` and `step` will do, and it need not inherit from this
+    class. States and observations are pytrees.
+
+    Attributes:
+        num_actions: The number of actions, which are numbered from 0.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax
+        >>> class Guess:
+        ...     num_actions = 2
+        ...
+        ...     def reset(self, key):
+        ...         coin = jax.random.bernoulli(key).astype(int)
+        ...         return coin, jax.nn.one_hot(coin, 2)
+        ...
+        ...     def step(self, key, coin, action):
+        ...         return coin, jax.nn.one_hot(coin, 2), action == coin, True, False
+        >>> gtd.problems.from_environment(Guess(), discount=0.9).actions
+        2
+    """
 
     @property
     def num_actions(self) -> int:
-        """Actions are numbered from 0."""
+        """The number of actions, which are numbered from 0."""
 
     def reset(self, key: Key, /) -> tuple[Tree, Tree]:
-        """Returns (state, observation)."""
+        """Starts an episode.
+
+        Args:
+            key: A JAX random key.
+
+        Returns:
+            A pair `(state, observation)`.
+        """
 
     def step(self, key: Key, state: Any, action: Array, /) -> tuple[Tree, Tree, Scalar, Flag, Flag]:
-        """Returns (state, observation, reward, terminated, truncated), without resetting."""
+        """Takes one action. It must not reset when the episode ends, since the problem does that.
+
+        Args:
+            key: A JAX random key.
+            state: The state from `reset`, or from the previous step.
+            action: An integer scalar below `num_actions`.
+
+        Returns:
+            A tuple `(state, observation, reward, terminated, truncated)`, of which the last three
+            are scalars. After a termination the observation is not read, and may be anything.
+        """
 
 
 def is_environment(value: object) -> bool:
-    """Whether it is an instance with `reset` and `step`, which a wrapper may only forward."""
+    """Whether a value is an instance with `reset` and `step`, even if it only forwards them."""
     if inspect.isclass(value) or inspect.ismodule(value) or not hasattr(value, "__dict__"):
         return False
     declared = any(hasattr(type(value), name) for name in ("step", "__getattr__"))
@@ -62,9 +100,10 @@ def is_environment(value: object) -> bool:
 
 
 def in_32_bits(value: T) -> T:
-    """A pytree, or a copy of an environment and of those that it wraps, without 64-bit JAX arrays.
+    """Converts a 64-bit JAX array to 32 bits, or copies an environment with such arrays converted.
 
-    A copy is also new to JAX, which would answer for a jitted method with its old trace.
+    The environments that it wraps are copied too. Any other value is returned as it is. A copy is
+    also new to JAX, which would otherwise reuse its old trace of a jitted method.
     """
     if isinstance(value, jax.Array) and value.dtype.name in ("float64", "int64"):
         return cast(value, [value.dtype.name.replace("64", "32")])
@@ -94,7 +133,10 @@ class Simulator:
 
     @functools.cached_property
     def _dtypes(self) -> tuple[DTypeLike, ...]:
-        """Of a place after some steps; `reset` may be looser, as with a velocity of 0."""
+        """The dtypes that the environment's state settles on after some steps.
+
+        `reset` may give looser ones, as when it writes a velocity as the integer 0.
+        """
 
         def step(env_state: EnvState) -> EnvState:
             results = self.env.step(key(), env_state.state, jnp.int32(0))
@@ -119,7 +161,7 @@ class Simulator:
     def step(
         self, key: Key, env_state: EnvState, action: Array
     ) -> tuple[EnvState, Array, Array, Array]:
-        """The next place, the reward, and whether the episode terminated or was truncated."""
+        """Returns the next state, the reward, and the terminated and truncated flags."""
         with jax.enable_x64(False):
             state, observation, reward, *ends = call_with_copies(
                 self.env.step, key, env_state.state, action
@@ -148,7 +190,7 @@ class Simulator:
         return probabilities(self.behaviour), probabilities(self.target)
 
     def fingerprint(self) -> str:
-        """Of all four, as they compute now."""
+        """Hashes what the environment, the features and both policies compute now."""
 
         def call_all(bits: Bits, action: Array) -> Tree:
             env_state = self.reset(as_key(bits))
@@ -174,7 +216,8 @@ class SimulatedProblem(Interactive):
 
     @property
     def default_metrics(self) -> tuple[str, ...]:
-        # With about as many weights as samples, a projection keeps most of the noise.
+        # A network may have about as many weights as there are samples. Its RMSPBE then keeps most
+        # of the sampling noise, so that is no default for a network.
         if self.held_out is None:
             return ("rmspbe",)
         return ("value",) if "rmsve" in dict(self.missing_errors) else ("rmsve",)
@@ -207,7 +250,7 @@ class SimulatedProblem(Interactive):
         reached, reward, terminated, truncated = self.simulator.step(
             as_key(bits[6:8]), env_state, action
         )
-        # Anything may stand after a termination, even NaN, so the observation before it stays.
+        # After a termination the observation may be anything, even NaN, so the previous one stays.
         observation = jax.tree.map(
             functools.partial(jnp.where, terminated), env_state.observation, reached.observation
         )

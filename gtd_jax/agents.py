@@ -24,19 +24,50 @@ def agent(
     *,
     cut_traces: bool = False,
 ) -> ValueAgent:
-    """Close the loop around a learner of action values.
+    """Makes an agent that acts by a policy over the action values of a learner.
+
+    Pass the agent to `gtd.run` or `gtd.sweep`, or call its functions from a loop of your own. They
+    are pure and unbatched, and their `params` come from `agent.params(...)`.
+
+    - `start(params, key, observation, actions, *, weights=None) -> state`. `actions` is their
+      number, and `weights` are the initial weights. For a linear learner, an observation has a row
+      of features for each action, [A, n].
+    - `act(params, state, key, observation, *, available=None) -> (action, state)`. Give it a new
+      key each time. `available` is a boolean mask [A] of the actions that may be taken.
+    - `update(params, state, transition) -> state`. The transition has the observation in `phi`, the
+      `action`, the `reward`, a `discount` that is 0 on termination, and in `next_phi` the next
+      observation from before any reset. Set `truncated` at a time limit, and `available` and
+      `next_available` where there are masks.
+    - `predict(state, observation) -> values`, of shape [A].
 
     Args:
         learner: Any algorithm that can learn action values.
-        behaviour: The policy that acts. Its hyper-parameters join the learner's.
-        target: The policy whose values are learned. Default: the behaviour.
-        cut_traces: Cut a trace at an action that the target never takes, and else keep it whole
-            (Watkins 1989). Default: weight it by the ratio of target to behaviour.
+        behaviour: The policy that acts, from `gtd.policies`.
+        target: The policy whose values are learned. The default is the behaviour.
+        cut_traces: Whether to cut a trace at an action that the target never takes, and else keep
+            it whole (Watkins 1989). By default it is weighted by the ratio of target to behaviour.
+
+    Returns:
+        A `gtd.Agent` whose state is a `gtd.AgentState`. It has the hyper-parameters of the learner
+        and of both policies.
+
+    Raises:
+        ValueError: If `learner` is no algorithm, is an agent or a horde, or learns only state
+            values. Also if a policy is no `Policy`, or shares the name of a hyper-parameter with
+            the learner.
 
     Examples:
-        >>> import gtd_jax as gtd
-        >>> gtd.agent(gtd.td, gtd.policies.softmax, target=gtd.policies.greedy)
+        >>> import gtd_jax as gtd, jax
+        >>> agent = gtd.agent(gtd.td, gtd.policies.softmax, target=gtd.policies.greedy)
+        >>> agent
         <Agent td_softmax_greedy(alpha, lam=None, temperature=1.0): action values>
+        >>> params, x = agent.params(alpha=0.5), jax.numpy.eye(2)
+        >>> state = agent.start(params, jax.random.key(0), x, actions=2)
+        >>> action, state = agent.act(params, state, jax.random.key(1), x)
+        >>> t = gtd.Transition(phi=x, action=action, reward=1.0, discount=0.0, next_phi=x)
+        >>> state = jax.jit(agent.update)(params, state, t)
+        >>> float(agent.predict(state, x)[action])
+        0.5
     """
     if not isinstance(learner, Algorithm) or isinstance(learner, Agent | Horde):
         raise ValueError(
@@ -71,7 +102,10 @@ def agent(
 
 
 def _with_slow_correction(control: ValueAgent) -> ValueAgent:
-    """At η = 1 and γ = 1, the correction cancels the update of an action that stays in place."""
+    """Lowers the default η to 0.01.
+
+    At η = 1 and γ = 1, the correction cancels the update of an action that stays in place.
+    """
     return dataclasses.replace(control, params=extended(control.params, {"eta": 0.01}))
 
 

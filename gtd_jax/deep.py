@@ -53,13 +53,24 @@ def control(
     scale_observations: bool = True,
     scale_rewards: bool = True,
 ) -> ValueAgent:
-    """An agent that acts, scales and cuts traces as the published ones do, from any learner.
+    """Makes an agent that acts, scales and cuts traces as the published ones do.
+
+    It acts by `gtd.policies.decaying_epsilon_greedy`, learns the greedy policy's values, and cuts
+    its traces at any action that is not greedy.
 
     Args:
-        learner: Made of parts, with a network.
-        optimizer: As in `gtd.with_optimizer`, such as `optax.adam`. Default: plain steps.
-        scale_observations: As in `gtd.with_scaling`.
-        scale_rewards: Likewise.
+        learner: An algorithm that is made of parts, has a network, and can learn action values.
+        optimizer: As in `gtd.with_optimizer`, such as `optax.adam`. The default is plain steps.
+        scale_observations: Whether to standardise observations, as in `gtd.with_scaling`.
+        scale_rewards: Whether to scale rewards, as in `gtd.with_scaling`.
+
+    Returns:
+        An agent as from `gtd.agent`. It has the learner's hyper-parameters, and `epsilon`,
+        `epsilon_start` and `epsilon_steps`.
+
+    Raises:
+        ValueError: If the learner is not made of parts, has no network or scales already, or if
+            `gtd.with_optimizer` or `gtd.agent` refuses it or the optimiser.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -86,13 +97,39 @@ def _with_adam(options: _Options) -> _Options:
 
 @cached
 def q_lambda(network: Network, **options: Unpack[_Options]) -> ValueAgent:
-    """Watkins's Q(λ), from one transition at a time. `options` are those of `control`."""
+    """Makes an agent of Watkins's Q(λ), which learns from one transition at a time.
+
+    Args:
+        network: From `gtd.networks`, or a `gtd.Network`.
+        **options: `optimizer`, `scale_observations` and `scale_rewards`, as in `control`.
+
+    Returns:
+        An agent as from `control`, in which `lam` is 0.8 by default.
+
+    Raises:
+        ValueError: If `network` is no `Network`, or `gtd.with_optimizer` refuses the optimiser.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.deep.q_lambda(gtd.networks.mlp([32, 32])).params(alpha=3e-3).lam
+        0.8
+    """
     return _published(control(td(network), **options), "q_lambda", "Q(λ)", lam=0.8)
 
 
 @cached
 def qrc(network: Network, **options: Unpack[_Options]) -> ValueAgent:
-    """QRC(λ): `tdrc` in control (Elelimy et al. 2025). `options` are those of `control`.
+    """Makes an agent of QRC(λ), which is `tdrc` in control (Elelimy et al. 2025).
+
+    Args:
+        network: From `gtd.networks`, or a `gtd.Network`. A second one has the secondary weights.
+        **options: `optimizer`, `scale_observations` and `scale_rewards`, as in `control`.
+
+    Returns:
+        An agent as from `control`. By default `eta` is 0.1, `lam` is 0.8 and `reg` is 1.
+
+    Raises:
+        ValueError: If `network` is no `Network`, or `gtd.with_optimizer` refuses the optimiser.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -104,19 +141,49 @@ def qrc(network: Network, **options: Unpack[_Options]) -> ValueAgent:
 
 @cached
 def stream_q(network: Network, **options: Unpack[_Options]) -> ValueAgent:
-    """Q(λ) whose step is bounded by `kappa`, so as not to overshoot (Elsayed et al. 2024).
+    """Makes an agent of Q(λ) whose step is bounded, so as not to overshoot (Elsayed et al. 2024).
 
-    `options` are those of `control`, but for an optimiser.
+    Args:
+        network: From `gtd.networks`, or a `gtd.Network`.
+        **options: `scale_observations` and `scale_rewards`, as in `control`.
+
+    Returns:
+        An agent as from `control`. By default `alpha` is 1, `lam` is 0.8 and `kappa` is 2. A larger
+        `kappa` makes the bound tighter.
+
+    Raises:
+        ValueError: If `network` is no `Network`, or an optimiser is given.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> params = gtd.deep.stream_q(gtd.networks.mlp([32, 32])).params()
+        >>> params.alpha, params.lam, params.kappa
+        (1.0, 0.8, 2.0)
     """
     return _published(control(stream_td(network), **options), "stream_q", "Stream Q(λ)", lam=0.8)
 
 
 @cached
 def dqn(network: Network, **options: Unpack[_Options]) -> ValueAgent:
-    """Q-learning with replay, Adam and a target network (Mnih et al. 2015).
+    """Makes an agent of Q-learning with replay, Adam and a target network (Mnih et al. 2015).
 
-    The target is copied every `target_period` steps, or 10 by default. `options` are those of
-    `control`.
+    Args:
+        network: From `gtd.networks`, or a `gtd.Network`.
+        **options: `optimizer`, `scale_observations` and `scale_rewards`, as in `control`. Here the
+            default optimiser is `optax.adam`, and None gives plain steps.
+
+    Returns:
+        An agent as from `control`, with the `buffer_size` and `batch_size` of `gtd.with_replay`. It
+        copies its weights to the target every `target_period` steps, which is 10 by default.
+
+    Raises:
+        ValueError: If `network` is no `Network`, or `gtd.with_optimizer` refuses the optimiser.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> params = gtd.deep.dqn(gtd.networks.mlp([32, 32])).params(alpha=1e-3)
+        >>> params.target_period, params.buffer_size, params.batch_size
+        (10.0, 4000, 32)
     """
     learner = with_replay(target_td(network))
     return _published(control(learner, **_with_adam(options)), "dqn", "DQN")
@@ -126,9 +193,26 @@ def dqn(network: Network, **options: Unpack[_Options]) -> ValueAgent:
 def replay_qrc(
     network: Network, secondary: Secondary = "head", **options: Unpack[_Options]
 ) -> ValueAgent:
-    """QRC with replay and Adam, and no target network (Ghiassian et al. 2020).
+    """Makes an agent of QRC with replay and Adam, and no target network (Ghiassian et al. 2020).
 
-    `secondary` is as in `gtd.with_network`, and `options` are those of `control`.
+    Args:
+        network: From `gtd.networks`, or a `gtd.Network`.
+        secondary: "head", "network" or "tangent", as in `gtd.with_network`.
+        **options: `optimizer`, `scale_observations` and `scale_rewards`, as in `control`. Here the
+            default optimiser is `optax.adam`, and None gives plain steps.
+
+    Returns:
+        An agent as from `control`, with the hyper-parameters of `gtd.tdrc` and `gtd.with_replay`.
+
+    Raises:
+        ValueError: If `network` is no `Network`, `secondary` is unknown, or `gtd.with_optimizer`
+            refuses the optimiser.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> params = gtd.deep.replay_qrc(gtd.networks.mlp([32, 32])).params(alpha=1e-3)
+        >>> params.reg, params.batch_size
+        (1.0, 32)
     """
     learner = with_replay(with_network(gradient.tdrc, network, secondary))
     return _published(control(learner, **_with_adam(options)), "replay_qrc", "Replay QRC")

@@ -15,16 +15,25 @@ __all__ = ["Policy", "decaying_epsilon_greedy", "epsilon_greedy", "greedy", "sof
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Policy:
-    """A rule for choosing actions.
+    """Defines how an agent turns action values into probabilities.
+
+    Pass a policy to `gtd.agent`, as the behaviour or as the target.
 
     Attributes:
-        name: Its name.
+        name: Becomes part of the agent's name.
         probabilities: `(params, values[A]) -> probabilities[A]`. An action that is not available
             has the value −inf, and any probability that it gets goes to the others.
         hyper: Its hyper-parameters, each a `Hyper` or a plain default. They join the agent's.
         doc: What `help` and the reference say of it.
-        schedule: `(params, steps taken) -> {name: value}`. In a run, these take the place of the
-            hyper-parameters of those names.
+        schedule: `(params, steps taken) -> {name: value}`. When the agent acts or learns, these
+            take the place of the hyper-parameters of those names.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax.numpy as jnp
+        >>> def evenly(params, values):
+        ...     return jnp.ones_like(values) / len(values)
+        >>> gtd.agent(gtd.td, gtd.policies.Policy("random", evenly), gtd.policies.greedy)
+        <Agent td_random_greedy(alpha, lam=None): action values>
     """
 
     name: str
@@ -40,7 +49,17 @@ class Policy:
         return f"<Policy {self.name}({', '.join(self.hyper)})>"
 
     def among(self, params: Params, values: Array, available: Array | None) -> Array:
-        """The probabilities, with none for an action that is not `available`."""
+        """Computes the policy's probabilities over the available actions.
+
+        Args:
+            params: Has the policy's hyper-parameters as attributes.
+            values: The action values, [A].
+            available: A boolean mask [A], or None if every action is available.
+
+        Returns:
+            The probabilities, [A], which are 0 for an action that is not available. They are
+            uniform over the available actions if the policy gives none of those any probability.
+        """
         masked = values if available is None else jnp.where(available, values, -jnp.inf)
         probabilities = jnp.asarray(self.probabilities(params, masked), float)
         if available is None:

@@ -27,12 +27,15 @@ Maker = TypeVar("Maker", bound=Callable[..., "Algorithm"])
 
 
 def cached(make: Maker) -> Maker:
-    """Asking twice gives the same algorithm, which compiles nothing anew. The signature stays."""
+    """Caches a function that makes algorithms, and keeps its signature.
+
+    Equal arguments then give the same algorithm, so a second run of it compiles nothing.
+    """
     memoised = functools.lru_cache(maxsize=256, typed=True)(make)
 
     @functools.wraps(make)
     def cached_make(*args: object, **keywords: object) -> "Algorithm":
-        # What cannot be a key, such as a list, is left for `make` to refuse by name.
+        # An unhashable argument, such as a list, skips the cache, so that `make` can refuse it.
         hashable = all(isinstance(argument, Hashable) for argument in (*args, *keywords.values()))
         return (memoised if hashable else make)(*args, **keywords)
 
@@ -40,7 +43,7 @@ def cached(make: Maker) -> Maker:
 
 
 class DoesNotApply(ValueError):
-    """A sound algorithm and a sound problem that are not made for each other."""
+    """Raised when an algorithm and a problem are each valid, but are not made for each other."""
 
 
 class LearnerState(Protocol):
@@ -52,7 +55,11 @@ class LearnerState(Protocol):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Algorithm:
-    """A learning rule as pure, unbatched functions. It needs no registration.
+    """Holds a learning rule as pure, unbatched functions.
+
+    Call `init` and `update` from a loop of your own, or pass the algorithm to `gtd.run` or
+    `gtd.sweep`. It needs no registration. The combinators apply only to an algorithm that was built
+    with `gtd.from_parts`.
 
     Attributes:
         name: Names the algorithm in results and errors.
@@ -60,19 +67,37 @@ class Algorithm:
         init: `(params, initial_weights[n]) -> state`. The state is a pytree with `.theta`.
         update: `(params, state, transition) -> state`.
         values: What it can learn: "state", "action" or "both".
-        label: Its name in plots. Default `name`.
+        label: Its name in plots. The default is `name`.
         ignores_policy: Set this if it is meant to run off-policy without importance ratios.
         memory: The fields of the state that belong to the running episode, such as "trace" or
             "inner.trace". They keep advancing while a prediction is inactive, and start afresh
             when a run goes on from a state.
-        family: Algorithms of one family share a colour in plots. Default `name`.
+        family: Algorithms of one family share a colour in plots. The default is `name`.
         variant: Tells the members of a family apart by line style.
+        parts: What the combinators transform. `gtd.from_parts` sets it.
         doc: What `help` and the reference say of it.
-        network: Gives the values, with `state.theta` for its weights. Default: they are linear.
-        seeded: `init` also takes `key=`, a random key of the learner's own, and `example=`, a
-            transition of the shapes to come.
-        differential: It is for average-reward problems, and only for those.
-        parts: Set by `from_parts`; what the combinators transform.
+        network: Gives the values, with `state.theta` for its weights. Without one, the values are
+            linear in the features.
+        seeded: Whether `init` also takes `key=`, a random key for the learner, and `example=`, a
+            transition with the shapes of those to come.
+        differential: Whether it is for average-reward problems. It then applies to no others.
+
+    Raises:
+        ValueError: If `params` is no NamedTuple type, `init` or `update` cannot be called, or
+            `values` is unknown.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax.numpy as jnp
+        >>> def update(params, state, t):
+        ...     step = params.alpha * t.rho * gtd.td_error(state.theta, t) * t.phi
+        ...     return state._replace(theta=state.theta + step)
+        >>> def init(params, weights):
+        ...     return gtd.State(theta=weights)
+        >>> my_td = gtd.Algorithm("my_td", gtd.hyperparameters("alpha"), init, update)
+        >>> params = my_td.params(alpha=0.5)
+        >>> t = gtd.Transition(phi=[1.0, 0.0], reward=1.0, discount=0.9, next_phi=[0.0, 1.0])
+        >>> my_td.update(params, my_td.init(params, jnp.zeros(2)), t).theta.tolist()
+        [0.5, 0.0]
     """
 
     name: str
@@ -113,14 +138,28 @@ class Algorithm:
 
     @property
     def hyper(self) -> dict[str, Hyper]:
-        """What each hyper-parameter is declared to be."""
+        """The declaration of each hyper-parameter, by name."""
         return declarations(self.params)
 
     def predict(self, state: LearnerState, x: Input | Sparse, theta: Tree = None) -> Array:
-        """The values at one input, or at linear features, from the state's weights or `theta`.
+        """Computes the values that a state of the learner predicts.
 
-        A network gives [1] for a state, or [A]. What the learner scales is scaled here too, so
-        inputs and values are in the problem's own units. A horde gives a last axis of predictions.
+        Whatever the learner scales is scaled here too, so inputs and values are in the problem's
+        own units.
+
+        Args:
+            state: From `init`, `update` or a run.
+            x: Linear features, [n] or a stack of them, dense or `Sparse`. For a network, one input.
+            theta: Weights to use in place of `state.theta`.
+
+        Returns:
+            For linear features, a value per feature vector, and for a horde a further last axis of
+            predictions. For a network, [1] for a state's value or [A] for action values.
+
+        Raises:
+            TypeError: If linear features have another length than the weights.
+            ValueError: If the learner scales observations and `x` has another shape than theirs,
+                or the network does not return one array.
         """
         weights = cast(Weights, state.theta if theta is None else theta)
         x = jnp.asarray(x) if type(x) in (list, tuple) else x
@@ -131,7 +170,16 @@ class Algorithm:
         return values(cast(Input, x)) if scaling is None else scaling.raw_values(values, x)
 
     def alias(self, name: str, label: str = "", doc: str = "") -> Self:
-        """The same functions under another name and label."""
+        """Gives the same algorithm another name.
+
+        Args:
+            name: Its name in results and errors.
+            label: Its name in plots. The default is `name`.
+            doc: What `help` says of it. The default is the present text.
+
+        Returns:
+            A copy with the same functions, family and variant.
+        """
         return dataclasses.replace(self, name=name, label=label, doc=doc or self.doc)
 
     @property
@@ -140,19 +188,37 @@ class Algorithm:
         return self.parts is not None and self.update == self.parts.update
 
     def with_parts(self, parts: "Parts", **changes: Any) -> Self:
-        """The algorithm that other parts make, with changes to any of its other fields."""
+        """Returns the algorithm with other parts, and with `changes` to its other fields."""
         return dataclasses.replace(self, **parts.algorithm_fields, **changes)
 
 
 def linear_values(theta: Weights, features: Features) -> Array:
-    """θ·φ, with a last axis for the rows of a horde's weights."""
+    """Computes θ·φ. A horde's weights, which have several rows, give a further last axis."""
     if jnp.ndim(theta) > 1:
         return jax.vmap(lambda row: features @ row, out_axes=-1)(theta)
     return features @ theta
 
 
 def td_error(theta: chex.Array, t: Transition) -> Array:
-    """δ = r + γ θ·φ′ − θ·φ, for weights `theta` of shape [n]."""
+    """Computes the TD error of linear values, δ = r + γ θ·φ′ − θ·φ.
+
+    Args:
+        theta: The weights, [n].
+        t: One transition. Its features may be `Sparse`, and its importance ratio is not applied.
+
+    Returns:
+        δ, a scalar.
+
+    Raises:
+        ValueError: If `t` is a stack of transitions. Map over one with `jax.vmap`.
+        TypeError: If the features have another length than `theta`.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax.numpy as jnp
+        >>> t = gtd.Transition(phi=[1.0, 0.0], reward=1.0, discount=0.5, next_phi=[0.0, 1.0])
+        >>> float(gtd.td_error(jnp.array([1.0, 4.0]), t))
+        2.0
+    """
     if t.phi.ndim > 1:  # `@` would silently take as many transitions as there are weights
         t.check_single(theta)
     t = t.with_float_features()

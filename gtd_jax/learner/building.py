@@ -27,7 +27,7 @@ class Description(TypedDict, total=False):
 
 
 class Options(Description, total=False):
-    """Those, and the fields of `Parts` that few rules need."""
+    """The fields of `Description`, and those of `Parts` that few rules need."""
 
     other_traces: Literal["none", "decaying", "any"]
     correction: Callable[[State], Weights]
@@ -49,21 +49,33 @@ def from_parts(
     hyper: Mapping[str, Declaration] | None = None,
     **options: Unpack[Options],
 ) -> Algorithm:
-    """An algorithm that every combinator accepts.
+    """Builds an algorithm from a trace, and a direction for each weight vector.
+
+    The combinators transform these parts, so they apply to the result. A direction is a function
+    `(params, state, t, e) -> [n]`, where `t` is the transition and `e.vector` is the eligibility
+    trace, which is ρφ without λ. An update is:
 
     θ ← θ + α · theta(params, state, t, e)
     w ← w + α η · w(params, state, t, e), and likewise v
 
     Args:
-        name: The algorithm's name.
-        theta: The direction of the value weights, of shape [n]. `e.vector` is the eligibility
-            trace, which is ρφ without λ.
+        name: Names the algorithm in results and errors.
+        theta: The direction of the value weights.
         w: The direction of the secondary weights, if there are any.
         v: The direction of further secondary weights.
         trace: A kind of trace from `gtd.traces`. It brings its own hyper-parameters.
         hyper: Further hyper-parameters, each a `Hyper` or a plain default; or other defaults for
             `alpha`, `eta` and the trace's.
-        **options: Further fields of `Algorithm` (`label`, `values`, ...) or of `Parts`.
+        **options: Further fields of `Algorithm`, such as `label` and `values`, or of `Parts`, such
+            as `other_traces`.
+
+    Returns:
+        An `Algorithm` whose state is a `gtd.State`. Its hyper-parameters are `alpha`, `eta` if
+        there are secondary weights, the trace's, and those in `hyper`.
+
+    Raises:
+        ValueError: If a default in `hyper` breaks its declaration, or `values` is unknown.
+        TypeError: If an option is a field of neither `Algorithm` nor `Parts`.
 
     Examples:
         >>> import gtd_jax as gtd

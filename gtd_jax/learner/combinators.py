@@ -14,7 +14,7 @@ _RECOMPUTED, _REGULARIZED, OPTIMIZED, _RETRACED, REPLAYED = 1, 8, 16, 32, 64
 
 
 def parts_of(algorithm: Algorithm, combinator: str) -> Parts:
-    """The parts that `combinator` will transform."""
+    """Returns the parts that `combinator` will transform. Refuses an algorithm without any."""
     if not isinstance(algorithm, Algorithm):
         raise ValueError(f"{combinator} needs a gtd.Algorithm, got {algorithm!r}")
     if algorithm.parts is None or not algorithm.has_parts:
@@ -26,13 +26,13 @@ def parts_of(algorithm: Algorithm, combinator: str) -> Parts:
 
 
 def rebuilt(algorithm: Algorithm, parts: Parts, variant: int, **changes: Any) -> Algorithm:
-    """The algorithm with other parts, and a line style of its own."""
+    """Returns the algorithm with other parts, and a line style of its own."""
     doc = f"{changes['label']}, made from {algorithm.label}."
     return algorithm.with_parts(parts, doc=doc, variant=algorithm.variant + variant, **changes)
 
 
 def _on_secondary(algorithm: Algorithm, combinator: str, change: Callable[[Parts], Parts]) -> Parts:
-    """Apply `change` to the learner that has secondary weights, which may be an inner one."""
+    """Applies `change` to the learner that has secondary weights, which may be an inner one."""
     parts = parts_of(algorithm, combinator)
     if parts.secondary:
         return change(parts)
@@ -45,7 +45,19 @@ def _on_secondary(algorithm: Algorithm, combinator: str, change: Callable[[Parts
 
 @cached
 def recompute_td_error(algorithm: Algorithm) -> Algorithm:
-    """The "+" form: θ moves first, and the secondary weights then see the new θ (Hackman 2012).
+    """Makes the "+" form of an algorithm, whose secondary weights see the new θ (Hackman 2012).
+
+    θ moves first. The secondary directions, and the TD error in them, are then taken at the new θ.
+
+    Args:
+        algorithm: An algorithm that is made of parts and has secondary weights.
+
+    Returns:
+        The algorithm in that form, with "+" after its name and its label.
+
+    Raises:
+        ValueError: If the algorithm is not made of parts, has no secondary weights, or already
+            takes the change in θ into account.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -68,10 +80,26 @@ def recompute_td_error(algorithm: Algorithm) -> Algorithm:
 
 @cached
 def regularize(algorithm: Algorithm) -> Algorithm:
-    """Add TDRC's penalty, −reg·w, to the secondary directions (Ghiassian et al. 2020).
+    """Adds TDRC's penalty, −reg·w, to the secondary directions (Ghiassian et al. 2020).
 
-    `reg` is a new hyper-parameter with default 1. The factored forms are penalised on the
-    combination of weights that stands for w, since a penalty on a factor would move the solution.
+    The factored forms are penalised on the combination of weights that stands for w, since a
+    penalty on a factor would move the solution.
+
+    Args:
+        algorithm: An algorithm that is made of parts and has secondary weights.
+
+    Returns:
+        The algorithm with the penalty, and the new hyper-parameter `reg`, whose default is 1.
+
+    Raises:
+        ValueError: If the algorithm is not made of parts, has no secondary weights, or already has
+            `reg`.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> regularized = gtd.regularize(gtd.gtd2)
+        >>> regularized.name, regularized.params(alpha=0.1).reg
+        ('regularized_gtd2', 1.0)
     """
 
     parts = _on_secondary(
@@ -93,10 +121,28 @@ def regularize(algorithm: Algorithm) -> Algorithm:
 
 @cached
 def with_trace(algorithm: Algorithm, trace: Trace) -> Algorithm:
-    """Give an algorithm another kind of trace from `gtd.traces`, where the mathematics allows.
+    """Gives an algorithm another kind of trace, where the mathematics allows it.
 
-    TD takes any. TDC and GTD2 take those that only vary λ from step to step: tree backup and
+    TD takes any trace. TDC and GTD2 take those that only vary λ from step to step: tree backup and
     action-dependent bootstrapping.
+
+    Args:
+        algorithm: An algorithm that is made of parts.
+        trace: One of `gtd.traces`.
+
+    Returns:
+        The algorithm with that trace, whose hyper-parameters replace those of the old one. If the
+        trace is only for state values or only for action values, so is the result.
+
+    Raises:
+        ValueError: If the algorithm is not made of parts, `trace` is no `Trace`, or the algorithm's
+            directions do not hold for it.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> algorithm = gtd.with_trace(gtd.tdc, gtd.traces.tree_backup)
+        >>> algorithm.name, algorithm.values
+        ('tdc_tree_backup', 'state')
     """
     parts = parts_of(algorithm, "with_trace")
     if not isinstance(trace, Trace):

@@ -16,12 +16,18 @@ Values: TypeAlias = Literal["state", "action", "both"]
 
 
 class Eligibility(NamedTuple):
-    """What a trace hands to the directions.
+    """Holds what a trace passes to the directions of a rule on one step.
 
     Attributes:
         vector: [n]. The trace e, with this step's importance ratio in it.
         next_lam: The λ with which e will be carried to the next step.
         extra: Further traces, for rules that keep several.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax.numpy as jnp
+        >>> e = gtd.traces.Eligibility(jnp.ones(3), next_lam=0.9)
+        >>> e.vector.shape, e.next_lam
+        ((3,), 0.9)
     """
 
     vector: Array
@@ -31,18 +37,28 @@ class Eligibility(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trace:
-    """A kind of trace.
+    """Defines a kind of eligibility trace, for `gtd.from_parts` and `gtd.with_trace`.
 
     Attributes:
-        name: Its name.
+        name: Names the trace in errors, and in the algorithms that `gtd.with_trace` makes.
         init: `(params, theta) -> memory`.
         step: `(params, state, transition) -> (Eligibility, memory)`; `state.trace` is the memory.
         hyper: Its hyper-parameters, each a `Hyper` or a plain default.
-        values: The values it is right for: "state", "action" or "both".
-        only_decays: It is the standard trace with some λ per step, so gradient corrections hold.
-        reads_interest: It uses `Transition.interest`.
-        holds_step_size: The step size is part of the trace, so the rule has no pure direction.
+        values: The values that it is right for: "state", "action" or "both".
+        only_decays: Whether it is the standard trace with some λ for each step. Gradient
+            corrections then hold for it.
+        reads_interest: Whether it uses `Transition.interest`.
+        holds_step_size: Whether the step size is part of the trace. The rule then has no direction
+            that an optimiser could follow.
         doc: What `help` and the reference say of it.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> def step(params, state, t):
+        ...     return gtd.traces.Eligibility(t.rho * t.phi), None
+        >>> present = gtd.traces.Trace("present", lambda params, theta: None, step)
+        >>> gtd.with_trace(gtd.td, present)
+        <Algorithm td_present(alpha): state or action values>
     """
 
     name: str
@@ -62,7 +78,7 @@ class Trace:
         return f"<Trace {self.name}({', '.join(self.hyper)})>"
 
     def advance(self, params: Params, state: Tree, t: Transition) -> tuple[Eligibility, Tree]:
-        """`step`, but refusing an interest that it would ignore."""
+        """Calls `step`, but first refuses an interest that the trace would ignore."""
         self.check_interest(t)
         return self.step(params, state, t)
 

@@ -15,7 +15,7 @@ from gtd_jax.tracing.types import Numbers
 
 
 def as_raw_features(features: Numbers | Sparse) -> Features:
-    """Like `as_features`, but integers and flags keep their dtype, so a buffer stores them raw."""
+    """Converts like `as_features`, but integers and flags keep their dtype for a buffer's sake."""
     if isinstance(features, Sparse) or is_float(array := jnp.asarray(features)):
         return as_features(features)
     return array

@@ -21,7 +21,7 @@ class Horde(Algorithm):
 
 @cached
 def gated(algorithm: Algorithm) -> Algorithm:
-    """Hold everything but the traces still on steps where `Transition.active` is False."""
+    """Makes an algorithm change only its traces on steps where `Transition.active` is False."""
 
     def update(params: Params, state: LearnerState, t: Transition) -> LearnerState:
         updated = algorithm.update(params, state, t)
@@ -36,12 +36,29 @@ def gated(algorithm: Algorithm) -> Algorithm:
 
 @cached
 def horde(algorithm: Algorithm) -> Algorithm:
-    """Learn G general value functions at once, with shared hyper-parameters.
-
-    `init` takes weights of shape [G, n]. In a transition, a field with an extra leading axis of
-    length G is each prediction's own (`reward` is its cumulant), and any other is shared.
+    """Makes a learner of G general value functions at once, with shared hyper-parameters.
 
     `gtd.run` and `gtd.sweep` apply this themselves on a problem with many predictions.
+
+    Args:
+        algorithm: A linear learner without replay.
+
+    Returns:
+        An algorithm whose `init` takes weights of shape [G, n], and whose state has a leading axis
+        of length G. In a transition, a field with an extra leading axis of length G has an entry
+        for each prediction, and any other field is shared. `reward` is the cumulant.
+
+    Raises:
+        ValueError: If the algorithm is a horde already, or is `seeded`, as one with a network or
+            replay is.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax.numpy as jnp
+        >>> learner, params = gtd.horde(gtd.td), gtd.td.params(alpha=0.5)
+        >>> state = learner.init(params, jnp.zeros((3, 2)))
+        >>> t = gtd.Transition(phi=[1, 0], reward=[1, 2, 3], discount=0.9, next_phi=[0, 1])
+        >>> learner.update(params, state, t).theta.tolist()
+        [[0.5, 0.0], [1.0, 0.0], [1.5, 0.0]]
     """
     if isinstance(algorithm, Horde):
         raise ValueError(f"{algorithm.name} is a horde already")

@@ -41,7 +41,7 @@ from gtd_jax.tracing.types import Array, Tree, Weights
 
 Secondary: TypeAlias = Literal["network", "head", "tangent"]
 _WEIGHTS = ("theta", "w", "v")
-_TRIAL_SIZE = 101  # what has this length in a trace's memory is a vector
+_TRIAL_SIZE = 101  # a trace is started on weights of this length, to find its vectors
 
 
 class Remembered(NamedTuple):
@@ -58,7 +58,7 @@ def _is_remembered(node: Tree) -> bool:
 def secondary_start(
     kind: Secondary, network: Network, name: str, theta: Tree, seed: Seed
 ) -> Tree | None:
-    """The first secondary weights; None if their shape has to wait for an example."""
+    """Returns the first secondary weights, or None if their shape has to wait for an example."""
     if kind == "tangent":
         return zeros_like_weights(theta)
     if kind == "head":
@@ -71,7 +71,8 @@ def secondary_start(
     key = seed.key(_WEIGHTS.index(name))
     if seed.example is not None:
         return cast(network.draw(key, seed.example), dtypes_of(theta))
-    # `init` needs an input. Shuffled, each array is still a draw from its own distribution.
+    # The network's `init` needs an input, and there is none yet. A shuffled copy of each array of
+    # θ is still a draw from that array's distribution.
     leaves = jax.tree.leaves(trainable(theta))
     pairs = zip(jax.random.split(key, len(leaves)), leaves, strict=True)
     return with_trainable(
@@ -89,7 +90,7 @@ class _Lifted:
     fields: tuple[str, ...]
 
     def outputs(self, name: str, theta: Tree, weights: Tree, t: Transition) -> Array:
-        """What each of `fields` would give in a product with the weights of this name."""
+        """Computes what each of `fields` would give in a product with the weights of this name."""
 
         def read(x: Input) -> Array:
             if name == "theta" or self.secondary == "network":
@@ -156,7 +157,7 @@ class _Lifted:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Table:
-    """The table of one step."""
+    """The table of one step, as the module's docstring lays it out."""
 
     lifted: _Lifted
     t: Transition
@@ -164,7 +165,7 @@ class _Table:
 
     @property
     def size(self) -> int:
-        """Of the first two blocks."""
+        """The length of each of the first two blocks."""
         return len(self.lifted.fields) + len(self.remembered)
 
     def feature(self, index: int) -> Array:
@@ -184,7 +185,7 @@ class _Table:
         return jnp.hstack([self.lifted.outputs(name, theta, weights, self.t), *remembered_products])
 
     def state(self, state: State, memory: Tree) -> State:
-        """The state as the rule sees it. An inner learner's weights meet no trace."""
+        """Returns the state as the rule sees it. An inner learner has no products with a trace."""
 
         def table_state(learner: State, table: _Table, markers: np.ndarray) -> State:
             def table_weights(name: str, marker: np.ndarray) -> Array:
@@ -202,7 +203,7 @@ class _Table:
         return table_state(state, self, np.eye(3))._replace(trace=memory, inner=inner)
 
     def along(self, name: str, state: State, vector: Array, weights: Tree) -> Array:
-        """The function of the weights of this name whose gradient a table's `vector` means."""
+        """Evaluates the function of the named weights whose gradient `vector` stands for."""
         coefficients, markers = vector[self.size : 2 * self.size], vector[2 * self.size :]
         total = jnp.sum(coefficients * self.products(name, state.theta, weights))
         for other, marker in zip(_WEIGHTS, markers, strict=True):
@@ -212,7 +213,10 @@ class _Table:
         return total
 
     def remember(self, state: State, vector: Array) -> Remembered:
-        """To first order around the present weights, since old gradients are not taken again."""
+        """Turns a vector of the table into one that a trace can keep for the next step.
+
+        It holds to first order around the present weights, since old gradients are not taken again.
+        """
         slopes, offsets = {}, {}
         for name in self.lifted.linear.directions:
             weights = getattr(state, name)
@@ -224,7 +228,7 @@ class _Table:
 
 
 def lift(parts: Parts, network: Network, secondary: Secondary, fields: tuple[str, ...]) -> Parts:
-    """The same parts with a network's values. `fields` are the feature vectors that they read."""
+    """Returns the parts with a network's values. `fields` are the feature vectors they read."""
     lifted = _Lifted(parts, network, secondary, fields)
     return dataclasses.replace(
         parts,

@@ -31,7 +31,10 @@ Values: TypeAlias = Callable[[Input], Array]  # [1] for a state's value, or [A]
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Network:
-    """A differentiable function from an input to a state's value, or to one per action.
+    """Defines a differentiable function from an input to a state's value, or to one per action.
+
+    `gtd.networks` has ready-made ones. Pass a network to `gtd.with_network`, or to one of the
+    learners and agents in `gtd.deep`.
 
     Attributes:
         init: `(key, x, outputs) -> weights`, a pytree of arrays. `x` is an example input. Integer
@@ -40,6 +43,9 @@ class Network:
         name: What it is called in errors.
         from_linear: `(initial_weights[n], outputs) -> weights`, for a network that can start where
             a problem's linear learners do.
+
+    Raises:
+        ValueError: If `init` or `apply` cannot be called.
 
     Examples:
         >>> import gtd_jax as gtd, jax
@@ -63,7 +69,18 @@ class Network:
         return f"<Network {self.name}>"
 
     def values(self, weights: Tree, x: Input) -> Array:
-        """[1] for a state, or [A]."""
+        """Computes the network's values at one input.
+
+        Args:
+            weights: A pytree from `init`, or a learner's `state.theta`.
+            x: One input. Integers are passed as floats, unless `apply` refuses those.
+
+        Returns:
+            An array of at least 32 bits: [1] for a state's value, or [A] for action values.
+
+        Raises:
+            ValueError: If `apply` does not return one array.
+        """
 
         def outputs(row: Array) -> Array:
             array = jnp.atleast_1d(self._outputs(weights, row))
@@ -81,23 +98,23 @@ class Network:
         return outputs
 
     def value(self, weights: Tree, t: Transition) -> Array:
-        """v(s), or q(s, a)."""
+        """Computes v(s), or q(s, a) if the transition has an action."""
         return of_action(self.values(weights, t.phi), t.action)
 
     def ahead(self, weights: Tree, t: Transition) -> Array:
-        """γv(s′), under the target policy."""
+        """Computes γv(s′) under the target policy."""
         return t.discount * weighted(self.values(weights, t.next_phi), t.next_policy)
 
     def td_error(self, weights: Tree, t: Transition) -> Array:
-        """δ = r + γv(s′) − q(s, a)"""
+        """Computes δ = r + γv(s′) − q(s, a)."""
         return t.reward + self.ahead(weights, t) - self.value(weights, t)
 
     def head(self, weights: Tree, head: Array, x: Input) -> Array:
-        """The same from another last layer, [units, outputs]."""
+        """Computes the values with `head`, of shape [units, outputs], for the last layer."""
         return _per_row(lambda row: self.last_hidden(weights, row) @ head, x)
 
     def last_hidden(self, weights: Tree, x: Array) -> Array:
-        """[units]: what the last matrix product of `apply` gets from the input."""
+        """Computes the activations, [units], that enter the last matrix product of `apply`."""
         activations = last_factor(functools.partial(self.apply, weights), self.as_input(weights, x))
         if activations is None:
             raise ValueError(
@@ -107,12 +124,12 @@ class Network:
         return activations.ravel()
 
     def draw(self, key: Key, example: Transition) -> Tree:
-        """Initial weights for transitions like `example`."""
+        """Draws initial weights for transitions like `example`."""
         x, outputs = one_input(example.phi), outputs_for(example)
         return as_network_weights(_preferring_floats(lambda x: self.init(key, x, outputs), x))
 
     def as_input(self, weights: Tree, x: Array) -> Array:
-        """`x` in the dtype that `apply` gets."""
+        """Returns `x` in the dtype that `apply` gets."""
 
         def accepted(x: Array) -> Array:
             jax.eval_shape(functools.partial(self.apply, weights), x)
@@ -126,10 +143,12 @@ class Network:
         return not is_float(x) or discretises(self.apply, weights, x)
 
     def prepared(self, weights: Tree, t: Transition) -> Transition:
-        """The transition without whatever stood after a termination, which may overflow.
+        """Returns the transition as the network reads it.
 
-        Narrow integers, such as pixels, stay so for a buffer's sake. Wider ones may only be floats
-        that were written without a point, so they become what `apply` gets.
+        After a termination, the next input is replaced by the present one, since it may be anything
+        and could overflow. Narrow integers, such as pixels, keep their dtype to save room in a
+        buffer. Wider ones may be floats that were written without a point, so they get the dtype
+        that `apply` gets.
         """
         x = jnp.asarray(one_input(t.phi))
         wide = x.dtype.itemsize >= 4
@@ -152,7 +171,7 @@ class Network:
         )
 
     def check(self, weights: Tree, t: Transition) -> None:
-        """Refuse outputs that are not the values that this transition is about."""
+        """Refuses a network whose outputs are not the values that this transition is about."""
         t.check_scalars()
         if (t.action is None) != (t.next_policy is None):
             raise ValueError("action values need both Transition.action and Transition.next_policy")
@@ -167,7 +186,7 @@ class Network:
 
 
 def _preferring_floats(function: Callable[[Array], T], x: Array) -> T:
-    """Whole numbers are passed as floats, unless the function refuses those, as a lookup does."""
+    """Calls a function with integers as floats, unless it refuses those, as a lookup does."""
     if is_float(x := jnp.asarray(x)):
         return function(x)
     try:
@@ -181,7 +200,7 @@ def _per_row(function: Callable[[Array], Array], x: Input) -> Array:
 
 
 def one_input(x: Input) -> Array:
-    """What `apply` gets."""
+    """Returns an input as `apply` gets it. Of action features, that is the first row."""
     return x.rows[0] if isinstance(x, PerAction) else x
 
 
@@ -211,6 +230,7 @@ def unmasked(values: Array, available: Array | None) -> Array:
 
 
 def check_is_network(network: object) -> None:
+    """Refuses anything but a `Network`."""
     if not isinstance(network, Network):
         raise ValueError(
             "network must come from gtd.networks, as in gtd.networks.mlp([32, 32]), or be a "

@@ -25,7 +25,7 @@ Schedule: TypeAlias = Callable[[Array], object]
 
 @dataclasses.dataclass(frozen=True)
 class _Settings:
-    """An optimiser's keywords, equal where their arrays hold the same numbers."""
+    """An optimiser's keywords. Two of these are equal if their arrays hold the same numbers."""
 
     key: Hashable
     values: dict[str, object] = dataclasses.field(compare=False)
@@ -49,14 +49,24 @@ def with_optimizer(
     schedule: Schedule | None = None,
     **settings: object,
 ) -> Algorithm:
-    """Follow an algorithm's directions with an optax optimiser, one per weight vector.
+    """Makes an algorithm follow its directions with an optax optimiser, one per weight vector.
 
     Args:
-        algorithm: Any algorithm with separate directions.
+        algorithm: An algorithm that is made of parts.
         optimizer: A function from a learning rate to an optimiser, such as `optax.adagrad`. It
             gets α for θ and αη for w, so both can still be swept.
         schedule: An optax schedule that multiplies the step sizes; start it at 1.
         **settings: Further keywords for `optimizer`. A mask is a tree like a network's weights.
+
+    Returns:
+        An algorithm with the same hyper-parameters. It keeps the optimisers' states in
+        `state.optimizer`.
+
+    Raises:
+        ValueError: If the algorithm is not made of parts, has an optimiser already, or has its step
+            size inside its trace. Also if `optimizer` is no function of a learning rate, is given a
+            `learning_rate`, needs more than a direction, or does not descend. An optimiser with a
+            mask or labels may be checked only when `init` has the real weights.
 
     Examples:
         >>> import gtd_jax as gtd, optax
@@ -125,7 +135,10 @@ def _with_optimizer(
 
 
 def _tried_on_a_vector(name: str, optimizer: Optimizer, settings: _Settings) -> bool:
-    """Refuse a bad optimiser at once. One with a mask or labels has to wait for real weights."""
+    """Tries an optimiser on a vector, to refuse a bad one at once, and says whether it could.
+
+    An optimiser with a mask or labels has to wait for the real weights.
+    """
     sizes = [np.shape(leaf)[-1] for leaf in jax.tree.leaves(settings.values) if np.ndim(leaf)]
     vector = jax.ShapeDtypeStruct((max(sizes, default=1),), jnp.float32)
     try:
@@ -146,7 +159,7 @@ def _tried_on_a_vector(name: str, optimizer: Optimizer, settings: _Settings) -> 
 
 @flags.with_plain_arithmetic
 def _steps(optimizer: Optimizer, shapes: Tree) -> np.ndarray:
-    """The sum of a first step down a gradient of ones, at a small rate and at a larger one."""
+    """Sums the entries of a first step down a gradient of ones, at a small and a larger rate."""
 
     def step(rate: float) -> Array:
         ones, transformation = jax.tree.map(jnp.ones_like, shapes), optimizer(rate)
@@ -157,7 +170,7 @@ def _steps(optimizer: Optimizer, shapes: Tree) -> np.ndarray:
 
 
 def _check_descends(name: str, steps: np.ndarray) -> None:
-    """Refuse a transformation that takes no learning rate."""
+    """Refuses a transformation whose first argument does not act as a learning rate."""
     small, large = steps
     if not (large < small < 0 or small == large == 0):  # one that accumulates starts with no step
         raise ValueError(

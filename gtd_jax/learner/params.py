@@ -31,19 +31,20 @@ class _Default(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Hyper:
-    """Declares a hyper-parameter. Nothing is inferred from its name or from a value.
+    """Declares a hyper-parameter's default, and the values that it may take.
 
-    Give it to `hyperparameters` or to any `hyper=` in place of a plain default. In a NamedTuple of
-    your own, annotate the field with `Annotated[float, Hyper(...)]`; `int` declares an integer.
+    Nothing is inferred from its name or from a value. Give the declaration to `hyperparameters` or
+    to any `hyper=` in place of a plain default. In a NamedTuple of your own, annotate the field
+    with `Annotated[float, Hyper(...)]`; `int` declares an integer.
 
     Attributes:
-        default: Its value where none is given. Without one it is required.
+        default: Its value where none is given. Without a default, it is required.
         at_least: The lowest value that it may take.
         above: A bound that it must exceed.
         at_most: The highest value that it may take.
-        finite: Infinity is refused.
-        integer: It is a whole number that is known when the update is compiled, so it can be a
-            size or an index. Each value is compiled on its own.
+        finite: Whether infinity is refused.
+        integer: Whether it is a whole number that is known when the update is compiled, so that it
+            can be a size or an index. Each value is then compiled on its own.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -65,7 +66,16 @@ class Hyper:
         return self.default is _Default.REQUIRED
 
     def check(self, name: str, value: object) -> None:
-        """Refuse a value, or an array of them, that breaks the declaration."""
+        """Refuses a value that breaks the declaration.
+
+        Args:
+            name: The hyper-parameter's name, for the error.
+            value: A number or an array of them. None and traced values are not checked.
+
+        Raises:
+            ValueError: If a value is no number, is NaN, is out of bounds, or is not finite or whole
+                where it must be.
+        """
         if value is None or isinstance(value, jax.core.Tracer):
             return
         array = inputs.numbers(name, value, infinite=not self.finite)
@@ -81,7 +91,7 @@ class Hyper:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Undeclared(Hyper):
-    """Any number but NaN, or else text or a function."""
+    """An undeclared hyper-parameter. It may be text, a function or any non-NaN number."""
 
     finite: bool = False
 
@@ -102,14 +112,32 @@ def fraction(default: object) -> Hyper:
 
 
 def hyperparameters(*required: str, **declared: Declaration) -> type[Any]:
-    """A NamedTuple type that checks its keywords: `hyperparameters("alpha", eta=1.0)`."""
+    """Makes a NamedTuple type of hyper-parameters, for the `params` of an algorithm or an agent.
+
+    Args:
+        *required: The names of those that have no default and no bounds.
+        **declared: The others, each a `Hyper` or a plain default.
+
+    Returns:
+        A NamedTuple type whose required fields come first. When it is called with keywords alone,
+        it raises a ValueError for a name that is unknown or missing, or a value out of bounds.
+
+    Raises:
+        ValueError: If a default breaks its declaration, or a name cannot be a NamedTuple's field.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> Params = gtd.hyperparameters("alpha", eta=1.0)
+        >>> Params(alpha=0.1)
+        Params(alpha=0.1, eta=1.0)
+    """
     return extended(_params_type(tuple((name, _Undeclared()) for name in required)), declared)
 
 
 def extended(
     params: type[Any], added: Mapping[str, Declaration], without: Iterable[str] = ()
 ) -> type[Any]:
-    """The type `params` with further hyper-parameters, or with new defaults for its own."""
+    """Returns the type `params` with further hyper-parameters, or new defaults for present ones."""
     dropped = set(without)
     declared = {
         name: declaration
@@ -128,7 +156,7 @@ def extended(
 
 
 def _params_type(declared: tuple[tuple[str, Hyper], ...]) -> type[Any]:
-    """Equal declarations share a type, so that algorithms made of them share compiled programs."""
+    """Makes the type. Equal declarations share one, so their algorithms share compiled programs."""
     try:
         hash(declared)
     except TypeError:  # a default is an array
@@ -138,7 +166,7 @@ def _params_type(declared: tuple[tuple[str, Hyper], ...]) -> type[Any]:
 
 @functools.lru_cache(maxsize=512)
 def _shared_params_type(declared: tuple[tuple[str, Hyper], ...], spelling: str) -> type[Any]:
-    """`spelling` tells apart what Python takes for equal, such as 1, 1.0 and True."""
+    """Caches the type. `spelling` tells apart values that are equal, such as 1, 1.0 and True."""
     return _new_params_type(declared)
 
 
@@ -147,7 +175,8 @@ def _new_params_type(declared: tuple[tuple[str, Hyper], ...]) -> type[Any]:
     base = collections.namedtuple("Params", dict(declared), defaults=defaults)  # type: ignore[misc]
 
     def new(cls: type[base], *args: object, **keywords: object) -> base:
-        # JAX rebuilds pytrees by position, and a gradient may well be negative.
+        # Positional values are not checked: JAX rebuilds pytrees that way, and a gradient with
+        # respect to params may well be out of bounds.
         if not args:
             check_names(cls, keywords, "this algorithm")
             for name, declaration in declared:
@@ -159,7 +188,7 @@ def _new_params_type(declared: tuple[tuple[str, Hyper], ...]) -> type[Any]:
 
 
 def declarations(params: type[Any]) -> dict[str, Hyper]:
-    """What the annotations of a NamedTuple class declare, with its defaults."""
+    """Returns what the annotations of a NamedTuple class declare, with its defaults."""
     return _declarations(typing.cast(Hashable, params))
 
 
@@ -192,7 +221,7 @@ def _declared_by(hint: object) -> Hyper:
 
 
 def check_names(params: type[Any], names: Iterable[str], owner: str) -> None:
-    """Refuse hyper-parameters that the type `params` lacks, and the absence of required ones."""
+    """Refuses names that the type `params` lacks, and the absence of required ones."""
     names = list(names)
     takes = f"{owner} takes {', '.join(params._fields)}"
     for name in names:
@@ -204,5 +233,5 @@ def check_names(params: type[Any], names: Iterable[str], owner: str) -> None:
 
 
 def build(params: type[Any], values: Mapping[str, object]) -> Params:
-    """One setting from values that were checked before, and may by now be traced."""
+    """Makes params from values that were checked before, and may by now be traced."""
     return params._make(values[name] for name in params._fields)

@@ -44,14 +44,14 @@ class Seed(NamedTuple):
     example: Transition | None
 
     def key(self, purpose: int) -> Key:
-        """A key of its own for each purpose."""
+        """Returns a separate key for each purpose."""
         if self.given_key is None:
             raise ValueError("this learner draws random numbers: pass key=jax.random.key(seed)")
         return jax.random.fold_in(self.given_key, purpose)
 
 
 class Stage(NamedTuple):
-    """Something that a transition passes through first. It owns one field of the state.
+    """A step that a transition passes through before the rule. It owns one field of the state.
 
     Attributes:
         init: `(params, state, seed) -> the field`.
@@ -91,7 +91,8 @@ class Parts:
         penalised: The secondary directions also have −reg · `correction`.
         network: Gives the values. Directions are then a `Vector` or a `GradientOf`.
         start: `(parts, params, theta, seed) -> State` with the secondary weights and the trace.
-        stages: By their field of the state. After "replay", the transition is a batch.
+        stages: Each under the name of its field of the state. After "replay", the transition is a
+            batch.
         retarget: `(params, state, transition) -> transition` with an agent's present policies.
     """
 
@@ -133,7 +134,10 @@ class Parts:
         key: Key | None = None,
         example: Transition | None = None,
     ) -> State:
-        """Start θ at `initial_weights`: [n], or a network's pytree."""
+        """Returns the first state, with θ at `initial_weights`: [n], or a network's pytree.
+
+        Without an `example`, whatever needs the shapes of a transition waits for the first update.
+        """
         as_weights: Callable[..., Weights] = as_network_weights if self.network else as_floats
         theta = as_weights(initial_weights)
         example = example and self._prepared(theta, example)
@@ -155,7 +159,7 @@ class Parts:
         return state._replace(**{k: v.init(params, state, seed) for k, v in self.stages.items()})
 
     def update(self, params: Params, state: State, t: Transition) -> State:
-        """Learn from one transition."""
+        """Learns from one transition."""
         if self.network:
             self.network.check(state.theta, t)
         else:
@@ -166,7 +170,8 @@ class Parts:
         with flags.plain_arithmetic():
             new, t = self.through_stages(params, state, t)
             new = self.learn(params, new, t, "replay" in self.stages)
-        return cast(new, dtypes_of(state))  # as `lax.scan` insists, whatever the transition has
+        # `lax.scan` needs the state to keep its dtypes, whatever those of the transition are.
+        return cast(new, dtypes_of(state))
 
     def _prepared(self, theta: Tree, t: Transition) -> Transition:
         return self.network.prepared(theta, t) if self.network else t.with_float_features()
@@ -174,7 +179,7 @@ class Parts:
     def through_stages(
         self, params: Params, state: State, t: Transition
     ) -> tuple[State, Transition]:
-        """The state with its stages advanced, and the transition or batch that the rule sees."""
+        """Advances the stages. Returns the state, and the transition or batch for the rule."""
         new, t, batched = state, self._prepared(state.theta, t), "replay" in self.stages
         stages = {name: self.stages[name] for name in _STAGES if name in self.stages}
         for name, stage in stages.items():
@@ -183,14 +188,14 @@ class Parts:
 
         def presented(t: Transition) -> Transition:
             for stage in stages.values():
-                # A replayed transition has no moment of arrival, so it is seen as things stand.
+                # A replayed transition did not arrive on this step, so it gets the new state twice.
                 t = stage.present(new if batched else state, new, t) if stage.present else t
             return self.retarget(params, new, t) if self.retarget else t
 
         return new, (jax.vmap(presented) if batched else presented)(t)
 
     def learn(self, params: Params, state: State, t: Transition, batched: bool = False) -> State:
-        """Step along the directions of a transition, or along their means over a batch."""
+        """Steps along the directions of a transition, or along their means over a batch."""
         start = state
         if not batched:
             e, memory = self.trace.advance(params, state, t)
@@ -224,7 +229,7 @@ class Parts:
         at: State,
         direction_of: Callable[[str, State], AnyDirection],
     ) -> State:
-        """Move `state` along the directions taken `at` a possibly different state."""
+        """Moves `state` along the directions taken at the state `at`, which may be another one."""
         for name in self.directions:
             direction: Any = direction_of(name, at)
             if isinstance(direction, GradientOf):
@@ -239,7 +244,7 @@ class Parts:
         return state
 
     def _vector(self, weights: Tree) -> Any:
-        """Weights in a form that has arithmetic."""
+        """Returns weights in a form that has arithmetic."""
         return Vector.of(weights) if self.network else weights
 
     def _move(self, name: str, params: Params, state: State, direction: Features | Vector) -> State:

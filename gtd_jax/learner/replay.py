@@ -20,7 +20,7 @@ from gtd_jax.tracing.dtypes import as_floats, bytes_of, is_float
 from gtd_jax.tracing.types import Array, Flag, Key, Tree
 
 T = TypeVar("T")
-_SAMPLES = 3  # the purpose of the buffer's key
+_SAMPLES = 3  # the `purpose` that `Seed.key` gets for the buffer's key
 _FLAGS_AND_ACTIONS = "action", "next_action", "next_available", "truncated", "active"
 _AS_GIVEN = *FEATURE_FIELDS, "next_phi_actions", *_FLAGS_AND_ACTIONS
 _MAX_COUNT = 2**31 - 1
@@ -42,10 +42,11 @@ class Buffer:
 
 
 def tree_select(condition: Flag, new: T, old: T, but: Iterable[str] = ()) -> T:
-    """The state `new` if it is `chosen`, and else `old`; the fields `but` are new either way.
+    """Returns the state `new` if `condition` holds, and else `old`.
 
-    So are a buffer's rows, which would be slow to go through. A row that was written without being
-    counted is written again before anything reads it.
+    The fields named in `but` are new either way. So are a buffer's rows, which would be slow to go
+    through. That is safe, since a row that was written without being counted is written again
+    before anything reads it.
     """
 
     def select_leaf(path: tuple[object, ...], new: Array | _Rows, old: Array) -> Array | _Rows:
@@ -58,7 +59,7 @@ def tree_select(condition: Flag, new: T, old: T, but: Iterable[str] = ()) -> T:
 
 
 def without_rows(state: Tree) -> list[Any]:
-    """A state less its buffer's rows, which hold every field whether or not the rule reads it."""
+    """Returns a state's leaves but for a buffer's rows, which hold even fields that go unread."""
     leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _Rows))
     return [leaf for leaf in leaves if not isinstance(leaf, _Rows)]
 
@@ -72,7 +73,7 @@ def _check_sizes(buffer_size: int, batch_size: int) -> None:
 
 
 def _as_row(t: Transition) -> Transition:
-    """With arrays for leaves. A first reward of 1 must not make all rewards integers."""
+    """Returns a transition as arrays. Numbers become floats, as a first reward may be the int 1."""
     unconverted = {k: v for k, v in t.given.items() if k in _AS_GIVEN}
     return jax.tree.map(jnp.asarray, Transition(**jax.tree.map(as_floats, t.given) | unconverted))
 
@@ -150,20 +151,30 @@ target_network = Stage(
 
 @cached
 def with_replay(algorithm: Algorithm, buffer_size: int = 4000, batch_size: int = 32) -> Algorithm:
-    """Keep the latest transitions, and at each step follow the mean direction of a batch of them.
+    """Makes an algorithm learn from batches of its latest transitions.
 
-    A batch is drawn with replacement, from the first step on. There are no traces.
+    Each update adds its transition to a buffer, and follows the mean direction of a batch. Batches
+    are drawn with replacement, from the first step on. There are no traces, so leave `lam` out.
 
     Args:
-        algorithm: Made of parts, linear or with a network.
-        buffer_size: The default of a new hyper-parameter.
-        batch_size: Likewise.
+        algorithm: An algorithm that is made of parts, linear or with a network.
+        buffer_size: How many transitions are kept. It is the default of a new hyper-parameter.
+        batch_size: How many are drawn for each update. It is such a default too.
+
+    Returns:
+        An algorithm with the hyper-parameters `buffer_size` and `batch_size`. Its `init` needs
+        `key=`. Give it `example=` too, a transition, or the buffer is made in the first update.
+
+    Raises:
+        ValueError: If the algorithm is not made of parts or has a buffer already, a size is not a
+            positive integer, or `batch_size` exceeds `buffer_size`.
 
     Examples:
         >>> import gtd_jax as gtd
-        >>> gtd.with_replay(gtd.gq, buffer_size=500)
-        <Algorithm replay_gq(alpha, eta=1.0, lam=None, buffer_size=500, batch_size=32): state or action values>
-    """  # noqa: E501
+        >>> params = gtd.with_replay(gtd.gq, buffer_size=500).params(alpha=0.1)
+        >>> params.buffer_size, params.batch_size
+        (500, 32)
+    """
     parts = parts_of(algorithm, "with_replay")
     if "replay" in parts.stages:
         raise ValueError(f"with_replay does not apply to {algorithm.name}: it has a buffer already")

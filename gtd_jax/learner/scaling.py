@@ -19,7 +19,7 @@ from gtd_jax.numerics.sums import Sum
 from gtd_jax.tracing.differentiation import root
 from gtd_jax.tracing.types import Array, Flag, Scalar
 
-_MAX_COUNT = 2**31 - 2  # a count stays there, and does not wrap
+_MAX_COUNT = 2**31 - 2  # a count stops growing here, so that it does not overflow
 
 
 class Moments(NamedTuple):
@@ -46,13 +46,16 @@ class Moments(NamedTuple):
         return root(jnp.maximum(self.squares.total, 0) / jnp.maximum(self.count - 1, 1))
 
     def standardised(self, x: Array) -> Array:
-        """A component that has never varied is 0. No constant is added, since that has units."""
+        """Standardises `x`. A component that has never varied becomes 0.
+
+        No small constant is added to the deviation, since it would depend on the units.
+        """
         varied = (deviation := self.deviation) > 0
         return jnp.where(varied, (x - self.mean.total) / jnp.where(varied, deviation, 1), 0)
 
 
 class Scaling(NamedTuple):
-    """What is not scaled has no moments."""
+    """The running statistics of `with_scaling`. The moments of what is not scaled are None."""
 
     observations: Moments | None
     returns: Moments | None  # of `discounted`
@@ -70,7 +73,7 @@ class Scaling(NamedTuple):
         return jnp.where(unit > 0, unit, 1)
 
     def input(self, x: Array) -> Array:
-        """What the network gets for an observation from which the learner is about to step."""
+        """Returns the network's input for an observation that the learner is about to step from."""
         if self.observations is None:
             return x
         shape = self.observations.mean.total.shape
@@ -78,7 +81,7 @@ class Scaling(NamedTuple):
         return self.observations.plus(x, self.starting).standardised(x)
 
     def raw_values(self, values: Values, x: Array) -> Array:
-        """The values that the learner would give `x` now, in the rewards' own units."""
+        """Returns the values that the learner would give `x` now, in the rewards' own units."""
         return values(self.input(x)) * self.reward_unit
 
 
@@ -86,7 +89,7 @@ def _start(
     network: Network, observations: bool, rewards: bool, params: Params, state: State, seed: Seed
 ) -> Scaling:
     assert seed.example is not None  # a stage waits for one
-    # Scaled apart, the features of all actions would come to look alike.
+    # If each action's features were scaled separately, all actions would come to look alike.
     observations &= not isinstance(x := seed.example.phi, PerAction)
     if observations and network.reads_codes(state.theta, x):
         raise ValueError(
@@ -115,7 +118,7 @@ def _count(params: Params, state: State, t: Transition) -> tuple[Scaling, Transi
 
 
 def _scaled(before: State, after: State, t: Transition) -> Transition:
-    """On arrival, s is scaled as it was when the action was chosen there."""
+    """Scales a transition. In a new one, s is scaled as it was when the action was chosen there."""
     if moments := after.scaling.observations:
         t = t.replace(
             phi=moments.standardised(t.phi) if before is after else before.scaling.input(t.phi),
@@ -129,13 +132,27 @@ def _scaled(before: State, after: State, t: Transition) -> Transition:
 def with_scaling(
     algorithm: Algorithm, *, observations: bool = True, rewards: bool = True
 ) -> Algorithm:
-    """Let a network learn from inputs and rewards of about unit size. Results keep their units.
+    """Makes a network learn from inputs and rewards of about unit size.
+
+    The results of a run, and the values from `predict`, stay in the problem's own units.
 
     Args:
-        algorithm: Made of parts, with a network.
-        observations: Standardise each component by its running mean and variance.
-            Features per action are left as they are.
-        rewards: Divide by the running standard deviation of the discounted sum of past rewards.
+        algorithm: An algorithm that is made of parts and has a network.
+        observations: Whether to standardise each component of an input by its running mean and
+            variance. Features per action are left as they are.
+        rewards: Whether to divide rewards by the running standard deviation of the discounted sum
+            of past rewards.
+
+    Returns:
+        An algorithm with the same hyper-parameters. It keeps the statistics in `state.scaling`.
+
+    Raises:
+        ValueError: If the algorithm is not made of parts, has no network, or scales already.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.with_scaling(gtd.deep.td(gtd.networks.mlp([32, 32]))).name
+        'scaled_deep_td'
     """
     parts = parts_of(algorithm, "with_scaling")
     if not parts.network or "scaling" in parts.stages:

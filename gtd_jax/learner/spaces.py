@@ -9,7 +9,7 @@ from gtd_jax.tracing.types import Numbers
 
 @jax.tree_util.register_static
 class Box:
-    """Continuous actions: vectors whose entries each lie between two bounds.
+    """Describes continuous actions: vectors whose entries each lie between two bounds.
 
     Args:
         low: The lowest value of each entry, [D]. It may be −inf. One number stands for all entries.

@@ -15,14 +15,21 @@ from gtd_jax.tracing.types import Array, Numbers, Scalar
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sparse:
-    """A vector, or a stack of them, that stands in for an array under `@`, `+`, `-` and scaling.
+    """Holds a feature vector, or a stack of them, as its active entries.
 
-    Each operation costs in proportion to the active entries. Repeated indices add up.
+    It stands in for an array under `@`, `+`, `-` and scaling. Each operation costs in proportion to
+    the active entries. Repeated indices add up.
 
     Attributes:
-        indices: [..., k] integers in [0, size).
-        values: [..., k].
+        indices: [..., k]. The positions of the active entries, which are integers in [0, size).
+        values: [..., k]. The entries at those positions.
         size: The length of the vector.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax.numpy as jnp
+        >>> phi = gtd.Sparse(jnp.array([0, 3]), jnp.array([1.0, 2.0]), size=4)
+        >>> phi.dense().tolist(), float(phi @ jnp.arange(4.0))
+        ([1.0, 0.0, 0.0, 2.0], 6.0)
     """
 
     indices: Array | chex.ArrayNumpy
@@ -33,14 +40,20 @@ class Sparse:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the array that it stands for, [..., size]."""
         return (*self.values.shape[:-1], self.size)
 
     @property
     def ndim(self) -> int:
+        """The number of axes of that array."""
         return self.values.ndim
 
     def dense(self) -> Array:
-        """The same numbers as an array of `shape`."""
+        """Writes the vector out in full.
+
+        Returns:
+            An array of shape [..., size], with zeros where no entry is active.
+        """
         add = jnp.vectorize(
             lambda i, v: jnp.zeros(self.size, v.dtype).at[i].add(v), signature="(k),(k)->(n)"
         )
@@ -54,7 +67,8 @@ class Sparse:
         return Sparse(jnp.asarray(self.indices)[index], jnp.asarray(self.values)[index], self.size)
 
     def __iter__(self) -> Iterator["Features"]:
-        return (self[row] for row in range(self.shape[0]))  # JAX would clamp an index for ever
+        # Python's fallback on `__getitem__` would never end, since JAX clamps an index.
+        return (self[row] for row in range(self.shape[0]))
 
     def __mul__(self, scale: Scalar) -> "Sparse":
         if isinstance(scale, Sparse) or jnp.ndim(scale):
@@ -110,7 +124,7 @@ NOT_FINITE = "state_aggregation gives NaN for a state outside its groups"
 
 
 def densify(tree: T) -> T:
-    """Replace every `Sparse` in a pytree by its array."""
+    """Replaces every `Sparse` in a pytree by its array."""
     return jax.tree.map(
         lambda leaf: leaf.dense() if isinstance(leaf, Sparse) else leaf,
         tree,
@@ -124,7 +138,7 @@ def as_array(features: Features) -> Array:
 
 
 def with_float_values(features: Features) -> Features:
-    """Whole numbers become floats, and floats keep their precision."""
+    """Turns integer features into floats. Floats keep their precision."""
     if isinstance(features, Sparse):
         return Sparse(features.indices, as_floats(features.values), features.size)
     return as_floats(features)

@@ -25,8 +25,8 @@ def first_state(
         params: Its hyper-parameters.
         key: Draws a network's weights, and gives the learner a key if it is `seeded`.
         example: A transition like those to come. Only a `seeded` learner needs one.
-        initial_weights: Of linear features. A network reads them only if it has `from_linear`.
-        theta: The learner's weights, in place of those.
+        initial_weights: Those of linear features. A network reads them only with `from_linear`.
+        theta: The learner's weights. They take the place of drawn or initial ones.
     """
     network = learner.network
     if theta is None and not (network and learner.seeded):

@@ -19,9 +19,9 @@ def is_among(path: tuple[object, ...], fields: Iterable[str]) -> bool:
 
 
 class State(NamedTuple):
-    """The state of every algorithm made of parts. What a rule does not use is None.
+    """Holds the state of any algorithm that is made of parts.
 
-    With a network, `theta`, `w` and `v` are pytrees.
+    A field that the rule does not use is None. With a network, `theta`, `w` and `v` are pytrees.
 
     Attributes:
         theta: [n] value weights.
@@ -34,6 +34,12 @@ class State(NamedTuple):
         replay: The buffer of past transitions.
         target: The target network.
         pending: The rest of an `init` that got no example, for the first update to call.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax.numpy as jnp
+        >>> state = gtd.tdc.init(gtd.tdc.params(alpha=0.1), jnp.ones(3))
+        >>> isinstance(state, gtd.State), state.w.tolist(), state.v
+        (True, [0.0, 0.0, 0.0], None)
     """
 
     theta: Weights
@@ -48,7 +54,7 @@ class State(NamedTuple):
     pending: Any = None
 
     def completed(self, example: Transition) -> "State":
-        """With what `pending` still had to add. The weights that it has stay."""
+        """Runs the `pending` rest of `init` on an example. The present weights are kept."""
         initialised = self.pending(self.theta, example=example)
         return initialised._replace(
             **{k: v for k in ("w", "v") if (v := getattr(self, k)) is not None}

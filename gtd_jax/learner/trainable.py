@@ -21,7 +21,7 @@ def _is_flax_variables(node: Tree) -> bool:
 
 
 def _are_weights(tree: Tree) -> list[bool]:
-    """A flag for each leaf."""
+    """Says for each leaf whether it is a weight."""
     if _is_nnx_buffer(tree):
         return [False] * len(jax.tree.leaves(tree))
     if jax.tree_util.all_leaves([tree]):
@@ -58,7 +58,7 @@ def zeros_like_weights(tree: Tree) -> Tree:
 
 
 def as_network_weights(tree: Tree) -> Tree:
-    """A caller's pytree with its weights in at least 32 bits, since fewer lose every small step.
+    """Widens the weights of a caller's pytree to 32 bits, since fewer lose every small step.
 
     Integer arrays beside floats are indices or masks. Without any floats they are the weights.
     """
@@ -75,5 +75,5 @@ def as_network_weights(tree: Tree) -> Tree:
 
 
 def flattened(tree: Tree) -> Array:
-    """All of the tree's numbers in one vector. Random keys are no numbers."""
+    """Joins all of the tree's numbers into one vector. Random keys are left out."""
     return ravel_pytree([leaf for leaf in jax.tree.leaves(tree) if not is_key(leaf)])[0]

@@ -63,11 +63,12 @@ _DISCOUNT = cast(float, _SameAsDiscount())
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
 class Transition:
-    """One step of experience, built by keyword.
+    """Holds one step of experience. It is built by keyword.
 
-    A field that is left out is no pytree leaf, so a transition of stacked arrays can be scanned
-    or vmapped without spelling out the defaults. Features may be `Sparse`, which stands in for an
-    array; an update that needs more of one gets them dense.
+    `phi`, `reward`, `discount` and `next_phi` are required. A field that is left out is no pytree
+    leaf, so a transition of stacked arrays can be scanned or vmapped without spelling out the
+    defaults. Features may be `Sparse`, which stands in for an array; an update that needs more of
+    one gets them dense.
 
     For a network, `phi` and `next_phi` are its inputs at s and s′. Action values then need `action`
     and `next_policy`. For an agent, they are the observations, and `action` is all that it needs.
@@ -95,6 +96,16 @@ class Transition:
         available: [A]. For an agent, the actions that s allows. Default: all.
         next_available: [A]. The actions that s′ allows, likewise.
         next_phi_actions: [A, n]. For a linear agent, φ(s′, ·).
+
+    Raises:
+        ValueError: If a keyword is no field.
+        TypeError: If a required field is left out.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> t = gtd.Transition(phi=[1.0, 0.0], reward=1.0, discount=0.9, next_phi=[0.0, 1.0])
+        >>> t.phi.shape, t.rho, t.replace(rho=2.0).rho
+        ((2,), 1.0, 2.0)
     """
 
     phi: Array
@@ -150,23 +161,43 @@ class Transition:
     def need(self, name: Literal["target_prob", "behaviour_prob"]) -> Scalar: ...
 
     def need(self, name: str) -> Scalar:
-        """An optional field, or a ValueError that says it is absent."""
+        """Gets an optional field that a rule cannot do without.
+
+        Args:
+            name: The field's name, such as "next_phi_sampled".
+
+        Returns:
+            The field's value.
+
+        Raises:
+            ValueError: If the field is absent.
+        """
         if (value := getattr(self, name)) is None:
             raise ValueError(f"this algorithm needs Transition.{name}, which is absent")
         return value
 
     def replace(self, **changes: Unpack[_Changes]) -> "Transition":
-        """A copy with some fields changed."""
+        """Copies the transition with some fields changed.
+
+        Args:
+            **changes: New values by field. None returns an optional field to its default.
+
+        Returns:
+            A new `Transition`.
+
+        Raises:
+            ValueError: If a keyword is no field.
+        """
         return Transition(**self.given | dict[str, Any](changes))
 
     def with_float_features(self) -> "Transition":
-        """For linear rules, since the difference of two uint8 or boolean vectors is wrong."""
+        """Turns features into floats, as the difference of uint8 or boolean vectors is wrong."""
         names = [name for name in (*FEATURE_FIELDS, "next_phi_actions") if name in vars(self)]
         floats: dict[str, Any] = {name: with_float_values(getattr(self, name)) for name in names}
         return self.replace(**floats)
 
     def check_single(self, theta: chex.Array) -> None:
-        """Refuse a stack of transitions, or features that do not match the weights `theta`."""
+        """Refuses a stack of transitions, or features that do not match the weights `theta`."""
         for name in FEATURE_FIELDS:
             if (value := getattr(self, name)) is not None:
                 shape = np.shape(theta)[-1:]
@@ -174,7 +205,7 @@ class Transition:
         self.check_scalars()
 
     def check_scalars(self) -> None:
-        """Refuse a stack of transitions."""
+        """Refuses a stack of transitions."""
         for name, value in vars(self).items():
             if name not in FEATURE_FIELDS + _PER_ACTION:
                 inputs.shaped(f"Transition.{name}", value, (), (1,), advice=_ONE_AT_A_TIME)

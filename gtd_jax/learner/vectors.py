@@ -26,7 +26,7 @@ class Vector:
 
     @classmethod
     def of(cls, network_weights: Tree) -> "Vector":
-        """From a network's pytree, without the leaves that are not weights."""
+        """Makes a vector of a network's pytree, without the leaves that are not weights."""
         return cls(trainable(network_weights))
 
     def __add__(self, other: "Vector") -> "Vector":
@@ -57,7 +57,7 @@ def gradient(function: Callable[[Tree], Array], weights: Tree) -> tuple[Array, V
 
 
 def of_trainable(function: Callable[[Tree], T], weights: Tree) -> Callable[[Tree], T]:
-    """The same as a function of `trainable(weights)`, which JAX can differentiate."""
+    """Returns `function` as a function of `trainable(weights)`, which JAX can differentiate."""
     return lambda varied: function(with_trainable(weights, varied))
 
 
@@ -74,7 +74,7 @@ AnyDirection: TypeAlias = Features | Vector | GradientOf
 
 
 def along(direction: AnyDirection, weights: Tree) -> Array:
-    """A function of the weights that has `direction` for its gradient."""
+    """Evaluates, at `weights`, a function that has `direction` for its gradient."""
     if isinstance(direction, GradientOf):
         return direction.function(weights)
     if isinstance(direction, Vector):

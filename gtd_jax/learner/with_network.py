@@ -22,7 +22,8 @@ from gtd_jax.tracing.jaxprs import depends_on
 from gtd_jax.tracing.types import Array, Weights
 
 _STEPS, _ACTIONS, _FEATURES = 12, 3, 5
-# Of features and of rewards. A rule may clip or normalise only what is very large or very small.
+# The trial scales features and rewards by each of these pairs, since a rule may clip or normalise
+# only what is very large or very small.
 _UNITS = 2.0 ** np.array([(0, 0), (20, 0), (-12, 0), (0, 20)])
 _Switches = tuple[tuple[str, object], ...]
 _LINEAR = Network(
@@ -34,16 +35,25 @@ _LINEAR = Network(
 def with_network(
     algorithm: Algorithm, network: Network, secondary: Secondary = "network"
 ) -> Algorithm:
-    """Give a rule that is made of parts, or one of your own, a network's values.
+    """Gives a linear rule a network's values.
 
-    In the rule, θ·φ becomes the network's value and φ its gradient. A rule that does more with
-    features than add them up and multiply them with weights is refused.
+    In the rule, θ·φ becomes the network's value and φ its gradient. The rule is first tried on
+    random steps, where a linear network must give the same weights as the rule itself.
 
     Args:
-        algorithm: A linear rule.
+        algorithm: A linear rule that is made of parts, built in or from `gtd.from_parts`.
         network: From `gtd.networks`, or a `gtd.Network`.
         secondary: What φ·w becomes: the value of a second "network", that of a "head" on the last
             hidden layer, or the product of the gradient with a "tangent" vector.
+
+    Returns:
+        An algorithm with the same hyper-parameters, whose `state.theta` is the network's pytree.
+
+    Raises:
+        ValueError: If `network` is no `Network`, or `secondary` is unknown. If the algorithm is not
+            made of parts, has a network already, or is an agent. If the rule does more with
+            features than add them up and multiply them with weights. If its secondary weights
+            predict nothing, and `secondary` is not "tangent".
 
     Examples:
         >>> import gtd_jax as gtd
@@ -77,13 +87,16 @@ def with_network(
 
 
 def _bare(parts: Parts) -> Parts:
-    """Without what comes before and after the directions."""
+    """Returns the parts without their stages, optimiser and policies."""
     inner = parts.inner and _bare(parts.inner)
     return dataclasses.replace(parts, optimizer=None, stages={}, retarget=None, inner=inner)
 
 
 def _switches(algorithm: Algorithm, params: Params) -> _Switches:
-    """The flags, text and functions that are not at their defaults, and may make another rule."""
+    """Lists the flags, text and functions that are not at their defaults.
+
+    They may turn the rule into another one, which needs a trial of its own.
+    """
     switches = []
     for name, declared in algorithm.hyper.items():
         value = getattr(params, name)
@@ -95,7 +108,7 @@ def _switches(algorithm: Algorithm, params: Params) -> _Switches:
 
 
 def _stand_in(declared: Hyper, number: int) -> object:
-    """A value at which no term of a rule drops out."""
+    """Chooses a value of a hyper-parameter at which no term of a rule drops out."""
     default = None if declared.required else declared.default
     if default is not None and (declared.integer or type(default) not in (int, float)):
         return default
@@ -106,7 +119,7 @@ def _stand_in(declared: Hyper, number: int) -> object:
 
 
 def _experience(by_action: bool) -> tuple[Transition, Transition]:
-    """The same random steps, for linear weights and for a network."""
+    """Draws random steps, and returns them both for linear weights and for a network."""
     random = np.random.RandomState(0)
     phi, next_phi, second_next_phi = random.normal(size=(3, _STEPS, _ACTIONS, _FEATURES)) / 3
     target, behaviour = random.dirichlet(np.ones(_ACTIONS), (2, _STEPS))
@@ -134,7 +147,7 @@ def _experience(by_action: bool) -> tuple[Transition, Transition]:
 def _try_out(
     algorithm: Algorithm, secondary: Secondary, refusal: str, switches: _Switches
 ) -> tuple[str, ...]:
-    """The feature vectors that a rule reads. With a linear network it must be the same rule."""
+    """Returns the feature vectors that a rule reads. Refuses one that a linear network changes."""
     setting = {k: _stand_in(declared, i) for i, (k, declared) in enumerate(algorithm.hyper.items())}
     with jax.core.eval_context(), jax.enable_x64(True):
         return _compared(algorithm, setting | dict(switches), secondary, refusal)

@@ -41,7 +41,7 @@ def _is_set(flag: Array | None) -> bool:
 
 
 class DivergenceCheck(NamedTuple):
-    """Holds a run's values against a million times the size that values should have."""
+    """Compares a run's values with a million times the size that values should have."""
 
     limit: Array  # one per prediction
     excess: Array  # the most by which a prediction passed it; above 0, or NaN, is divergence
@@ -51,10 +51,15 @@ class DivergenceCheck(NamedTuple):
     def start(
         cls, problem: Problem, acts: bool, first: Array, inherited: Array | None = None
     ) -> "DivergenceCheck":
-        """`first` is the size of the initial values, one per prediction.
+        """Sets the limit before the first step.
 
-        `inherited` is that of a state which the run goes on from. Within the limit, it does not
-        raise it, or a run in stages would never diverge. Beyond, it comes from a larger task.
+        Args:
+            problem: Gives the size that values should have.
+            acts: Whether the algorithm is an agent, whose actions are checked too.
+            first: The size of the initial values, one per prediction.
+            inherited: The size of the values of a state that the run goes on from. If it is within
+                the limit, it does not raise it, or a run in stages would never diverge. If it is
+                beyond, the state comes from a task with larger values, and it sets the scale.
         """
         scale = jnp.fmax(problem.value_scale, jnp.abs(first))
         scale = jnp.where(scale > 0, scale, 1.0)
@@ -69,14 +74,17 @@ class DivergenceCheck(NamedTuple):
         return ~(self.excess <= 0)
 
     def raised_by(self, t: Transition, weighted: bool) -> "DivergenceCheck":
-        """With room for this reward. `weighted` says that one whose ratio is 0 is never learned."""
+        """Raises the limit to allow for this reward.
+
+        With `weighted`, a reward whose importance ratio is 0 is never learned, and does not count.
+        """
         reward = lax.stop_gradient(jnp.where(t.rho > 0, t.reward, 0) if weighted else t.reward)
         return self._replace(limit=jnp.maximum(self.limit, FACTOR * jnp.abs(reward)))
 
     def after(
         self, t: Transition, prediction: Array, actions: int | None, live: Flag
     ) -> "DivergenceCheck":
-        """Having seen a step, and the values at its state. The problem has so many `actions`."""
+        """Checks a step, and the values at its state. `actions` is how many the problem has."""
         t, prediction = lax.stop_gradient((t, prediction))
         excess = jnp.max(jnp.abs(prediction) - self.limit)
         excess = jnp.maximum(self.excess, excess if live is True else jnp.where(live, excess, 0))
@@ -96,6 +104,6 @@ class DivergenceCheck(NamedTuple):
 
 
 def finite_leaves(state: Tree) -> list[Array]:
-    """For each array of a state, whether it holds no NaN or infinity."""
+    """Says for each array of a state whether it holds no NaN or infinity."""
     leaves = map(jnp.asarray, jax.tree.leaves(with_raw_keys(state)))
     return [jnp.isfinite(leaf).all() for leaf in leaves]

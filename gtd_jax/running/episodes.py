@@ -10,7 +10,7 @@ from gtd_jax.tracing.types import Array, Flag, Scalar
 
 
 class Episodes(NamedTuple):
-    """Undiscounted return and length, as [2] arrays."""
+    """Tracks an agent's episodes, each as a [2] array of its undiscounted return and its length."""
 
     running: Sum
     first: Array  # the first one that finished; 0 if none has

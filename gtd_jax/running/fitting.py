@@ -26,7 +26,7 @@ from gtd_jax.tracing.types import Array, Flag
 
 
 def read_problem(problem: object) -> Problem:
-    """One problem, as the caller's functions define it by now."""
+    """Checks that this is one problem, and returns it as the caller's functions now define it."""
     if isinstance(problem, Family):
         raise ValueError(f"{problem!r} needs a sweep's seeds; choose one, as in .member(0)")
     if not isinstance(problem, Problem):
@@ -48,7 +48,7 @@ def encoded_for(algorithm: Algorithm, problem: Problem) -> Problem:
 
 
 def fit(algorithm: Algorithm, setting: Setting, problem: Problem) -> Compatibility:
-    """Adapt an algorithm to a problem's structure."""
+    """Adapts an algorithm to a problem's structure, or refuses the pair."""
     refusal = f"{algorithm.name} does not apply to {problem.name}"
     if algorithm.values not in ("both", problem.values):
         raise DoesNotApply(
@@ -81,7 +81,7 @@ def fit(algorithm: Algorithm, setting: Setting, problem: Problem) -> Compatibili
 
 
 def check_meaning(compatibility: Compatibility, problem: Problem) -> None:
-    """Refuse a pairing that would run, but silently learn something else."""
+    """Refuses a pairing that would run, but silently learn something else."""
     algorithm = compatibility.spec.algorithm
     refusal = f"{algorithm.name} does not apply to {problem.name}"
     if algorithm.differential and problem.differential is False:
@@ -126,7 +126,7 @@ def _is_costly(name: str, compatibility: Compatibility, problem: Problem) -> boo
 
 
 def make_spec(compatibility: Compatibility, problem: Problem, options: Options) -> RunSpec:
-    """Add to a fitted spec what is measured, and when."""
+    """Adds to a fitted spec what is measured, and when."""
     spec = compatibility.spec
     ends = problem.time_limit is not None if spec.acts else problem.episodic
     if options.episodes is not None and not ends:
@@ -139,7 +139,7 @@ def make_spec(compatibility: Compatibility, problem: Problem, options: Options) 
         return metric.take(Snapshot(problem, spec.algorithm, state, None, None, step))
 
     def traced(metric: ResolvedMetric) -> ResolvedMetric:
-        """With its shape, and the fingerprint of the caller's function."""
+        """Adds the metric's shape, and the fingerprint of the caller's function."""
         # A function of θ alone must have one fingerprint for every learner.
         state = compatibility.state
         if not metric.of_state:

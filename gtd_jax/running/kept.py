@@ -1,4 +1,4 @@
-"""The states that a result kept, as today's learners hold them."""
+"""Reads the states that a result kept, in the form that the present learners hold them."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeGuard
@@ -37,7 +37,7 @@ def kept_states(result: "xr.Dataset", like: Tree) -> "xr.Dataset":
 
 
 def only_cell(result: "xr.Dataset") -> "xr.Dataset":
-    """A result that kept the state of exactly one run, without its axes of length 1."""
+    """Drops the axes of a result that kept the state of exactly one run. Refuses any other."""
     _require_states(result)
     if axes := [str(name) for name, size in result.diverged.sizes.items() if size > 1]:
         raise ValueError(f"this result has a state for each {axes[0]}; choose one with .sel")
@@ -55,7 +55,7 @@ def state_names(result: "xr.Dataset") -> list[str]:
 
 
 def _with_masks(kept: "xr.Dataset", like: LearnerState) -> "xr.Dataset":
-    """In release 0.2.0, an agent's buffer had no masks where every action was available."""
+    """Adds the masks that a buffer of release 0.2.0 lacked where every action was available."""
     name = f"{ROWS}next_available"
     shapes = {
         f"state{jax.tree_util.keystr(k)}": v.shape for k, v in jax.tree.leaves_with_path(like)
@@ -66,7 +66,7 @@ def _with_masks(kept: "xr.Dataset", like: LearnerState) -> "xr.Dataset":
 
 
 def _from_0_2_0(kept: "xr.Dataset", like: LearnerState) -> "xr.Dataset":
-    """That release learned every leaf of a network, and its buffers held scaled rows."""
+    """Converts states of release 0.2.0, which learned all leaves and stored scaled rows."""
     all_paths, weight_paths = (_paths(tree) for tree in (like.theta, trainable(like.theta)))
     if frozen := tuple(all_paths - weight_paths):
         needed = {f"state{path}" for path in _paths(like)}

@@ -1,4 +1,4 @@
-"""The running totals and curves of a run's measures."""
+"""The running totals and curves of a run's metrics."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,23 +14,25 @@ from gtd_jax.tracing.types import Array, Flag
 
 
 class Reading(NamedTuple):
-    """Of one measure."""
+    """The latest value of one metric, and the sum of its values so far."""
 
     latest: Array
     sum: Sum
 
 
 class MetricState(NamedTuple):
-    """The lists have an entry per measure."""
+    """The readings and curves of a run. Each list has an entry per metric."""
 
     readings: list[Reading]
-    curves: list[Array]  # the start, a row per mark, and a spare row; empty without curves
+    # A curve has a row for the start, one per evaluation time, and a spare one. The list is empty
+    # if no curves are kept.
+    curves: list[Array]
 
     @classmethod
     def start(
         cls, metrics: Sequence[ResolvedMetric], snapshot: Snapshot, eval_times: int | None
     ) -> "MetricState":
-        """Before any step, with room for curves of so many further points."""
+        """Takes the metrics before any step. Curves get room for `eval_times` further points."""
         first = [_without_nan(metric, metric.take(snapshot)) for metric in metrics]
         curves = (
             []
@@ -47,7 +49,10 @@ class MetricState(NamedTuple):
         due: Array | None,
         counts: Flag = True,
     ) -> "MetricState":
-        """Take the `chosen` measures if `due`, or always. It enters their means if it `counts`."""
+        """Takes the metrics at `indices` if `due` is true or None.
+
+        The new values enter the means only if `counts` is true.
+        """
 
         def take(old: list[Reading]) -> list[Reading]:
             return [
@@ -63,7 +68,7 @@ class MetricState(NamedTuple):
         return self._replace(readings=list(readings.values()))
 
     def without_episodes(self, metrics: Sequence[ResolvedMetric], cleared: Array) -> "MetricState":
-        """With the sums of episodes' returns and lengths back at 0, if they are `cleared`."""
+        """Sets the sums of episodes' returns and lengths back to 0, if `cleared` is true."""
 
         def reading(metric: ResolvedMetric, old: Reading) -> Reading:
             total = jax.tree.map(lambda part: jnp.where(cleared, 0, part), old.sum)
@@ -74,7 +79,10 @@ class MetricState(NamedTuple):
     def write_curves(
         self, metrics: Sequence[ResolvedMetric], next_eval: Array, diverged: Array
     ) -> "MetricState":
-        """Put the latest values in the coming mark's row. The last to do so is the mark's own."""
+        """Writes the latest values to the row of the next evaluation time.
+
+        Every step overwrites that row, and the last one to do so is the step at that time.
+        """
         curves = [
             lax.dynamic_update_index_in_dim(
                 curve,
@@ -102,5 +110,5 @@ def _without_nan(metric: ResolvedMetric, values: Array) -> Array:
 
 
 def scored(metric: ResolvedMetric, values: Array, diverged: Flag) -> Array:
-    """Values without NaN. A run that diverged has the worst score."""
+    """Replaces NaN by the metric's worst score, and all values of a run that diverged too."""
     return jnp.where(diverged, metric.worst, _without_nan(metric, values))

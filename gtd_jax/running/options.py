@@ -30,7 +30,7 @@ class Setting(NamedTuple):
 
 
 def read_setting(algorithm: Algorithm, params: GivenParams) -> Setting:
-    """Check params, or a dict of them, and fill in defaults."""
+    """Checks params, or a dict of them, and fills in the defaults."""
     if not isinstance(algorithm, Algorithm):
         raise ValueError(f"algorithm must be a gtd.Algorithm, got {algorithm!r}")
     params = params._asdict() if hasattr(params, "_asdict") else params
@@ -90,9 +90,12 @@ class Options:
         return min(self.length + 1, inputs.count("curve_points", self.curve_points, least=0))
 
     def check_fits(self, runs: int, state_bytes: int = 0, entries: int = 0) -> None:
-        """Refuse a result of so many runs, each keeping so much state, that could not be held.
+        """Refuses a result that would not fit in memory.
 
-        `entries` is how many numbers the metrics give together, once that is known.
+        Args:
+            runs: How many runs it has.
+            state_bytes: How much of its state each run keeps.
+            entries: How many numbers the metrics give together, or 0 if that is not yet known.
         """
         metrics = entries or (
             2 if self.metrics is None else len(resolved_metrics.resolve(self.metrics))
@@ -104,11 +107,14 @@ class Options:
         )
 
     def times(self, points: int) -> np.ndarray:
-        """So many, evenly spread from the start to the end."""
+        """Returns at most `points` times, evenly spread from the start to the end."""
         return np.rint(np.linspace(0, self.length, min(points, self.length + 1))).astype(np.int32)
 
     def schedule(self, spec: RunSpec) -> Schedule:
-        """A sparing measure's mean is over the same points whatever the curve's are."""
+        """Returns the times at which a run measures.
+
+        A periodic metric's mean is over the same times, however many points the curves have.
+        """
         curve = self.times(self.points or 2)
         if not any(metric.periodic for metric in spec.metrics):
             return Schedule(self.length, curve[1:])

@@ -25,7 +25,7 @@ Metrics: TypeAlias = OneMetric | Sequence[OneMetric] | Mapping[str, OneMetric]
 
 
 class Snapshot(NamedTuple):
-    """All that a measure may look at."""
+    """All that a metric may look at."""
 
     problem: Problem
     algorithm: Algorithm
@@ -42,12 +42,12 @@ class ResolvedMetric:
     Attributes:
         name: Its name in results.
         take: `Snapshot -> scalar or vector`.
-        better: Its direction, if it has one.
+        better: Whether "lower" or "higher" is better, if either is.
         built_in: Its name in the library; empty for the caller's own function.
         of_episodes: It describes an agent's episodes, and so has no value at the start.
-        periodic: It is taken only at the marks of the schedule.
+        periodic: It is taken only at the schedule's evaluation times.
         code: The fingerprint of the caller's function.
-        shape: Of its value.
+        shape: The shape of its value.
     """
 
     name: str
@@ -141,7 +141,7 @@ def _start_value(snapshot: Snapshot) -> Array:
 
 def _of_episodes(name: str, index: int, better: Better | None) -> ResolvedMetric:
     def take(snapshot: Snapshot) -> Array:
-        assert snapshot.episodes is not None  # only agents get such measures
+        assert snapshot.episodes is not None  # only agents get such metrics
         return snapshot.episodes.reported[index]
 
     return ResolvedMetric(name, take, better, name, of_episodes=True)
@@ -164,7 +164,7 @@ BUILT_IN = {
 
 
 def resolve(requested: Metrics) -> tuple[ResolvedMetric, ...]:
-    """Measures from names, functions and `Metric`s, or a dict that names those."""
+    """Resolves names, functions and `Metric`s, or a dict that names those."""
     if isinstance(requested, str | metrics.Metric) or callable(requested):
         requested = [requested]
     if isinstance(requested, Mapping):

@@ -31,14 +31,15 @@ if TYPE_CHECKING:
 
 
 class Run(NamedTuple):
-    """What `run` returns, and with leading axes `run_grid`.
+    """Holds what `gtd.run` returns. From `gtd.run_grid`, each array has further leading axes.
 
     Attributes:
-        state: The learner's last state.
-        metrics: By name, [steps] or [episodes]: the value after each update or episode.
-        diverged: Whether the run did. From then on its metrics have their worst value.
-        mean: By name, the mean over the run.
-        final: By name, the last value.
+        state: The last state of the learner or the agent.
+        metrics: The curves by name. By default, `run` gives the value after each update or episode,
+            of shape [steps] or [episodes].
+        diverged: Whether the run diverged. From then on its metrics have their worst value.
+        mean: Each metric's mean over the run, by name.
+        final: Each metric's last value, by name.
     """
 
     state: Any
@@ -63,12 +64,38 @@ def run(
     state: "LearnerState | xr.Dataset | None" = None,
     steps_done: int = 0,
 ) -> Run:
-    """Run an algorithm on a problem. Pure: it works under `jit`, `vmap` and `grad`.
+    """Runs an algorithm or an agent once on a problem.
 
-    Seed s of a sweep is this function with `jax.random.key(s)`. The keywords are those of `sweep`,
-    but curves leave out the value before the first step. To go on from an earlier run, on this
-    problem or another, pass its `state` and a new key. One cell of a sweep with `keep_state`
-    is such a state too.
+    It is pure, so it works under `jit`, `vmap` and `grad`. Seed s of a sweep is this function with
+    `jax.random.key(s)`.
+
+    Args:
+        algorithm: A learner or an agent: built in, composed or your own.
+        params: One setting, from `algorithm.params(...)` or as a dict.
+        problem: One problem from `gtd.problems`.
+        key: A JAX random key. Use a new one to go on from an earlier run.
+        steps: The length of the run. Pass this or `episodes`.
+        episodes: The length of the run, with metrics taken at each episode's end.
+        metrics: Names, `(problem, theta) -> numbers` functions or `Metric`s, or a dict of them. The
+            defaults are those of `gtd.sweep`.
+        curve_points: At how many evenly spread times, from the start to the end, a curve is taken;
+            "all", or 0 for no curves. The value before the first step is then left out.
+        errors_at: Take a metric's mean over all "updates", or over the "curve_points" of a default
+            curve. "auto" picks the latter for an error that costs far more than an update.
+        state: What to go on from, in a new episode: the `state` of an earlier run, on this problem
+            or another, or one cell of a sweep that had `keep_state=True`.
+        steps_done: The steps behind a learner's `state`, for an agent's schedule and for metrics.
+
+    Returns:
+        A named tuple of `state`, `metrics`, `diverged`, `mean` and `final`. `metrics` has the
+        curves by name, which by default have shape [steps] or [episodes]. `mean` and `final` have
+        each metric's mean and last value. A run that diverged has the worst scores, never NaN.
+
+    Raises:
+        ValueError: If an argument is invalid, the algorithm does not apply to the problem, a metric
+            cannot be taken there, `state` does not fit, or the curves would not fit in memory. Also
+            if the problem gives NaN or infinity, or the agent takes an action that it may not.
+            Those two go unreported where the run is traced, as under `jit`.
 
     Examples:
         >>> import gtd_jax as gtd, jax
@@ -112,7 +139,7 @@ def summarised_run(
     key: Bits,
     start: StartState | None = None,
 ) -> Summary:
-    """A checked job from start to finish."""
+    """Runs a checked spec from start to finish."""
 
     def run_loop() -> Summary:
         inputs = Inputs(problem, traced_params, schedule._replace(length=length), start)
@@ -127,7 +154,29 @@ def summarised_run(
 
 @flags.with_plain_arithmetic
 def experience(problem: Problem, key: Key, *, steps: int) -> tuple[Transition, Array]:
-    """What `run` learns from with this key: stacked transitions, and [steps] episode-end flags."""
+    """Samples the transitions that `gtd.run` would learn from with the same key.
+
+    Args:
+        problem: One problem from `gtd.problems`. Its behaviour policy chooses the actions.
+        key: A JAX random key. Seed s of a sweep is `jax.random.key(s)`.
+        steps: How many transitions to sample. A new episode starts whenever one ends.
+
+    Returns:
+        A pair `(transitions, ended)`. `transitions` is a `Transition` whose arrays have a leading
+        axis of length `steps`, ready for `jax.lax.scan`. `ended` is a boolean array of shape
+        [steps], true on the last step of each episode.
+
+    Raises:
+        ValueError: If `problem` is not one problem, `key` is not one key, `steps` is not a positive
+            integer, or the transitions would not fit in memory.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax
+        >>> problem = gtd.problems.random_walk()
+        >>> transitions, ended = gtd.experience(problem, jax.random.key(0), steps=100)
+        >>> transitions.phi.shape, ended.shape
+        ((100, 5), (100,))
+    """
     problem, bits = fitting.read_problem(problem), key_bits(key)
     steps = inputs.count("steps", steps)
     size = (

@@ -43,7 +43,7 @@ def named_arrays(state: Tree) -> dict[str, Array]:
 
 
 def shapes_of(state: Tree) -> dict[str, tuple[int, ...]]:
-    """Of its named arrays, which may be abstract."""
+    """Returns the shapes of a state's named arrays. The state may be abstract."""
     return {name: array.shape for name, array in jax.eval_shape(named_arrays, state).items()}
 
 
@@ -60,7 +60,7 @@ def arrays_of(state: object, compatibility: Compatibility) -> dict[str, Array]:
 
 
 def _learners_transition(compatibility: Compatibility) -> Transition:
-    """One of zeros, in the shapes that the learner gets."""
+    """Makes a transition of zeros, in the shapes that the learner gets."""
     algorithm, t = (
         compatibility.spec.algorithm,
         jax.tree.map(jnp.zeros_like, compatibility.transition),
@@ -74,7 +74,10 @@ def _learners_transition(compatibility: Compatibility) -> Transition:
 def as_state(
     arrays: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]], like: Tree
 ) -> Tree:
-    """Named arrays as the stored part of a state `like` this. `shapes` are theirs for one run."""
+    """Arranges named arrays as the stored part of the state `like`.
+
+    `shapes` are those of the arrays for one run. They must match the state's.
+    """
     expected = shapes_of(like)
     for name in {**expected, **shapes}:
         if shapes.get(name) != expected.get(name):
@@ -90,7 +93,7 @@ def as_state(
 
 
 def read_steps_done(state: object, steps_done: int) -> int:
-    """The caller's `steps_done`."""
+    """Checks the caller's `steps_done`, which goes only with a learner's state."""
     steps_done = inputs.count("steps_done", steps_done, least=0)
     if steps_done and (state is None or is_result(state)):
         raise ValueError("steps_done goes with a learner's state; a result knows its own")
@@ -98,7 +101,7 @@ def read_steps_done(state: object, steps_done: int) -> int:
 
 
 def check_countable(steps_done: int, steps: int | None) -> None:
-    """Refuse more steps in all than can be counted. A run by episodes stops counting there."""
+    """Refuses more steps in all than can be counted. A run by episodes stops counting there."""
     if steps_done + (steps or 0) > MOST_STEPS:
         raise ValueError(
             f"steps={steps:,} after {steps_done:,} earlier ones would pass the {MOST_STEPS:,} "
@@ -107,7 +110,7 @@ def check_countable(steps_done: int, steps: int | None) -> None:
 
 
 def single_start(state: object, steps_done: int, compatibility: Compatibility) -> StartState:
-    """From one state of the caller's, or from one cell of a result."""
+    """Makes a run's start state from one state of the caller's, or from one cell of a result."""
     if is_result(state):
         return start_from_cell(only_cell(state), compatibility.state)
     stored = _as_one_state(arrays_of(state, compatibility), compatibility.state)
@@ -115,7 +118,7 @@ def single_start(state: object, steps_done: int, compatibility: Compatibility) -
 
 
 def start_from_cell(cell: "xr.Dataset", like: Tree) -> StartState:
-    """From a result of one run, in the structure of `like`."""
+    """Makes a start state in the structure of `like` from a result of one run."""
     kept = kept_states(cell, like)
     stored = _as_one_state({name: kept[name].values for name in state_names(kept)}, like)
     return StartState(stored, np.int32(kept[STEPS_DONE]), np.bool_(kept.diverged))

@@ -1,4 +1,4 @@
-"""A study as batches for the engine, and the engine's tiles as one set of arrays."""
+"""Turns a study into batches for the engine, and the engine's tiles into one set of arrays."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -21,7 +21,7 @@ from gtd_jax.tracing.types import Tree
 
 @functools.lru_cache(maxsize=4 * KEPT)
 def _loop(spec: RunSpec, keeps: Keeps) -> Loop:
-    """Its results hold what is kept of the state, by name."""
+    """Builds the loop of a run whose summary holds, by name, only what is kept of the state."""
     loop = build(spec)
 
     def finish(inputs: Inputs, carry: Carry) -> Summary:
@@ -35,13 +35,16 @@ def _loop(spec: RunSpec, keeps: Keeps) -> Loop:
 
 
 def along(axis: int, tree: Tree) -> Any:
-    """Leaves with one leading axis, as ones along that axis of a batch's three."""
+    """Gives leaves with one leading axis a batch's three, of which theirs becomes `axis`."""
     index = tuple(slice(None) if k == axis else None for k in range(3))
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
 def shared_where_equal(traced_params: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """What is computed from a shared value, such as a trace from λ, is then computed once."""
+    """Shortens to one entry each hyper-parameter that is the same in all settings.
+
+    What is computed from a shared value, such as a trace from λ, is then computed once.
+    """
     return {name: row[:1] if (row == row[:1]).all() else row for name, row in traced_params.items()}
 
 
@@ -55,7 +58,7 @@ def make_batch(
     keys: np.ndarray,
     start: StartState | None = None,
 ) -> Batch:
-    """The leaves of `problems`, `hyper` and `start` have the three leading axes."""
+    """Makes a batch. `problems`, `traced_params` and `start` must have its three leading axes."""
     length = int(schedule.length)
     times = jax.tree.map(
         lambda leaf: leaf[None, None, None], schedule._replace(length=np.array(length, np.int32))
@@ -69,7 +72,7 @@ def make_batch(
 
 
 def batch_of(study: Study, group: Group) -> Batch:
-    """Over the group's problems, the seeds and the group's settings."""
+    """Makes the batch over a group's problems, the study's seeds and the group's settings."""
     problems = along(int(group.per_seed), stack(group.problems))
     traced_params, start = along(2, shared_where_equal(group.settings.traced_params)), None
     if study.start:
@@ -79,7 +82,7 @@ def batch_of(study: Study, group: Group) -> Batch:
 
 
 def gathered(study: Study, tiles: Iterable[Finished]) -> tuple[Summary, str]:
-    """Arrays of [problems, settings, seeds, ...], and the back ends that gave them."""
+    """Joins tiles into arrays of [problems, settings, seeds, ...], and names their back ends."""
     combined: Any = None
     shape, backends = (len(study.grid), study.settings.count, len(study.seeds)), set()
     for number, (problems, seeds, settings), summary, backend in tiles:

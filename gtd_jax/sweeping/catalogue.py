@@ -20,7 +20,10 @@ _FAMILIES = differential, factored, gradient, hybrid, least_squares, residual, t
 
 
 def is_built_in(algorithm: Algorithm, other_built_ins: Iterable[object] = ()) -> bool:
-    """Whether it is one of them or of `other_built_ins`, perhaps regularised or in the "+" form."""
+    """Whether an algorithm is in one of the families, or among `other_built_ins`.
+
+    The regularised and "+" forms of those count too.
+    """
     candidates = [
         *other_built_ins,
         *(value for family in _FAMILIES for value in vars(family).values()),
@@ -48,7 +51,7 @@ def is_built_in(algorithm: Algorithm, other_built_ins: Iterable[object] = ()) ->
 
 
 def _definition(algorithm: Algorithm) -> tuple[object, ...]:
-    """All that decides what it computes."""
+    """Returns all that decides what an algorithm computes."""
     if isinstance(algorithm, ValueAgent):
         policies = algorithm.behaviour, algorithm.target, algorithm.cut_traces
         return _definition(algorithm.learner), policies

@@ -74,7 +74,7 @@ def state_of(cell: xr.Dataset, algorithm: Algorithm) -> Any:
 
 
 def _setting_of(cell: xr.Dataset, record: Record, algorithm: Algorithm) -> Setting:
-    """The cell's hyper-parameters. A function is only named in a record, so it gets its default."""
+    """Reads the cell's hyper-parameters. A record only names a function, so it gets its default."""
     values: dict[str, Any] = dict(record.fixed)
     for name, axis in record.swept.items():
         # A cell that was selected with drop=True has lost its labels, which rarely shape a state.

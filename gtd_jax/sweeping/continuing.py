@@ -23,8 +23,8 @@ class SweepStart:
 
     Attributes:
         states: Views of shape [*problem axes, *swept axes, seeds, ...].
-        past: What the result will say of it.
-        source: A hash of the state, or of what the earlier result was but for its seeds.
+        past: What the result's record will say of the earlier stages.
+        source: A hash of the state, or of the earlier result's code and settings, but no seeds.
         numbers: A hash of all that the runs begin from.
         stage: How many sweeps lie behind these seeds. Each has experience of its own.
     """
@@ -36,9 +36,10 @@ class SweepStart:
     stage: int
 
     def at(self, cells: np.ndarray, settings: np.ndarray, count: int) -> StartState:
-        """[cells, seeds, settings, ...], where there are `count` settings in all.
+        """Selects the start states of some runs, as arrays of [cells, seeds, settings, ...].
 
-        What all runs start from alike has a length of 1 along those axes.
+        `count` is the number of settings in the whole sweep. A leaf that all runs share has a
+        length of 1 along the three axes.
         """
         shape = self.states.steps_done.shape
         runs = (cells[:, None, None] * count + settings) * shape[-1] + np.arange(shape[-1])[:, None]
@@ -61,7 +62,7 @@ def read_start(
     unit: str,
     compatibility: Compatibility,
 ) -> SweepStart:
-    """From a learner's state with so many steps behind it, or from a result."""
+    """Reads a sweep's start from a learner's state with `steps_done` behind it, or a result."""
     shape = tuple(map(len, axes.values()))
     if isinstance(state, xr.Dataset):
         return _from_result(_with_labels_of(settings, state), axes, unit, compatibility)
@@ -73,10 +74,11 @@ def read_start(
 
 
 def _with_labels_of(settings: Settings, result: xr.Dataset) -> xr.Dataset:
-    """The result's listed settings under the labels that they have in this list.
+    """Gives the result's listed settings the labels that they have in this sweep's list.
 
-    A label is only a place in a list, so settings are found by their values. A list of the same
-    length that shares none of them changes each setting, and is taken place by place.
+    A label is only an index into a list, so settings are matched by their values. A list of the
+    same length that shares no setting with the result changes each of them, and is matched by
+    position.
     """
     if SETTING not in settings.axes or result.sizes.get(SETTING, 1) == 1:
         return result

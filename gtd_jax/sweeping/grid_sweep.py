@@ -28,7 +28,7 @@ Earlier: TypeAlias = LearnerState | xr.Dataset | Mapping[str, LearnerState | xr.
 
 
 class Keywords(TypedDict, total=False):
-    """Those of `sweep`, but for the seeds."""
+    """The keywords of `sweep`, but for `seeds`."""
 
     steps: int | None
     episodes: int | None
@@ -85,20 +85,20 @@ def sweep(
     checkpoint: Folder = None,
     executor: Executor | None = None,
 ) -> xr.Dataset | dict[str, xr.Dataset]:
-    """Run an algorithm on every problem, setting and seed.
+    """Runs an algorithm on every problem, setting and seed.
 
     Args:
-        algorithm: Built in, composed, your own, or an agent. A list or a dict of them gives a dict
-            of results by name, and each ignores the hyper-parameters that it lacks.
+        algorithm: A learner or an agent: built in, composed or your own. A list or a dict of them
+            gives a dict of results by name, and each ignores the hyper-parameters that it lacks.
         problem_or_grid: A problem, a family, a dict of named ones, or a `problem_grid`.
-        hyper: By hyper-parameter, a sequence or a dict of labelled values to sweep, or one value.
-            Or a list of settings, which makes the one axis `setting`.
+        hyper: A dict that gives each hyper-parameter one value, or values to sweep: a sequence, or
+            a dict of labelled values. A list of settings instead makes the one axis `setting`.
         seeds: A count, or a sequence of integers. Seed s is `run` with `jax.random.key(s)`.
         steps: The length of a run. Pass this or `episodes`.
         episodes: The length of a run, with metrics taken at each episode's end.
         metrics: Names, `(problem, theta) -> numbers` functions or `Metric`s, or a dict of them.
-            Default `("rmspbe",)`; a log adds "value"; agents have "episode_return" and
-            "episode_length".
+            The default is "rmspbe", to which a log adds "value". For an agent it is
+            "episode_return" and "episode_length".
         curve_points: How many points a curve keeps, from 0 to the end; "all", or 0 for no curve.
         errors_at: Take a metric's mean over all "updates", or over the "curve_points" of a default
             curve. "auto" picks the latter for an error that costs far more than an update.
@@ -117,12 +117,18 @@ def sweep(
         or `episode`. A run that diverged has the worst score, never NaN. The attribute `backend`
         says whether it ran as native code, or else why it ran on XLA.
 
+    Raises:
+        ValueError: If an argument is invalid, the algorithm does not apply to a problem, a metric
+            cannot be taken there, `state` does not fit, or the result would not fit in memory.
+            If `checkpoint` holds another sweep. If `hyper` is traced, which needs `gtd.run_grid`.
+            If a problem gives NaN or infinity, or an agent takes an action that it may not.
+
     Examples:
         >>> import gtd_jax as gtd
-        >>> problem, hyper = gtd.problems.boyan_chain(), {"alpha": [0.1, 0.5], "eta": 1}
-        >>> result = gtd.sweep(gtd.tdc, problem, hyper, seeds=5, steps=200, progress=False)
+        >>> problem, hyper = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> result = gtd.sweep(gtd.tdc, problem, hyper, seeds=4, steps=100, progress=False)
         >>> dict(result.rmspbe.sizes)
-        {'alpha': 2, 'seed': 5, 'step': 100}
+        {'alpha': 2, 'seed': 4, 'step': 100}
     """
     options = Options(steps, episodes, metrics, curve_points, errors_at)
     keeps, studies = Keeps(bool(weights), bool(keep_state)), {}
@@ -156,7 +162,7 @@ def carry_out_all(
     checkpoint: Folder = None,
     executor: Executor | None = None,
 ) -> dict[str, xr.Dataset]:
-    """Run sweeps by name. All are checked before the first begins."""
+    """Runs sweeps by name. All are checked before the first begins."""
     with flags.quiet_overflow():
         for study in studies.values():
             labels.check_names(study)
@@ -175,7 +181,7 @@ def carry_out(
     executor: Executor | None = None,
     stop: Event | None = None,
 ) -> xr.Dataset:
-    """Run a checked sweep. Another thread can end it, with a `CancelledError`, through `stop`."""
+    """Runs a checked sweep. Another thread can end it, with a `CancelledError`, through `stop`."""
     labels.check_names(study)
     record = labels.record(study)
     request = None if checkpoint is None else checkpoint_request(checkpoint, study, record)
@@ -191,7 +197,7 @@ def carry_out(
 def progress_bar(
     title: str, total: int, shown: bool, unit: str = "runs"
 ) -> Iterator[Callable[[float], object]]:
-    """Gives a function that hears of further work done."""
+    """Shows a progress bar, and yields a function that adds an amount of finished work to it."""
     if not shown:
         yield lambda done: None
         return

@@ -15,6 +15,7 @@ _TOPICS: list[Topic] = ["code", "problems", "fixed", "swept", "length", "origin"
 
 
 def checkpoint_request(path: str | os.PathLike[str], study: Study, record: Record) -> Request:
+    """Describes a sweep to a checkpoint, with a function that names how a stored one differs."""
     members = [problem for group in study.groups if group.per_seed for problem in group.problems]
     facts: dict[str, Json] = {
         "versions": list(record.versions),

@@ -28,7 +28,7 @@ WEIGHT_SHAPES, STATE_SHAPES = "the shapes of the weights", "the shapes of the st
 
 
 def check_names(study: Study) -> None:
-    """Refuse a sweep whose axes and variables could not stand in one Dataset."""
+    """Refuses a sweep whose axes and variables could not stand in one Dataset."""
     names = [*study.grid.axes, *study.settings.coordinates, "seed", study.options.unit, "diverged"]
     for metric in study.groups[0].spec.metrics:
         names += [metric.name + suffix for suffix in ("", "_mean", "_final", "_entry")]
@@ -60,7 +60,7 @@ def _as_json(value: object) -> Json:
 def grid_record(
     algorithm: Algorithm, grid: ProblemGrid, settings: Settings, runs: Runs | None = None
 ) -> Record:
-    """What every result over a grid records."""
+    """Makes the record that every result over a grid has."""
     return Record(
         algorithm=algorithm.name,
         label=algorithm.label,
@@ -80,7 +80,10 @@ def grid_record(
 
 
 def _shapes(study: Study) -> dict[str, str]:
-    """Of each agent, which across versions cannot show itself by its numbers."""
+    """Describes the shapes of an agent's weights and state.
+
+    They identify an agent across versions, which its numbers cannot do.
+    """
     shapes_by_name: dict[str, set[str]] = {}
     for group in (group for group in study.groups if group.spec.acts):
         state = group.compatibility.state
@@ -138,7 +141,7 @@ def record(study: Study) -> Record:
 
 
 def label(study: Study, sweep_record: Record, summary: Summary) -> xr.Dataset:
-    """A Dataset from arrays of [problems, settings, seeds, ...]."""
+    """Makes a labelled Dataset from arrays of [problems, settings, seeds, ...]."""
     spec, options = study.groups[0].spec, study.options
     coords, dims = {**study.axes, **study.settings.coordinates}, tuple(study.axes)
     elapsed = study.start.past.elapsed if study.start else 0

@@ -35,11 +35,38 @@ def run_grid(
     curve_points: CurvePoints = 100,
     errors_at: ErrorsAt = "auto",
 ) -> Run:
-    """`sweep` as one call of `vmap` and `lax.scan`, for use inside your own `jit` or `grad`.
+    """Runs a whole grid as one compiled call, for use inside your own `jit` or `grad`.
 
-    The values in `hyper` may be traced, and all problems must have one shape. It returns arrays of
-    shape [*problem axes, *swept axes, seeds, ...], with a sweep's curves along the next
-    axis. A swept integer is traced too, so it cannot be a size. Outside `jit`, `sweep` is faster.
+    It does the work of `gtd.sweep` with `vmap` and `lax.scan`. Outside `jit`, `sweep` is faster.
+
+    Args:
+        algorithm: One learner or agent.
+        problems: A problem, a family, a dict of named ones, or a `problem_grid`. All must have one
+            shape.
+        hyper: A dict of hyper-parameters or a list of settings, as in `gtd.sweep`. The values may
+            be traced. A swept integer is always traced, so it cannot be a size.
+        seeds: A count, or a sequence of integers. Seed s is `run` with `jax.random.key(s)`.
+        steps: The length of a run. Pass this or `episodes`.
+        episodes: The length of a run, with metrics taken at each episode's end.
+        metrics: Names, functions or `Metric`s, or a dict of them, as in `gtd.sweep`.
+        curve_points: How many points a curve keeps, from 0 to the end; "all", or 0 for no curve.
+        errors_at: "auto", "updates" or "curve_points", as in `gtd.sweep`.
+
+    Returns:
+        The named tuple that `gtd.run` gives: `state`, `metrics`, `diverged`, `mean` and `final`.
+        Each array has shape [*problem axes, *swept axes, seeds, ...]. The curves in `metrics` have
+        the points of a sweep's curves along the next axis.
+
+    Raises:
+        ValueError: If the problems differ in shape, or listed settings differ in more than real
+            numbers. Also for the causes that `gtd.run` lists.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, hyper = gtd.problems.random_walk(), {"alpha": [0.03, 0.1]}
+        >>> runs = gtd.run_grid(gtd.tdc, problem, hyper, seeds=4, steps=100, curve_points=11)
+        >>> runs.mean["rmspbe"].shape, runs.metrics["rmspbe"].shape
+        ((2, 4), (2, 4, 11))
     """
     options = Options(steps, episodes, metrics, curve_points, errors_at)
     settings = dataclasses.replace(read_settings(algorithm, hyper), integers=())

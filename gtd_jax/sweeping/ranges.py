@@ -12,7 +12,7 @@ from gtd_jax.checks.machine import fits_memory
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """From `gtd.uniform` or `gtd.log_uniform`."""
+    """A range of a hyper-parameter, from `gtd.uniform` or `gtd.log_uniform`."""
 
     low: float
     high: float
@@ -32,12 +32,48 @@ class Range:
 
 
 def uniform(low: float, high: float) -> Range:
-    """A range for `random_settings` and `rank`, in which equal lengths are equally likely."""
+    """Makes a range of a hyper-parameter in which equal lengths are equally likely.
+
+    Args:
+        low: The lowest value.
+        high: The highest value.
+
+    Returns:
+        A range for the `space` of `gtd.random_settings` or for `gtd.rank`.
+
+    Raises:
+        ValueError: If a bound is not one finite number, or `low` is not below `high`.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> settings = gtd.random_settings({"lam": gtd.uniform(0.5, 1)}, 20)
+        >>> all(0.5 <= setting["lam"] <= 1 for setting in settings)
+        True
+    """
     return Range(low, high, logarithmic=False)
 
 
 def log_uniform(low: float, high: float) -> Range:
-    """A range for `random_settings` and `rank`, in which equal ratios are equally likely."""
+    """Makes a range of a hyper-parameter in which equal ratios are equally likely.
+
+    Use it for a step size, or whatever else may span several orders of magnitude.
+
+    Args:
+        low: The lowest value.
+        high: The highest value.
+
+    Returns:
+        A range for the `space` of `gtd.random_settings` or for `gtd.rank`.
+
+    Raises:
+        ValueError: If a bound is not one finite, positive number, or `low` is not below `high`.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> settings = gtd.random_settings({"alpha": gtd.log_uniform(1e-3, 1)}, 3)
+        >>> [round(setting["alpha"], 3) for setting in settings]
+        [0.044, 0.14, 0.064]
+    """
     return Range(low, high, logarithmic=True)
 
 
@@ -70,13 +106,20 @@ def settings_at(space: Mapping[str, object], points: np.ndarray) -> list[dict[st
 def random_settings(
     space: Mapping[str, object], count: int, *, seed: int = 0
 ) -> list[dict[str, object]]:
-    """A list of settings for `sweep`, drawn independently. A larger count begins with the same.
+    """Draws independent settings of hyper-parameters, for a random search with `gtd.sweep`.
 
     Args:
-        space: By hyper-parameter, a `uniform` or `log_uniform` range, values to choose from, or
-            one value.
-        count: How many.
+        space: A dict that gives each hyper-parameter a `uniform` or `log_uniform` range, values to
+            choose from, or one value.
+        count: How many settings to draw. A larger count begins with the same ones.
         seed: Fixes the draws.
+
+    Returns:
+        A list of `count` dicts, each with one value for every name in `space`.
+
+    Raises:
+        ValueError: If `space` is no dict, `count` is not a positive integer, `seed` is not an
+            integer from 0 to 2³² − 1, or the settings would not fit in memory.
 
     Examples:
         >>> import gtd_jax as gtd

@@ -23,13 +23,14 @@ Grid: TypeAlias = GivenParams | Sequence[GivenParams]  # axes by name, or a list
 
 
 class SettingsGroup(NamedTuple):
-    """The settings that share their integers, and so one compiled program.
+    """The settings that share their static params, and so one compiled program.
 
     Attributes:
-        numbers: Their places among all settings.
+        numbers: Their indices among all settings.
         traced_params: The traced hyper-parameters, [settings, ...].
-        static_params: The others.
-        where: Such as " at window=3"; empty if no integer is swept.
+        static_params: The hyper-parameters that are compiled in.
+        where: Text that tells the group from the others, such as " at window=3". It is empty if no
+            static param varies.
     """
 
     numbers: np.ndarray
@@ -38,6 +39,7 @@ class SettingsGroup(NamedTuple):
     where: str = ""
 
     def one(self, index: int = 0) -> Setting:
+        """Returns one of the group's settings."""
         return Setting(
             {name: column[index] for name, column in self.traced_params.items()}, self.static_params
         )
@@ -49,7 +51,7 @@ class Settings:
 
     Attributes:
         axes: The labels of each swept hyper-parameter.
-        values: Of every numeric hyper-parameter: [labels, ...] if it is swept.
+        values: Each numeric hyper-parameter. A swept one has shape [labels, ...].
         static_params: The hyper-parameters that are compiled in.
         integers: The axes whose values are compiled in, one at a time.
     """
@@ -80,7 +82,7 @@ class Settings:
         return self.values[axis]
 
     def batches(self) -> Iterator[SettingsGroup]:
-        """One per combination of the swept integers."""
+        """Yields a group of settings for each combination of the swept integers."""
         numbers = np.arange(self.count)
         along = dict(zip(self.axes, np.unravel_index(numbers, self.shape or (1,)), strict=False))
         for combination in itertools.product(*(range(len(self.axes[k])) for k in self.integers)):
@@ -112,7 +114,11 @@ def _where(static_params: Mapping[str, object]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Listed(Settings):
-    """Settings along one axis. `values` and `static_params` hold what none of them names."""
+    """A list of settings, which make one axis.
+
+    `entries` have the hyper-parameters that any of them names, and `values` and `static_params`
+    have the others.
+    """
 
     entries: Sequence[Setting]
 
@@ -147,7 +153,7 @@ class Listed(Settings):
 
 
 def as_dict(hyper: object) -> Mapping[str, object]:
-    """Hyper-parameters by name, from a dict or from params."""
+    """Returns hyper-parameters by name, from a dict or from params."""
     hyper = hyper._asdict() if hasattr(hyper, "_asdict") else hyper
     if not isinstance(hyper, Mapping):
         raise ValueError(
@@ -162,7 +168,7 @@ def is_list(hyper: object) -> TypeGuard[Sequence[object]]:
 
 
 def read_list(algorithm: Algorithm, labelled: Mapping[int, object]) -> Listed:
-    """Check settings, by their labels on the axis `setting`."""
+    """Checks a list of settings, which come under their labels on the axis `setting`."""
     if not labelled:
         raise ValueError("the list of settings is empty")
     raw_settings = []
@@ -191,7 +197,7 @@ def read_list(algorithm: Algorithm, labelled: Mapping[int, object]) -> Listed:
 
 
 def read_settings(algorithm: Algorithm, hyper: Grid) -> Settings:
-    """Check a dict of hyper-parameters, in which sequences are axes, or a list of settings."""
+    """Checks a dict of hyper-parameters, in which sequences are axes, or a list of settings."""
     if is_list(hyper):
         return read_list(algorithm, dict(enumerate(hyper)))
     axes, fixed = split_axes(as_dict(hyper))

@@ -17,7 +17,7 @@ Folder: TypeAlias = str | os.PathLike[str] | None
 
 
 def by_name(algorithms: Algorithm | Algorithms) -> dict[str, Algorithm]:
-    """Under their own names, or under the keys of a dict."""
+    """Returns the algorithms under their names, or under the keys of a dict of them."""
     listed = algorithms.values() if isinstance(algorithms, Mapping) else algorithms
     if isinstance(listed, str) or not isinstance(listed, Iterable):
         listed = [listed]
@@ -41,7 +41,7 @@ def by_name(algorithms: Algorithm | Algorithms) -> dict[str, Algorithm]:
 
 
 def grids_by_name(algorithms: Mapping[str, Algorithm], hyper: Grid) -> dict[str, Grid]:
-    """For each, the part of a grid that it has hyper-parameters for."""
+    """Gives each algorithm the part of a grid that it has hyper-parameters for."""
     rows = [as_dict(row) for row in (hyper if is_list(hyper) else [hyper])]
     known = dict.fromkeys(
         name for algorithm in algorithms.values() for name in algorithm.params._fields
@@ -58,7 +58,10 @@ def grids_by_name(algorithms: Mapping[str, Algorithm], hyper: Grid) -> dict[str,
 
 
 def folder_for(checkpoint: Folder, name: str) -> Path | None:
-    """Within a checkpoint. The hash keeps apart the names that a file system would not."""
+    """Returns one algorithm's folder within a checkpoint.
+
+    The hash keeps apart names that a file system would take for the same.
+    """
     if checkpoint is None:
         return None
     plain = re.sub(r"\W", "_", name, flags=re.ASCII)[:40]
@@ -66,7 +69,7 @@ def folder_for(checkpoint: Folder, name: str) -> Path | None:
 
 
 def state_for(state: object, name: str, algorithm: Algorithm) -> object:
-    """From a dict of states or results by name; any other state is everyone's."""
+    """Picks an algorithm's entry from a dict of states or results. Any other state is shared."""
     if not isinstance(state, dict) or hasattr(state, "theta"):
         return state
     if name not in state and is_custom_agent(algorithm):  # its state may well be a dict

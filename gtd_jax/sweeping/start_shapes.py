@@ -26,12 +26,13 @@ Arrays = Mapping[str, tuple[Shape, str]]  # the shape and the dtype, by path
 
 
 class StartShapes(NamedTuple):
-    """In a form that JSON can hold.
+    """The shapes that a run started from, in a form that JSON can hold.
 
     Attributes:
-        arrays: Those of an agent's observation, "example", or of a transition, "example.phi".
+        arrays: The shapes and dtypes of an agent's observation, under "example", or of a learner's
+            transition, under names such as "example.phi".
         weights: The shape of the problem's initial weights.
-        actions: How many an agent has. None for a learner.
+        actions: How many actions an agent has. None for a learner.
         image: Whether features with several axes are one input.
     """
 
@@ -42,7 +43,7 @@ class StartShapes(NamedTuple):
 
     @classmethod
     def of(cls, compatibility: Compatibility) -> "StartShapes":
-        """Those of a run."""
+        """Reads the shapes of a run from its compatibility check."""
         problem, leaves = compatibility.problem, {"example": compatibility.example}
         arrays = {
             jax.tree_util.keystr(path, simple=True, separator="."): (leaf.shape, leaf.dtype.name)

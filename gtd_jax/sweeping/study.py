@@ -27,7 +27,7 @@ from gtd_jax.tracing.types import Array
 
 
 class Keeps(NamedTuple):
-    """What a result keeps of each run's last state: θ as one array, and all of it."""
+    """Whether a result keeps each run's last θ as one array, and whether its whole state."""
 
     weights: bool = False
     state: bool = False
@@ -35,16 +35,16 @@ class Keeps(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Problems of one shape, with settings that share their integers.
+    """Problems of one shape, with settings that share their static params.
 
     Attributes:
         spec: What runs on them.
-        compatibility: The shapes that its update sees.
-        schedule: How long, and when it measures.
-        settings: Those that run.
-        cells: The problems' places in the flattened grid.
-        problems: One per cell; for a family, which is a group of its own, one per seed.
-        per_seed: Whether it is a family.
+        compatibility: The shapes that the algorithm's update sees.
+        schedule: How long a run is, and when it measures.
+        settings: The settings that run.
+        cells: The problems' indices in the flattened grid.
+        problems: One per cell. A family is a group of its own, and has one per seed.
+        per_seed: Whether the group is a family.
         sizes: The numbers of problems, seeds and settings.
     """
 
@@ -98,19 +98,22 @@ class Study:
         return start
 
     def keys(self, group: Group) -> np.ndarray:
-        """[seeds, 2]. Each stage has new experience, but a seed keeps its resample of a log."""
+        """Returns the data of each seed's key, [seeds, 2].
+
+        Each stage has new experience, but a seed keeps its resample of a log.
+        """
         later = self.start and not group.problems[0].resampled
         return seed_keys(self.seeds, self.start.stage if self.start and later else 0)
 
     def check_one_shape(self, purpose: str) -> None:
-        """Refuse runs whose states differ in shape."""
+        """Refuses runs whose states differ in shape."""
         first, *others = (shapes_of(group.compatibility.state) for group in self.groups)
         if other := next((shapes for shapes in others if shapes != first), None):
             raise ValueError(f"{purpose} needs states of one shape, but has {first} and {other}")
 
     @functools.cached_property
     def groups(self) -> list[Group]:
-        """Checks the algorithm against every problem."""
+        """The groups of runs. Making them checks the algorithm against every problem."""
         groups, settings_groups = [], list(self.settings.batches())
         for cells, problems, per_seed in self._by_shape():
             for settings in settings_groups:
@@ -169,7 +172,7 @@ def _aligned(problems: list[Problem]) -> Sequence[Problem]:
 
 
 def stack(problems: Sequence[Problem]) -> Problem:
-    """Problems of one shape as one pytree with a leading axis, in JAX's precision."""
+    """Stacks problems of one shape into one pytree with a leading axis, in JAX's precision."""
 
     def join(*leaves: Array) -> Array:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):

@@ -18,6 +18,7 @@ from gtd_jax.tracing.types import Array, Bits, Flag
 Leaves: TypeAlias = Sequence[Any]
 Axes: TypeAlias = int  # a bit for each axis of the grid along which something varies
 KEY_AXES: Axes = 1 << 1
+ALL_AXES: Axes = 0b111
 
 
 def scalar(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:

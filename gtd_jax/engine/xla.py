@@ -10,12 +10,11 @@ import jax
 import numpy as np
 
 from gtd_jax.engine.loop import scan_steps
-from gtd_jax.engine.program import Axes, Leaves, Program, Variation, cropped, padded
+from gtd_jax.engine.program import ALL_AXES, Axes, Leaves, Program, Variation, cropped, padded
 from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.tracing.flags import BRIEF
 from gtd_jax.tracing.types import Array, Bits
 
-_EVERY_AXIS: Axes = 0b111
 _BLOCK = 64  # steps whose random bits are drawn together
 # A batch of LAPACK calls waits for XLA's pool from one of its threads. Enough at once deadlock.
 _ALONE = threading.Lock()
@@ -27,15 +26,17 @@ def _over_tile(
     """Maps a function of one run. `axes` and `out` are trees like its arguments and its results."""
     mapped = function
     for axis in 2, 1, 0:
-        in_axes = jax.tree.map(lambda marks, axis=axis: 0 if marks >> axis & 1 else None, axes)
+        in_axes = jax.tree.map(
+            lambda leaf_axes, axis=axis: 0 if leaf_axes >> axis & 1 else None, axes
+        )
         mapped = jax.vmap(mapped, in_axes, axis_size=shape[axis])
 
-    def without_shared(marks: Axes, leaf: Array) -> Array:
-        return leaf.squeeze([axis for axis in range(3) if not marks >> axis & 1])
+    def without_shared(leaf_axes: Axes, leaf: Array) -> Array:
+        return leaf.squeeze([axis for axis in range(3) if not leaf_axes >> axis & 1])
 
     def call(*arguments: Any) -> Any:
         results = mapped(*jax.tree.map(without_shared, axes, arguments))
-        return jax.tree.map(lambda marks, leaf: cropped(leaf, marks, shape), out, results)
+        return jax.tree.map(lambda leaf_axes, leaf: cropped(leaf, leaf_axes, shape), out, results)
 
     return call
 
@@ -64,7 +65,7 @@ def compiled(program: Program, varies: Variation, shape: tuple[int, ...]) -> Com
         return mapped(leaves, state, keys)
 
     if (key := (Compiled, varies, shape)) not in program.compiled:
-        results = [_EVERY_AXIS] * len(program.finish.out_avals)
+        results = [ALL_AXES] * len(program.finish.out_avals)
         start = _over_tile(program.start, (inputs, varies.key), shape, carry)
         finish = _over_tile(program.loop.finish, (inputs, carry), shape, results)
         once = functools.partial(jax.jit, compiler_options=BRIEF)
@@ -99,14 +100,16 @@ class XlaRuns:
     ) -> None:
         def placed(leaves: Leaves, axes: Sequence[Axes]) -> list[Array]:
             pairs = zip(leaves, axes, strict=True)
-            return jax.device_put([padded(leaf, marks, full_shape) for leaf, marks in pairs])
+            return jax.device_put(
+                [padded(leaf, leaf_axes, full_shape) for leaf, leaf_axes in pairs]
+            )
 
         self.backend, self._varies, self._shape, self._fixed = backend, varies, shape, fixed_loops
         self._functions = compiled(program, varies, full_shape)
         self._inputs, (self._keys,) = placed(inputs, varies.inputs), placed([keys], [varies.key])
-        self._turn = _ALONE if alone else contextlib.nullcontext()
+        self._lock = _ALONE if alone else contextlib.nullcontext()
         if carry is None:
-            with self._turn:
+            with self._lock:
                 self._carry = jax.block_until_ready(self._functions.start(self._inputs, self._keys))
         else:
             self._carry = placed(list(map(np.array, carry)), varies.carry)  # a copy, to be donated
@@ -114,15 +117,15 @@ class XlaRuns:
     def advance(self, taken: int, count: int, length: int) -> int:
         progress = np.array([taken, count, length]).astype(np.int32)
         arguments = self._inputs, self._carry, self._keys, progress, count if self._fixed else None
-        with self._turn:
+        with self._lock:
             self._carry, done = self._functions.advance(*arguments)
             return int(np.asarray(done).min())
 
     def carry(self) -> list[np.ndarray]:
         pairs = zip(self._carry, self._varies.carry, strict=True)
-        return [cropped(np.array(leaf), marks, self._shape) for leaf, marks in pairs]
+        return [cropped(np.array(leaf), leaf_axes, self._shape) for leaf, leaf_axes in pairs]
 
     def finish(self) -> list[np.ndarray]:
-        with self._turn:
+        with self._lock:
             results = jax.device_get(self._functions.finish(self._inputs, self._carry))
-        return [cropped(leaf, _EVERY_AXIS, self._shape) for leaf in results]
+        return [cropped(leaf, ALL_AXES, self._shape) for leaf in results]

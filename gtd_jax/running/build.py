@@ -99,13 +99,13 @@ def _init(spec: RunSpec, inputs: Inputs, bits: Bits) -> Carry:
         if problem.resampled:
             problem_state = _next_unread_episode(problem, bits, problem_state, steps_done)
     episodes = Episodes.none() if spec.acts else None
-    now = Snapshot(problem, spec.algorithm, state, problem_state, episodes, steps_done)
+    snapshot = Snapshot(problem, spec.algorithm, state, problem_state, episodes, steps_done)
     points = len(schedule.eval_times) if spec.curves else None
     carry = Carry(
         problem_state=problem_state,
         episodes=episodes,
         state=state,
-        metric_state=MetricState.start(spec.metrics, now, points),
+        metric_state=MetricState.start(spec.metrics, snapshot, points),
         divergence=divergence,
         elapsed=jnp.int32(0),
         next_eval=jnp.int32(0),
@@ -155,15 +155,15 @@ def _step(spec: RunSpec, inputs: Inputs, carry: Carry, bits: Bits, live: Flag) -
     values = _checked_values(spec, carry.state, state, t)
     divergence = divergence.after(t, values, interaction.actions_of(problem), live)
 
-    now = Snapshot(problem, spec.algorithm, state, problem_state, episodes, steps_done)
+    snapshot = Snapshot(problem, spec.algorithm, state, problem_state, episodes, steps_done)
     next_eval, times = carry.next_eval, schedule.eval_times
     at_eval_time = (elapsed == tree_index(times, next_eval)) & (next_eval < len(times))
     periodic = [i for i, metric in enumerate(spec.metrics) if metric.periodic]
     steady = [i for i, metric in enumerate(spec.metrics) if not metric.periodic]
-    metric_state = metric_state.add(spec.metrics, steady, now, due)
+    metric_state = metric_state.add(spec.metrics, steady, snapshot, due)
     if schedule.counted is not None:
         counts = tree_index(schedule.counted, next_eval)
-        metric_state = metric_state.add(spec.metrics, periodic, now, at_eval_time, counts)
+        metric_state = metric_state.add(spec.metrics, periodic, snapshot, at_eval_time, counts)
     carry = carry._replace(
         problem_state=problem_state,
         episodes=episodes,

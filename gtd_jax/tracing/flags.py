@@ -38,10 +38,10 @@ def current() -> Flags:
 @contextlib.contextmanager
 def applied(flags: Flags) -> Iterator[None]:
     """Take over the settings of another thread or process."""
-    own = dict(current())
+    present = dict(current())
     with contextlib.ExitStack() as stack:
         for name, value in flags:
-            if value != own[name]:
+            if value != present[name]:
                 stack.enter_context(getattr(jax, name)(value))
         yield
 

@@ -20,12 +20,20 @@ from gtd_jax.engine.native.lanes import Lanes, tables
 from gtd_jax.engine.native.reading import type_of
 from gtd_jax.engine.native.storing import Target, strides_with_last
 from gtd_jax.engine.native.terms import Address, Buffer, Unsupported, row_major
-from gtd_jax.engine.program import Axes, Leaves, Program, Variation, cropped, padded, scalar
+from gtd_jax.engine.program import (
+    ALL_AXES,
+    Axes,
+    Leaves,
+    Program,
+    Variation,
+    cropped,
+    padded,
+    scalar,
+)
 from gtd_jax.engine.xla import first_carries
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.jaxprs import equations, shape_of
 
-_EVERY_AXIS: Axes = 0b111
 _BRIEF_ENTRIES = 2**16  # a kernel that runs once and goes through fewer is not optimised
 
 
@@ -40,7 +48,7 @@ class Kernels:
 
     def __init__(self, program: Program, varies: Variation, lanes: Lanes) -> None:
         self.program, self.lanes = program, lanes
-        self.target = target = Target(vector_width(program), lanes.size, lanes.last)
+        target = Target(vector_width(program), lanes.size, lanes.last)
 
         def by_lane(axes: Axes) -> bool:
             return lanes.size > 1 and bool(axes >> lanes.axis & 1)
@@ -64,9 +72,9 @@ class Kernels:
         leaves, marks = [*program.inputs, abstract_key], [*varies.inputs, varies.key]
         *inputs, key = map(given, leaves, marks, range(1, free), self.last_axes)
         progress = given(scalar("int32", 3), 0, free)
-        done = given(scalar("int32"), _EVERY_AXIS, free + 1)
+        done = given(scalar("int32"), ALL_AXES, free + 1)
         results = [
-            given(leaf, _EVERY_AXIS, n) for n, leaf in enumerate(program.finish.out_avals, free)
+            given(leaf, ALL_AXES, n) for n, leaf in enumerate(program.finish.out_avals, free)
         ]
 
         block = 8 if by_lane(varies.key) and lanes.last else 32  # steps with one draw of bits
@@ -135,9 +143,7 @@ class NativeRuns:
             carry = first_carries(kernels.program, varies, inputs, keys, shape)
         for leaf, buffer in zip(carry, kernels.carry, strict=True):
             whole = np.broadcast_to(leaf, (*shape, *leaf.shape[3:]))
-            grouped = self._arranged(whole, _EVERY_AXIS).reshape(
-                *self._groups, count, *leaf.shape[3:]
-            )
+            grouped = self._arranged(whole, ALL_AXES).reshape(*self._groups, count, *leaf.shape[3:])
             self._view(buffer)[...] = grouped[:, :, :, : buffer.shape[0]]
 
     def _arranged(self, leaf: np.ndarray, axes: Axes) -> np.ndarray:
@@ -191,4 +197,4 @@ class NativeRuns:
         leaves = self._kernels.program.finish.out_avals
         results = [np.empty((*self._arranged_shape, *leaf.shape), leaf.dtype) for leaf in leaves]
         self._kernels.finish(np.hstack([self._table, self._addresses(results)]))
-        return [self._restored(result, _EVERY_AXIS) for result in results]
+        return [self._restored(result, ALL_AXES) for result in results]

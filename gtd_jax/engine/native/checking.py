@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gtd_jax.engine.native.backend import Kernels, NativeRuns
-from gtd_jax.engine.program import Leaves, Variation, cropped
+from gtd_jax.engine.program import ALL_AXES, Leaves, Variation, cropped
 from gtd_jax.numerics.random_bits import random_bits_on_host
 
 _STEPS = 1, 2, 3, 20, 21  # some come later, when the carry is no longer mostly zeros
@@ -28,7 +28,7 @@ def disagreement(
     axis, count, _ = kernels.lanes
     runs = max(leaf.shape[axis] for leaf in [*inputs, keys])
     shape = tuple(min(count, runs) if k == axis else 1 for k in range(3))
-    *inputs, keys = (cropped(leaf, 0b111, shape) for leaf in [*inputs, keys])
+    *inputs, keys = (cropped(leaf, ALL_AXES, shape) for leaf in [*inputs, keys])
     group, taken = NativeRuns(kernels, varies, inputs, keys, None, shape), 0
 
     def last(leaves: Leaves) -> list[np.ndarray]:

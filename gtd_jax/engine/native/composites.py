@@ -14,6 +14,7 @@ from gtd_jax.engine.native.terms import Shape, Unsupported
 from gtd_jax.tracing.types import Array
 
 _LONGEST_SORT = 2048  # every entry is compared with every other
+_CUMULATIVE = {"sum": lax.add, "prod": lax.mul, "max": lax.max, "min": lax.min}
 
 
 def _cumulative(combine: Callable[..., Array], x: Array, *, axis: int, reverse: bool) -> Array:
@@ -127,9 +128,6 @@ def _compare(compare: Callable[..., Array], a: Array, b: Array) -> Array:
     return compare(_in_total_order(a), _in_total_order(b))
 
 
-_RUNNING = {"sum": lax.add, "prod": lax.mul, "max": lax.max, "min": lax.min}
-
-
 def _expanded(*args: Array, _prim: Any) -> list[Array]:
     """From jax 0.12, a function such as `searchsorted` is one primitive that holds its own code."""
     return jax.tree.leaves(_prim.expand(*jax.tree.unflatten(_prim.in_tree, args)))
@@ -137,7 +135,7 @@ def _expanded(*args: Array, _prim: Any) -> list[Array]:
 
 COMPOSITES: dict[str, Callable[..., Any]] = {
     "call_hi_primitive": _expanded,
-    **{f"cum{name}": functools.partial(_cumulative, step) for name, step in _RUNNING.items()},
+    **{f"cum{name}": functools.partial(_cumulative, step) for name, step in _CUMULATIVE.items()},
     "cumlogsumexp": functools.partial(_cumulative, jax.numpy.logaddexp),
     **{
         f"{test.__name__}_to": functools.partial(_compare, test)

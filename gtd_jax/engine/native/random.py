@@ -40,9 +40,9 @@ def _threefry(key: Term, counter: Term) -> tuple[Term, Term]:
     keys = [*_words(key), xor(xor(*_words(key)), 0x1BD11BDA)]
     a, b = keys[0], add(convert(counter, WORD), keys[1])
     for group in range(1, 6):
-        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+        for rotation in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
             a = add(a, b)
-            b = xor(scalars.intrinsic("fshl", b, b, like(b, turn)), a)
+            b = xor(scalars.intrinsic("fshl", b, b, like(b, rotation)), a)
         a, b = add(a, keys[group % 3]), add(b, add(keys[(group + 1) % 3], group))
     return a, b
 

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import resource
 import statistics
 import subprocess
@@ -151,13 +152,15 @@ def cold_starts(report: Report) -> None:
         rows.append([name, f"{compiling:.1f} s", *(f"{own * gigabytes:.2f} GB" for own in peaks)])
     readme = (Path(__file__).parent.parent / "README.md").read_text(encoding="utf-8")
     code = "import os, tempfile\nfolder = tempfile.TemporaryDirectory()\nos.chdir(folder.name)\n"
-    code += readme.split("```python\n")[1].split("```")[0]
+    code += next(
+        block for block in re.findall("```python\n(.*?)```", readme, re.S) if "sweep" in block
+    )
     quick_start = statistics.median(in_fresh_process(code, MPLBACKEND="Agg")[1] for _ in range(3))
     report.heading("From a cold start")
     report.text("Each in a fresh process. Compiling is the first call less a warm one.")
     report.table(["Workload", "Compiling", "Peak memory", "After four times the steps"], rows)
     report.text(
-        f"""The README's quick start takes {quick_start:.1f} s from starting Python to its exit, as
+        f"""The README's first sweep and its figure take {quick_start:.1f} s from starting Python to its exit, as
         the median of three."""
     )
     with tempfile.TemporaryDirectory() as folder:

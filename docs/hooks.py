@@ -44,19 +44,24 @@ def _reference(title: str, module: ModuleType) -> str:
     """Functions and classes from their source, and algorithms and the like as they were built."""
     definitions, objects = [], []
     for name in module.__all__:
-        own = getattr(module, name)
-        if inspect.isclass(own) or inspect.isroutine(inspect.unwrap(own)):
-            definitions.append(f"::: {own.__module__}.{own.__name__}")
-        elif not isinstance(own, ModuleType | str):
-            objects += [f"## `{name}`", own.__doc__, f"```text\n{own!r}\n```", *_equations(own)]
+        member = getattr(module, name)
+        if inspect.isclass(member) or inspect.isroutine(inspect.unwrap(member)):
+            definitions.append(f"::: {member.__module__}.{member.__name__}")
+        elif not isinstance(member, ModuleType | str):
+            objects += [
+                f"## `{name}`",
+                member.__doc__,
+                f"```text\n{member!r}\n```",
+                *_equations(member),
+            ]
     return "\n\n".join([f"# {title}", module.__doc__ or "", *definitions, *objects])
 
 
-def _equations(own: object) -> list[str]:
+def _equations(member: object) -> list[str]:
     """Each direction and each step of a trace has its equation as its docstring."""
-    functions = dict(getattr(getattr(own, "parts", None), "directions", {}))
-    if isinstance(own, gtd.traces.Trace):
-        functions["a step"] = own.step
+    functions = dict(getattr(getattr(member, "parts", None), "directions", {}))
+    if isinstance(member, gtd.traces.Trace):
+        functions["a step"] = member.step
     return [
         f"**{name.replace('theta', 'θ')}:** {text}"
         for name, function in functions.items()

@@ -35,11 +35,11 @@ def median_seconds(functions: Sequence[Callable[[], Any]], rounds: int) -> list[
     """After a warm-up, in turns, so that a noisy machine slows each of them alike."""
     times: list[list[float]] = [[] for _ in functions]
     for _ in range(rounds + 1):
-        for function, own in zip(functions, times, strict=True):
+        for function, durations in zip(functions, times, strict=True):
             start = time.perf_counter()
             function()
-            own.append(time.perf_counter() - start)
-    return [statistics.median(own[1:]) for own in times]
+            durations.append(time.perf_counter() - start)
+    return [statistics.median(durations[1:]) for durations in times]
 
 
 def compare(work: Workload, rounds: int = 3) -> list[str]:
@@ -56,7 +56,7 @@ def against_c() -> list[list[str]]:
     for name, in_c in IN_C.items():
         work = WORKLOADS[name]()
         slow, fast, best = seconds = median_seconds([plain(work), engine(work), in_c(work)], 5)
-        rates = [f"{work.updates / own / 1e6:,.3g}" for own in seconds]
+        rates = [f"{work.updates / duration / 1e6:,.3g}" for duration in seconds]
         rows.append([name, *rates, f"{slow / fast:.1f}×", f"{best / fast:.0%}"])
         print(*rows[-1], sep=" | ", flush=True)
     return rows
@@ -149,7 +149,7 @@ def cold_starts(report: Report) -> None:
     for name in filter(WORKLOADS.__contains__, COLD):
         output = in_fresh_process(f"from experiments.benchmark import *; first_call({name!r})")[0]
         compiling, *peaks = map(float, output.split())
-        rows.append([name, f"{compiling:.1f} s", *(f"{own * gigabytes:.2f} GB" for own in peaks)])
+        rows.append([name, f"{compiling:.1f} s", *(f"{peak * gigabytes:.2f} GB" for peak in peaks)])
     readme = (Path(__file__).parent.parent / "README.md").read_text(encoding="utf-8")
     code = "import os, tempfile\nfolder = tempfile.TemporaryDirectory()\nos.chdir(folder.name)\n"
     code += next(
@@ -160,8 +160,8 @@ def cold_starts(report: Report) -> None:
     report.text("Each in a fresh process. Compiling is the first call less a warm one.")
     report.table(["Workload", "Compiling", "Peak memory", "After four times the steps"], rows)
     report.text(
-        f"""The README's first sweep and its figure take {quick_start:.1f} s from starting Python to its exit, as
-        the median of three."""
+        f"""The README's first sweep and its figure take {quick_start:.1f} s from starting Python to
+        its exit, as the median of three."""
     )
     with tempfile.TemporaryDirectory() as folder:
         code = f"from experiments.workloads import ranking; ranking({folder!r}, {{}})"

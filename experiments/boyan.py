@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     gtd.plot.legend(figure)
     report.figure(figure, "boyan", "Crosses mark step sizes at which a run diverged.")
     report.results(
-        stats.table(sorted(best.values(), key=lambda own: own.rmspbe_mean.mean().item()))
+        stats.table(sorted(best.values(), key=lambda result: result.rmspbe_mean.mean().item()))
     )
     for name in ("gtd", "gtd2"):
         change, label = stats.compare(best[f"bs_{name}"], best[name]), name.upper()

@@ -27,8 +27,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         "Random": returns(gtd.networks.linear(), {"alpha": 0, "epsilon": 1}),
     }
     late = {
-        label: stats.interval(own.episode_return.sel(step=slice(0.9 * steps, None)).mean("step"))
-        for label, own in results.items()
+        label: stats.interval(result.episode_return.sel(step=slice(0.9 * steps, None)).mean("step"))
+        for label, result in results.items()
     }
     report.text(
         f"""`gtd.deep.qrc(gtd.networks.minatar())` at α = 10⁻⁴, with ε falling over the first fifth
@@ -40,14 +40,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         `StickyActionWrapper`, and gymnax stops an episode after 1,000 steps, so the scores cannot
         be set beside the papers'."""
     )
-    rows = [[label, stats.text(own)] for label, own in late.items()]
+    rows = [[label, stats.text(interval)] for label, interval in late.items()]
     report.table(["Policy", "Return over the last tenth"], rows)
     clear = late["QRC(λ)"].low > CLEAR * late["Random"].high
     ratio = stats.text((late["QRC(λ)"].estimate / late["Random"].estimate).item(), 2)
     report.text(f"**The test {'holds' if clear else 'fails'}**, at {ratio} times a random return.")
     figure, (ax,) = panels([""])
     smooth = {
-        label: own.coarsen(step=own.sizes["step"] // 40).mean() for label, own in results.items()
+        label: result.coarsen(step=result.sizes["step"] // 40).mean()
+        for label, result in results.items()
     }
     gtd.plot.learning_curves(smooth, ax)
     report.figure(figure, "breakout", "Means over a fortieth of the run, with 95% intervals.")

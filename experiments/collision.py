@@ -27,10 +27,12 @@ def limits(report: Report, contenders: dict[gtd.Algorithm, dict[str, Any]], seed
     lams, steps = ([0, 1], 500) if report.quick else ([0, 0.25, 0.5, 0.75, 0.9, 1], 200_000)
     members = {seed: gtd.problems.collision(seed) for seed in range(seeds)}
     chosen = list(contenders.items())[: 3 if report.quick else None]
-    figure, axes = panels([own.label for own, _ in chosen], columns=4, sharex=True, sharey=True)
+    figure, axes = panels(
+        [algorithm.label for algorithm, _ in chosen], columns=4, sharex=True, sharey=True
+    )
     rows = []
     for ax, (algorithm, grid) in zip(axes, chosen, strict=True):
-        hyper = {name: SMALL_STEPS.get(name, own) for name, own in grid.items()}
+        hyper = {name: SMALL_STEPS.get(name, values) for name, values in grid.items()}
         hyper[trace := "zeta" if "zeta" in hyper else "lam"] = lams
         exact = gtd.exact.sweep(algorithm, members, hyper, mean_square=False)
         pairs = zip(members.values(), exact.fixed_point.values, strict=True)

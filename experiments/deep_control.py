@@ -94,7 +94,10 @@ def verdicts(report: Report, scored: dict[str, dict[str, xr.Dataset]]) -> None:
     pairs = [(a, b) for a in CANDIDATES for b in BASELINES + RIVALS if {a, b} <= labels.keys()]
 
     def leads(first: str, second: str) -> bool:
-        signs = [stats.compare(own[first], own[second]).sign.item() for own in scored.values()]
+        signs = [
+            stats.compare(by_agent[first], by_agent[second]).sign.item()
+            for by_agent in scored.values()
+        ]
         return signs.count(1) >= 2 and -1 not in signs
 
     def answer(first: str, others: Sequence[str]) -> str:
@@ -104,12 +107,19 @@ def verdicts(report: Report, scored: dict[str, dict[str, xr.Dataset]]) -> None:
     report.heading("Verdicts")
     report.table(
         ["Rule", "Keeps its lead over GQ", "Leads the field"],
-        [[own, answer(own, ["GQ"]), answer(own, RIVALS)] for own in CANDIDATES if own in labels],
+        [
+            [candidate, answer(candidate, ["GQ"]), answer(candidate, RIVALS)]
+            for candidate in CANDIDATES
+            if candidate in labels
+        ],
     )
     report.text("The differences in score, on the fresh seeds:")
     report.table(
         ["Rule", "Against", *scored],
-        [[a, b, *(outcome(own[a], own[b]) for own in scored.values())] for a, b in pairs],
+        [
+            [a, b, *(outcome(by_agent[a], by_agent[b]) for by_agent in scored.values())]
+            for a, b in pairs
+        ],
     )
 
 
@@ -128,7 +138,7 @@ def scores(
         runs that were not seen, and may reach returns that the time limit rules out."""
     report.figure(figure, "curves", caption)
     figure = two_rows(gtd.plot.sensitivity, swept)
-    for band in [own for ax in figure.axes for own in ax.collections]:
+    for band in [area for ax in figure.axes for area in ax.collections]:
         band.remove()
     caption = """Means of the few seeds that chose, whose intervals would fill the frames and are
         left out. A cross marks divergence."""
@@ -139,7 +149,7 @@ def two_rows(draw: Callable[..., object], results: dict[str, dict[str, xr.Datase
     cells = [(problem, row) for row in ROWS for problem in results]
     figure, axes = panels([f"{problem}: {row}" for problem, row in cells], columns=len(results))
     for ax, (problem, row) in zip(axes, cells, strict=True):
-        draw({k: own for k, own in results[problem].items() if k in ROWS[row]}, ax)
+        draw({k: result for k, result in results[problem].items() if k in ROWS[row]}, ax)
     gtd.plot.legend(figure, columns=5)
     return figure
 

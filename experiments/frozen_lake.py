@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 ]
             )
         middle, low, high = (
-            np.array([own[k] for own in found]) for k in ("estimate", "low", "high")
+            np.array([interval[k] for interval in found]) for k in ("estimate", "low", "high")
         )
         look = gtd.plot.look(algorithm) | {"linestyle": "none", "label": algorithm.label}
         ax.errorbar(

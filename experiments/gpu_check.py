@@ -53,8 +53,8 @@ def gap(found: xr.Dataset, expected: xr.Dataset) -> float:
 def agreement(device: Any) -> Iterator[tuple[str, float, float]]:
     for name, algorithm, problem, hyper, double in cases():
         results = []
-        for own in (device, jax.devices("cpu")[0]):
-            with jax.default_device(own), jax.enable_x64(double):
+        for each_device in (device, jax.devices("cpu")[0]):
+            with jax.default_device(each_device), jax.enable_x64(double):
                 options: Any = {"seeds": 4, "steps": 300, "weights": True, "progress": False}
                 results.append(gtd.sweep(algorithm, problem, hyper, **options))
         yield name, gap(*results), TOLERANCE[double]
@@ -72,7 +72,7 @@ def resumed(device: Any, steps: int = 50_000) -> float:
 
     def interrupt_once_saved(folder: str) -> None:
         while not over.wait(0.01):
-            if any(b"carry" in own.read_bytes() for own in Path(folder).glob("*.piece")):
+            if any(b"carry" in piece.read_bytes() for piece in Path(folder).glob("*.piece")):
                 return _thread.interrupt_main()
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
@@ -112,7 +112,10 @@ def check(device: Any, argv: Sequence[str] | None) -> None:
 
     report.heading("Speed")
     benchmark.describe(report)
-    timed, names = [], sorted(WORKLOADS, key=lambda own: own not in COLD and "networks" not in own)
+    timed, names = (
+        [],
+        sorted(WORKLOADS, key=lambda name: name not in COLD and "networks" not in name),
+    )
     for name in names[: 1 if report.quick else None]:
         if time.monotonic() - report.started > LAST_START:
             timed.append([name, "out of time", "", "", ""])

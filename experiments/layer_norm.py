@@ -16,7 +16,7 @@ def without_biases(network: gtd.Network) -> gtd.Network:
     """With biases that start at 0, as the published networks' do."""
 
     def init(key: jax.Array, x: jax.Array, outputs: int) -> object:
-        return jax.tree.map(lambda own: own * (own.ndim > 1), network.init(key, x, outputs))
+        return jax.tree.map(lambda leaf: leaf * (leaf.ndim > 1), network.init(key, x, outputs))
 
     return dataclasses.replace(network, init=init)
 

@@ -31,12 +31,13 @@ def summary(ranking: xr.Dataset) -> list[list[object]]:
     """A row for each learner, under `HEADER`."""
     return [
         [
-            own.label.item(),
-            f"{worst(own).item():.3f}, on {own.error_ratio.idxmax().item()}",
-            f"{count_unstable(own).item()} of {own.problems.where(own.unstable >= 0).sum():.0f}",
-            "**yes**" if passes(own) else "no",
+            standing.label.item(),
+            f"{worst(standing).item():.3f}, on {standing.error_ratio.idxmax().item()}",
+            f"{count_unstable(standing).item()} of "
+            f"{standing.problems.where(standing.unstable >= 0).sum():.0f}",
+            "**yes**" if passes(standing) else "no",
         ]
-        for own in (ranking.sel(algorithm=name) for name in ranking.algorithm)
+        for standing in (ranking.sel(algorithm=name) for name in ranking.algorithm)
     ]
 
 

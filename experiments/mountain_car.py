@@ -53,9 +53,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     report.figure(figure, "mountain_car", "Crosses mark step sizes at which a run diverged.")
     report.results(stats.table(best))
     report.text("Over the last 50 episodes, where under 200 steps is the usual mark of a solution:")
-    late = [own.episode_length.isel(episode=slice(-50, None)) for own in best.values()]
+    late = [result.episode_length.isel(episode=slice(-50, None)) for result in best.values()]
     report.results(
-        stats.table([own.mean("episode", keep_attrs=True) for own in late], settings=False)
+        stats.table([lengths.mean("episode", keep_attrs=True) for lengths in late], settings=False)
     )
     report.write()
 

@@ -42,12 +42,12 @@ def run_study(
 ) -> dict[str, xr.Dataset]:
     """Sweep, draw and tabulate. Returns each algorithm on fresh seeds, at its best for every λ."""
     sweeps, fresh = {}, {}
-    for algorithm, own in list(hyper.items())[: 3 if report.quick else None]:
-        result = gtd.sweep(algorithm, problem, own, metrics="rmsve", curve_points=0, **run)
-        trace = "zeta" if "zeta" in own else "lam"
+    for algorithm, grid in list(hyper.items())[: 3 if report.quick else None]:
+        result = gtd.sweep(algorithm, problem, grid, metrics="rmsve", curve_points=0, **run)
+        trace = "zeta" if "zeta" in grid else "lam"
         again = gtd.rerun(stats.best(result, keep=trace), algorithm, problem, curve_points=100)
         sweeps[algorithm.label], fresh[algorithm.label] = (as_lam(r) for r in (result, again))
-    best = {k: own.sel(lam=stats.best(sweeps[k]).lam.item()) for k, own in fresh.items()}
+    best = {k: result.sel(lam=stats.best(sweeps[k]).lam.item()) for k, result in fresh.items()}
     settings = sum(math.prod(result.diverged.shape[:-1]) for result in sweeps.values())
     report.text(
         f"""{settings:,} settings × {run["seeds"]} runs × {run["steps"]:,} steps, or
@@ -66,8 +66,8 @@ def run_study(
     lams = [0, 0.5, 1]
     figure, axes = panels([f"λ = {lam}" for lam in lams], sharey=True)
     for ax, lam in zip(axes, lams, strict=True):
-        gtd.plot.sensitivity({k: own.sel(lam=lam) for k, own in sweeps.items()}, ax)
-    axes[0].set_ylim(0.9 * min(own.rmsve_mean.mean().item() for own in best.values()), 1.3)
+        gtd.plot.sensitivity({k: result.sel(lam=lam) for k, result in sweeps.items()}, ax)
+    axes[0].set_ylim(0.9 * min(result.rmsve_mean.mean().item() for result in best.values()), 1.3)
     gtd.plot.legend(figure)
     report.figure(figure, f"{name}_sensitivity", "On the choosing runs. Crosses mark divergence.")
 
@@ -79,11 +79,11 @@ def run_study(
         [
             [
                 k,
-                score(own),
-                stats.setting_text(own),
+                score(result),
+                stats.setting_text(result),
                 *(score(fresh[k].sel(lam=lam)) for lam in (0, 1)),
             ]
-            for k, own in best.items()
+            for k, result in best.items()
         ],
     )
     return fresh

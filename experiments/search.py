@@ -122,9 +122,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     rules: dict[str, tuple[gtd.Algorithm, gtd.Algorithm]] = {}
     rankings = []
     for aid, plain in candidates:
-        own, baseline = {aided.label: aided for aided in map(aid, plain)}, aid(gtd.td)
-        rankings.append(gtd.rank(own, problems=families, rivals=[], baseline=baseline))
-        rules |= {name: (rule, baseline) for name, rule in own.items()}
+        aided_rules, baseline = {aided.label: aided for aided in map(aid, plain)}, aid(gtd.td)
+        rankings.append(gtd.rank(aided_rules, problems=families, rivals=[], baseline=baseline))
+        rules |= {name: (rule, baseline) for name, rule in aided_rules.items()}
     found = xr.concat(rankings, "algorithm")
     found = found.sortby([count_unstable(found), worst(found)])
     report.heading("Outside the suite")

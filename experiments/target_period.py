@@ -18,9 +18,9 @@ Scored = Mapping[str, Mapping[int, xr.Dataset]]  # by problem and period
 def times_behind(scored: Scored, period: int) -> int:
     """On how many problems another period is ahead of it."""
 
-    def behind(own: Mapping[int, xr.Dataset]) -> bool:
-        others = (own[other] for other in own if other != period)
-        return any(stats.compare(own[period], other).sign.item() == -1 for other in others)
+    def behind(by_period: Mapping[int, xr.Dataset]) -> bool:
+        others = (by_period[other] for other in by_period if other != period)
+        return any(stats.compare(by_period[period], other).sign.item() == -1 for other in others)
 
     return sum(map(behind, scored.values()))
 
@@ -28,8 +28,8 @@ def times_behind(scored: Scored, period: int) -> int:
 def shortfall(scored: Scored, period: int) -> float:
     """Its gap to a problem's best score as a share of that score, on average over the problems."""
     gaps = []
-    for own in scored.values():
-        means = {other: stats.scores(result).mean().item() for other, result in own.items()}
+    for by_period in scored.values():
+        means = {other: stats.scores(result).mean().item() for other, result in by_period.items()}
         best = max(means.values())
         gaps.append((best - means[period]) / abs(best))
     return float(np.mean(gaps))
@@ -37,7 +37,9 @@ def shortfall(scored: Scored, period: int) -> float:
 
 def choice(scored: Scored) -> int:
     """A period of 1 is no target network, so it cannot be chosen."""
-    return min(PERIODS[1:], key=lambda own: (times_behind(scored, own), shortfall(scored, own)))
+    return min(
+        PERIODS[1:], key=lambda period: (times_behind(scored, period), shortfall(scored, period))
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -47,12 +49,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     scored: dict[str, dict[int, xr.Dataset]] = {}
     for name, limit in list(TIME_LIMITS.items())[: 1 if report.quick else None]:
         problem = gtd.problems.from_gymnax(name, discount=0.99, time_limit=limit)
-        own = scored[name.partition("-")[0]] = {}
+        by_period = scored[name.partition("-")[0]] = {}
         for period in PERIODS:
             grid = {"alpha": ALPHAS, "target_period": period}
             swept = gtd.sweep(agent, problem, grid, seeds=choosing, steps=steps)
             chosen = stats.best(swept, allow_diverged=True)
-            own[period] = gtd.rerun(chosen, agent, problem, seeds=scoring)
+            by_period[period] = gtd.rerun(chosen, agent, problem, seeds=scoring)
 
     report.text(
         f"""This is `gtd.deep.dqn` with 32-32 units, γ = 0.99 and its other defaults, which are
@@ -89,7 +91,10 @@ def verdict(report: Report, scored: Scored) -> None:
     report.table(
         ["Against", *scored],
         [
-            [f"{other:,}", *(outcome(own[chosen], own[other]) for own in scored.values())]
+            [
+                f"{other:,}",
+                *(outcome(by_period[chosen], by_period[other]) for by_period in scored.values()),
+            ]
             for other in PERIODS
             if other != chosen
         ],
@@ -99,8 +104,8 @@ def verdict(report: Report, scored: Scored) -> None:
 def scores(report: Report, scored: Scored) -> None:
     report.heading("Scores")
     figure, axes = panels(list(scored))
-    for ax, (problem, own) in zip(axes, scored.items(), strict=True):
-        results = {f"Period {period:,}": result for period, result in own.items()}
+    for ax, (problem, by_period) in zip(axes, scored.items(), strict=True):
+        results = {f"Period {period:,}": result for period, result in by_period.items()}
         report.text(f"**{problem}**")
         report.results(stats.table(results))
         gtd.plot.learning_curves(results, ax)

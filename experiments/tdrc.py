@@ -45,13 +45,13 @@ def study(report: Report, optimiser: str, algorithms: dict[str, gtd.Algorithm], 
         best = stats.held_out(results)
         gtd.plot.learning_curves(best, axes[column])
         gtd.plot.sensitivity(results, axes[len(problems) + column])
-        for label, own in best.items():
-            ratio = (own.rmspbe_mean.mean() / best["TDRC"].rmspbe_mean.mean()).item()
+        for label, result in best.items():
+            ratio = (result.rmspbe_mean.mean() / best["TDRC"].rmspbe_mean.mean()).item()
             published = PUBLISHED.get(name, {}).get(label)
             gaps += [abs(ratio - published)] if published else []
-            error = stats.text(stats.interval(own))
+            error = stats.text(stats.interval(result))
             rows.append(
-                [name, label, stats.setting_text(own), error, f"{ratio:.2f}", published or ""]
+                [name, label, stats.setting_text(result), error, f"{ratio:.2f}", published or ""]
             )
     gtd.plot.legend(figure)
     report.heading(optimiser)

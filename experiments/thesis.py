@@ -48,7 +48,9 @@ def run_off_policy(features: list[str], quick: bool) -> Results:
     run: Any = {"seeds": 2 * (2 if quick else 50), "steps": 500, "curve_points": 0}
     algorithms = [gtd.expected_sarsa, *WITH_PLUS, *FACTORED, *HYBRIDS]
     algorithms += map(gtd.recompute_td_error, HYBRIDS)
-    return gtd.sweep({own.label: own for own in algorithms}, problems, OFF_POLICY, **run)
+    return gtd.sweep(
+        {algorithm.label: algorithm for algorithm in algorithms}, problems, OFF_POLICY, **run
+    )
 
 
 def draw(report: Report, number: str, caption: str, plot: Any, results: list[xr.Dataset]) -> None:
@@ -116,7 +118,7 @@ def chapters_5_and_7(report: Report, slices: dict[str, Results]) -> None:
 
 def summary(report: Report, scores: dict[str, xr.DataArray]) -> None:
     report.text("Mean RMSPBE × 1,000:")
-    scaled = {label: 1000 * own for label, own in scores.items()}
+    scaled = {label: 1000 * errors for label, errors in scores.items()}
     report.results(stats.table(scaled, columns="features", settings=False))
 
 

@@ -84,8 +84,8 @@ def on_policy_claims(results: Results) -> dict[str, list[Case]]:
     by_alpha = {label: score(results[label], keep="alpha") for label in (ES, "Sarsa")}
     by_eta = {k: score(results[k].sel(eta=slice(None, 2)), keep="eta") for k in ("GQ", "GQ2")}
     small, large = (score(results["GQ+"].sel(eta=s)) for s in (slice(None, 0.25), slice(0.5, None)))
-    unlike = {label: only(own, "dependent") for label, own in best.items()}
-    like = {label: only(own, "tabular", "inverted") for label, own in best.items()}
+    unlike = {label: only(errors, "dependent") for label, errors in best.items()}
+    like = {label: only(errors, "tabular", "inverted") for label, errors in best.items()}
     return {
         "Expected Sarsa beats Sarsa at every α": pairs(lower, by_alpha, (ES, "Sarsa")),
         "From slowest: GQ-NEU, GQ2, GQ, Expected Sarsa": pairs(
@@ -123,8 +123,8 @@ def same_ranking(results: Results, shared: dict[str, xr.DataArray]) -> list[Case
     found = []
     for features in shared[ES].features.values:
         order = sorted(labels, key=lambda label: only(shared[label], features).mean().item())
-        own = {label: only(values, features) for label, values in tuned.items()}
-        found += pairs(lower, own, *itertools.pairwise(order))
+        with_features = {label: only(values, features) for label, values in tuned.items()}
+        found += pairs(lower, with_features, *itertools.pairwise(order))
     return found
 
 
@@ -132,10 +132,12 @@ def off_policy_claims(results: Results, slices: dict[str, Results]) -> dict[str,
     targets, behaviours = (
         {k: r.rmspbe_mean for k, r in slices[a].items()} for a in ("target", "behaviour")
     )
-    means = {label: own.mean("target") for label, own in targets.items()}
-    t50_means = {label: own.mean("behaviour") for label, own in behaviours.items()}
-    hard = {label: only(own, "inverted", "dependent") for label, own in means.items()}
-    at_t10 = {k: only(own, "inverted", "dependent").sel(target=[0.1]) for k, own in targets.items()}
+    means = {label: errors.mean("target") for label, errors in targets.items()}
+    t50_means = {label: errors.mean("behaviour") for label, errors in behaviours.items()}
+    hard = {label: only(errors, "inverted", "dependent") for label, errors in means.items()}
+    at_t10 = {
+        k: only(errors, "inverted", "dependent").sel(target=[0.1]) for k, errors in targets.items()
+    }
     on_policy = {"behaviour": 0.5, "target": 0.5, "alpha": 0.25, "eta": 0.25}
     equal = {
         label: score(result.sel({k: v for k, v in on_policy.items() if k in result.dims}))
@@ -162,8 +164,8 @@ def off_policy_claims(results: Results, slices: dict[str, Results]) -> dict[str,
         "Tuning for each target separately keeps the ranking": same_ranking(results, means),
         "The factored forms are worse than GQ": [
             case._replace(name=f"{name}: {case.name}")
-            for name, own in {"B50": means, "T50": t50_means}.items()
-            for case in pairs(higher, own, *factored)
+            for name, errors in {"B50": means, "T50": t50_means}.items()
+            for case in pairs(higher, errors, *factored)
         ],
         "The hybrids equal Expected Sarsa on-policy (to 0.01%, at α = 0.25)": pairs(
             functools.partial(alike, margin=1e-4), equal, ("Hybrid-GQ", ES), ("TDGQ", ES)
@@ -209,7 +211,8 @@ def write_verdicts(report: Report, claims: dict[str, list[Case]]) -> None:
         counted. The intervals are not corrected for their number. The measurements are below."""
     )
     counts = {
-        claim: collections.Counter(case.speaks for case in own) for claim, own in claims.items()
+        claim: collections.Counter(case.speaks for case in claim_cases)
+        for claim, claim_cases in claims.items()
     }
     report.table(
         ["Claim", "Verdict", "For", "Against", "Undecided"],

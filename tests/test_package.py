@@ -38,11 +38,13 @@ def imports(path):
 def test_imports_point_down_the_layers():
     height = {name: number for number, names in enumerate(LAYERS) for name in names}
     for path in set((ROOT / "gtd_jax").rglob("*.py")) - {ROOT / "gtd_jax" / "__init__.py"}:
-        own = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        folder = path.relative_to(ROOT).parts[1].removesuffix(".py")
         used = {name.split(".")[1] for name in imports(path) if name.startswith("gtd_jax.")}
-        assert all(height[name] <= height[own] for name in used), path
-        assert own not in LAYERS[5] or "algorithms" not in used, path
-        assert own not in ON_RESULTS or "jax" not in {n.split(".")[0] for n in imports(path)}, path
+        assert all(height[name] <= height[folder] for name in used), path
+        assert folder not in LAYERS[5] or "algorithms" not in used, path
+        assert folder not in ON_RESULTS or "jax" not in {n.split(".")[0] for n in imports(path)}, (
+            path
+        )
 
 
 def test_no_modules_import_each_other_in_a_circle_even_for_types():

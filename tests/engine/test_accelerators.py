@@ -78,9 +78,11 @@ def test_a_tile_lowers_for_cuda_as_a_fixed_loop_that_never_calls_the_host(make, 
     with pytest.raises(Lowered) as caught:
         sweep(algorithm, problem, {algorithm.params._fields[0]: [0.1, 0.2]}, seeds=3, **length)
     count, jaxpr, text = caught.value.args
-    loops = [own for own in equations(jaxpr) if own.primitive.name in ("scan", "while")]
-    assert {own.primitive.name for own in loops} == {"scan"}
-    assert count in [own.params["length"] for own in loops]
+    loops = [
+        equation for equation in equations(jaxpr) if equation.primitive.name in ("scan", "while")
+    ]
+    assert {equation.primitive.name for equation in loops} == {"scan"}
+    assert count in [equation.params["length"] for equation in loops]
     assert "stablehlo.while" in text
     assert not re.search("callback|xla_cpu|lapack", text)
 

@@ -16,7 +16,7 @@ from gtd_jax.learner.params import Hyper, Params, hyperparameters, non_negative
 from gtd_jax.learner.sparse import densify
 from gtd_jax.learner.transition import Transition
 from gtd_jax.numerics.inverse import Inverse
-from gtd_jax.numerics.pairs import Pair, negative, plus, product, single, times, upright
+from gtd_jax.numerics.pairs import Pair, as_column, negative, plus, product, single, times
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import as_floats, cast, dtypes_of
 from gtd_jax.tracing.types import Array, Numbers, Tree, Weights
@@ -91,7 +91,7 @@ def _lspe(params: Params, state: LspeState, t: Transition) -> LspeState:
         single(jnp.asarray(array, state.theta.dtype))
         for array in (e.vector, _difference(t), t.reward)
     )
-    matrix = plus(state.matrix, times(upright(trace), difference))
+    matrix = plus(state.matrix, times(as_column(trace), difference))
     vector, inverse = plus(state.vector, times(trace, reward)), _with_features(state.inverse, t)[0]
     change = inverse.times(plus(vector, negative(product(matrix, single(state.theta)))))
     new = LspeState(state.theta + params.alpha * change, inverse, memory, matrix, vector)

@@ -20,10 +20,10 @@ from gtd_jax.running.options import Options, read_setting
 from gtd_jax.running.resolved_metrics import OneMetric
 from gtd_jax.running.start import read_steps_done
 from gtd_jax.sweeping import labels, several
-from gtd_jax.sweeping.grid_sweep import Keywords, carry_out, carry_out_all
+from gtd_jax.sweeping.grid_sweep import Keywords, run_studies, run_study
 from gtd_jax.sweeping.settings import Seeds, Settings, read_list, read_seeds, read_settings
 from gtd_jax.sweeping.several import Algorithms
-from gtd_jax.sweeping.study import Keeps, Study
+from gtd_jax.sweeping.study import KeptOutputs, Study
 from gtd_jax.tracing import flags
 
 
@@ -102,8 +102,8 @@ def rerun(
     with flags.plain_arithmetic():
         grid = as_grid(problem_or_grid)
         if not isinstance(chosen, dict):
-            return _like(chosen, carry_out(study(record_of(chosen).algorithm, chosen), **execution))
-        results = carry_out_all(
+            return _like(chosen, run_study(study(record_of(chosen).algorithm, chosen), **execution))
+        results = run_studies(
             {name: study(name, result) for name, result in chosen.items()}, **execution
         )
         return {name: _like(chosen[name], result) for name, result in results.items()}
@@ -123,7 +123,7 @@ def _study(
         raise ValueError("an exact result has no seeds to rerun; pass its setting to gtd.sweep")
     if record.algorithm != algorithm.name:
         raise ValueError(f"the result is of {record.algorithm}, and not of {algorithm.name}")
-    keeps = Keeps(*(bool(changes.pop(name, False)) for name in ("weights", "keep_state")))
+    keeps = KeptOutputs(*(bool(changes.pop(name, False)) for name in ("weights", "keep_state")))
     steps_done = read_steps_done(state, changes.pop("steps_done", 0))
     original_options = _options(record.runs, changes)
     if changes.keys() & {"steps", "episodes"}:
@@ -133,7 +133,7 @@ def _study(
     study = Study(algorithm, grid, settings, fresh_seeds, options, keeps, state, steps_done)
 
     new_record = labels.record(study)
-    differences = record.differences(new_record, "problems", "code", "origin")
+    differences = record.differences(new_record, "problems", "code", "start_state")
     proven = record.proves_same_algorithm(new_record)
     if not (differences or proven) and isinstance(algorithm, Agent):
         # Rounding can change an action, so an agent need not repeat its numbers.
@@ -245,7 +245,7 @@ def _check_by_repeating(chosen: xr.Dataset, study: Study) -> None:
     Fingerprints hold for one version only, so across versions this is what identifies an algorithm.
     """
     old = chosen.isel(seed=0) if "seed" in chosen.dims else chosen
-    repeated = carry_out(dataclasses.replace(study, seeds=old.seed.values[None]), progress=False)
+    repeated = run_study(dataclasses.replace(study, seeds=old.seed.values[None]), progress=False)
     repeated = _like(chosen, repeated).isel(seed=0)
     names = [name for name in repeated.data_vars if str(name).endswith("_final") and name in old]
     for name in names:

@@ -111,7 +111,7 @@ def tune(
             f"the metric {resolved.name!r} has no direction; say whether higher or lower is better "
             "with gtd.Metric"
         )
-    sign, values = -1 if resolved.better == "higher" else 1, next(settings.batches()).traced_params
+    sign, values = -1 if resolved.better == "higher" else 1, next(settings.groups()).traced_params
     points = np.log(np.stack([inputs.positive(name, values.get(name)) for name in starts], axis=-1))
     iterations = inputs.count("iterations", iterations)
     optimizer = optimizer or optax.adam(

@@ -70,7 +70,7 @@ def sweep(
     size = 16 * len(grid) * settings.count * (8 + len(metrics) * steps)
     fits_memory(size, "the result", "Lower steps, or thin the grid")
     analyses = []
-    for batch in settings.batches():
+    for batch in settings.groups():
         compatibilities: dict[Hashable, Compatibility] = {}
         for cell, problem in enumerate(grid.problems):
             linearizer = Linearizer(

@@ -10,7 +10,7 @@ import numpy as np
 from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import Algorithm, LearnerState, cached
 from gtd_jax.learner.params import Params
-from gtd_jax.learner.replay import tree_select
+from gtd_jax.learner.replay import select_state
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.tracing.types import Numbers
 
@@ -26,7 +26,7 @@ def gated(algorithm: Algorithm) -> Algorithm:
     def update(params: Params, state: LearnerState, t: Transition) -> LearnerState:
         updated = algorithm.update(params, state, t)
         return (
-            tree_select(t.active, updated, state, but=algorithm.memory)
+            select_state(t.active, updated, state, but=algorithm.memory)
             if "active" in t.given
             else updated
         )

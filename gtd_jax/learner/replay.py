@@ -41,7 +41,7 @@ class Buffer:
     batch_size: int = dataclasses.field(metadata={"static": True})
 
 
-def tree_select(condition: Flag, new: T, old: T, but: Iterable[str] = ()) -> T:
+def select_state(condition: Flag, new: T, old: T, but: Iterable[str] = ()) -> T:
     """Returns the state `new` if `condition` holds, and else `old`.
 
     The fields named in `but` are new either way. So are a buffer's rows, which would be slow to go
@@ -139,7 +139,7 @@ class Target(NamedTuple):
 
 def _copy_when_due(params: Params, state: State, t: Transition) -> tuple[Target, Transition]:
     target = state.target._replace(age=state.target.age + 1)
-    return tree_select(
+    return select_state(
         target.age >= params.target_period, Target(state.theta, jnp.int32(0)), target
     ), t
 

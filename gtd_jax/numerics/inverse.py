@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from gtd_jax.numerics.pairs import (
     Pair,
+    as_column,
     negative,
     over,
     plus,
@@ -18,7 +19,6 @@ from gtd_jax.numerics.pairs import (
     single,
     times,
     total,
-    upright,
 )
 from gtd_jax.tracing.types import Array, Scalar, Weights
 
@@ -59,9 +59,9 @@ class Inverse(NamedTuple):
         diagonal = jnp.eye(len(squares), dtype=dtype) * entering
         old = self.matrix._replace(rounded=self.matrix.rounded + diagonal)
 
-        column, row = product(old, left), total(times(upright(right), old), axis=0)
+        column, row = product(old, left), total(times(as_column(right), old), axis=0)
         gain = over(column, plus(single(jnp.ones((), dtype)), total(times(row, left), axis=0)))
-        new = plus(old, negative(times(upright(gain), row)))
+        new = plus(old, negative(times(as_column(gain), row)))
         return Inverse(new, jnp.where(squares > 0, 0, self.waiting)), gain.rounded
 
     def times(self, vector: Pair) -> Array:

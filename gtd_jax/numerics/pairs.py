@@ -24,7 +24,7 @@ def single(x: Array) -> Pair:
     return Pair(x, jnp.zeros_like(x))
 
 
-def upright(a: Pair) -> Pair:
+def as_column(a: Pair) -> Pair:
     """Turns a vector [n] into a column [n, 1]."""
     return Pair(a.rounded[:, None], a.rest[:, None])
 

@@ -67,7 +67,7 @@ class Interactive(Problem):
         """Starts an episode, and leaves its first action undecided."""
         return ProblemState(self.env_reset(bits), jnp.int32(UNDECIDED), jnp.int32(0))
 
-    def ending(self, outcome: Outcome, episode_step: Array) -> tuple[Array, Array, Array]:
+    def apply_time_limit(self, outcome: Outcome, episode_step: Array) -> tuple[Array, Array, Array]:
         """Applies the time limit to an outcome.
 
         Returns:
@@ -90,7 +90,7 @@ class Interactive(Problem):
             whether the episode ended.
         """
         outcome = self.env_step(bits, state.env_state, action)
-        truncated, ended, episode_step = self.ending(outcome, state.episode_step)
+        truncated, ended, episode_step = self.apply_time_limit(outcome, state.episode_step)
         env_state = jax.tree.map(
             functools.partial(jnp.where, ended), self.env_reset(bits), outcome.env_state
         )

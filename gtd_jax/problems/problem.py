@@ -15,7 +15,7 @@ from gtd_jax.learner.encoder import Encoder, LinearEncoder
 from gtd_jax.learner.network import Values
 from gtd_jax.learner.transition import Transition
 from gtd_jax.numerics.random_bits import random_bits
-from gtd_jax.problems.recipe import Recipe, amended
+from gtd_jax.problems.recipe import Recipe, with_recipe
 from gtd_jax.problems.sampling import key_bits
 from gtd_jax.results.record import ProblemRecord
 from gtd_jax.tracing import flags
@@ -168,7 +168,7 @@ class Problem:
             return self
         if (latest := self.recipe.latest()).code == self.code:
             return self
-        return amended(latest, factory=self.recipe.factory, arguments=self.recipe.arguments)
+        return with_recipe(latest, factory=self.recipe.factory, arguments=self.recipe.arguments)
 
     def with_encoder(self, kind: type[Encoder], by_action: bool = False) -> Self:
         """Returns the problem as a learner that is not linear sees it.
@@ -181,7 +181,7 @@ class Problem:
         if (values, encoder) == (self.values, self.encoder):
             return self
         encoded = dataclasses.replace(self, encoder=encoder, errors={}, values=values)
-        encoded = amended(encoded, latest=None) if self.recipe else encoded
+        encoded = with_recipe(encoded, latest=None) if self.recipe else encoded
         if self.differential:
             reason = "the errors of a network are not defined on an average-reward problem"
             return encoded.without_errors(dict.fromkeys(ERRORS, reason))

@@ -51,7 +51,7 @@ ProblemOrFamily = TypeVar("ProblemOrFamily", bound=_HasRecipe)
 Arguments = ParamSpec("Arguments")
 
 
-def amended(problem: ProblemOrFamily, **changes: object) -> ProblemOrFamily:
+def with_recipe(problem: ProblemOrFamily, **changes: object) -> ProblemOrFamily:
     """Returns a problem or a family with some fields of its recipe changed."""
     recipe = dataclasses.replace(problem.recipe or Recipe(), **changes)  # type: ignore[arg-type]
     return dataclasses.replace(problem, recipe=recipe)  # type: ignore[type-var]
@@ -91,6 +91,6 @@ def recorded(factory: Callable[Arguments, ProblemOrFamily]) -> Callable[Argument
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         arguments = {name: brief(value) for name, value in bound.arguments.items()}
-        return amended(problem, factory=factory.__name__, arguments=arguments)
+        return with_recipe(problem, factory=factory.__name__, arguments=arguments)
 
     return make

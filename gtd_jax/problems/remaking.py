@@ -8,7 +8,7 @@ from typing import TypeVar
 import jax
 
 from gtd_jax.problems.problem import Problem
-from gtd_jax.problems.recipe import amended
+from gtd_jax.problems.recipe import with_recipe
 from gtd_jax.tracing import flags
 
 P = TypeVar("P", bound=Problem)
@@ -38,7 +38,7 @@ def following_edits(make: Callable[[], P], fingerprint: Callable[[], str]) -> P:
 
     @functools.lru_cache(maxsize=1)
     def problem_for(code: str) -> P:
-        return amended(dataclasses.replace(make(), code=code), latest=latest)
+        return with_recipe(dataclasses.replace(make(), code=code), latest=latest)
 
     def latest() -> P:
         with (

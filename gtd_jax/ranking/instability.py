@@ -13,7 +13,7 @@ from gtd_jax.problems.sampling import seed_keys
 from gtd_jax.running import fitting
 from gtd_jax.running.options import Options
 from gtd_jax.sweeping.batches import along, make_batch
-from gtd_jax.sweeping.study import Group, Keeps, Study, stack
+from gtd_jax.sweeping.study import Group, KeptOutputs, Study, stack
 
 VERSION = 2  # Raise this with any change to the test. That also retires old checkpoints.
 _SEEDS, _POINTS = 2, 256
@@ -53,7 +53,7 @@ def _paired_curves(
     }
     shape, schedule = (len(members), len(keys), 1), options.schedule(spec)
     batch = make_batch(
-        spec, Keeps(), shape, along(0, problems), along(0, traced_params), schedule, keys
+        spec, KeptOutputs(), shape, along(0, problems), along(0, traced_params), schedule, keys
     )
     curves = np.empty((*shape, options.points))
     for _, tile, summary, _ in execute([batch], stop=stop):

@@ -20,7 +20,7 @@ from gtd_jax.results.storage import load, save
 from gtd_jax.running.options import Options
 from gtd_jax.running.resolved_metrics import OneMetric
 from gtd_jax.sweeping import labels
-from gtd_jax.sweeping.grid_sweep import carry_out
+from gtd_jax.sweeping.grid_sweep import run_study
 from gtd_jax.sweeping.settings import Settings
 from gtd_jax.sweeping.study import Study
 from gtd_jax.tracing.fingerprints import digest
@@ -64,7 +64,7 @@ def _identity(study: Study) -> str:
 
 
 def _measured(study: Study, stop: threading.Event) -> xr.Dataset:
-    held_out = stats.held_out(carry_out(study, progress=False, stop=stop))
+    held_out = stats.held_out(run_study(study, progress=False, stop=stop))
     per_problem = held_out.error_mean.isel(seed=0, drop=True)
     chosen, on_edge = (
         held_out[name].broadcast_like(per_problem).values for name in (SETTING, "on_edge")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import xarray as xr
 
-from gtd_jax.results.datasets import problem_numbers
+from gtd_jax.results.datasets import problem_indices
 from gtd_jax.results.record import Record, named_differences
 
 _MEAN_POINTS = "errors_at: the points in the mean"
@@ -21,8 +21,8 @@ def differences(
     """
     check_length = "steps" not in across and not {"step", "episode"} & set(a.coords) & set(b.coords)
     mismatches = record_a.differences(record_b, "length") if check_length else []
-    mismatches += [] if across else record_a.differences(record_b, "origin")
-    numbers = problem_numbers(record_a, a), problem_numbers(record_b, b)
+    mismatches += [] if across else record_a.differences(record_b, "start_state")
+    numbers = problem_indices(record_a, a), problem_indices(record_b, b)
     sizes = {name: a.sizes[name] for indices in numbers for name in indices.dims[:-1]}
     rows = (
         indices.variable.set_dims(sizes | {"_behind": indices.shape[-1]}).values.reshape(

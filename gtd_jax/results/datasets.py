@@ -49,7 +49,7 @@ def record_of(result: xr.Dataset) -> Record:
     return record
 
 
-def problem_numbers(record: Record, values: Result) -> xr.DataArray:
+def problem_indices(record: Record, values: Result) -> xr.DataArray:
     """Finds the indices in `record.problems` of the problems that `values` was computed on.
 
     `values` may be a selection. The result has the problem axes that are left, and a last axis,

@@ -10,7 +10,15 @@ import xarray as xr
 from gtd_jax.results.datasets import record_of, with_record
 from gtd_jax.results.record import SETTING, Axis, Json, Label, Record, Topic, named_differences
 
-_MUST_AGREE: list[Topic] = ["name", "code", "problems", "fixed", "length", "origin", "measurement"]
+_MUST_AGREE: list[Topic] = [
+    "name",
+    "code",
+    "problems",
+    "fixed",
+    "length",
+    "start_state",
+    "measurement",
+]
 _ROUNDING = 1e-3
 
 

@@ -13,7 +13,7 @@ Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Js
 Label: TypeAlias = str | int | float
 Better: TypeAlias = Literal["lower", "higher"]
 Topic: TypeAlias = Literal[
-    "name", "code", "problems", "fixed", "swept", "length", "origin", "measurement"
+    "name", "code", "problems", "fixed", "swept", "length", "start_state", "measurement"
 ]
 
 SETTING = "setting"
@@ -280,9 +280,9 @@ class Record:
     def differences(self, other: "Record", *topics: Topic) -> list[str]:
         """Describes each way in which `other` is a different experiment, within `topics`.
 
-        The topic "origin" is the start state: the training that the runs continued from.
+        The topic "start_state" is the start state: the training that the runs continued from.
         """
-        aliases = self._aliases(other) if "origin" in topics else {}
+        aliases = self._aliases(other) if "start_state" in topics else {}
         old, new = (record._facts(topics, aliases) for record in (self, other))
         if "measurement" in topics and self.defines_metrics and other.defines_metrics:
             old, new = old | self._metric_definitions(), new | other._metric_definitions()
@@ -339,7 +339,7 @@ class Record:
                 " ".join(aliases.get(word, word) for word in stage.split(" "))
                 for stage in runs.past.stages
             ]
-            facts["origin"] = {"what they went on from": stages}
+            facts["start_state"] = {"what they went on from": stages}
             facts["measurement"] = {
                 "curve_points": runs.curve_points,
                 "precision": runs.precision,

@@ -10,7 +10,7 @@ from jax import lax
 from gtd_jax.control.state import in_new_episode, undecided, with_stored_part
 from gtd_jax.engine.loop import Loop
 from gtd_jax.learner.algorithm import linear_values
-from gtd_jax.learner.replay import tree_select
+from gtd_jax.learner.replay import select_state
 from gtd_jax.learner.sparse import as_features
 from gtd_jax.learner.trainable import flattened, trainable
 from gtd_jax.learner.transition import Transition
@@ -136,7 +136,7 @@ def _step(spec: RunSpec, inputs: Inputs, carry: Carry, bits: Bits, live: Flag) -
     )
     state = cast(spec.update(traced_params, state, t), spec.dtypes)
     if spec.by_episode:
-        state, due = tree_select(live, state, carry.state), ended & live
+        state, due = select_state(live, state, carry.state), ended & live
         elapsed = carry.elapsed + jnp.asarray(due, jnp.int32)
         steps_done = carry.steps_done + (live & (carry.steps_done < MOST_STEPS)).astype(jnp.int32)
     else:  # the engine takes no step beyond the last

@@ -13,7 +13,7 @@ from gtd_jax.results.comparing import differences
 from gtd_jax.results.datasets import (
     Result,
     find_record,
-    problem_numbers,
+    problem_indices,
 )
 from gtd_jax.stats.choosing import scores
 
@@ -136,7 +136,7 @@ def _resampled(values: xr.DataArray, cells: xr.DataArray) -> np.ndarray:
     """For each cell, whether its seeds are resamples of a log."""
     if (record := find_record(values)) is None:
         return np.zeros(cells.shape, bool)
-    numbers = problem_numbers(record, values)
+    numbers = problem_indices(record, values)
     flags = np.array([problem.resampled for problem in record.problems])[numbers.values]
     return xr.Variable(numbers.dims[:-1], flags.any(axis=-1)).set_dims(cells.sizes).values
 

@@ -14,13 +14,13 @@ from gtd_jax.running.divergence import Faults
 from gtd_jax.running.kept import STEPS_DONE
 from gtd_jax.running.spec import RunSpec, Schedule
 from gtd_jax.running.start import StartState, named_arrays
-from gtd_jax.sweeping.study import Group, Keeps, Study, stack
+from gtd_jax.sweeping.study import Group, KeptOutputs, Study, stack
 from gtd_jax.tracing.programs import KEPT
 from gtd_jax.tracing.types import Tree
 
 
 @functools.lru_cache(maxsize=4 * KEPT)
-def _loop(spec: RunSpec, keeps: Keeps) -> Loop:
+def _loop(spec: RunSpec, keeps: KeptOutputs) -> Loop:
     """Builds the loop of a run whose summary holds, by name, only what is kept of the state."""
     loop = build(spec)
 
@@ -50,7 +50,7 @@ def shared_where_equal(traced_params: Mapping[str, np.ndarray]) -> dict[str, np.
 
 def make_batch(
     spec: RunSpec,
-    keeps: Keeps,
+    keeps: KeptOutputs,
     shape: tuple[int, int, int],
     problems: Any,
     traced_params: Mapping[str, np.ndarray],

@@ -13,7 +13,7 @@ from gtd_jax.control.state import AgentState, undecided, with_stored_part
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.learner.encoder import LinearEncoder, NetworkEncoder
 from gtd_jax.learner.horde import Horde, horde
-from gtd_jax.results.datasets import problem_numbers, record_of
+from gtd_jax.results.datasets import problem_indices, record_of
 from gtd_jax.results.record import Record
 from gtd_jax.running import interaction
 from gtd_jax.running.kept import only_cell, state_names
@@ -52,7 +52,7 @@ def state_of(cell: xr.Dataset, algorithm: Algorithm) -> Any:
     """
     record, cell = record_of(cell), only_cell(cell)
     setting = _setting_of(cell, record, algorithm)
-    recorded: Any = record.problems[problem_numbers(record, cell).values[0]].start_shapes
+    recorded: Any = record.problems[problem_indices(record, cell).values[0]].start_shapes
     if recorded and (recorded["actions"] is not None) == isinstance(algorithm, Agent):
         return _rebuilt(cell, algorithm, setting, StartShapes(**recorded))
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import xarray as xr
 
-from gtd_jax.results.datasets import problem_numbers, record_of
+from gtd_jax.results.datasets import problem_indices, record_of
 from gtd_jax.results.record import SETTING, Past
 from gtd_jax.running.kept import STEPS_DONE, kept_states, state_names
 from gtd_jax.running.probing import Compatibility
@@ -130,7 +130,7 @@ def _from_result(
     )
 
     assert record.runs is not None  # an exact result keeps no states
-    runs, earlier_problems = record.runs, np.unique(problem_numbers(record, kept))
+    runs, earlier_problems = record.runs, np.unique(problem_indices(record, kept))
     problems = [record.problems[number] for number in earlier_problems]
     problem_text = (
         problems[0] if len(problems) == 1 else f"problems {_hash([p.digest for p in problems])}"

@@ -21,7 +21,7 @@ from gtd_jax.sweeping.batches import batch_of, gathered
 from gtd_jax.sweeping.identity import checkpoint_request
 from gtd_jax.sweeping.settings import Grid, Seeds, read_seeds, read_settings
 from gtd_jax.sweeping.several import Algorithms, Folder
-from gtd_jax.sweeping.study import Keeps, Study
+from gtd_jax.sweeping.study import KeptOutputs, Study
 from gtd_jax.tracing import flags
 
 Earlier: TypeAlias = LearnerState | xr.Dataset | Mapping[str, LearnerState | xr.Dataset] | None
@@ -131,7 +131,7 @@ def sweep(
         {'alpha': 2, 'seed': 4, 'step': 100}
     """
     options = Options(steps, episodes, metrics, curve_points, errors_at)
-    keeps, studies = Keeps(bool(weights), bool(keep_state)), {}
+    keeps, studies = KeptOutputs(bool(weights), bool(keep_state)), {}
     is_single, algorithms = isinstance(algorithm, Algorithm), several.by_name(algorithm)
     with flags.plain_arithmetic():
         grids = (
@@ -152,11 +152,11 @@ def sweep(
                 learner, grid, settings[name], seed_array, options, keeps, earlier, steps_done
             )
         if is_single:
-            return carry_out(studies.popitem()[1], progress, checkpoint, executor)
-        return carry_out_all(studies, progress, checkpoint, executor)
+            return run_study(studies.popitem()[1], progress, checkpoint, executor)
+        return run_studies(studies, progress, checkpoint, executor)
 
 
-def carry_out_all(
+def run_studies(
     studies: Mapping[str, Study],
     progress: bool = True,
     checkpoint: Folder = None,
@@ -168,13 +168,13 @@ def carry_out_all(
             labels.check_names(study)
             labels.record(study)
     return {
-        name: carry_out(study, progress, several.folder_for(checkpoint, name), executor)
+        name: run_study(study, progress, several.folder_for(checkpoint, name), executor)
         for name, study in studies.items()
     }
 
 
 @flags.quiet_overflow()
-def carry_out(
+def run_study(
     study: Study,
     progress: bool = True,
     checkpoint: Folder = None,

@@ -11,7 +11,15 @@ from gtd_jax.sweeping.study import Study
 from gtd_jax.tracing.fingerprints import digest
 
 # A function may be renamed, so the algorithm's name is not among them.
-_TOPICS: list[Topic] = ["code", "problems", "fixed", "swept", "length", "origin", "measurement"]
+_TOPICS: list[Topic] = [
+    "code",
+    "problems",
+    "fixed",
+    "swept",
+    "length",
+    "start_state",
+    "measurement",
+]
 
 
 def checkpoint_request(path: str | os.PathLike[str], study: Study, record: Record) -> Request:

@@ -81,7 +81,7 @@ class Settings:
         """What the labels of an axis stand for."""
         return self.values[axis]
 
-    def batches(self) -> Iterator[SettingsGroup]:
+    def groups(self) -> Iterator[SettingsGroup]:
         """Yields a group of settings for each combination of the swept integers."""
         numbers = np.arange(self.count)
         along = dict(zip(self.axes, np.unravel_index(numbers, self.shape or (1,)), strict=False))
@@ -137,7 +137,7 @@ class Listed(Settings):
             coordinates[name] = SETTING, np.array(column)
         return coordinates
 
-    def batches(self) -> Iterator[SettingsGroup]:
+    def groups(self) -> Iterator[SettingsGroup]:
         by_program: dict[Hashable, list[int]] = {}
         for number, setting in enumerate(self.entries):
             kinds = tuple((k, np.shape(v), v.dtype) for k, v in setting.traced_params.items())

@@ -26,7 +26,7 @@ from gtd_jax.tracing.dtypes import bytes_of, signature
 from gtd_jax.tracing.types import Array
 
 
-class Keeps(NamedTuple):
+class KeptOutputs(NamedTuple):
     """Whether a result keeps each run's last θ as one array, and whether its whole state."""
 
     weights: bool = False
@@ -67,7 +67,7 @@ class Study:
     settings: Settings
     seeds: np.ndarray
     options: Options
-    keeps: Keeps = dataclasses.field(default_factory=Keeps)
+    keeps: KeptOutputs = dataclasses.field(default_factory=KeptOutputs)
     state: object = None
     steps_done: int = 0
 
@@ -114,7 +114,7 @@ class Study:
     @functools.cached_property
     def groups(self) -> list[Group]:
         """The groups of runs. Making them checks the algorithm against every problem."""
-        groups, settings_groups = [], list(self.settings.batches())
+        groups, settings_groups = [], list(self.settings.groups())
         for cells, problems, per_seed in self._by_shape():
             for settings in settings_groups:
                 compatibility = fitting.fit(self.algorithm, settings.one(), problems[0])

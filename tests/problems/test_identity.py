@@ -47,8 +47,8 @@ def test_runs_that_went_on_in_release_0_2_have_the_origin_of_those_that_go_on_to
         return dataclasses.replace(today, runs=dataclasses.replace(today.runs, past=past))
 
     now = after(today.problems[0].digest)
-    assert not now.differences(after(EARLIER["log of uint8"]["digest"]), "origin")
-    assert now.differences(after(EARLIER["log of floats"]["digest"]), "origin")
+    assert not now.differences(after(EARLIER["log of uint8"]["digest"]), "start_state")
+    assert now.differences(after(EARLIER["log of floats"]["digest"]), "start_state")
 
 
 def paying(factor):

@@ -228,7 +228,7 @@ class FiniteProblem(Interactive):
         outcome = self.env_step(bits, state.env_state, state.action)
         truncated, ended, episode_step = False, outcome.terminated, state.episode_step
         if self.time_limit is not None:
-            truncated, ended, episode_step = self.ending(outcome, state.episode_step)
+            truncated, ended, episode_step = self.apply_time_limit(outcome, state.episode_step)
         env_state = jnp.where(ended, self.env_reset(bits), outcome.env_state)
         action = draw(self.behaviour.tails, bits[ACTION], env_state)
 

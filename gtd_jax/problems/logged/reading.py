@@ -26,7 +26,7 @@ from gtd_jax.problems.logged.episodes import Log, read_log, whole_as_integers
 from gtd_jax.problems.logged.lookups import Lookups, read_lookups
 from gtd_jax.problems.logged.replay import LoggedProblem, Rows
 from gtd_jax.problems.problem import few_columns
-from gtd_jax.problems.recipe import amended, recorded
+from gtd_jax.problems.recipe import recorded, with_recipe
 from gtd_jax.problems.remaking import following_edits, once_per_encoder
 from gtd_jax.problems.sketching import sketch
 from gtd_jax.tracing.fingerprints import digest
@@ -199,7 +199,7 @@ def _problem(
                 jax.device_get(_sampled_transitions(encoded, scored, _NETWORK_SAMPLES)), None
             ), missing_errors
 
-        problem = amended(problem, held_out=once_per_encoder(sample))
+        problem = with_recipe(problem, held_out=once_per_encoder(sample))
     else:
         missing_errors |= dict.fromkeys(
             ("rmspbe", "neu"), "held_out=0 leaves no episodes to score on"
@@ -207,7 +207,7 @@ def _problem(
 
     problem = dataclasses.replace(problem, missing_errors=tuple(missing_errors.items()))
     former = _former_digest(problem, log, ratio)
-    return amended(_identified(problem, given_lookups, ratio), former_digest=former)
+    return with_recipe(_identified(problem, given_lookups, ratio), former_digest=former)
 
 
 def _identified(problem: LoggedProblem, given_lookups: Lookups, ratio: np.ndarray) -> LoggedProblem:
@@ -229,7 +229,9 @@ def _identified(problem: LoggedProblem, given_lookups: Lookups, ratio: np.ndarra
         )
         computed.append(jax.tree.map(lambda table: table[used], tables))
     given_tables = [lookup for lookup in given_lookups.by_name.values() if not callable(lookup)]
-    return amended(problem, digest=digest([exact, given_tables]), sketch=sketch(exact, computed))
+    return with_recipe(
+        problem, digest=digest([exact, given_tables]), sketch=sketch(exact, computed)
+    )
 
 
 def _former_digest(problem: LoggedProblem, log: Log, ratio: np.ndarray) -> str:

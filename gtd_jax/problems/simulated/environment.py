@@ -22,7 +22,7 @@ from gtd_jax.problems.arguments import (
     starting_weights,
 )
 from gtd_jax.problems.problem import ERRORS, few_columns
-from gtd_jax.problems.recipe import amended, recorded
+from gtd_jax.problems.recipe import recorded, with_recipe
 from gtd_jax.problems.remaking import following_edits, once_per_encoder
 from gtd_jax.problems.sampling import as_key
 from gtd_jax.problems.simulated import rollouts
@@ -188,14 +188,14 @@ class EnvironmentOptions:
                 *(np.asarray(array, np.float32) for array in numbers),
             ]
             sample = functools.partial(self._with_returns, self.simulator(unlimited))
-            problem = amended(problem, held_out=once_per_encoder(sample))
+            problem = with_recipe(problem, held_out=once_per_encoder(sample))
         # The mean start features are sketched as one column. One of them may be near 0, so their
         # rounding has to be judged against the largest.
         summary = sketch(
             definition, [start[:, None], [array.reshape(len(array), -1) for array in sampled]]
         )
         former = digest([np.float32(start), definition, sampled])
-        return amended(problem, digest=summary.outline, sketch=summary, former_digest=former)
+        return with_recipe(problem, digest=summary.outline, sketch=summary, former_digest=former)
 
     def _held_out(self, problem: SimulatedProblem, by_default: int) -> rollouts.Samples:
         count = self.samples or by_default

@@ -11,7 +11,7 @@ import numpy as np
 from gtd_jax.checks.extras import require
 from gtd_jax.features import dense, state_aggregation
 from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction, observed
-from gtd_jax.problems.recipe import amended, brief
+from gtd_jax.problems.recipe import brief, with_recipe
 from gtd_jax.problems.remaking import following_edits
 from gtd_jax.problems.sampling import as_key
 from gtd_jax.problems.simulated.environment import EnvironmentOptions
@@ -208,8 +208,8 @@ def from_gymnax(env: Any, params: Any = None, **arguments: Unpack[_Arguments]) -
         # Up to release 0.2.0, time_limit=None kept the limit, and so named another problem.
         former = digest(np.bytes_(f"{described}{record.former_digest}"))
         former = former if options.time_limit else ""
-        return amended(problem, digest=summary.outline, sketch=summary, former_digest=former)
+        return with_recipe(problem, digest=summary.outline, sketch=summary, former_digest=former)
 
     problem = following_edits(make, lambda: options.simulator(adapter()).fingerprint())
     recorded = described | {name: brief(value) for name, value in vars(options).items()}
-    return amended(problem, factory="from_gymnax", arguments=recorded)
+    return with_recipe(problem, factory="from_gymnax", arguments=recorded)

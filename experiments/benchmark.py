@@ -15,6 +15,7 @@ from typing import Any
 from unittest import mock
 
 import jax
+import xarray as xr
 
 import gtd_jax as gtd
 from experiments import ceiling, own_loop
@@ -115,6 +116,7 @@ def comparisons(report: Report) -> None:
 def first_call(name: str) -> None:
     """In a fresh process: prints the time to compile, and peak memory at 1× and 4× the steps."""
     work, _ = WORKLOADS[name](), gtd.sweep
+    xr.DataArray([0.0])  # where dask is installed, xarray imports it for its first array
     start = time.perf_counter()
     engine(work)()
     cold, (warm,) = time.perf_counter() - start, median_seconds([engine(work)], 1)
@@ -157,7 +159,9 @@ def cold_starts(report: Report) -> None:
     )
     quick_start = statistics.median(in_fresh_process(code, MPLBACKEND="Agg")[1] for _ in range(3))
     report.heading("From a cold start")
-    report.text("Each in a fresh process. Compiling is the first call less a warm one.")
+    report.text(
+        "Each in a fresh process. Compiling is the first call less a warm one, after all imports."
+    )
     report.table(["Workload", "Compiling", "Peak memory", "After four times the steps"], rows)
     report.text(
         f"""The README's first sweep and its figure take {quick_start:.1f} s from starting Python to

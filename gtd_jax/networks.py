@@ -25,6 +25,8 @@ class Layer(NamedTuple):
     bias: Array
 
 
+# Each call traces a rule anew to notice edits. JAX keeps the trace of what is jitted here.
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _layer(key: Key, fan_in: int, units: int, sparsity: float, biased: bool) -> Layer:
     """Draws a layer uniformly in ±1/√n, where n is `fan_in`.
 
@@ -40,6 +42,7 @@ def _layer(key: Key, fan_in: int, units: int, sparsity: float, biased: bool) -> 
     return Layer(matrix.astype(float), bias.astype(float))
 
 
+@jax.jit
 def _normalised(x: Array) -> Array:
     centred = x - x.mean()
     return centred * jax.lax.rsqrt(jnp.mean(centred * centred) + 1e-5)

@@ -41,6 +41,20 @@ def test_a_public_name_has_a_docstring_of_its_own(name):
     assert not text.startswith(name.rpartition(".")[2] + "("), "it shows a made-up signature"
 
 
+@pytest.mark.parametrize("name", DEFINITIONS)
+def test_a_public_definition_gives_its_arguments_its_result_and_an_example(name):
+    item = DEFINITIONS[name]
+    found = sections(item)
+    assert ">>>" in found.get("Examples", "")
+    if inspect.isclass(item):
+        assert found.keys() & {"Args", "Attributes"}
+        return
+    signature = inspect.signature(item)
+    for parameter in signature.parameters:
+        assert re.search(rf"^    \**{parameter}:", found.get("Args", ""), flags=re.M), parameter
+    assert ("Returns" in found) == (signature.return_annotation not in (None, "None"))
+
+
 @pytest.mark.parametrize(
     "module",
     [name for name in MODULES if ">>>" in inspect.getsource(importlib.import_module(name))],

@@ -60,6 +60,8 @@ def horde(algorithm: Algorithm) -> Algorithm:
         >>> learner.update(params, state, t).theta.tolist()
         [[0.5, 0.0], [1.0, 0.0], [1.5, 0.0]]
     """
+    if not isinstance(algorithm, Algorithm):
+        raise ValueError(f"horde needs a gtd.Algorithm, got {algorithm!r}")
     if isinstance(algorithm, Horde):
         raise ValueError(f"{algorithm.name} is a horde already")
     if algorithm.seeded:

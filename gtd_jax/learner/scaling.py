@@ -33,6 +33,7 @@ class Moments(NamedTuple):
     def none(cls, shape: tuple[int, ...]) -> "Moments":
         return cls(jnp.int32(0), Sum.zero(*shape), Sum.zero(*shape))
 
+    @jax.jit  # so that JAX keeps its trace
     def plus(self, x: Scalar, counts: Flag = True) -> "Moments":
         count = jnp.minimum(self.count, _MAX_COUNT) + jnp.int32(counts)
         x = jnp.where(counts, x, self.mean.total)
@@ -45,6 +46,7 @@ class Moments(NamedTuple):
         """The standard deviation, which is 0 until something has varied."""
         return root(jnp.maximum(self.squares.total, 0) / jnp.maximum(self.count - 1, 1))
 
+    @jax.jit
     def standardised(self, x: Array) -> Array:
         """Standardises `x`. A component that has never varied becomes 0.
 
@@ -63,6 +65,7 @@ class Scaling(NamedTuple):
     starting: Array  # the next observation is an episode's first, and is not yet counted
 
     @property
+    @jax.jit
     def reward_unit(self) -> Scalar:
         """What rewards are divided by. It is 1 while all of them have been 0."""
         if self.returns is None:

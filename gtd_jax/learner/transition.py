@@ -133,7 +133,7 @@ class Transition:
     def __init__(self, **fields: Unpack[_Fields]) -> None:
         if unknown := sorted(fields.keys() - _FIELDS):
             raise ValueError(f"Transition has no field {unknown[0]!r}; its fields are {_FIELDS}")
-        if missing := sorted(_Fields.__required_keys__ - fields.keys()):
+        if missing := [name for name in _REQUIRED if fields.get(name) is None]:
             raise TypeError(f"Transition needs the field {missing[0]!r}")
         for name, value in fields.items():
             if value is not None:
@@ -224,4 +224,5 @@ class Transition:
         return transition
 
 
-_FIELDS = ("phi", "reward", "discount", "next_phi", *_Optional.__annotations__)
+_REQUIRED = "phi", "reward", "discount", "next_phi"
+_FIELDS = (*_REQUIRED, *_Optional.__annotations__)

@@ -29,12 +29,15 @@ class Vector:
         """Makes a vector of a network's pytree, without the leaves that are not weights."""
         return cls(trainable(network_weights))
 
+    @jax.jit  # so that JAX keeps the trace, which is long with many layers
     def __add__(self, other: "Vector") -> "Vector":
         return jax.tree.map(operator.add, self, other)
 
+    @jax.jit
     def __sub__(self, other: "Vector") -> "Vector":
         return jax.tree.map(operator.sub, self, other)
 
+    @jax.jit
     def __mul__(self, scale: Scalar) -> "Vector":
         return jax.tree.map(lambda leaf: scale * leaf, self)
 

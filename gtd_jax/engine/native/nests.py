@@ -21,6 +21,7 @@ from gtd_jax.engine.native.terms import (
 )
 
 _UNROLLED = 8  # registers in a loop's body
+_FIRST_CACHE = 2**15  # bytes
 _SUMS = 8  # independent sums, which keep two multiply-add units of four cycles busy
 _BODY = 160  # operations, beyond which unrolling only makes more to compile
 _MASKED = 1024  # entries of a nest that is written out, so that a constant mask skips its work
@@ -177,6 +178,12 @@ class Unrolling(NamedTuple):
     written_out: frozenset[int] = frozenset()
 
 
+def _shared(nest: Nest, axis: int) -> int:
+    """The bytes beyond the first cache that steps along an axis could load once for all of them."""
+    sizes = (load.data[0].bytes for load in nest.loads if offset_of(load).stride(axis) == 0)
+    return sum(size for size in sizes if size > _FIRST_CACHE)
+
+
 def unrolling(nest: Nest, target: Target) -> Unrolling:
     vector, kept = nest.vector, len(nest.extents) - nest.folded
     steps = [math.ceil(n / nest.width) if k == vector else n for k, n in enumerate(nest.extents)]
@@ -204,9 +211,8 @@ def unrolling(nest: Nest, target: Target) -> Unrolling:
         return Unrolling(tile, 1, frozenset(range(1, len(steps))))
     sums = max(1, _SUMS // sum(store.fold is not None for store in nest.stores))
     if vector in inner:  # the rows' registers are reduced together in the end
-        widen(
-            [axis for axis in outer if steps[axis] > 1][:1], min(nest.width, max(sums, JAM), most)
-        )
+        rows = sorted((axis for axis in outer if steps[axis] > 1), key=lambda k: -_shared(nest, k))
+        widen(rows[:1], min(nest.width, max(sums, JAM), most))
     else:
         widen(outer, min(sums, most))
     results = math.prod(tile)

@@ -134,7 +134,9 @@ class EnvironmentOptions:
 
     def __post_init__(self) -> None:
         self.discount = inputs.fraction("discount", self.discount)
-        for name in ("time_limit", "samples", "rollouts_per_state", "horizon"):
+        self.rollouts_per_state = inputs.count("rollouts_per_state", self.rollouts_per_state)
+        self.horizon = inputs.count("horizon", self.horizon)
+        for name in ("time_limit", "samples"):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, inputs.count(name, value))
         for name in ("features", "behaviour", "target"):

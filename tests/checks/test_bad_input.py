@@ -130,6 +130,8 @@ def test_from_arrays_refuses(changes, message):
     [
         (lambda: walk("invertd"), "'invertd'.*'inverted'"),
         (lambda: walk(behaviour=50), "behaviour.*50"),
+        (lambda: gtd.horde(3), "horde needs a gtd.Algorithm"),
+        (lambda: problems.from_environment(None, discount=1, horizon=None), "horizon must be"),
         (lambda: gtd.problem_grid(walk, targt=[0.1]), "targt"),
         (lambda: gtd.gq.params(alpha=-1), "alpha"),
         (lambda: gtd.gq.params(alfa=1), "alfa"),

@@ -1,5 +1,6 @@
 """States that release 0.2.0 kept go on today."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -40,3 +41,13 @@ def test_a_stored_dqn_keeps_the_target_period_that_it_ran_with(old):
     again = gtd.rerun(old["dqn"], agent, problem, keep_state=True, progress=False)
     assert (again["state.target.age"] == 0).all()
     assert '"target_period": 1.0' in again.attrs["fixed"]
+
+
+@pytest.mark.parametrize("name", SWEEPS)
+def test_state_of_gives_the_weights_that_a_run_goes_on_from(name, old):
+    algorithm, problem, hyper = SWEEPS[name]
+    cell = old[name].isel(dict.fromkeys(old[name].diverged.dims, 0))
+    frozen = {k: v[0] if isinstance(v, list) else v for k, v in hyper.items()} | {"alpha": 0}
+    expected = run(algorithm, frozen, problem, steps=1, state=cell).state
+    state = gtd.state_of(cell, algorithm)
+    jax.tree.map(np.testing.assert_array_equal, state.theta, expected.theta)

@@ -56,7 +56,7 @@ if TYPE_CHECKING:
     from gtd_jax.ranking.standings import rank
     from gtd_jax.results.merging import merge
     from gtd_jax.results.storage import load, save
-    from gtd_jax.sweeping.cell_state import state_of
+    from gtd_jax.sweeping.cell_state import params_of, state_of
     from gtd_jax.sweeping.grid_sweep import sweep
     from gtd_jax.sweeping.one_call import run_grid
 
@@ -111,6 +111,7 @@ __all__ = [
     "merge",
     "metrics",
     "networks",
+    "params_of",
     "plot",
     "policies",
     "problem_grid",
@@ -151,6 +152,7 @@ _LAZY_MODULES = ("exact", "plot", "stats")
 _LAZY_FUNCTIONS = {
     "load": "results.storage",
     "merge": "results.merging",
+    "params_of": "sweeping.cell_state",
     "rank": "ranking.standings",
     "rerun": "choosing.rerunning",
     "run_grid": "sweeping.one_call",

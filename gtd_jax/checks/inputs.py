@@ -2,7 +2,7 @@
 
 import contextlib
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import EllipsisType
 from typing import TypeVar
 
@@ -134,3 +134,13 @@ def function(name: str, value: T) -> T:
     if not callable(value):
         raise ValueError(f"{name} must be a function, got {value!r}")
     return value
+
+
+@contextlib.contextmanager
+def noting(note: str) -> Iterator[None]:
+    """Adds a note to any error from the caller's own code, to say where the library called it."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(note)
+        raise

@@ -124,7 +124,7 @@ def _study(
     if record.algorithm != algorithm.name:
         raise ValueError(f"the result is of {record.algorithm}, and not of {algorithm.name}")
     keeps = KeptOutputs(*(bool(changes.pop(name, False)) for name in ("weights", "keep_state")))
-    steps_done = read_steps_done(state, changes.pop("steps_done", 0))
+    steps_done = read_steps_done(state, changes.pop("steps_done", None))
     original_options = _options(record.runs, changes)
     if changes.keys() & {"steps", "episodes"}:
         changes = {"steps": None, "episodes": None} | changes

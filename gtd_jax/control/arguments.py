@@ -33,6 +33,8 @@ def action_count(agent_name: str, actions: object) -> int:
             "actions sets the size of the state, so it cannot be traced. Call start outside jit, "
             "or pass static_argnames='actions' to jit"
         )
+    if hasattr(actions, "sample"):
+        raise ValueError(f"actions must be their number, such as space.n, and not {actions!r}")
     return inputs.count("actions", actions)
 
 
@@ -81,9 +83,16 @@ def checked_action(action: Numbers, actions: int) -> Array:
     return array.astype(jnp.int32).reshape(())
 
 
-def checked_mask(name: str, mask: Numbers | None, actions: int) -> Array | None:
+def checked_mask(
+    name: str, mask: Numbers | None, actions: int, may_be_empty: bool = False
+) -> Array | None:
     """A mask of the available actions, which may be written with 0 and 1."""
-    return None if mask is None else inputs.shaped(name, jnp.asarray(mask, bool), (actions,))
+    if mask is None:
+        return None
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(mask))
+    if not traced and not inputs.flags(name, mask).any() and not may_be_empty:
+        raise ValueError(f"{name} must allow at least one action")
+    return inputs.shaped(name, jnp.asarray(mask, bool), (actions,))
 
 
 def checked_state(agent_name: str, state: object) -> AgentState:

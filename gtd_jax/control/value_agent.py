@@ -197,12 +197,28 @@ class ValueAgent(Agent):
             state.setup,
         )
 
-    def _predict(self, state: Any, x: Any, theta: Tree = None) -> Array:
-        """Returns the values of the actions at an observation, [A], from the state or `theta`."""
+    def _predict(
+        self, state: Any, x: Any, theta: Tree = None, *, available: Numbers | None = None
+    ) -> Array:
+        """Returns the values of the actions at an observation, [A].
+
+        Args:
+            state: The agent's. Unlike `act`, this takes no params.
+            x: The observation.
+            theta: Weights to use in place of the state's.
+            available: A boolean mask [A]. The other actions get the value −inf.
+        """
+        if not hasattr(state, "theta"):
+            raise ValueError(f"predict takes (state, observation), but its first is {state!r}")
         setup = state.setup if isinstance(state, AgentState) else None
         if setup and self.network:
             x = setup.encoder.observe(arguments.as_observation(x))
-        return self.learner.predict(stored_part(state), x, theta)
+        values = self.learner.predict(stored_part(state), x, theta)
+        if available is None:
+            return values
+        return jnp.where(
+            arguments.checked_mask("available", available, len(values)), values, -jnp.inf
+        )
 
     def fitted(self, encoder: Encoder, state: Any = None) -> Self:
         return dataclasses.replace(self, encoder=encoder, setup=state and state.setup)
@@ -267,7 +283,7 @@ class ValueAgent(Agent):
         action = arguments.checked_action(t.need("action"), len(values))
         available = arguments.checked_mask("Transition.available", t.available, len(values))
         next_mask = arguments.checked_mask(
-            "Transition.next_available", t.next_available, len(values)
+            "Transition.next_available", t.next_available, len(values), may_be_empty=True
         )
         next_mask = None if next_mask is None else next_mask | terminated
 

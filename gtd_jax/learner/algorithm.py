@@ -219,6 +219,11 @@ def td_error(theta: chex.Array, t: Transition) -> Array:
         >>> float(gtd.td_error(jnp.array([1.0, 4.0]), t))
         2.0
     """
+    if t.phi.ndim == 2 and t.action is not None and jnp.ndim(t.reward) == 0:
+        raise ValueError(
+            "td_error needs one feature vector at each state, but this transition has a row for "
+            "each action. Choose among them first, as with t.replace(phi=t.phi[t.action], ...)"
+        )
     if t.phi.ndim > 1:  # `@` would silently take as many transitions as there are weights
         t.check_single(theta)
     t = t.with_float_features()

@@ -183,8 +183,19 @@ def _new_params_type(declared: tuple[tuple[str, Hyper], ...]) -> type[Any]:
                 declaration.check(name, keywords.get(name))
         return base.__new__(cls, *args, **keywords)
 
+    def reduce(params: base) -> tuple[object, ...]:
+        # The type has no name by which pickle could find it, but a subclass may have.
+        if type(params).__base__ is base:
+            return _unpickled, (declared, tuple(params))
+        return type(params), tuple(params)
+
     hints = {name: Annotated[float, declaration] for name, declaration in declared}
-    return type("Params", (base,), {"__new__": new, "__slots__": (), "__annotations__": hints})
+    members = {"__new__": new, "__reduce__": reduce, "__slots__": (), "__annotations__": hints}
+    return type("Params", (base,), members)
+
+
+def _unpickled(declared: tuple[tuple[str, Hyper], ...], values: tuple[object, ...]) -> Params:
+    return _params_type(declared)._make(values)
 
 
 def declarations(params: type[Any]) -> dict[str, Hyper]:

@@ -167,6 +167,8 @@ class Parts:
         self.trace.check_interest(t)
         if state.pending:
             state = state.completed(t)
+        if state.trace is None and "lam" in self.trace.hyper and params.lam is not None:
+            raise ValueError("this state has no trace, since it was made from params without lam")
         with flags.plain_arithmetic():
             new, t = self.through_stages(params, state, t)
             new = self.learn(params, new, t, "replay" in self.stages)

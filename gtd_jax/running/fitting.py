@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from gtd_jax.checks import inputs
+from gtd_jax.checks.inputs import noting
 from gtd_jax.control.agent import Agent, takes_keyword
 from gtd_jax.control.value_agent import is_custom_agent
 from gtd_jax.learner.algorithm import Algorithm, DoesNotApply, LearnerState
@@ -51,9 +52,11 @@ def fit(algorithm: Algorithm, setting: Setting, problem: Problem) -> Compatibili
     """Adapts an algorithm to a problem's structure, or refuses the pair."""
     refusal = f"{algorithm.name} does not apply to {problem.name}"
     if algorithm.values not in ("both", problem.values):
+        advice = ". Make features for each action with gtd.features.per_action or one_hot(S, A)"
+        advice *= algorithm.values == "action"
         raise DoesNotApply(
             f"{refusal}: it learns {algorithm.values} values, "
-            f"and the problem's features are for {problem.values} values"
+            f"and the problem's features are for {problem.values} values{advice}"
         )
     if isinstance(algorithm, Agent):
         if problem.predictions or not isinstance(problem, Interactive):
@@ -150,7 +153,9 @@ def make_spec(compatibility: Compatibility, problem: Problem, options: Options) 
             state,
             jax.ShapeDtypeStruct((), jnp.int32),
         )
-        if len(shape := jax.eval_shape(*call).shape) > 1:
+        with noting(f"This happened in the metric {metric.name!r}, on {spec.algorithm.name}."):
+            shape = jax.eval_shape(*call).shape
+        if len(shape) > 1:
             raise ValueError(
                 f"the metric {metric.name!r} must return a scalar or a vector, got shape {shape}"
             )

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
+from gtd_jax.checks.inputs import noting
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.control.agent import Agent
 from gtd_jax.learner.algorithm import DoesNotApply
@@ -116,7 +117,13 @@ def _probe(spec: RunSpec, shapes: _Shapes) -> Compatibility:
         return _attempt(spec, problem, traced_params)
     except Exception:
         pass  # `Sparse` stands in for an array in only some operations
-    return _attempt(dataclasses.replace(spec, dense=True), problem, traced_params)
+    dense = dataclasses.replace(spec, dense=True)
+    if not spec.custom_agent:
+        return _attempt(dense, problem, traced_params)
+    start = functools.partial(interaction.start_problem, dense)
+    shape = jax.eval_shape(start, problem, _bits(problem.bits_width))[1].shape
+    with noting(f"The observations that {spec.algorithm.name} gets here have shape {shape}."):
+        return _attempt(dense, problem, traced_params)
 
 
 def _attempt(spec: RunSpec, problem: Problem, traced_params: TracedParams) -> Compatibility:

@@ -62,7 +62,7 @@ def run(
     curve_points: CurvePoints = "all",
     errors_at: ErrorsAt = "auto",
     state: "LearnerState | xr.Dataset | None" = None,
-    steps_done: int = 0,
+    steps_done: int | None = None,
 ) -> Run:
     """Runs an algorithm or an agent once on a problem.
 
@@ -85,6 +85,7 @@ def run(
         state: What to go on from, in a new episode: the `state` of an earlier run, on this problem
             or another, or one cell of a sweep that had `keep_state=True`.
         steps_done: The steps behind a learner's `state`, for an agent's schedule and for metrics.
+            Default: the count in an agent's state, and otherwise 0.
 
     Returns:
         A named tuple of `state`, `metrics`, `diverged`, `mean` and `final`. `metrics` has the
@@ -111,10 +112,10 @@ def run(
     fitting.check_meaning(compatibility, problem)
     spec = fitting.make_spec(compatibility, problem, options)
     options.check_fits(runs=1, entries=spec.entries)
-    start, steps_done = None, read_steps_done(state, steps_done)
+    start, earlier_steps = None, read_steps_done(state, steps_done)
     if state is not None:
-        start = single_start(state, steps_done, compatibility)
-        check_countable(int(start.steps_done), options.steps)
+        start = single_start(state, earlier_steps, compatibility)
+        check_countable(start.steps_done, options.steps)
     summary = summarised_run(
         spec,
         options.length,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.checks import inputs
-from gtd_jax.control.state import stored_part
+from gtd_jax.control.state import AgentState, stored_part
 from gtd_jax.control.value_agent import ValueAgent
 from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import Transition
@@ -92,17 +92,21 @@ def as_state(
     return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], shaped)
 
 
-def read_steps_done(state: object, steps_done: int) -> int:
-    """Checks the caller's `steps_done`, which goes only with a learner's state."""
-    steps_done = inputs.count("steps_done", steps_done, least=0)
+def read_steps_done(state: object, steps_done: int | None) -> Any:
+    """Checks the caller's `steps_done`. By default it is an agent's own count, and otherwise 0."""
+    if steps_done is None:
+        steps_done = state.steps if isinstance(state, AgentState) else 0
+        if isinstance(steps_done, jax.core.Tracer):
+            return steps_done
+    steps_done = inputs.count("steps_done", steps_done, least=0, most=MOST_STEPS)
     if steps_done and (state is None or is_result(state)):
         raise ValueError("steps_done goes with a learner's state; a result knows its own")
     return steps_done
 
 
-def check_countable(steps_done: int, steps: int | None) -> None:
+def check_countable(steps_done: Any, steps: int | None) -> None:
     """Refuses more steps in all than can be counted. A run by episodes stops counting there."""
-    if steps_done + (steps or 0) > MOST_STEPS:
+    if not isinstance(steps_done, jax.core.Tracer) and int(steps_done) + (steps or 0) > MOST_STEPS:
         raise ValueError(
             f"steps={steps:,} after {steps_done:,} earlier ones would pass the {MOST_STEPS:,} "
             "steps that can be counted. Go on from the learner's state with a lower steps_done"
@@ -114,7 +118,8 @@ def single_start(state: object, steps_done: int, compatibility: Compatibility) -
     if is_result(state):
         return start_from_cell(only_cell(state), compatibility.state)
     stored = _as_one_state(arrays_of(state, compatibility), compatibility.state)
-    return StartState(stored, np.int32(steps_done), np.False_)
+    count = steps_done if isinstance(steps_done, jax.core.Tracer) else np.int32(steps_done)
+    return StartState(stored, count, np.False_)
 
 
 def start_from_cell(cell: "xr.Dataset", like: Tree) -> StartState:

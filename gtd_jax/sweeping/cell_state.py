@@ -1,4 +1,4 @@
-"""`gtd.state_of`."""
+"""`gtd.state_of` and `gtd.params_of`, which take one run out of a result."""
 
 import functools
 from typing import Any
@@ -15,6 +15,7 @@ from gtd_jax.learner.encoder import LinearEncoder, NetworkEncoder
 from gtd_jax.learner.horde import Horde, horde
 from gtd_jax.results.datasets import problem_indices, record_of
 from gtd_jax.results.record import Record
+from gtd_jax.results.version import __version__
 from gtd_jax.running import interaction
 from gtd_jax.running.kept import only_cell, state_names
 from gtd_jax.running.options import Setting, read_setting
@@ -40,7 +41,8 @@ def state_of(cell: xr.Dataset, algorithm: Algorithm) -> Any:
 
     Raises:
         ValueError: If the result kept no states, holds more than one run, or has a state that does
-            not fit the algorithm.
+            not fit the algorithm. Another network is refused even if it has the same shapes,
+            provided that the versions of gtd_jax and JAX are those that made the result.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -54,7 +56,9 @@ def state_of(cell: xr.Dataset, algorithm: Algorithm) -> Any:
     setting = _setting_of(cell, record, algorithm)
     recorded: Any = record.problems[problem_indices(record, cell).values[0]].start_shapes
     if recorded and (recorded["actions"] is not None) == isinstance(algorithm, Agent):
-        return _rebuilt(cell, algorithm, setting, StartShapes(**recorded))
+        state = _rebuilt(cell, algorithm, setting, shapes := StartShapes(**recorded))
+        _check_network(record, algorithm, setting, shapes)
+        return state
 
     stored = {name: (cell[name].shape, cell[name].dtype.name) for name in state_names(cell)}
     cause = None
@@ -73,6 +77,50 @@ def state_of(cell: xr.Dataset, algorithm: Algorithm) -> Any:
     )
 
 
+def params_of(cell: xr.Dataset, algorithm: Algorithm) -> Any:
+    """Gives the hyper-parameters of one setting of a sweep, both the swept and the fixed ones.
+
+    Args:
+        cell: A result with one setting, as `result.sel(...)` or `gtd.stats.best` selects it.
+        algorithm: The learner or the agent that was swept.
+
+    Returns:
+        An instance of `algorithm.params`. A hyper-parameter that was a function gets its default,
+        because a result only names functions.
+
+    Raises:
+        ValueError: If the result has several settings, or no longer says which one it has.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> problem, grid = gtd.problems.random_walk(), {"alpha": [0.03, 0.1], "eta": 2}
+        >>> result = gtd.sweep(gtd.tdc, problem, grid, seeds=2, steps=50, keep_state=True)
+        >>> gtd.params_of(result.sel(alpha=0.1), gtd.tdc)
+        Params(alpha=0.1, eta=2.0, lam=None)
+    """
+    record = record_of(cell)
+    for name in record.swept:
+        if name not in cell.coords or cell[name].size != 1:
+            raise ValueError(f"params_of needs a result with one {name}; choose it with .sel")
+    traced, static = _setting_of(cell, record, algorithm)
+    plain = {name: value if value.ndim else value.item() for name, value in traced.items()}
+    return algorithm.params(**plain, **static)
+
+
+def _check_network(
+    record: Record, algorithm: Algorithm, setting: Setting, shapes: StartShapes
+) -> None:
+    """Refuses another network of the same shapes. Fingerprints hold for one version only."""
+    if not shapes.network or record.versions != (__version__, jax.__version__):
+        return
+    with jax.enable_x64(bool(record.runs and record.runs.precision == "float64")):
+        if shapes.fingerprint(algorithm, _like(algorithm, setting, shapes)) != shapes.network:
+            raise ValueError(
+                f"the network of {algorithm.name} computes something else than the one that was "
+                "swept, although its weights have the same shapes"
+            )
+
+
 def _setting_of(cell: xr.Dataset, record: Record, algorithm: Algorithm) -> Setting:
     """Reads the cell's hyper-parameters. A record only names a function, so it gets its default."""
     values: dict[str, Any] = dict(record.fixed)
@@ -85,7 +133,8 @@ def _setting_of(cell: xr.Dataset, record: Record, algorithm: Algorithm) -> Setti
     return read_setting(algorithm, split_axes(hyper)[1])
 
 
-def _rebuilt(cell: xr.Dataset, algorithm: Algorithm, setting: Setting, shapes: StartShapes) -> Any:
+def _like(algorithm: Algorithm, setting: Setting, shapes: StartShapes) -> Any:
+    """Returns the algorithm's first state, without data."""
     if isinstance(algorithm, Agent):
         algorithm = algorithm.fitted(
             (NetworkEncoder if algorithm.network else LinearEncoder)(shapes.image)
@@ -93,13 +142,17 @@ def _rebuilt(cell: xr.Dataset, algorithm: Algorithm, setting: Setting, shapes: S
     elif len(shapes.weights) == 2 and not isinstance(algorithm, Horde):
         algorithm = horde(algorithm)
     spec = RunSpec(algorithm, tuple(setting.static_params.items()))
-    like = jax.eval_shape(
+    return jax.eval_shape(
         functools.partial(interaction.start_algorithm, spec, actions=shapes.actions),
         setting.traced_params,
         jnp.zeros(2, jnp.uint32),
         shapes.example(),
         jnp.zeros(shapes.weights),
     )
+
+
+def _rebuilt(cell: xr.Dataset, algorithm: Algorithm, setting: Setting, shapes: StartShapes) -> Any:
+    like = _like(algorithm, setting, shapes)
     stored, steps_done, _ = start_from_cell(cell, like)
     arrays = with_typed_keys(jax.tree.map(jnp.asarray, stored))
     return undecided(with_stored_part(like, arrays, steps_done))

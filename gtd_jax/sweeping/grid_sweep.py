@@ -38,7 +38,7 @@ class Keywords(TypedDict, total=False):
     weights: bool
     keep_state: bool
     state: Earlier
-    steps_done: int
+    steps_done: int | None
     progress: bool
     checkpoint: Folder
     executor: Executor | None
@@ -80,7 +80,7 @@ def sweep(
     weights: bool = False,
     keep_state: bool = False,
     state: Earlier = None,
-    steps_done: int = 0,
+    steps_done: int | None = None,
     progress: bool = True,
     checkpoint: Folder = None,
     executor: Executor | None = None,
@@ -107,6 +107,7 @@ def sweep(
         state: What to go on from, in a new episode: a learner's state for all runs, or a result
             with `keep_state`, in which each run finds its own; or a dict of those by name.
         steps_done: The steps behind a learner's state, for an agent's schedule and for metrics.
+            Default: the count in an agent's state, and otherwise 0.
         progress: Show a progress bar.
         checkpoint: A folder. The same call goes on from there after any interruption.
         executor: Runs the tiles, for example on a cluster. Default: all local cores or devices.
@@ -147,9 +148,9 @@ def sweep(
             if any(isinstance(v, jax.core.Tracer) for v in jax.tree.leaves(grids[name])):
                 raise ValueError("sweep cannot run inside jit, vmap or grad; gtd.run_grid can")
             earlier = several.state_for(state, name, learner)
-            steps_done = read_steps_done(earlier, steps_done)
+            earlier_steps = read_steps_done(earlier, steps_done)
             studies[name] = Study(
-                learner, grid, settings[name], seed_array, options, keeps, earlier, steps_done
+                learner, grid, settings[name], seed_array, options, keeps, earlier, earlier_steps
             )
         if is_single:
             return run_study(studies.popitem()[1], progress, checkpoint, executor)

@@ -14,12 +14,14 @@ import numpy as np
 
 from gtd_jax.control.agent import Agent
 from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.encoder import NetworkEncoder
 from gtd_jax.learner.network import Network, PerAction
 from gtd_jax.learner.sparse import Sparse
 from gtd_jax.learner.transition import Transition
 from gtd_jax.running import interaction
 from gtd_jax.running.kept import ROWS
 from gtd_jax.running.probing import Compatibility
+from gtd_jax.tracing.fingerprints import fingerprint
 
 Shape = tuple[int, ...]
 Arrays = Mapping[str, tuple[Shape, str]]  # the shape and the dtype, by path
@@ -34,12 +36,14 @@ class StartShapes(NamedTuple):
         weights: The shape of the problem's initial weights.
         actions: How many actions an agent has. None for a learner.
         image: Whether features with several axes are one input.
+        network: A fingerprint of the network, if the algorithm has one.
     """
 
     arrays: Arrays
     weights: Shape
     actions: int | None = None
     image: bool = False
+    network: str = ""
 
     @classmethod
     def of(cls, compatibility: Compatibility) -> "StartShapes":
@@ -50,7 +54,18 @@ class StartShapes(NamedTuple):
             for path, leaf in jax.tree.leaves_with_path(leaves)
         }
         actions = interaction.actions_of(problem) if compatibility.spec.acts else None
-        return cls(arrays, problem.initial_weights.shape, actions, problem.encoder.image)
+        shapes = cls(arrays, problem.initial_weights.shape, actions, problem.encoder.image)
+        code = shapes.fingerprint(compatibility.spec.algorithm, compatibility.state)
+        return shapes._replace(network=code)
+
+    def fingerprint(self, algorithm: Algorithm, state: Any) -> str:
+        """Returns a hash of what the algorithm's network computes on such inputs, or ""."""
+        if (network := algorithm.network) is None:
+            return ""
+        example, observe = self.example(), NetworkEncoder(self.image).observe
+        x = example.phi if self.actions is None else example
+        theta = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state.theta)
+        return fingerprint(lambda theta, x: network.values(theta, observe(x)), theta, x)
 
     def example(self) -> Any:
         """The observation or the transition, without data. None if the learner needs neither."""

@@ -1,5 +1,7 @@
 """Agents that are driven by a loop of the user's own."""
 
+import pickle
+
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -241,6 +243,38 @@ def test_the_state_keeps_its_form_and_nothing_after_a_termination_counts(agent, 
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(other.theta))
 
 
+def test_predict_leaves_out_masked_actions():
+    state = started(gtd.agents.q_learning)[1]._replace(theta=-jnp.arange(6.0))
+    assert gtd.agents.q_learning.predict(state, ROWS[0], available=[0, 1, 1]).argmax() == 1
+
+
+def test_params_and_state_can_be_pickled():
+    agent = gtd.deep.dqn(NETWORK)
+    pair = started(agent, np.ones(2), buffer_size=40)
+    params, state = pickle.loads(pickle.dumps(pair))
+    assert params == pair[0]
+    assert jax.tree.structure((params, state)) == jax.tree.structure(pair)
+
+
+def test_a_run_goes_on_counting_the_steps_of_an_agents_state_also_under_jit():
+    agent, problem = gtd.agents.q_learning, gtd.problems.random_walk_with_actions("tabular")
+
+    def run(state, **options):
+        return gtd.run(agent, {"alpha": 0.1}, problem, KEY, steps=7, state=state, **options).state
+
+    first = run(None)
+    assert (run(first).steps, jax.jit(run)(first).steps, run(first, steps_done=0).steps) == (
+        14,
+        14,
+        7,
+    )
+    several = {"one": agent, "two": gtd.agents.expected_sarsa}
+    states = {"one": first, "two": run(first)}
+    options = {"seeds": 1, "steps": 7, "keep_state": True, "progress": False}
+    results = gtd.sweep(several, problem, {"alpha": 0.1}, state=states, **options)
+    assert [result.steps_done.item() for result in results.values()] == [14, 21]
+
+
 def test_a_network_can_start_from_given_weights():
     agent, weights = gtd.deep.qrc(NETWORK), NETWORK.init(jax.random.key(5), jnp.ones(2), 3)
     state = agent.start(agent.params(alpha=0.1), KEY, np.ones(2), actions=3, weights=weights)
@@ -278,6 +312,12 @@ def test_combinators_still_apply_to_an_agent_with_a_network():
         (lambda a, p, s: jax.jit(a.start)(p, KEY, ROWS[0], 3), "static_argnames"),
         (lambda a, p, s: a.start(p, KEY, ROWS[0], 3, weights=[1, 2]), "weights has shape"),
         (lambda a, p, s: a.act(p, s, KEY, ROWS[0], available=[1, 1]), "available has shape"),
+        (lambda a, p, s: a.act(p, s, KEY, ROWS[0], available=[0, 0, 0]), "at least one action"),
+        (lambda a, p, s: a.act(p, s, KEY, ROWS[0], available=[0, 1, 2]), "True and False"),
+        (lambda a, p, s: a.start(p, KEY, ROWS[0], gymnasium.spaces.Discrete(3)), r"space\.n"),
+        (lambda a, p, s: a.predict(p, s, ROWS[0]), r"takes \(state, observation\)"),
+        (lambda a, p, s: a.update(p._replace(lam=0.5), s, step_from(0)), "has no trace"),
+        (lambda a, p, s: gtd.td_error(s.theta, step_from(0)), "a row for each action"),
         (lambda a, p, s: a.act(p, s, 0, ROWS[0]), "jax.random.key"),
         (lambda a, p, s: a.act({"alpha": 1}, s, KEY, ROWS[0]), r"q_learning.params\("),
         (lambda a, p, s: a.update(p, a.act(p, s, KEY, ROWS[0]), step_from(0)), "returns a pair"),

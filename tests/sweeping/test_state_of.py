@@ -86,3 +86,20 @@ def test_what_is_no_single_fitting_state_is_refused():
         gtd.state_of(sweep(gtd.tdc, STATES, {"alpha": 0.01}, seeds=1, steps=25), gtd.tdc)
     with pytest.raises(ValueError, match=r"must be a gtd\.Algorithm"):
         gtd.state_of(result.sel(alpha=0.01, seed=0), "tdc")
+
+
+def test_another_network_of_the_same_shapes_is_refused_in_either_precision():
+    result = sweep(gtd.deep.td(NETWORK), STATES, {"alpha": 0.01}, seeds=1, steps=2, keep_state=True)
+    for double in False, True:
+        with jax.enable_x64(double):
+            gtd.state_of(result, gtd.deep.td(gtd.networks.mlp([6])))
+            with pytest.raises(ValueError, match="computes something else"):
+                gtd.state_of(result, gtd.deep.td(gtd.networks.mlp([6], activation=jax.nn.tanh)))
+
+
+def test_params_of_has_the_fixed_and_the_listed_values():
+    listed = [{"alpha": 0.1, "epsilon": 0.3}, {"alpha": 0.2, "epsilon": 0.3}]
+    result = sweep(agent := gtd.agents.q_learning, ACTIONS, listed, seeds=2, steps=9)
+    assert gtd.params_of(result.sel(setting=1), agent) == agent.params(**listed[1])
+    with pytest.raises(ValueError, match="one setting"):
+        gtd.params_of(result, agent)

@@ -78,12 +78,15 @@ def _as_row(t: Transition) -> Transition:
     return jax.tree.map(jnp.asarray, Transition(**jax.tree.map(as_floats, t.given) | unconverted))
 
 
-def _empty(params: Params, state: State, seed: Seed) -> Buffer:
+def _empty(name: str, params: Params, state: State, seed: Seed) -> Buffer:
     assert seed.example is not None  # a stage waits for one
     size, batch_size, row = int(params.buffer_size), int(params.batch_size), _as_row(seed.example)
     _check_sizes(size, batch_size)
     if jax.tree.leaves((state.trace, state.inner and state.inner.trace)):
-        raise ValueError("replay takes steps out of order, so it has no traces; leave lam out")
+        raise ValueError(
+            f"replay takes steps out of order, so it has no traces, but {name} has one. If that "
+            "comes from lam, leave lam out"
+        )
     what = f"a replay buffer of {size:,} transitions, with copies,"
     fits_memory(4 * size * bytes_of(row), what, "Lower buffer_size")
     rows = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), row)
@@ -188,7 +191,11 @@ def with_replay(algorithm: Algorithm, buffer_size: int = 4000, batch_size: int =
     return rebuilt(
         algorithm,
         dataclasses.replace(
-            parts, stages={**parts.stages, "replay": Stage(_empty, _add_and_sample)}
+            parts,
+            stages={
+                **parts.stages,
+                "replay": Stage(functools.partial(_empty, algorithm.name), _add_and_sample),
+            },
         ),
         REPLAYED,
         name=f"replay_{algorithm.name}",

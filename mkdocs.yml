@@ -44,6 +44,7 @@ nav:
       - writing_algorithms.md
       - control.md
       - agent_loop.md
+      - actor_critics.md
       - networks.md
       - replay.md
   - Problems:
@@ -85,6 +86,7 @@ nav:
       - Search: results/search/report.md
       - Mountain Car: results/mountain_car/report.md
       - FrozenLake: results/frozen_lake/report.md
+      - Critics: results/critics/report.md
       - Deep control: results/deep_control/report.md
       - Layer norms: results/layer_norm/report.md
       - Target period: results/target_period/report.md

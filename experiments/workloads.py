@@ -187,6 +187,11 @@ def own_cartpole(name: str) -> Workload:
     return Workload(name, agent, [problem], alphas(4, 1e-3), 8, 50_000, None, False, pole)
 
 
+def own_cartpole_actor_critic(name: str) -> Workload:
+    agent = gtd.deep.stream_ac(gtd.networks.mlp([32, 32]))
+    return own_cartpole(name)._replace(algorithm=agent, hyper={"kappa": [1, 2, 3, 4]})
+
+
 def breakout(name: str) -> Workload:
     agent = gtd.deep.qrc(gtd.networks.minatar())
     return control(name, agent, "Breakout-MinAtar", {"alpha": [1e-4]}, 4, 10_000)
@@ -212,6 +217,7 @@ _TABLE: list[tuple[Any, ...]] = [
     *((f"TD, {8 * n**2:,} sparse features, 16 settings", sparse, n) for n in (4, 36)),
     ("TDRC(λ), 32-32 networks, 4 settings", deep_prediction),
     ("QRC(λ) on our own CartPole, 32-32 networks", own_cartpole),
+    ("Stream AC(λ) on our own CartPole, 32-32 networks", own_cartpole_actor_critic),
 ]
 if importlib.util.find_spec("gymnax"):
     _TABLE += [

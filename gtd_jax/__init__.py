@@ -27,6 +27,7 @@ from gtd_jax.algorithms.residual import brm, brm_double
 from gtd_jax.algorithms.td import abtd, etd, expected_sarsa, sarsa, td, tree_backup, vtrace
 from gtd_jax.algorithms.true_online import true_online_tdc
 from gtd_jax.checks.axes import fixed
+from gtd_jax.control.actor_critic import actor_critic
 from gtd_jax.control.agent import Agent
 from gtd_jax.control.state import AgentState
 from gtd_jax.learner.algorithm import Algorithm, td_error
@@ -41,6 +42,7 @@ from gtd_jax.learner.scaling import with_scaling
 from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.sparse import Sparse
 from gtd_jax.learner.state import State
+from gtd_jax.learner.step_bound import with_step_bound
 from gtd_jax.learner.transition import Transition
 from gtd_jax.learner.with_network import with_network
 from gtd_jax.metrics import Metric
@@ -51,6 +53,7 @@ from gtd_jax.sweeping.ranges import log_uniform, random_settings, uniform
 
 if TYPE_CHECKING:
     from gtd_jax import exact, plot, stats
+    from gtd_jax.choosing.evaluating import evaluate
     from gtd_jax.choosing.rerunning import rerun
     from gtd_jax.choosing.tuning import tune
     from gtd_jax.ranking.standings import rank
@@ -74,6 +77,7 @@ __all__ = [
     "__version__",
     "ab",
     "abtd",
+    "actor_critic",
     "agent",
     "agents",
     "brm",
@@ -85,6 +89,7 @@ __all__ = [
     "differential_td",
     "double_factored_gq",
     "etd",
+    "evaluate",
     "exact",
     "expected_sarsa",
     "experience",
@@ -144,12 +149,14 @@ __all__ = [
     "with_optimizer",
     "with_replay",
     "with_scaling",
+    "with_step_bound",
     "with_trace",
 ]
 
 # These bring xarray, matplotlib, scipy or optax with them, so they load on first use.
 _LAZY_MODULES = ("exact", "plot", "stats")
 _LAZY_FUNCTIONS = {
+    "evaluate": "choosing.evaluating",
     "load": "results.storage",
     "merge": "results.merging",
     "params_of": "sweeping.cell_state",

@@ -6,14 +6,27 @@ from gtd_jax import policies
 from gtd_jax.algorithms.gradient import tdc, tdrc
 from gtd_jax.algorithms.hybrid import hybrid_gq
 from gtd_jax.algorithms.td import td
+from gtd_jax.control.actor_critic import ActorCritic, actor_critic
 from gtd_jax.control.agent import Agent
 from gtd_jax.control.value_agent import ValueAgent
 from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.horde import Horde
+from gtd_jax.learner.network import Network
 from gtd_jax.learner.params import extended
 from gtd_jax.policies import Policy
 
-__all__ = ["Agent", "agent", "expected_sarsa", "greedy_gq", "hybrid_greedy_gq", "q_learning", "qrc"]
+__all__ = [
+    "Agent",
+    "ac_lambda",
+    "ace",
+    "agent",
+    "expected_sarsa",
+    "greedy_gq",
+    "hybrid_greedy_gq",
+    "off_pac",
+    "q_learning",
+    "qrc",
+]
 
 
 @cached
@@ -124,3 +137,88 @@ qrc = agent(tdrc, target=policies.greedy).alias(
 hybrid_greedy_gq = _with_slow_correction(agent(hybrid_gq, target=policies.greedy)).alias(
     "hybrid_greedy_gq", "Hybrid-GQ", "Hybrid-GQ toward a greedy target, acting ε-greedily."
 )
+
+
+def _preset(agent: ActorCritic, name: str, label: str, **defaults: float | None) -> ActorCritic:
+    with_defaults = dataclasses.replace(agent, params=extended(agent.params, defaults))
+    return with_defaults.alias(f"{name}_{agent.critic.name}", f"{label} ({agent.critic.label})")
+
+
+@cached
+def ac_lambda(network: Network, critic: Algorithm = td) -> ActorCritic:
+    """Makes AC(λ), the on-policy actor-critic with eligibility traces.
+
+    The actor's trace has the critic's `lam`, unless you set `actor_lam`. Without either, this is
+    the one-step actor-critic.
+
+    Args:
+        network: The actor's.
+        critic: Any learner of state values.
+
+    Returns:
+        An agent as from `gtd.actor_critic`, which needs `alpha` and `actor_alpha`.
+
+    Raises:
+        ValueError: If `gtd.actor_critic` refuses the critic or the network.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> agent = gtd.agents.ac_lambda(gtd.networks.linear())
+        >>> agent.label, agent.off_policy
+        ('AC(λ) (TD)', False)
+    """
+    return _preset(actor_critic(critic, network), "ac_lambda", "AC(λ)", actor_lam=None)
+
+
+@cached
+def off_pac(network: Network, critic: Algorithm = tdc) -> ActorCritic:
+    """Makes Off-PAC, an actor-critic that learns from another policy (Degris et al. 2012).
+
+    It weights states by how often the behaviour visits them, which can lead it to a worse policy
+    than ACE finds. The actor's trace has the critic's `lam`, unless you set `actor_lam`.
+
+    Args:
+        network: The actor's.
+        critic: Any learner of state values.
+
+    Returns:
+        An agent as from `gtd.actor_critic`, which needs `alpha` and `actor_alpha`.
+
+    Raises:
+        ValueError: If `gtd.actor_critic` refuses the critic or the network.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> agent = gtd.agents.off_pac(gtd.networks.linear())
+        >>> agent.label, agent.off_policy
+        ('Off-PAC (TDC)', True)
+    """
+    return _preset(
+        actor_critic(critic, network, off_policy=True), "off_pac", "Off-PAC", actor_lam=None
+    )
+
+
+@cached
+def ace(network: Network, critic: Algorithm = tdrc) -> ActorCritic:
+    """Makes ACE, an off-policy actor-critic with emphatic weightings (Imani et al. 2018).
+
+    With its `emphasis` of 1 and an exact critic, its mean step follows the gradient of the metric
+    "objective". A lower emphasis trades that for less variance.
+
+    Args:
+        network: The actor's.
+        critic: Any learner of state values.
+
+    Returns:
+        An agent as from `gtd.actor_critic`, which needs `alpha` and `actor_alpha`.
+
+    Raises:
+        ValueError: If `gtd.actor_critic` refuses the critic or the network.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> agent = gtd.agents.ace(gtd.networks.linear())
+        >>> agent.params(alpha=0.1, actor_alpha=0.1).emphasis
+        1.0
+    """
+    return _preset(actor_critic(critic, network, off_policy=True), "ace", "ACE", emphasis=1.0)

@@ -1,7 +1,8 @@
 """The published learners and agents with networks. Each is made from a network.
 
-An agent acts ε-greedily, with ε falling from `epsilon_start` to `epsilon` over `epsilon_steps`, and
-learns the greedy policy's values. It scales its observations and rewards, and results stay raw.
+An agent scales its observations and rewards, and results stay raw. All but the actor-critic act
+ε-greedily, with ε falling from `epsilon_start` to `epsilon` over `epsilon_steps`, and learn the
+greedy policy's values.
 """
 
 import dataclasses
@@ -13,6 +14,7 @@ from gtd_jax.algorithms import gradient
 from gtd_jax.algorithms.deep_gradient import gtd2, stream_td, td, tdc, tdrc
 from gtd_jax.algorithms.dqn import target_td
 from gtd_jax.algorithms.maei import maei_gtd2, maei_tdc
+from gtd_jax.control.actor_critic import ActorCritic, actor_critic
 from gtd_jax.control.value_agent import ValueAgent
 from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.lifting import Secondary
@@ -32,7 +34,9 @@ __all__ = [
     "q_lambda",
     "qrc",
     "replay_qrc",
+    "stream_ac",
     "stream_q",
+    "stream_td",
     "td",
     "tdc",
     "tdrc",
@@ -216,3 +220,38 @@ def replay_qrc(
     """
     learner = with_replay(with_network(gradient.tdrc, network, secondary))
     return _published(control(learner, **_with_adam(options)), "replay_qrc", "Replay QRC")
+
+
+@cached
+def stream_ac(
+    network: Network, *, scale_observations: bool = True, scale_rewards: bool = True
+) -> ActorCritic:
+    """Makes Stream AC(λ), an actor-critic whose steps are bounded (Elsayed et al. 2024).
+
+    It takes discrete or continuous actions. Every hyper-parameter has its published default:
+    α = 1 and λ = 0.8 for both networks, κ = 2 for the critic and 3 for the actor, and
+    `entropy` = 0.01.
+
+    Args:
+        network: The form of the actor and of the critic, which have separate weights.
+        scale_observations: As in `gtd.with_scaling`. The actor gets the same scaled observations.
+        scale_rewards: As in `gtd.with_scaling`.
+
+    Returns:
+        An agent as from `gtd.actor_critic`.
+
+    Raises:
+        ValueError: If `network` is no `gtd.Network`.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.deep.stream_ac(gtd.networks.mlp([32, 32])).params().actor_kappa
+        3.0
+    """
+    critic = with_scaling(
+        stream_td(network), observations=scale_observations, rewards=scale_rewards
+    )
+    agent = actor_critic(critic, network)
+    defaults = {"actor_alpha": 1.0, "actor_lam": 0.8, "entropy": 0.01, "actor_kappa": 3.0}
+    published = dataclasses.replace(agent, params=extended(agent.params, defaults), variant=1)
+    return published.alias("stream_ac", "Stream AC(λ)")

@@ -14,7 +14,7 @@ from gtd_jax.checks import inputs
 from gtd_jax.learner.network import Network
 from gtd_jax.tracing.types import Array, Key
 
-__all__ = ["linear", "minatar", "mlp", "spiral"]
+__all__ = ["aliased", "linear", "minatar", "mlp", "spiral"]
 
 Activation = Callable[[Array], Array]
 _FILTERS, _SIDE, _UNITS = 16, 3, 128
@@ -207,3 +207,28 @@ def spiral() -> Network:
         return (x @ values)[None]
 
     return Network(lambda key, x, outputs: jnp.zeros(()), apply, "spiral")
+
+
+@functools.cache
+def aliased() -> Network:
+    """Makes the actor for `gtd.problems.off_pac_counterexample()`.
+
+    It is linear, with one feature for the first state and one that the two later states share. It
+    starts by taking action 0 with probability 0.9 everywhere.
+
+    Returns:
+        A network with weights [2, 2], from three tabular features to two preferences.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax
+        >>> actor = gtd.networks.aliased()
+        >>> weights = actor.init(jax.random.key(0), jax.numpy.ones(3), 2)
+        >>> round(float(jax.nn.softmax(actor.apply(weights, jax.numpy.eye(3)[2]))[0]), 3)
+        0.9
+    """
+
+    def apply(weights: Array, x: Array) -> Array:
+        inputs.shaped("the aliased actor's input", x, (3,), advice=", as in its counterexample")
+        return jnp.stack([x[0], x[1] + x[2]]) @ weights
+
+    return Network(lambda key, x, outputs: jnp.array([[math.log(9), 0.0]] * 2), apply, "aliased")

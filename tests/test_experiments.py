@@ -25,6 +25,7 @@ FIGURES = {
     "layer_norm": 1,
     "target_period": 1,
     "breakout": 1,
+    "critics": 1,
     "benchmark": 0,
 }
 

@@ -4,6 +4,7 @@ x = ∇q(s, a) and p = γ∇v(s′). A second network gives h, with the gradient
 `trace_rho` for c, the traces are e = ρ(x + ke), e_w = ρ(x_w + ke_w) and the scalar z = ρ(h + kz).
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,9 +19,10 @@ from gtd_jax.learner.combinators import regularize
 from gtd_jax.learner.eligibility import Eligibility, Trace
 from gtd_jax.learner.lifting import secondary_start
 from gtd_jax.learner.network import Network, check_is_network
-from gtd_jax.learner.params import Hyper, Params, non_negative
+from gtd_jax.learner.params import Params, extended
 from gtd_jax.learner.parts import Parts, Seed
 from gtd_jax.learner.state import State
+from gtd_jax.learner.step_bound import with_step_bound
 from gtd_jax.learner.trainable import trainable, zeros_like_weights
 from gtd_jax.learner.transition import Transition
 from gtd_jax.learner.vectors import Vector, gradient
@@ -67,13 +69,6 @@ def _regress_td_error(params: Params, state: State, terms: Terms) -> Vector:
     return terms.e_w * terms.delta(state.theta) - terms.x_w * terms.h
 
 
-def _overshoot_bounded(params: Params, state: State, terms: Terms) -> Vector:
-    """δe / max(M, 1), with M = ακ max(|δ|, 1)‖e‖₁ (Elsayed et al. 2024)"""
-    delta = terms.delta(state.theta)
-    overshoot = params.alpha * params.kappa * jnp.maximum(abs(delta), 1) * abs(terms.e).sum()
-    return terms.e * (delta / jnp.maximum(overshoot, 1))
-
-
 def _step(
     network: Network, params: Params, state: State, t: Transition
 ) -> tuple[Eligibility, Memory | None]:
@@ -112,7 +107,6 @@ def _rule(
     network: Network,
     theta: _Rule,
     w: _Rule | None,
-    bounded: bool = False,
     **options: Any,
 ) -> Algorithm:
     def direction(rule: _Rule) -> Callable[[Params, State, Transition, Eligibility], Vector]:
@@ -124,9 +118,7 @@ def _rule(
         f"deep_{name}",
         theta=direction(theta),
         w=w and direction(w),
-        trace=Trace(
-            "gradient", lambda params, theta: None, step, traces.LAM, holds_step_size=bounded
-        ),
+        trace=Trace("gradient", lambda params, theta: None, step, traces.LAM),
         network=network,
         start=functools.partial(_start, network),
         **options,
@@ -231,6 +223,26 @@ def tdrc(network: Network) -> Algorithm:
 
 
 def stream_td(network: Network) -> Algorithm:
-    """Builds TD(λ) with a step that is shortened where it would overshoot."""
-    hyper = {"alpha": non_negative(1.0), "kappa": Hyper(2.0, at_least=0)}
-    return _rule("stream_td", network, _overshoot_bounded, None, True, hyper=hyper, family="stream")
+    """Builds Stream TD(λ), whose step is shortened where it would overshoot (Elsayed et al. 2024).
+
+    It is `gtd.with_step_bound(gtd.deep.td(network))`, with the published α = 1, λ = 0.8 and κ = 2.
+    The published learner also scales its observations and rewards, which `gtd.with_scaling` adds.
+
+    Args:
+        network: Gives the values.
+
+    Returns:
+        A learner of state or action values.
+
+    Raises:
+        ValueError: If `network` is no `gtd.Network`.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.deep.stream_td(gtd.networks.mlp([32, 32])).params()
+        Params(alpha=1.0, lam=0.8, kappa=2.0)
+    """
+    bounded = with_step_bound(td(network))
+    params = extended(bounded.params, {"alpha": 1.0, "lam": 0.8})
+    published = dataclasses.replace(bounded, params=params, family="stream", variant=0)
+    return published.alias("deep_stream_td", "Stream TD(λ)")

@@ -1,27 +1,26 @@
 """`gtd.rerun`."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, Unpack, overload
 
 import jax
 import numpy as np
 import xarray as xr
 
-from gtd_jax.checks.axes import fixed, split_axes
+from gtd_jax.choosing.selections import selected_like, settings_of
 from gtd_jax.control.agent import Agent
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.metrics import Metric
 from gtd_jax.problems.grid import ProblemGrid, Problems, as_grid
 from gtd_jax.results.datasets import record_of
 from gtd_jax.results.merging import agree
-from gtd_jax.results.record import Json, Record, Runs, named_differences
-from gtd_jax.running.options import Options, read_setting
+from gtd_jax.results.record import Record, Runs, named_differences
+from gtd_jax.running.options import Options
 from gtd_jax.running.resolved_metrics import OneMetric
 from gtd_jax.running.start import read_steps_done
 from gtd_jax.sweeping import labels, several
 from gtd_jax.sweeping.grid_sweep import Keywords, run_studies, run_study
-from gtd_jax.sweeping.settings import Seeds, Settings, read_list, read_seeds, read_settings
+from gtd_jax.sweeping.settings import Seeds, read_seeds
 from gtd_jax.sweeping.several import Algorithms
 from gtd_jax.sweeping.study import KeptOutputs, Study
 from gtd_jax.tracing import flags
@@ -102,11 +101,13 @@ def rerun(
     with flags.plain_arithmetic():
         grid = as_grid(problem_or_grid)
         if not isinstance(chosen, dict):
-            return _like(chosen, run_study(study(record_of(chosen).algorithm, chosen), **execution))
+            return selected_like(
+                chosen, run_study(study(record_of(chosen).algorithm, chosen), **execution)
+            )
         results = run_studies(
             {name: study(name, result) for name, result in chosen.items()}, **execution
         )
-        return {name: _like(chosen[name], result) for name, result in results.items()}
+        return {name: selected_like(chosen[name], result) for name, result in results.items()}
 
 
 def _study(
@@ -128,7 +129,7 @@ def _study(
     original_options = _options(record.runs, changes)
     if changes.keys() & {"steps", "episodes"}:
         changes = {"steps": None, "episodes": None} | changes
-    settings, fresh_seeds = _settings(algorithm, chosen, record), _fresh_seeds(chosen, seeds)
+    settings, fresh_seeds = settings_of(algorithm, chosen), _fresh_seeds(chosen, seeds)
     options = dataclasses.replace(original_options, **changes)
     study = Study(algorithm, grid, settings, fresh_seeds, options, keeps, state, steps_done)
 
@@ -163,44 +164,6 @@ def _agent_differences(old: Record, new: Record, study: Study) -> list[str]:
     return named_differences(*({k: runs.code[k] for k in names} for runs in (old.runs, new.runs)))
 
 
-def _settings(algorithm: Algorithm, chosen: xr.Dataset, record: Record) -> Settings:
-    """Rebuilds the chosen settings. A record only names a function, so that gets its default."""
-
-    def as_fixed(values: Mapping[str, Json]) -> dict[str, object]:
-        return {k: fixed(v) for k, v in values.items() if not isinstance(v, dict)}
-
-    hyper = as_fixed(record.fixed)
-    for name, axis in record.swept.items():
-        wanted = np.unique(chosen[name].values).tolist()
-        values: dict[Any, Any] = {label: axis.values[axis.labels.index(label)] for label in wanted}
-        if isinstance(axis.values[0], dict):
-            return _listed(
-                algorithm, {label: as_fixed(setting) for label, setting in values.items()}, hyper
-            )
-        hyper[name] = values
-    return read_settings(algorithm, hyper)
-
-
-def _listed(
-    algorithm: Algorithm, entries: Mapping[int, dict[str, object]], others: dict[str, object]
-) -> Settings:
-    """Rebuilds a list of settings.
-
-    A hyper-parameter that no entry names keeps its recorded value, even if its default has changed.
-    """
-    listed = read_list(algorithm, entries)
-    traced_params, static_params = read_setting(
-        algorithm, split_axes(others | next(iter(entries.values())))[1]
-    )
-    return dataclasses.replace(
-        listed,
-        values={name: value for name, value in traced_params.items() if name in listed.fixed},
-        static_params={
-            name: value for name, value in static_params.items() if name in listed.fixed
-        },
-    )
-
-
 def _options(runs: Runs, changes: dict[str, Any]) -> Options:
     """Rebuilds the sweep's options, with its built-in metrics. Others must be in `changes`."""
     metrics: dict[str, OneMetric] = {}
@@ -230,15 +193,6 @@ def _fresh_seeds(chosen: xr.Dataset, seeds: Seeds | None) -> np.ndarray:
     return fresh
 
 
-def _like(chosen: xr.Dataset, result: xr.Dataset) -> xr.Dataset:
-    """Selects from `result` the problems and the settings that `chosen` has."""
-    record = record_of(result)
-    result = result.sel({k: chosen[k].values for k in record.problem_axes if k in chosen.coords})
-    result = result.sel({name: chosen[name].reset_coords(drop=True) for name in record.swept})
-    flagged = (name for name in ("on_edge", "all_diverged") if name in chosen.coords)
-    return result.assign_coords({name: chosen[name].variable for name in flagged})
-
-
 def _check_by_repeating(chosen: xr.Dataset, study: Study) -> None:
     """Checks that an old seed repeats its final metrics.
 
@@ -246,7 +200,7 @@ def _check_by_repeating(chosen: xr.Dataset, study: Study) -> None:
     """
     old = chosen.isel(seed=0) if "seed" in chosen.dims else chosen
     repeated = run_study(dataclasses.replace(study, seeds=old.seed.values[None]), progress=False)
-    repeated = _like(chosen, repeated).isel(seed=0)
+    repeated = selected_like(chosen, repeated).isel(seed=0)
     names = [name for name in repeated.data_vars if str(name).endswith("_final") and name in old]
     for name in names:
         if not agree(*(final.values for final in xr.broadcast(old[name], repeated[name]))):

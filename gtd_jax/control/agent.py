@@ -41,6 +41,8 @@ class Agent(Algorithm):
         predict: Optionally `(state, observation) -> values`: one for each action, or one for the
             state if `values` is "state". A run then checks those values for divergence, and can
             measure their error.
+        off_policy: In a run, the problem's behaviour policy or a log chooses the actions, and `act`
+            is not called. Each transition then has `behaviour_prob`.
 
     Raises:
         ValueError: If `params` is no NamedTuple type, or one of the functions cannot be called.
@@ -66,6 +68,7 @@ class Agent(Algorithm):
     act: Callable[..., tuple[Array, Any]]
     update: Callable[[Any, Any, Transition], Any]
     predict: Callable[..., Array] | None = None  # type: ignore[assignment]
+    off_policy: bool = False
     init: Callable[..., Any] = _refuse_init
 
     def __post_init__(self) -> None:

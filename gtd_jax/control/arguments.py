@@ -1,7 +1,7 @@
 """Reads what callers pass to an agent's functions. Each error names the cause."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from gtd_jax.problems.arguments import observed
 from gtd_jax.tracing.dtypes import as_floats
 from gtd_jax.tracing.types import Array, Numbers
 
+StateType = TypeVar("StateType")
 _ONE_AT_A_TIME = "An agent takes one observation at a time; map over a batch with jax.vmap"
 
 
@@ -60,9 +61,9 @@ def check_action_features(agent_name: str, features: Features, actions: int | No
     )
 
 
-def checked_observation(name: str, observation: Any, setup: Setup) -> Features:
+def checked_observation(name: str, observation: Any, expected: tuple[int, ...] | None) -> Features:
     """An observation, which must have the shape of the one that `start` got."""
-    features, expected = as_observation(observation), setup.observation_shape
+    features = as_observation(observation)
     if expected is None or features.shape == expected:
         return features
     is_batch = features.shape[-len(expected) :] == expected
@@ -95,9 +96,9 @@ def checked_mask(
     return inputs.shaped(name, jnp.asarray(mask, bool), (actions,))
 
 
-def checked_state(agent_name: str, state: object) -> AgentState:
+def checked_state(agent_name: str, state: object, kind: type[StateType]) -> StateType:
     """A state that came from `start` or `init`."""
-    if not isinstance(state, AgentState):
+    if not isinstance(state, kind):
         raise ValueError(
             f"{agent_name} needs the state that its start gave, but got a {type(state).__name__}. "
             "Note that act returns a pair, (action, state)"

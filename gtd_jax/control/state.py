@@ -1,7 +1,7 @@
 """The state of an agent that was made from a learner."""
 
 import dataclasses
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -32,10 +32,23 @@ class Setup(NamedTuple):
     reads_next_action: bool = False
 
 
+class ReadsThrough:
+    """For a dataclass whose first field is a learner's state, which lends it its own fields."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not vars(self):  # copying asks before there are any fields
+            raise AttributeError(name)
+        return getattr(next(iter(vars(self).values())), name)
+
+    def _replace(self, **changes: Any) -> Self:
+        first, *others = (changes.pop(name, value) for name, value in vars(self).items())
+        return type(self)(*[first._replace(**changes) if changes else first, *others])
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class AgentState:
-    """The state of every agent in `gtd.agents` and `gtd.deep`, and of any from `gtd.agent`.
+class AgentState(ReadsThrough):
+    """The state of an agent that acts from action values, such as any from `gtd.agent`.
 
     The learner's fields read through, so `state.theta` is `state.learner.theta`, and
     `state._replace(theta=...)` sets it.
@@ -60,17 +73,6 @@ class AgentState:
     next_action: Array
     bits: Array
     setup: Setup | None = dataclasses.field(metadata={"static": True})
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "learner":  # copying asks before there is a learner
-            raise AttributeError(name)
-        return getattr(self.learner, name)
-
-    def _replace(self, **changes: Any) -> "AgentState":
-        fields = {name: changes.pop(name, value) for name, value in vars(self).items()}
-        if changes:
-            fields["learner"] = fields["learner"]._replace(**changes)
-        return AgentState(**fields)
 
 
 def around(learner: Tree, setup: Setup | None, steps: Array | int = 0) -> AgentState:

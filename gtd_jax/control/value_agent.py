@@ -158,7 +158,7 @@ class ValueAgent(Agent):
     def choose(
         self, params: Params, state: Any, bits: Bits, observation: Tree, **available: Any
     ) -> tuple[Array, AgentState]:
-        state = arguments.checked_state(self.name, state)
+        state = arguments.checked_state(self.name, state, AgentState)
         setup = arguments.setup_of(self.name, state)
         features = self._checked("the observation", observation, setup)
         values = self._predict(state, features)
@@ -180,7 +180,7 @@ class ValueAgent(Agent):
                 both are filled in where they are absent. A transition that already has all that
                 the learner reads, such as one from `gtd.experience`, is taken as it is.
         """
-        state = arguments.checked_state(self.name, state)
+        state = arguments.checked_state(self.name, state, AgentState)
         params, next_action = self._scheduled(params, state.steps), jnp.int32(UNDECIDED)
         if self._is_raw(state, t):
             setup = arguments.setup_of(self.name, state)
@@ -264,7 +264,7 @@ class ValueAgent(Agent):
         return False
 
     def _checked(self, name: str, observation: Any, setup: Setup) -> Features:
-        features = arguments.checked_observation(name, observation, setup)
+        features = arguments.checked_observation(name, observation, setup.observation_shape)
         if not self.network:
             arguments.check_action_features(self.name, features, None)
         return features
@@ -355,7 +355,7 @@ class ValueAgent(Agent):
 
 
 def is_custom_agent(algorithm: Algorithm) -> bool:
-    """Whether it is an agent that was written from scratch, and not made from a learner."""
+    """Whether it is an agent that does not act from a learner's action values."""
     return isinstance(algorithm, Agent) and not isinstance(algorithm, ValueAgent)
 
 

@@ -10,7 +10,7 @@ from gtd_jax.learner.params import extended, non_negative
 from gtd_jax.learner.parts import Parts
 
 # Added to `Algorithm.variant`, so that a composition has a line style of its own.
-_RECOMPUTED, _REGULARIZED, OPTIMIZED, _RETRACED, REPLAYED = 1, 8, 16, 32, 64
+_RECOMPUTED, _REGULARIZED, OPTIMIZED, _RETRACED, REPLAYED, BOUNDED = 1, 8, 16, 32, 64, 128
 
 
 def parts_of(algorithm: Algorithm, combinator: str) -> Parts:

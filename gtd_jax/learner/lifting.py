@@ -70,7 +70,9 @@ def secondary_start(
         return jnp.zeros((hidden.size, outputs_for(seed.example)), hidden.dtype)
     key = seed.key(_WEIGHTS.index(name))
     if seed.example is not None:
-        return cast(network.draw(key, seed.example), dtypes_of(theta))
+        return cast(
+            network.draw(key, seed.example.phi, outputs_for(seed.example)), dtypes_of(theta)
+        )
     # The network's `init` needs an input, and there is none yet. A shuffled copy of each array of
     # θ is still a draw from that array's distribution.
     leaves = jax.tree.leaves(trainable(theta))

@@ -123,10 +123,10 @@ class Network:
             )
         return activations.ravel()
 
-    def draw(self, key: Key, example: Transition) -> Tree:
-        """Draws initial weights for transitions like `example`."""
-        x, outputs = one_input(example.phi), outputs_for(example)
-        return as_network_weights(_preferring_floats(lambda x: self.init(key, x, outputs), x))
+    def draw(self, key: Key, x: Input, outputs: int) -> Tree:
+        """Draws initial weights, for inputs like `x` and so many outputs."""
+        init = functools.partial(self.init, key)
+        return as_network_weights(_preferring_floats(lambda x: init(x, outputs), one_input(x)))
 
     def as_input(self, weights: Tree, x: Array) -> Array:
         """Returns `x` in the dtype that `apply` gets."""

@@ -120,7 +120,7 @@ def _count(params: Params, state: State, t: Transition) -> tuple[Scaling, Transi
     return Scaling(observations, returns, discounted, ended), t
 
 
-def _scaled(before: State, after: State, t: Transition) -> Transition:
+def scaled(before: State, after: State, t: Transition) -> Transition:
     """Scales a transition. In a new one, s is scaled as it was when the action was chosen there."""
     if moments := after.scaling.observations:
         t = t.replace(
@@ -162,7 +162,7 @@ def with_scaling(
         cause = "it scales already" if parts.network else "it has no network"
         raise ValueError(f"with_scaling does not apply to {algorithm.name}: {cause}")
     start = functools.partial(_start, parts.network, bool(observations), bool(rewards))
-    stage = Stage(start, _count, _scaled)
+    stage = Stage(start, _count, scaled)
     return rebuilt(
         algorithm,
         dataclasses.replace(parts, stages={**parts.stages, "scaling": stage}),

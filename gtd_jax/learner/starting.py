@@ -38,6 +38,8 @@ def first_state(
     if network:
         if theta is None and network.from_linear and initial_weights is not None:
             theta = network.from_linear(jnp.asarray(initial_weights), outputs_for(example))
-        theta = network.draw(for_network, example) if theta is None else theta
+        theta = (
+            network.draw(for_network, example.phi, outputs_for(example)) if theta is None else theta
+        )
         network.check(theta, example)
     return learner.init(params, theta, key=for_learner, example=example)

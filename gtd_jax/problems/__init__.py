@@ -8,6 +8,7 @@ from gtd_jax.problems.benchmarks.chains import (
     random_walk_with_actions,
 )
 from gtd_jax.problems.benchmarks.differential import differential_counterexample
+from gtd_jax.problems.benchmarks.off_pac import off_pac_counterexample
 from gtd_jax.problems.benchmarks.random_mdp import random_mdp
 from gtd_jax.problems.benchmarks.rooms import rooms
 from gtd_jax.problems.benchmarks.spiral import spiral
@@ -37,6 +38,7 @@ __all__ = [
     "from_gymnax",
     "from_log",
     "many_predictions",
+    "off_pac_counterexample",
     "random_mdp",
     "random_walk",
     "random_walk_with_actions",

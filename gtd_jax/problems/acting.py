@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.sparse import Features
 from gtd_jax.problems.problem import Problem, pytree
 from gtd_jax.tracing.types import Array, Bits, Flag, Scalar, Tree
@@ -38,7 +39,7 @@ class Interactive(Problem):
     """A problem that an agent can act in. A log is not one."""
 
     @property
-    def actions(self) -> int:
+    def actions(self) -> int | Box:
         """The number of actions."""
         raise NotImplementedError
 
@@ -61,6 +62,10 @@ class Interactive(Problem):
 
     def available_at(self, env_state: Any) -> Array | None:
         """A mask of the actions that can be taken, [A]; None if all can."""
+        return None
+
+    def interest_at(self, env_state: Any) -> Array | None:
+        """Returns how much a state matters, or None if all matter alike."""
         return None
 
     def start_episode(self, bits: Bits) -> ProblemState:

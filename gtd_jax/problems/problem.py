@@ -229,6 +229,10 @@ class Problem:
         """Does what `step` does, with random bits that were drawn ahead."""
         raise NotImplementedError
 
+    def behaviour_action(self, bits: Bits, state: Any) -> Array:
+        """Returns the action that `behaviour_step` takes with these arguments."""
+        raise NotImplementedError
+
     def start_features(self, state: Any) -> Array:
         """The mean features at an episode's start under the target policy, [n]."""
         raise NotImplementedError

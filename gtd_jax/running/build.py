@@ -81,7 +81,7 @@ def _init(spec: RunSpec, inputs: Inputs, bits: Bits) -> Carry:
 
     def start_values(state: Any) -> Array:
         if spec.algorithm.network or spec.custom_agent:  # they start at about 1 in any units
-            observation = example if spec.acts else example and example.phi
+            observation = example if spec.is_agent else example and example.phi
             return jnp.abs(_unmasked_values(spec, state, observation)).max(initial=1)
         return jnp.einsum("...i,...i->...", problem.start_features(problem_state), state.theta)
 
@@ -150,7 +150,7 @@ def _step(spec: RunSpec, inputs: Inputs, carry: Carry, bits: Bits, live: Flag) -
         episodes = episodes.after(t.reward, ended)
 
     # Otherwise the problem's scale already allows for every reward that can be learned.
-    if spec.acts or spec.algorithm.ignores_policy or not problem.known_finite:
+    if spec.is_agent or spec.algorithm.ignores_policy or not problem.known_finite:
         divergence = divergence.raised_by(t, weighted=not spec.algorithm.ignores_policy)
     values = _checked_values(spec, carry.state, state, t)
     divergence = divergence.after(t, values, interaction.actions_of(problem), live)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.sparse import NOT_FINITE
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem
@@ -82,12 +83,14 @@ class DivergenceCheck(NamedTuple):
         return self._replace(limit=jnp.maximum(self.limit, FACTOR * jnp.abs(reward)))
 
     def after(
-        self, t: Transition, prediction: Array, actions: int | None, live: Flag
+        self, t: Transition, prediction: Array, actions: int | Box | None, live: Flag
     ) -> "DivergenceCheck":
         """Checks a step, and the values at its state. `actions` is how many the problem has."""
         t, prediction = lax.stop_gradient((t, prediction))
         excess = jnp.max(jnp.abs(prediction) - self.limit)
         excess = jnp.maximum(self.excess, excess if live is True else jnp.where(live, excess, 0))
+        if isinstance(actions, Box):  # an action that is not finite makes this NaN
+            excess += jnp.where(live, jnp.sum(0 * t.need("action")), 0)
         bad_experience, bad_action = self.faults
         if bad_experience is not None:
             leaves = jax.tree.leaves((t.phi, t.next_phi, t.reward, t.rho))
@@ -95,7 +98,7 @@ class DivergenceCheck(NamedTuple):
                 sum(jnp.sum(0 * leaf) for leaf in leaves if is_float(jnp.asarray(leaf)))
             )
             bad_experience |= ~finite & ~self.diverged & live
-        if bad_action is not None and actions is not None:
+        if bad_action is not None and isinstance(actions, int):
             action = t.need("action")
             allowed = (action >= 0) & (action < actions)
             allowed &= True if t.available is None else tree_index(t.available, action)

@@ -2,22 +2,28 @@
 
 import dataclasses
 import functools
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 
 from gtd_jax.checks import inputs
 from gtd_jax.checks.inputs import noting
+from gtd_jax.checks.machine import fits_memory
+from gtd_jax.control.actor_critic import ActorCritic
 from gtd_jax.control.agent import Agent, takes_keyword
 from gtd_jax.control.value_agent import is_custom_agent
 from gtd_jax.learner.algorithm import Algorithm, DoesNotApply, LearnerState
 from gtd_jax.learner.encoder import NetworkEncoder, RawEncoder
 from gtd_jax.learner.horde import Horde, gated, horde
+from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.state import State
 from gtd_jax.problems.acting import Interactive
+from gtd_jax.problems.finite.mdp import FiniteProblem
 from gtd_jax.problems.grid import Family
+from gtd_jax.problems.logged.replay import LoggedProblem
 from gtd_jax.problems.problem import Problem
-from gtd_jax.running import resolved_metrics
+from gtd_jax.running import interaction, resolved_metrics
 from gtd_jax.running.options import Options, Setting
 from gtd_jax.running.probing import Compatibility, probe
 from gtd_jax.running.resolved_metrics import ResolvedMetric, Snapshot, theta_of, value_function
@@ -39,7 +45,9 @@ def encoded_for(algorithm: Algorithm, problem: Problem) -> Problem:
     """The problem with the encoder that the algorithm needs."""
     if problem.predictions:
         return problem
-    if is_custom_agent(algorithm) and algorithm.predict is not None:
+    if is_custom_agent(algorithm) and (
+        algorithm.predict is not None or cast(Agent, algorithm).off_policy
+    ):
         reason = f"that needs the gradients of the values, which {algorithm.name} does not give"
         encoded = problem.with_encoder(RawEncoder, by_action=algorithm.values != "state")
         return encoded.without_errors(dict.fromkeys(["rmspbe", "neu"], reason))
@@ -51,6 +59,10 @@ def encoded_for(algorithm: Algorithm, problem: Problem) -> Problem:
 def fit(algorithm: Algorithm, setting: Setting, problem: Problem) -> Compatibility:
     """Adapts an algorithm to a problem's structure, or refuses the pair."""
     refusal = f"{algorithm.name} does not apply to {problem.name}"
+    if isinstance(interaction.actions_of(problem), Box) and not is_custom_agent(algorithm):
+        raise DoesNotApply(
+            f"{refusal}, whose actions are continuous. Use gtd.actor_critic or gtd.deep.stream_ac"
+        )
     if algorithm.values not in ("both", problem.values):
         advice = ". Make features for each action with gtd.features.per_action or one_hot(S, A)"
         advice *= algorithm.values == "action"
@@ -59,16 +71,7 @@ def fit(algorithm: Algorithm, setting: Setting, problem: Problem) -> Compatibili
             f"and the problem's features are for {problem.values} values{advice}"
         )
     if isinstance(algorithm, Agent):
-        if problem.predictions or not isinstance(problem, Interactive):
-            raise DoesNotApply(
-                f"{refusal}: an agent needs an environment with one reward to act in"
-            )
-        if problem.masks_actions and not takes_keyword(algorithm.act, "available"):
-            raise DoesNotApply(
-                f"{refusal}, which does not allow every action in every state: its act must take "
-                "the keyword `available`"
-            )
-        algorithm = algorithm.fitted(problem.encoder)
+        algorithm = _fitted_agent(algorithm, problem, refusal)
     elif isinstance(algorithm, Horde):
         if not problem.predictions:
             raise DoesNotApply(f"{refusal}: a horde needs a problem with many predictions")
@@ -83,6 +86,21 @@ def fit(algorithm: Algorithm, setting: Setting, problem: Problem) -> Compatibili
     )
 
 
+def _fitted_agent(agent: Agent, problem: Problem, refusal: str) -> Agent:
+    if isinstance(problem, LoggedProblem) and (agent.off_policy or isinstance(agent, ActorCritic)):
+        if problem.rows.behaviour_prob is None:
+            raise DoesNotApply(f"{refusal}: it needs the log's behaviour_prob, for its ratios")
+        return dataclasses.replace(agent, off_policy=True)
+    if problem.predictions or not isinstance(problem, Interactive):
+        raise DoesNotApply(f"{refusal}: an agent needs an environment with one reward to act in")
+    if problem.masks_actions and not takes_keyword(agent.act, "available"):
+        raise DoesNotApply(
+            f"{refusal}, which does not allow every action in every state: its act must take "
+            "the keyword `available`"
+        )
+    return agent.fitted(problem.encoder)
+
+
 def check_meaning(compatibility: Compatibility, problem: Problem) -> None:
     """Refuses a pairing that would run, but silently learn something else."""
     algorithm = compatibility.spec.algorithm
@@ -91,12 +109,12 @@ def check_meaning(compatibility: Compatibility, problem: Problem) -> None:
         raise DoesNotApply(
             f"{refusal}: it is for average-reward problems, which have discount 1 and never end"
         )
-    if problem.differential and not (algorithm.differential or compatibility.spec.acts):
+    if problem.differential and not (algorithm.differential or compatibility.spec.is_agent):
         raise DoesNotApply(
             f"{refusal}: with discount 1 and no end, it is an average-reward problem. Use "
             "gtd.differential_td or gtd.differential_gq, or lower the discount"
         )
-    if problem.no_values and not compatibility.spec.acts:
+    if problem.no_values and not compatibility.spec.is_agent:
         raise DoesNotApply(f"{refusal}: {problem.no_values}")
     if _holds(problem.off_policy) and not (compatibility.reads_policy or algorithm.ignores_policy):
         raise DoesNotApply(
@@ -104,7 +122,8 @@ def check_meaning(compatibility: Compatibility, problem: Problem) -> None:
             "behaviour_prob, so it would learn the behaviour's values. If that is intended, "
             "build it with ignores_policy=True"
         )
-    if _holds(problem.varied_interest) and not compatibility.reads("interest"):
+    learns = bool(compatibility.fields_read)
+    if _holds(problem.varied_interest) and learns and not compatibility.reads("interest"):
         raise DoesNotApply(f"{refusal}: it would ignore the problem's interest, which gtd.etd uses")
 
 
@@ -122,10 +141,36 @@ def _is_costly(name: str, compatibility: Compatibility, problem: Problem) -> boo
         inputs.shaped(
             f"the result of the predict of {algorithm.name}",
             jax.eval_shape(predict, weights, compatibility.example),
-            (problem.actions if problem.values == "action" else 1,),
+            (cast(int, problem.actions) if problem.values == "action" else 1,),
             advice=". An agent that predicts the values of states needs values='state'",
         )
     return problem.evaluator().is_costly(name, weights)
+
+
+def _has_objective(algorithm: Algorithm, problem: Problem) -> bool:
+    finite = isinstance(problem, FiniteProblem) and not problem.differential
+    return finite and isinstance(algorithm, ActorCritic)
+
+
+def _check_objective(algorithm: Algorithm, problem: Problem) -> None:
+    """Refuses the metric "objective" where it has no meaning, or would not fit in memory."""
+    if not _has_objective(algorithm, problem):
+        raise ValueError(
+            "the metric 'objective' needs an actor-critic, on a finite problem that is discounted "
+            "or ends"
+        )
+    states = len(cast(FiniteProblem, problem).start)
+    fits_memory(32 * states**2, f"the objective over {states:,} states", "Choose another metric")
+
+
+def _default_metrics(spec: RunSpec, problem: Problem) -> tuple[str, ...]:
+    if spec.acts:
+        return "episode_return", "episode_length"
+    if not spec.is_agent:
+        return problem.default_metrics
+    if _has_objective(spec.algorithm, problem):
+        return ("objective",)
+    return () if spec.algorithm.predict is None else ("value",)
 
 
 def make_spec(compatibility: Compatibility, problem: Problem, options: Options) -> RunSpec:
@@ -165,7 +210,7 @@ def make_spec(compatibility: Compatibility, problem: Problem, options: Options) 
     def completed(metric: ResolvedMetric) -> ResolvedMetric:
         if metric.of_episodes and not spec.acts:
             raise ValueError(
-                f"the metric {metric.name!r} is for agents: the episodes that "
+                f"the metric {metric.name!r} is for agents that act: the episodes that "
                 f"{spec.algorithm.name} learns from belong to the behaviour policy"
             )
         if metric.built_in == "average_reward" and not hasattr(
@@ -173,12 +218,15 @@ def make_spec(compatibility: Compatibility, problem: Problem, options: Options) 
         ):
             raise ValueError(f"{spec.algorithm.name} has no state.average_reward to measure")
         costly = metric.of_values and _is_costly(metric.built_in, compatibility, problem)
+        if metric.built_in == "objective":
+            _check_objective(spec.algorithm, problem)
+            costly = True
         periodic = costly if options.errors_at == "auto" else options.errors_at == "curve_points"
         if metric.built_in in ("", "weights"):
             metric = traced(metric)
         return dataclasses.replace(metric, periodic=periodic)
 
-    default = ("episode_return", "episode_length") if spec.acts else problem.default_metrics
+    default = _default_metrics(spec, problem)
     if spec.algorithm.differential:
         rate = ["average_reward"] * hasattr(compatibility.state, "average_reward")
         default = (*(name for name in default if name not in dict(problem.missing_errors)), *rate)

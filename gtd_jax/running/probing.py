@@ -14,6 +14,7 @@ from gtd_jax.checks.machine import fits_memory
 from gtd_jax.control.agent import Agent
 from gtd_jax.learner.algorithm import DoesNotApply
 from gtd_jax.learner.reads import fields_read, trace_update
+from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.problems.problem import Problem
 from gtd_jax.running import interaction
@@ -56,7 +57,7 @@ class Compatibility:
     @property
     def reads_policy(self) -> bool:
         """Whether what it learns depends on the target policy."""
-        return self.spec.acts or self.problem.values == "action" or self.reads(*_POLICY_FIELDS)
+        return self.spec.is_agent or self.problem.values == "action" or self.reads(*_POLICY_FIELDS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +104,13 @@ def _first_edit(found: Compatibility) -> Hashable:
             0
         ]:
             return init
-        update = _trace(spec, found.traced_params, found.state, found.transition)
+        update = _trace(
+            spec,
+            found.traced_params,
+            found.state,
+            found.transition,
+            interaction.actions_of(found.problem),
+        )
     except Exception:  # it no longer takes what it took, so a new probe must find out why
         return object()
     now = [init, fingerprint_of_jaxpr(update.jaxpr)]
@@ -150,20 +157,20 @@ def _attempt(spec: RunSpec, problem: Problem, traced_params: TracedParams) -> Co
 
     def traced(state: Tree) -> _Update:
         if (key := tuple(jax.tree.leaves(state))) not in traces:
-            traces[key] = _trace(spec, traced_params, state, t)
+            traces[key] = _trace(spec, traced_params, state, t, interaction.actions_of(problem))
             _check_update(spec, state, traces[key])
         return traces[key]
 
     try:
         state = settled(lambda state: traced(state).new_state, start)
     except Exception as error:
-        if spec.dense and not spec.acts:
+        if spec.dense and not spec.is_agent:
             _blame_absent_fields(spec, traced_params, start, t, error)
         raise
     jaxpr, new_state = traced(state)
     code = {
         "init function": _init_code(spec, problem, traced_params, example),
-        "update function" + " or policy" * spec.acts: fingerprint_of_jaxpr(jaxpr),
+        "update function" + " or policy" * spec.is_agent: fingerprint_of_jaxpr(jaxpr),
     }
     spec = dataclasses.replace(spec, code=tuple(code.items()), dtypes=dtypes_of(state))
     read = fields_read(jaxpr, t, new_state)
@@ -187,12 +194,20 @@ def _init_code(spec: RunSpec, problem: Problem, traced_params: TracedParams, exa
     return fingerprint(*_start_call(spec, problem, traced_params, example))
 
 
-def _trace(spec: RunSpec, traced_params: TracedParams, state: Tree, t: Transition) -> _Update:
+def _trace(
+    spec: RunSpec,
+    traced_params: TracedParams,
+    state: Tree,
+    t: Transition,
+    actions: int | Box | None = None,
+) -> _Update:
     """Traces the update, and before it the `act` of an agent that may do more than its policy."""
 
     def update(t: Transition, traced_params: TracedParams, state: Tree, bits: Bits) -> Tree:
-        if spec.custom_agent:
-            acted = interaction.act(spec, traced_params, state, bits, t.phi, t.available)[1]
+        if spec.custom_agent and spec.acts:
+            acted = interaction.act(spec, traced_params, state, bits, t.phi, t.available, actions)[
+                1
+            ]
             _check_like(spec, "act", state, acted)
             state = acted
         return spec.algorithm.update(spec.params(traced_params), state, t)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -139,6 +140,17 @@ def _start_value(snapshot: Snapshot) -> Array:
     return jnp.asarray(value, float)
 
 
+def _objective(snapshot: Snapshot) -> Array:
+    problem: Any = snapshot.problem
+    agent: Any = snapshot.algorithm
+
+    def probabilities(features: Tree, available: Array | None) -> Array:
+        return agent.policy(snapshot.state, features, available).probabilities
+
+    policy = call_with_copies(jax.vmap(probabilities), problem.features, problem.available)
+    return jnp.asarray(problem.objective(policy), float)
+
+
 def _of_episodes(name: str, index: int, better: Better | None) -> ResolvedMetric:
     def take(snapshot: Snapshot) -> Array:
         assert snapshot.episodes is not None  # only agents get such metrics
@@ -155,6 +167,7 @@ BUILT_IN = {
     for metric in [
         *(ResolvedMetric(name, _Error(name), "lower", name) for name in _ERRORS),
         ResolvedMetric("value", _start_value, built_in="value"),
+        ResolvedMetric("objective", _objective, "higher", "objective"),
         ResolvedMetric("average_reward", _average_reward, built_in="average_reward"),
         ResolvedMetric("weights", _weights, built_in="weights"),
         _of_episodes("episode_return", 0, "higher"),

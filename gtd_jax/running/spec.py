@@ -65,11 +65,16 @@ class RunSpec:
     @property
     def acts(self) -> bool:
         """Whether the algorithm chooses the actions."""
+        return isinstance(self.algorithm, Agent) and not self.algorithm.off_policy
+
+    @property
+    def is_agent(self) -> bool:
+        """Whether the algorithm has `start`, and learns from raw observations."""
         return isinstance(self.algorithm, Agent)
 
     @property
     def custom_agent(self) -> bool:
-        """Whether it is an agent of the caller's own, of whose state nothing is known."""
+        """Whether it is an agent of whose state nothing is known, such as the caller's own."""
         return is_custom_agent(self.algorithm)
 
     @property

@@ -66,7 +66,7 @@ def _learners_transition(compatibility: Compatibility) -> Transition:
         jax.tree.map(jnp.zeros_like, compatibility.transition),
     )
     if isinstance(algorithm, ValueAgent):
-        actions = cast(Interactive, compatibility.problem).actions
+        actions = cast(int, cast(Interactive, compatibility.problem).actions)
         return algorithm.example(compatibility.state.setup, t.phi, actions)
     return t
 

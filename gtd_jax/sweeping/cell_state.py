@@ -56,8 +56,8 @@ def state_of(cell: xr.Dataset, algorithm: Algorithm) -> Any:
     setting = _setting_of(cell, record, algorithm)
     recorded: Any = record.problems[problem_indices(record, cell).values[0]].start_shapes
     if recorded and (recorded["actions"] is not None) == isinstance(algorithm, Agent):
-        state = _rebuilt(cell, algorithm, setting, shapes := StartShapes(**recorded))
-        _check_network(record, algorithm, setting, shapes)
+        state = _rebuilt(cell, algorithm, setting, StartShapes.read(recorded))
+        check_network(cell, algorithm)
         return state
 
     stored = {name: (cell[name].shape, cell[name].dtype.name) for name in state_names(cell)}
@@ -107,17 +107,18 @@ def params_of(cell: xr.Dataset, algorithm: Algorithm) -> Any:
     return algorithm.params(**plain, **static)
 
 
-def _check_network(
-    record: Record, algorithm: Algorithm, setting: Setting, shapes: StartShapes
-) -> None:
-    """Refuses another network of the same shapes. Fingerprints hold for one version only."""
-    if not shapes.network or record.versions != (__version__, jax.__version__):
+def check_network(result: xr.Dataset, algorithm: Algorithm) -> None:
+    """Refuses another network than the one that was swept. Fingerprints hold for one version."""
+    record, cell = record_of(result), result.isel(dict.fromkeys(result.dims, 0))
+    recorded: Any = record.problems[problem_indices(record, cell).values[0]].start_shapes
+    if not (recorded and recorded["network"]) or record.versions != (__version__, jax.__version__):
         return
+    setting, shapes = _setting_of(cell, record, algorithm), StartShapes.read(recorded)
     with jax.enable_x64(bool(record.runs and record.runs.precision == "float64")):
         if shapes.fingerprint(algorithm, _like(algorithm, setting, shapes)) != shapes.network:
             raise ValueError(
                 f"the network of {algorithm.name} computes something else than the one that was "
-                "swept, although its weights have the same shapes"
+                "swept"
             )
 
 

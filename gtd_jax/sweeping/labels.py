@@ -85,7 +85,7 @@ def _shapes(study: Study) -> dict[str, str]:
     They identify an agent across versions, which its numbers cannot do.
     """
     shapes_by_name: dict[str, set[str]] = {}
-    for group in (group for group in study.groups if group.spec.acts):
+    for group in (group for group in study.groups if group.spec.is_agent):
         state = group.compatibility.state
         for name, arrays in {
             WEIGHT_SHAPES: getattr(state, "theta", state),
@@ -134,7 +134,7 @@ def record(study: Study) -> Record:
     if not study.keeps.state:
         return sweep_record
     problems = [
-        dataclasses.replace(problem, start_shapes=StartShapes.of(group.compatibility)._asdict())
+        dataclasses.replace(problem, start_shapes=StartShapes.of(group.compatibility).as_json())
         for problem, group in zip(sweep_record.problems, cell_groups, strict=True)
     ]
     return dataclasses.replace(sweep_record, problems=problems)

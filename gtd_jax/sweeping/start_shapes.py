@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from gtd_jax.control.actor_critic import ActorCritic
 from gtd_jax.control.agent import Agent
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.learner.encoder import NetworkEncoder
 from gtd_jax.learner.network import Network, PerAction
+from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.sparse import Sparse
 from gtd_jax.learner.transition import Transition
 from gtd_jax.running import interaction
@@ -28,20 +30,20 @@ Arrays = Mapping[str, tuple[Shape, str]]  # the shape and the dtype, by path
 
 
 class StartShapes(NamedTuple):
-    """The shapes that a run started from, in a form that JSON can hold.
+    """The shapes that a run started from.
 
     Attributes:
         arrays: The shapes and dtypes of an agent's observation, under "example", or of a learner's
             transition, under names such as "example.phi".
         weights: The shape of the problem's initial weights.
-        actions: How many actions an agent has. None for a learner.
+        actions: How many actions an agent has, or their `Box`. None for a learner.
         image: Whether features with several axes are one input.
         network: A fingerprint of the network, if the algorithm has one.
     """
 
     arrays: Arrays
     weights: Shape
-    actions: int | None = None
+    actions: int | Box | None = None
     image: bool = False
     network: str = ""
 
@@ -53,19 +55,34 @@ class StartShapes(NamedTuple):
             jax.tree_util.keystr(path, simple=True, separator="."): (leaf.shape, leaf.dtype.name)
             for path, leaf in jax.tree.leaves_with_path(leaves)
         }
-        actions = interaction.actions_of(problem) if compatibility.spec.acts else None
+        actions = interaction.actions_of(problem) if compatibility.spec.is_agent else None
         shapes = cls(arrays, problem.initial_weights.shape, actions, problem.encoder.image)
         code = shapes.fingerprint(compatibility.spec.algorithm, compatibility.state)
         return shapes._replace(network=code)
 
+    def as_json(self) -> dict[str, Any]:
+        """For a result's record."""
+        if isinstance(box := self.actions, Box):
+            return self._asdict() | {"actions": [box.low.tolist(), box.high.tolist()]}
+        return self._asdict()
+
+    @classmethod
+    def read(cls, recorded: Mapping[str, Any]) -> "StartShapes":
+        """The inverse of `as_json`."""
+        shapes, actions = cls(**recorded), recorded["actions"]
+        return shapes._replace(actions=Box(*actions)) if isinstance(actions, list) else shapes
+
     def fingerprint(self, algorithm: Algorithm, state: Any) -> str:
-        """Returns a hash of what the algorithm's network computes on such inputs, or ""."""
+        """Returns a hash of what the algorithm's networks compute on such inputs, or ""."""
+        state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state)
+        example, observe = self.example(), NetworkEncoder(self.image).observe
+        if isinstance(algorithm, ActorCritic):
+            functions = algorithm.policy, algorithm.predict
+            return fingerprint(lambda *given: [f(*given) for f in functions], state, example)
         if (network := algorithm.network) is None:
             return ""
-        example, observe = self.example(), NetworkEncoder(self.image).observe
         x = example.phi if self.actions is None else example
-        theta = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state.theta)
-        return fingerprint(lambda theta, x: network.values(theta, observe(x)), theta, x)
+        return fingerprint(lambda theta, x: network.values(theta, observe(x)), state.theta, x)
 
     def example(self) -> Any:
         """The observation or the transition, without data. None if the learner needs neither."""

@@ -209,6 +209,40 @@ class FiniteProblem(Interactive):
     def available_at(self, env_state: Array) -> Array | None:
         return tree_index(self.available, env_state)
 
+    def interest_at(self, env_state: Array) -> Array | None:
+        return tree_index(self.interest, env_state)
+
+    def behaviour_action(self, bits: Bits, state: ProblemState) -> Array:
+        return state.action
+
+    def objective(self, policy: Array) -> Array:
+        """Computes the objective of off-policy actor-critics, J = Σ d(s) i(s) v(s).
+
+        d is the behaviour's share of visits to a state, i the interest, and v the policy's value.
+
+        Args:
+            policy: The probabilities of the actions, [S, A].
+
+        Returns:
+            J, a scalar. It sums the rewards of the first 2²⁰ steps.
+        """
+        outcomes, states = self.outcomes, len(self.start)
+        chances = policy[..., None] * outcomes.probability
+        rewards = jnp.where(chances > 0, chances * outcomes.reward, 0).sum(axis=(1, 2))
+        moves = jnp.zeros((states, states)).at[
+            jnp.arange(states)[:, None, None], outcomes.successor
+        ]
+
+        def doubled(_: Array, horizon: tuple[Array, Array]) -> tuple[Array, Array]:
+            values, moves = horizon
+            return values + moves @ values, moves @ moves
+
+        # Unlike a linear solve, this runs on the native back end, and is never singular.
+        values, _ = jax.lax.fori_loop(
+            0, 20, doubled, (rewards, moves.add(chances * outcomes.discount))
+        )
+        return values @ (self.visitation * (1 if self.interest is None else self.interest))
+
     def env_step(self, bits: Bits, env_state: Array, action: Array) -> Outcome:
         outcome_index = draw(self.outcomes.tails, bits[OUTCOME], env_state, action)
         return self.outcome(env_state, action, outcome_index)
@@ -266,7 +300,7 @@ class FiniteProblem(Interactive):
             next_phi=self.features_at(successor),
             target_prob=tree_index(self.target.probability, env_state, action),
             behaviour_prob=tree_index(self.behaviour.probability, env_state, action),
-            interest=tree_index(self.interest, env_state),
+            interest=self.interest_at(env_state),
             active=tree_index(self.active, env_state),
             truncated=None if self.time_limit is None else truncated,
         )

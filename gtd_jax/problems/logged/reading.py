@@ -162,6 +162,7 @@ def _problem(
         rows=rows,
         first_rows=np.int32(np.flatnonzero(np.append(True, log.ends[:-1]))[~scoring]),
         starts=log.starts,
+        actions=int(rows.action.max()) + 1,
         discount=np.float64(discount),
         feature_table=None if callable(features) else features,
         feature_function=features if callable(features) else None,

@@ -64,6 +64,7 @@ class LoggedProblem(Problem):
     discount: Array
     feature_table: Features | None
     target_table: Array | None
+    actions: int = static()  # how many there are, as far as the log shows
     feature_function: FeatureFunction | None = static()
     target_function: PolicyFunction | None = static()
     # The logged dtype of whole-number observations, where those are themselves the features.
@@ -192,6 +193,9 @@ class LoggedProblem(Problem):
             start = self._mean_at_starts(self._expected_features, self.initial_weights.shape, salt)
             start = start if self.start_columns is None else start[self.start_columns]
         return Cursor(self._first_row(salt, 0), jnp.int32(0), salt, start)
+
+    def behaviour_action(self, bits: Bits, state: Cursor) -> Array:
+        return tree_index(self.rows.action, state.row)
 
     def behaviour_step(self, bits: Bits, state: Cursor) -> Step:
         row = tree_index(self.rows, state.row)

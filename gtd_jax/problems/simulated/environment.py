@@ -13,6 +13,7 @@ from gtd_jax.checks.machine import fits_memory
 from gtd_jax.errors import estimates
 from gtd_jax.errors.network import HeldOut
 from gtd_jax.learner.encoder import LinearEncoder
+from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.sparse import NOT_FINITE, Features
 from gtd_jax.problems.acting import UNDECIDED
 from gtd_jax.problems.arguments import (
@@ -31,6 +32,7 @@ from gtd_jax.problems.simulated.simulator import (
     EnvState,
     SimulatedProblem,
     Simulator,
+    actions_of,
     in_32_bits,
 )
 from gtd_jax.problems.sketching import sketch
@@ -110,8 +112,12 @@ def from_environment(
     options = EnvironmentOptions(
         **{name: value for name, value in locals().items() if name != "env"}
     )
-    if missing := [name for name in ("num_actions", "reset", "step") if not hasattr(env, name)]:
-        raise ValueError(f"env must have num_actions, reset and step, but lacks {missing[0]}")
+    needed = ["num_actions"] * (not isinstance(getattr(env, "action_space", None), Box))
+    if missing := [name for name in (*needed, "reset", "step") if not hasattr(env, name)]:
+        raise ValueError(
+            "env must have num_actions or a gtd.Box for action_space, and reset and step, but "
+            f"lacks {missing[0]}"
+        )
     return following_edits(
         lambda: options.on(env_copy := in_32_bits(env), env_copy),
         lambda: options.simulator(in_32_bits(env)).fingerprint(),
@@ -146,7 +152,9 @@ class EnvironmentOptions:
             self.initial_weights = inputs.numbers("initial_weights", self.initial_weights)
 
     def simulator(self, env: Environment) -> Simulator:
-        actions = inputs.count("env.num_actions", env.num_actions)
+        if isinstance(actions_of(env), Box) and (self.behaviour or self.target):
+            raise ValueError("behaviour and target need discrete actions, but these are continuous")
+        actions = _policy_size(env)
         behaviour = self.behaviour or (lambda observation: jnp.full(actions, 1 / actions))
         return Simulator(env, self.features or observed, behaviour, self.target or behaviour)
 
@@ -180,6 +188,8 @@ class EnvironmentOptions:
             problem, mean_start_features=start, start_columns=columns, value_scale=scale
         )
         definition: list[Tree] = [problem.discount, weights, self.time_limit]
+        if isinstance(box := problem.actions, Box):
+            definition += [box.low, box.high]
         sampled: list[np.ndarray] = []
         if self.behaviour or self.target:
             samples = self._held_out(problem, int(np.clip(2**22 // shape[-1], 2000, 50_000)))
@@ -291,6 +301,11 @@ class EnvironmentOptions:
         )
 
 
+def _policy_size(env: Environment) -> int:
+    """The length of a fixed policy's result. With continuous actions, that policy is never used."""
+    return 1 if isinstance(actions := actions_of(env), Box) else actions
+
+
 def _first_env_state(simulator: Simulator) -> EnvState:
     """Returns the shapes and dtypes of the environment's state after a reset."""
     return jax.eval_shape(lambda: simulator.reset(as_key(jnp.zeros(2, jnp.uint32))))
@@ -305,7 +320,7 @@ def _feature_shape(simulator: Simulator) -> tuple[int, ...]:
         ),
         _first_env_state(simulator),
     )
-    actions = int(simulator.env.num_actions)
+    actions = _policy_size(simulator.env)
     inputs.shaped("the result of behaviour", behaviour, (actions,))
     inputs.shaped("the result of target", target, (actions,))
     if not phi.shape or phi.shape[:-1] not in ((), (actions,)):

@@ -10,12 +10,18 @@ import numpy as np
 
 from gtd_jax.checks.extras import require
 from gtd_jax.features import dense, state_aggregation
+from gtd_jax.learner.spaces import Box
 from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction, observed
 from gtd_jax.problems.recipe import brief, with_recipe
 from gtd_jax.problems.remaking import following_edits
 from gtd_jax.problems.sampling import as_key
 from gtd_jax.problems.simulated.environment import EnvironmentOptions
-from gtd_jax.problems.simulated.simulator import SimulatedProblem, in_32_bits, is_environment
+from gtd_jax.problems.simulated.simulator import (
+    SimulatedProblem,
+    any_action,
+    in_32_bits,
+    is_environment,
+)
 from gtd_jax.problems.sketching import joined, sketch
 from gtd_jax.tracing.fingerprints import digest
 from gtd_jax.tracing.types import Array, Key, Numbers, Tree
@@ -40,6 +46,8 @@ class _Adapter:
     env: Any
     params: Any
     num_actions: int
+    action_space: Box | None = None
+    action_shape: tuple[int, ...] = ()
 
     def reset(self, key: Key) -> tuple[Tree, Tree]:
         observation, state = self.env.reset(key, self.params)
@@ -53,7 +61,9 @@ class _Adapter:
         self, key: Key, state: Tree, action: Array
     ) -> tuple[Tree, Tree, Array, Array, Array, Tree]:
         """Steps as gymnax 1.0 does, but returns the final observation instead of `info`."""
-        observation, state, reward, *flags, info = self.env.step(key, state, action, self.params)
+        observation, state, reward, *flags, info = self.env.step(
+            key, state, action.reshape(self.action_shape), self.params
+        )
         if len(flags) == 1 and {"terminated", "truncated"} <= info.keys():
             # A wrapper may have ended the episode on its own, which only `done` shows.
             done, truncated = jnp.asarray(flags[0], bool), jnp.asarray(info["truncated"], bool)
@@ -81,7 +91,9 @@ class _Adapter:
         )
         with jax.enable_x64(False):
             step = jax.jit(
-                lambda key: one_step_limit.step(key, one_step_limit.reset(key)[0], jnp.int32(0))[-1]
+                lambda key: one_step_limit.step(
+                    key, one_step_limit.reset(key)[0], any_action(self)
+                )[-1]
             )
             truncated = step(as_key(np.zeros(2, np.uint32)))
         if truncated:
@@ -96,7 +108,7 @@ class _Adapter:
 
         def step(key: Key) -> tuple[Tree, Tree, Array]:
             observation, _, _, terminated, truncated, final_observation = self._step(
-                key, self.reset(key)[0], jnp.int32(0)
+                key, self.reset(key)[0], any_action(self)
             )
             return observation, final_observation, terminated | truncated
 
@@ -133,6 +145,17 @@ def _tabular(space: Any, observation: Any) -> FeatureFunction | None:
     return features if any(parts.values()) else None
 
 
+def _actions(name: str, space: Any) -> tuple[Any, ...]:
+    """Returns the fields of an `_Adapter` that describe a space of actions."""
+    spaces = require("gymnax").environments.spaces
+    if isinstance(space, spaces.Discrete):
+        return (int(space.n),)
+    if not isinstance(space, spaces.Box):
+        raise ValueError(f"the actions of {name} must be Discrete or a Box, but are {space!r}")
+    low, high = (np.broadcast_to(bound, space.shape).ravel() for bound in (space.low, space.high))
+    return 0, Box(low, high), tuple(space.shape)
+
+
 def _default_features(adapter: _Adapter) -> FeatureFunction | None:
     try:
         space = adapter.env.observation_space(adapter.params)
@@ -144,7 +167,7 @@ def _default_features(adapter: _Adapter) -> FeatureFunction | None:
 
 
 def from_gymnax(env: Any, params: Any = None, **arguments: Unpack[_Arguments]) -> SimulatedProblem:
-    """Makes a problem from a gymnax environment with discrete actions.
+    """Makes a problem from a gymnax environment, with discrete or continuous actions.
 
     As in `from_environment`, errors are estimated only if there is a `behaviour` or a `target`.
 
@@ -162,7 +185,7 @@ def from_gymnax(env: Any, params: Any = None, **arguments: Unpack[_Arguments]) -
     Raises:
         ImportError: If gymnax is not installed.
         TypeError: If `discount` is missing, or a keyword is not one of `from_environment`'s.
-        ValueError: If `env` is not a gymnax environment with discrete actions, or its `step` does
+        ValueError: If `env` is not a gymnax environment that can be used, or its `step` does
             not tell termination from truncation and give the final observation. If a wrapper
             changes observations but not the final one, or hides a time limit that has to be
             lifted. Also in the cases that `from_environment` refuses.
@@ -181,8 +204,7 @@ def from_gymnax(env: Any, params: Any = None, **arguments: Unpack[_Arguments]) -
         raise ValueError(f"env must be a gymnax environment or its id, got {env!r}")
     params = env.default_params if params is None else params
     space = env.action_space(params)
-    if not isinstance(space, gymnax.environments.spaces.Discrete):
-        raise ValueError(f"{env.name} has continuous actions; they must be discrete")
+    actions = _actions(env.name, space)
     described, limit = {"env": env.name, "params": repr(params)}, int(params.max_steps_in_episode)
     keywords: _Arguments = {"time_limit": limit, **arguments}
     options = EnvironmentOptions(**keywords)
@@ -190,7 +212,7 @@ def from_gymnax(env: Any, params: Any = None, **arguments: Unpack[_Arguments]) -
         params = params.replace(max_steps_in_episode=options.time_limit)
 
     def adapter() -> _Adapter:
-        limited = _Adapter(in_32_bits(env), jax.tree.map(in_32_bits, params), int(space.n))
+        limited = _Adapter(in_32_bits(env), jax.tree.map(in_32_bits, params), *actions)
         return limited if options.time_limit else limited.unlimited()
 
     options.features = options.features or _default_features(adapter())

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from gtd_jax.checks import inputs
 from gtd_jax.learner.network import Values, weighted
+from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.acting import (
@@ -40,7 +42,10 @@ _STARTS = 256  # a network's start value averages this many, drawn with a key th
 
 
 class Environment(Protocol):
-    """Describes what `from_environment` needs: a jittable environment with discrete actions.
+    """Describes what `from_environment` needs: a jittable environment.
+
+    For continuous actions, give it an attribute `action_space`, a `gtd.Box`, in place of
+    `num_actions`. Its `step` then gets a vector that was clipped to the box.
 
     Any object with `num_actions`, `reset` and `step` will do, and it need not inherit from this
     class. States and observations are pytrees.
@@ -91,6 +96,18 @@ class Environment(Protocol):
         """
 
 
+def actions_of(env: Any) -> int | Box:
+    """Returns an environment's `Box`, or else its number of actions."""
+    space = getattr(env, "action_space", None)
+    return space if isinstance(space, Box) else inputs.count("env.num_actions", env.num_actions)
+
+
+def any_action(env: Any) -> Array:
+    """Returns an action of the shape and the dtype that an environment takes."""
+    space = actions_of(env)
+    return jnp.zeros(space.shape, jnp.float32) if isinstance(space, Box) else jnp.int32(0)
+
+
 def is_environment(value: object) -> bool:
     """Whether a value is an instance with `reset` and `step`, even if it only forwards them."""
     if inspect.isclass(value) or inspect.ismodule(value) or not hasattr(value, "__dict__"):
@@ -139,7 +156,7 @@ class Simulator:
         """
 
         def step(env_state: EnvState) -> EnvState:
-            results = self.env.step(key(), env_state.state, jnp.int32(0))
+            results = self.env.step(key(), env_state.state, any_action(self.env))
             if len(results) != 5:
                 raise ValueError(
                     "env.step must return (state, observation, reward, terminated, truncated), but "
@@ -162,6 +179,9 @@ class Simulator:
         self, key: Key, env_state: EnvState, action: Array
     ) -> tuple[EnvState, Array, Array, Array]:
         """Returns the next state, the reward, and the terminated and truncated flags."""
+        if isinstance(box := actions_of(self.env), Box):
+            # A run reports an action that is not finite, so the environment need not cope with it.
+            action = jnp.clip(jnp.nan_to_num(action), box.low, box.high).astype(jnp.float32)
         with jax.enable_x64(False):
             state, observation, reward, *ends = call_with_copies(
                 self.env.step, key, env_state.state, action
@@ -177,7 +197,8 @@ class Simulator:
             lambda bits: self.features_at(self.reset(as_key(bits))),
             jax.ShapeDtypeStruct((2,), jnp.uint32),
         )
-        return gives_image(self.features, features, int(self.env.num_actions))
+        actions = actions_of(self.env)
+        return gives_image(self.features, features, 0 if isinstance(actions, Box) else actions)
 
     def features_at(self, env_state: EnvState) -> Features:
         """Raw features: [n], an image, or [A, n]."""
@@ -200,7 +221,10 @@ class Simulator:
                 self.policies(env_state),
             )
 
-        shapes = jax.ShapeDtypeStruct((2,), jnp.uint32), jax.ShapeDtypeStruct((), jnp.int32)
+        shapes = (
+            jax.ShapeDtypeStruct((2,), jnp.uint32),
+            jax.eval_shape(lambda: any_action(self.env)),
+        )
         return fingerprint(call_all, *shapes)
 
 
@@ -227,8 +251,8 @@ class SimulatedProblem(Interactive):
         return 8
 
     @property
-    def actions(self) -> int:
-        return int(self.simulator.env.num_actions)
+    def actions(self) -> int | Box:
+        return actions_of(self.simulator.env)
 
     def start_features(self, state: ProblemState) -> Array:
         return self.mean_start_features
@@ -269,10 +293,15 @@ class SimulatedProblem(Interactive):
     def init_state(self, bits: Bits) -> ProblemState:
         return self.start_episode(bits)
 
+    def behaviour_action(self, bits: Bits, state: ProblemState) -> Array:
+        if isinstance(self.actions, Box):
+            raise ValueError("a problem with continuous actions has no behaviour policy to follow")
+        drawn = draw_from(self.policies(state.env_state)[0], bits[ACTION])
+        return jnp.where(state.action == UNDECIDED, drawn, state.action)
+
     def behaviour_step(self, bits: Bits, state: ProblemState) -> Step:
         behaviour, target = self.policies(state.env_state)
-        drawn = draw_from(behaviour, bits[ACTION])
-        action = jnp.where(state.action == UNDECIDED, drawn, state.action)
+        action = self.behaviour_action(bits, state)
         next_state, outcome, ended = self.take_action(bits, state, action)
         behaviour_prob, target_prob = tree_index((behaviour, target), action)
         ratio = importance_ratio(target_prob, behaviour_prob)

@@ -148,6 +148,7 @@ def test_any_discrete_gymnax_environment_runs(name):
 
 
 @needs_gymnax
-def test_continuous_actions_are_refused():
+def test_continuous_actions_are_a_box_and_have_no_fixed_policy():
+    assert from_gymnax("Pendulum-v1", discount=0.9).actions == gtd.Box(-2, 2)
     with pytest.raises(ValueError, match="continuous"):
-        from_gymnax("Pendulum-v1", discount=0.9, features=lambda x: x)
+        from_gymnax("Pendulum-v1", discount=0.9, behaviour=lambda x: x)

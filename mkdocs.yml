@@ -18,6 +18,7 @@ theme:
 
 plugins:
   - search
+  - autorefs: {resolve_closest: true}  # a few names are in two namespaces
   - mkdocstrings:
       handlers:
         python:
@@ -28,7 +29,7 @@ plugins:
             show_source: false
             separate_signature: true
             members_order: source
-            filters: ["!^_", "!^tree_"]
+            filters: ["!^_", "!^tree_", "!^(choose|fitted|with_parts|has_parts)$"]
 
 markdown_extensions:
   - pymdownx.arithmatex: {generic: true}

@@ -63,5 +63,7 @@ def test_a_mistake_is_caught(mistake, errors):
 
 
 def test_there_is_no_false_alarm(errors):
-    alarms = [own for own in errors if own[0] != "mistakes" or int(own[1]) <= START.count("\n")]
+    alarms = [
+        error for error in errors if error[0] != "mistakes" or int(error[1]) <= START.count("\n")
+    ]
     assert not alarms, "\n".join(map(" ".join, alarms))

@@ -43,12 +43,10 @@ class Encoder(abc.ABC):
     def observe(self, features: Features) -> Any:
         """Returns what the learner gets for the features of one state."""
 
-    def complete(self, t: Transition, means: tuple[Features, Features] | None = None) -> Transition:
+    def complete(self, t: Transition) -> Transition:
         """Returns the transition that a rule reads, from one that holds raw features.
 
-        Args:
-            t: For action values, it has `action`, and the policies at s′ that are known.
-            means: The mean features at s′ under the target and the behaviour, if a table has them.
+        For action values, `t` has `action`, and the policies at s′ that are known.
         """
         fields = t.given
         return t.replace(**{k: self.observe(fields[k]) for k in FEATURE_FIELDS if k in fields})
@@ -63,12 +61,12 @@ class LinearEncoder(Encoder):
         floats = as_features(features)
         return as_array(floats).ravel() if self.image else floats
 
-    def complete(self, t: Transition, means: tuple[Features, Features] | None = None) -> Transition:
+    def complete(self, t: Transition) -> Transition:
         t = super().complete(t)
         if t.action is None:
             return t
         rows, policies = t.next_phi, (t.next_policy, t.next_behaviour)
-        under_target, under_behaviour = means or (
+        under_target, under_behaviour = (
             None if policy is None else policy @ rows for policy in policies
         )
         derived: dict[str, Any] = {

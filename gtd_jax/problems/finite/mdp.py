@@ -293,31 +293,34 @@ class FiniteProblem(Interactive):
         `sample` is the next action for action values, and a second `Outcome` for state values.
         """
         ratio, successor = tree_index(self.ratio, env_state, action), outcome.env_state
-        t = Transition(
-            phi=self.features_at(env_state),
-            reward=outcome.reward,
-            discount=outcome.discount,
-            next_phi=self.features_at(successor),
-            target_prob=tree_index(self.target.probability, env_state, action),
-            behaviour_prob=tree_index(self.behaviour.probability, env_state, action),
-            interest=self.interest_at(env_state),
-            active=tree_index(self.active, env_state),
-            truncated=None if self.time_limit is None else truncated,
-        )
-        if self.values == "state":
-            if sample is not None:
-                second_phi = self.features_at(sample.env_state)
-                t = t.replace(next_phi_sampled=second_phi, discount_sampled=sample.discount)
-            return self.encoder.complete(t.replace(rho=ratio))
-        t = t.replace(
-            action=action,
-            trace_rho=ratio,
-            next_policy=tree_index(self.target.probability, successor),
-            next_behaviour=tree_index(self.behaviour.probability, successor),
-            next_action=sample,
-        )
-        means = tree_index((self.target.features, self.behaviour.features), successor)
-        return self.encoder.complete(t, means)
+        fields: dict[str, Any] = {
+            "reward": outcome.reward,
+            "discount": outcome.discount,
+            "target_prob": tree_index(self.target.probability, env_state, action),
+            "behaviour_prob": tree_index(self.behaviour.probability, env_state, action),
+            "interest": self.interest_at(env_state),
+            "active": tree_index(self.active, env_state),
+            "truncated": None if self.time_limit is None else truncated,
+            "rho" if self.values == "state" else "trace_rho": ratio,
+        }
+        if self.values == "action" and self.encoder.linear:
+            # The tables hold what the encoder would compute, and looking it up is much faster.
+            return Transition(
+                phi=tree_index(self.features, env_state, action),
+                next_phi=tree_index(self.target.features, successor),
+                next_phi_behaviour=tree_index(self.behaviour.features, successor),
+                next_phi_sampled=tree_index(self.features, successor, sample),
+                **fields,
+            )
+        if self.values == "action":
+            fields |= {"action": action, "next_action": sample}
+            fields["next_policy"] = tree_index(self.target.probability, successor)
+            fields["next_behaviour"] = tree_index(self.behaviour.probability, successor)
+        elif sample is not None:
+            fields["next_phi_sampled"] = self.features_at(sample.env_state)
+            fields["discount_sampled"] = sample.discount
+        phi, next_phi = self.features_at(env_state), self.features_at(successor)
+        return self.encoder.complete(Transition(phi=phi, next_phi=next_phi, **fields))
 
     @classmethod
     def aligned(cls, problems: Sequence[Self]) -> Sequence[Self]:

@@ -9,7 +9,7 @@ import numpy as np
 from gtd_jax.exact.maps import LeafIndices, Update, on_arrays
 from gtd_jax.problems.finite import markov
 from gtd_jax.running.probing import Compatibility
-from gtd_jax.tracing.jaxprs import dependent_outputs
+from gtd_jax.tracing import dependence
 
 
 class Roles(NamedTuple):
@@ -35,8 +35,9 @@ def _links(compatibility: Compatibility) -> np.ndarray:
     closed = jax.make_jaxpr(update)(
         leaves, leaves, compatibility.traced_params, compatibility.transition
     )
-    inputs = np.eye(len(leaves), len(closed.in_avals), dtype=bool)
-    return np.array([dependent_outputs(closed, input_mask.tolist()) for input_mask in inputs])
+    marks = [1 << index if index < len(leaves) else 0 for index in range(len(closed.in_avals))]
+    sources = dependence.of_outputs(closed, marks)
+    return np.array([[bool(mark & source) for source in sources] for mark in marks[: len(leaves)]])
 
 
 def roles_of(update: Update) -> Roles | None:

@@ -109,7 +109,7 @@ def params_of(cell: xr.Dataset, algorithm: Algorithm) -> Any:
 
 def check_network(result: xr.Dataset, algorithm: Algorithm) -> None:
     """Refuses another network than the one that was swept. Fingerprints hold for one version."""
-    record, cell = record_of(result), result.isel(dict.fromkeys(result.dims, 0))
+    record, cell = record_of(result), result.isel(dict.fromkeys(result.diverged.dims, 0))
     recorded: Any = record.problems[problem_indices(record, cell).values[0]].start_shapes
     if not (recorded and recorded["network"]) or record.versions != (__version__, jax.__version__):
         return

@@ -77,8 +77,7 @@ class StartShapes(NamedTuple):
         state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state)
         example, observe = self.example(), NetworkEncoder(self.image).observe
         if isinstance(algorithm, ActorCritic):
-            functions = algorithm.policy, algorithm.predict
-            return fingerprint(lambda *given: [f(*given) for f in functions], state, example)
+            return _actor_critic_fingerprint(algorithm, state, example)
         if (network := algorithm.network) is None:
             return ""
         x = example.phi if self.actions is None else example
@@ -100,6 +99,18 @@ class StartShapes(NamedTuple):
             return PerAction(self._features(f"{path}.rows"))
         parts = self._features(f"{path}.indices"), self._features(f"{path}.values")
         return Sparse(*parts, self.weights[-1])
+
+
+def _actor_critic_fingerprint(agent: ActorCritic, state: Any, observation: Any) -> str:
+    """Takes in only the arrays that decide values and actions. Others may change their dtypes."""
+    deciding = jax.tree.leaves((state.theta, state.actor, getattr(state, "scaling", None)))
+
+    def outputs(arrays: list[Any], observation: Any) -> Any:
+        traced = dict(zip(map(id, deciding), arrays, strict=True))
+        with_arrays = jax.tree.map(lambda leaf: traced.get(id(leaf), leaf), state)
+        return agent.policy(with_arrays, observation), agent.predict(with_arrays, observation)
+
+    return fingerprint(outputs, deciding, observation)
 
 
 def inferred(algorithm: Algorithm, stored: Arrays) -> Iterator[StartShapes]:

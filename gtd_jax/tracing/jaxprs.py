@@ -117,33 +117,6 @@ def depends_on(function: Callable[..., Tree], argument: Tree, *others: Tree) -> 
     return False
 
 
-def dependent_outputs(
-    closed: Jaxpr | ClosedJaxpr,
-    marked: Sequence[bool],
-    within: Callable[[JaxprEqn, list[bool]], list[bool] | None] = lambda *_: None,
-) -> list[bool]:
-    """Which outputs are computed from the `marked` inputs.
-
-    `within` may say the same of one equation, such as a loop. Otherwise all its outputs are.
-    """
-    jaxpr, _ = opened(closed)
-    reached = {var for var, flag in zip(jaxpr.invars, marked, strict=True) if flag}
-
-    def flags(variables: Sequence[Var | Literal]) -> list[bool]:
-        return [not isinstance(var, Literal) and var in reached for var in variables]
-
-    for equation in jaxpr.eqns:
-        if any(inputs := flags(equation.invars)):
-            inner = callee(equation)
-            outputs = (
-                within(equation, inputs)
-                if inner is None
-                else dependent_outputs(inner, inputs, within)
-            )
-            reached.update(v for i, v in enumerate(equation.outvars) if not outputs or outputs[i])
-    return flags(jaxpr.outvars)
-
-
 def discretises(function: Callable[[Tree, Array], Array], weights: Tree, x: Array) -> bool:
     """Whether `x` is compared with a number or cast to an integer before it meets any weight."""
 

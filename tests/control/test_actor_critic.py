@@ -1,4 +1,6 @@
 import dataclasses
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import pytest
 from scipy import stats
 
 import gtd_jax as gtd
+from tests.control.test_own_agent import TABULAR
 from tests.helpers import mdp_arrays, needs_gymnax, reference, run, sweep, user_algorithm
 
 KEY, LINEAR, NETWORK = jax.random.key(0), gtd.networks.linear(), gtd.networks.mlp([6])
@@ -271,3 +274,13 @@ def test_stream_ac_learns_with_its_defaults(name, discount, steps, target):
     )
     late = result.episode_return.sel(step=slice(steps - 50_000, None)).mean("step")
     assert late.median() >= target  # a rare seed gets stuck, and rounding decides which
+
+
+@pytest.mark.slow
+def test_agents_of_every_kind_go_to_other_processes():
+    agents = [gtd.deep.stream_ac(NETWORK), gtd.deep.qrc(NETWORK), TABULAR]
+    arguments, options = (agents, WALK, {"alpha": 0.01}), {"seeds": 2, "steps": 30}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        remote = sweep(*arguments, executor=pool, **options)
+    for name, result in sweep(*arguments, **options).items():
+        np.testing.assert_array_equal(remote[name].episode_return, result.episode_return)

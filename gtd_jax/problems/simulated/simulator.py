@@ -33,7 +33,8 @@ from gtd_jax.problems.problem import Step, pytree, static
 from gtd_jax.problems.sampling import as_key, draw_from
 from gtd_jax.tracing.closures import call_with_copies
 from gtd_jax.tracing.dtypes import cast, dtypes_of, settled
-from gtd_jax.tracing.fingerprints import fingerprint
+from gtd_jax.tracing.fingerprints import fingerprint_of_jaxpr
+from gtd_jax.tracing.jaxprs import equations
 from gtd_jax.tracing.trees import tree_index
 from gtd_jax.tracing.types import Array, Bits, Flag, Key, Scalar, Tree
 
@@ -225,7 +226,13 @@ class Simulator:
             jax.ShapeDtypeStruct((2,), jnp.uint32),
             jax.eval_shape(lambda: any_action(self.env)),
         )
-        return fingerprint(call_all, *shapes)
+        traced = jax.make_jaxpr(call_all)(*shapes)
+        if any(equation.primitive.name == "io_callback" for equation in equations(traced.jaxpr)):
+            raise ValueError(
+                "this environment has side effects (io_callback), so its runs cannot be batched or "
+                "repeated. Step it in a loop of your own, with an agent's start, act and update"
+            )
+        return fingerprint_of_jaxpr(traced)
 
 
 @pytree

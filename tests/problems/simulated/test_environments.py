@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray as xr
+from jax.experimental import io_callback
 
 import gtd_jax as gtd
 from gtd_jax import features
@@ -152,3 +153,21 @@ def test_continuous_actions_are_a_box_and_have_no_fixed_policy():
     assert from_gymnax("Pendulum-v1", discount=0.9).actions == gtd.Box(-2, 2)
     with pytest.raises(ValueError, match="continuous"):
         from_gymnax("Pendulum-v1", discount=0.9, behaviour=lambda x: x)
+
+
+def test_an_environment_with_side_effects_is_refused_before_it_is_ever_stepped():
+    steps = []
+
+    class Outside:
+        num_actions = 2
+
+        def reset(self, key):
+            return 0.0, jnp.zeros(1)
+
+        def step(self, key, state, action):
+            io_callback(steps.append, None, action)
+            return state, jnp.zeros(1), 0.0, False, False
+
+    with pytest.raises(ValueError, match="start, act and update"):
+        from_environment(Outside(), discount=0.9)
+    assert not steps

@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     from gtd_jax.sweeping.cell_state import params_of, state_of
     from gtd_jax.sweeping.grid_sweep import sweep
     from gtd_jax.sweeping.one_call import run_grid
+    from gtd_jax.sweeping.unfinished import load_checkpoint
 
 __all__ = [
     "Agent",
@@ -110,6 +111,7 @@ __all__ = [
     "hyperparameters",
     "kalman_td",
     "load",
+    "load_checkpoint",
     "log_uniform",
     "lspe",
     "lstd",
@@ -158,6 +160,7 @@ _LAZY_MODULES = ("exact", "plot", "stats")
 _LAZY_FUNCTIONS = {
     "evaluate": "choosing.evaluating",
     "load": "results.storage",
+    "load_checkpoint": "sweeping.unfinished",
     "merge": "results.merging",
     "params_of": "sweeping.cell_state",
     "rank": "ranking.standings",

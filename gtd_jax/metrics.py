@@ -19,6 +19,7 @@ from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import linear_values
 from gtd_jax.learner.encoder import NetworkEncoder
 from gtd_jax.learner.network import Network, check_is_network
+from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.types import Array, Key, Scalar, Tree, Weights
@@ -27,6 +28,7 @@ __all__ = ["Metric", "neu", "rmsbe", "rmspbe", "rmsve"]
 
 Function: TypeAlias = Callable[[Any, Weights], Scalar]
 StateFunction: TypeAlias = Callable[[Any, Any, Array], Scalar]
+TransitionFunction: TypeAlias = Callable[[Any, Any, Transition], Scalar]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Metric:
     """Tells a run what to measure, and whether lower or higher is better.
 
     `metrics=` also takes a bare name or function. Wrap one in a `Metric` to give it the direction
-    that choosing a best setting needs, or to let it read more of the state than the weights.
+    that choosing a best setting needs, or to let it read the whole state or the transition.
 
     Attributes:
         function: `(problem, theta) -> scalar or vector`, or the name of a built-in metric.
@@ -42,27 +44,34 @@ class Metric:
             A run that diverged gets the worst score in this direction.
         of_state: If true, the function is `(problem, state, step) -> scalar or vector`. It gets
             the learner's whole state, and the number of steps that the state has learned from.
+        of_transition: If true, the function is `(params, state, transition) -> scalar or vector`.
+            It gets the arguments of every update, so the state is that from before the update. A
+            point of its curve is the mean over the steps since the previous point.
 
     Raises:
-        ValueError: If `better` is not "lower", "higher" or None, or if `of_state` is true and
-            `function` cannot be called.
+        ValueError: If `better` is not "lower", "higher" or None. If `of_state` and `of_transition`
+            are both true, or if one is and `function` cannot be called.
 
     Examples:
         >>> import gtd_jax as gtd
         >>> balanced = gtd.Metric("episode_length", better="higher")
         >>> sparse = gtd.Metric(lambda problem, theta: abs(theta).sum(), better="lower")
         >>> secondary = gtd.Metric(lambda problem, state, step: state.w, of_state=True)
+        >>> ratio = gtd.Metric(lambda params, state, t: t.rho, of_transition=True)
     """
 
-    function: Function | StateFunction | str
+    function: Function | StateFunction | TransitionFunction | str
     better: Literal["lower", "higher"] | None = None
     of_state: bool = dataclasses.field(default=False, kw_only=True)
+    of_transition: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.better is not None:
             inputs.one_of("better", self.better, dict.fromkeys(["lower", "higher"]))
-        if self.of_state:
-            inputs.function("a metric of the state", self.function)
+        if self.of_state and self.of_transition:
+            raise ValueError("pass of_state or of_transition, which gets the state too, not both")
+        if self.of_state or self.of_transition:
+            inputs.function("a metric of the state or the transition", self.function)
 
 
 def rmspbe(problem: Problem, theta: Tree, network: Network | None = None) -> Array:

@@ -22,7 +22,8 @@ from gtd_jax.checks.files import as_folder, replacing
 from gtd_jax.engine.chunks import Progress
 from gtd_jax.engine.tiling import Plan
 
-FORMAT = 3
+FORMAT = 4
+_PARTS = "carry", "results", "preview"
 
 
 class Request(NamedTuple):
@@ -56,12 +57,15 @@ class Checkpoint:
 
     def save(self, tile: int, progress: Progress) -> None:
         """Of a progress that is `portable`."""
-        kind = "carry" if progress.results is None else "results"
-        leaves, archive = getattr(progress, kind), io.BytesIO()
-        facts = [*progress[:3], kind, [leaf.dtype.name for leaf in leaves]]
+        parts = {part: leaves for part in _PARTS if (leaves := getattr(progress, part)) is not None}
+        dtypes = {part: [leaf.dtype.name for leaf in leaves] for part, leaves in parts.items()}
         # As plain bytes, since NumPy's files know neither bfloat16 nor float8.
-        arrays = {f"{kind}_{n}": leaf.view(f"V{leaf.itemsize}") for n, leaf in enumerate(leaves)}
-        np.savez(archive, facts=json.dumps(facts), **arrays)
+        arrays = {
+            f"{part}_{n}": leaf.view(f"V{leaf.itemsize}")
+            for part, leaves in parts.items()
+            for n, leaf in enumerate(leaves)
+        }
+        np.savez(archive := io.BytesIO(), facts=json.dumps([*progress[:3], dtypes]), **arrays)
         with replacing(self._path(tile)) as scratch:
             scratch.write_bytes(self._checksum(tile, archive.getvalue()) + archive.getvalue())
 
@@ -71,11 +75,34 @@ class Checkpoint:
         checksum, content = stored[:32], stored[32:]
         if checksum != self._checksum(tile, content):
             return Progress()
-        facts, *raw = np.load(io.BytesIO(content)).values()
-        steps, share, backend, kind, dtypes = json.loads(facts.item())
-        leaves = [leaf.view(jnp.dtype(dtype)) for leaf, dtype in zip(raw, dtypes, strict=True)]
-        held = (leaves, None) if kind == "carry" else (None, leaves)
-        return Progress(steps, share, backend, *held)
+        archive = np.load(io.BytesIO(content))
+        steps, share, backend, dtypes = json.loads(archive["facts"].item())
+        parts: dict[str, Any] = {
+            part: [archive[f"{part}_{n}"].view(jnp.dtype(name)) for n, name in enumerate(names)]
+            for part, names in dtypes.items()
+        }
+        return Progress(steps, share, backend, **parts)
+
+    @classmethod
+    def of(cls, folder: Path, manifest: Any) -> "Checkpoint":
+        tag = hashlib.sha256(json.dumps(manifest).encode()).digest()
+        return cls(folder, [Plan(**plan) for plan in manifest["plans"]], tag)
+
+
+def peek(folder: Path) -> tuple[Any, Checkpoint]:
+    """Opens a checkpoint only to read it, and gives the identity of its work.
+
+    That needs no lock, since each piece is replaced whole.
+    """
+    try:
+        manifest = json.loads((folder / "sweep.json").read_bytes())
+        if (version := manifest["sweep"]["checkpoint format"]) == FORMAT:
+            return manifest["identity"], Checkpoint.of(folder, manifest)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{str(folder)!r} holds no checkpoint of a sweep: {error}") from error
+    raise ValueError(
+        f"{str(folder)!r} has checkpoint format {version}; this release reads {FORMAT}"
+    )
 
 
 @contextlib.contextmanager
@@ -115,8 +142,7 @@ def open_checkpoint(
                 )
         for leftover in folder.glob(".tile-*.partial"):
             leftover.unlink()
-        tag = hashlib.sha256(json.dumps(manifest).encode()).digest()
-        yield Checkpoint(folder, [Plan(**plan) for plan in manifest["plans"]], tag)
+        yield Checkpoint.of(folder, manifest)
     finally:
         lock.release()
 

@@ -32,6 +32,7 @@ class Progress(NamedTuple):
             end until something needs them elsewhere.
         results: Their leaves, after the end.
         steps_per_call: Once their speed has been measured.
+        preview: The leaves of the results as they would be if the runs ended now.
     """
 
     steps: int = 0
@@ -40,11 +41,13 @@ class Progress(NamedTuple):
     carry: list[np.ndarray] | Runs | None = None
     results: list[np.ndarray] | None = None
     steps_per_call: int | None = None
+    preview: list[np.ndarray] | None = None
 
     def portable(self) -> "Progress":
-        """With plain arrays only."""
-        held = self.carry
-        return self if held is None or isinstance(held, list) else self._replace(carry=held.carry())
+        """With plain arrays only, and with a preview if the runs are under way."""
+        if (held := self.carry) is None or isinstance(held, list):
+            return self
+        return self._replace(carry=held.carry(), preview=held.finish())
 
 
 class Work(NamedTuple):

@@ -1,6 +1,5 @@
 """Line plots: a mean over seeds with its 95% interval, a line per algorithm."""
 
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -9,18 +8,27 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from gtd_jax import stats
-from gtd_jax.plot import frames, legends, looks, wording
+from gtd_jax.plot import bands, frames, legends, looks, wording
 from gtd_jax.plot.frames import Panel
 from gtd_jax.results import naming
+from gtd_jax.results.datasets import find_record
 from gtd_jax.results.record import SETTING
-from gtd_jax.stats.uncertainty import TiedSeedsWarning
+from gtd_jax.stats.choosing import Statistic
+from gtd_jax.stats.uncertainty import Bounds
 
 Results: TypeAlias = xr.Dataset | Sequence[xr.Dataset] | Mapping[str, xr.Dataset]
+Line: TypeAlias = tuple[str, xr.Dataset, xr.DataArray]  # a label, its result, and what is drawn
 _DIVERGED = "diverged"
 
 
 def learning_curves(
-    results: Results, ax: Axes | None = None, *, metric: str | None = None, legend: bool = True
+    results: Results,
+    ax: Axes | None = None,
+    *,
+    metric: str | None = None,
+    legend: bool = True,
+    statistic: Statistic = "mean",
+    bounds: Bounds | None = None,
 ) -> Panel:
     """Plots a metric along steps or episodes, with swept hyper-parameters at their best.
 
@@ -33,6 +41,9 @@ def learning_curves(
         ax: The axes to draw on. Default: those of a new figure.
         metric: The metric to draw and to choose settings by. Default: each result's first.
         legend: Whether to draw a legend beside the axes.
+        statistic: "mean", or "iqm" for the interquartile mean over the seeds.
+        bounds: The lowest and the highest possible score, which no band passes. Default: for an
+            agent's episodes, the lowest and the highest that the results hold anywhere.
 
     Returns:
         The matplotlib axes.
@@ -66,8 +77,9 @@ def learning_curves(
             )
         )
     unit = "episode" if "episode" in lines[0][2].dims else "step"
-    ax = _draw(lines, unit, ax, legend, is_curve=True)
+    ax = _draw(_with_old_curves_marked(lines), unit, ax, legend, statistic, bounds, is_curve=True)
     ax.set_xlabel(unit.capitalize())
+    frames.short_counts(ax.xaxis)
     return ax
 
 
@@ -78,6 +90,8 @@ def sensitivity(
     along: str = "alpha",
     metric: str | None = None,
     legend: bool = True,
+    statistic: Statistic = "mean",
+    bounds: Bounds | None = None,
 ) -> Panel:
     """Plots the score against one hyper-parameter, with the others at their best for each value.
 
@@ -91,6 +105,9 @@ def sensitivity(
         along: The hyper-parameter on the horizontal axis. It may come from a list of settings.
         metric: The score to draw; see `gtd.stats.scores`.
         legend: Whether to draw a legend beside the axes.
+        statistic: "mean", or "iqm" for the interquartile mean over the seeds.
+        bounds: The lowest and the highest possible score, which no band passes. Default: for an
+            agent's episodes, the lowest and the highest that the results hold anywhere.
 
     Returns:
         The matplotlib axes.
@@ -123,7 +140,7 @@ def sensitivity(
         if not keep:
             values = values.drop_vars(along, errors="ignore").expand_dims({along: all_values})
         lines.append((label, result, values))
-    ax = _draw(lines, along, ax, legend, is_curve=False)
+    ax = _draw(lines, along, ax, legend, statistic, bounds, is_curve=False)
     if (
         all_values.dtype.kind in "iuf"
         and all_values.min() > 0
@@ -141,6 +158,8 @@ def problem_axis(
     along: str,
     metric: str | None = None,
     legend: bool = True,
+    statistic: Statistic = "mean",
+    bounds: Bounds | None = None,
 ) -> Panel:
     """Plots the score along a problem axis, at the one setting that is best on average along it.
 
@@ -150,6 +169,9 @@ def problem_axis(
         along: The problem axis to put on the horizontal axis.
         metric: The score to draw; see `gtd.stats.scores`.
         legend: Whether to draw a legend beside the axes.
+        statistic: "mean", or "iqm" for the interquartile mean over the seeds.
+        bounds: The lowest and the highest possible score, which no band passes. Default: for an
+            agent's episodes, the lowest and the highest that the results hold anywhere.
 
     Returns:
         The matplotlib axes.
@@ -175,7 +197,7 @@ def problem_axis(
         )
         for label, result in _labelled(results)
     ]
-    return _draw(lines, along, ax, legend, is_curve=False)
+    return _draw(lines, along, ax, legend, statistic, bounds, is_curve=False)
 
 
 def _labelled(results: Results) -> list[tuple[str, xr.Dataset]]:
@@ -203,23 +225,45 @@ def _by_value(result: xr.Dataset, along: str, metric: str | None) -> xr.DataArra
     return stats.scores(result, metric).sel({SETTING: chosen}).swap_dims({SETTING: along})
 
 
+def _with_old_curves_marked(lines: list[Line]) -> list[Line]:
+    """Marks the curves of single episodes, which 0.2.0 saved, if they stand among averaged ones."""
+
+    def is_averaged(result: xr.Dataset, curve: xr.DataArray) -> bool:
+        runs = (record := find_record(result)) and record.runs
+        metric = runs.metrics.get(str(curve.name)) if runs else None
+        return bool(metric and metric.averaged)
+
+    averaged = [is_averaged(result, curve) for _, result, curve in lines]
+    return [
+        (label if new or not any(averaged) else f"{label} (single episodes)", result, curve)
+        for (label, result, curve), new in zip(lines, averaged, strict=True)
+    ]
+
+
 def _draw(
-    lines: list[tuple[str, xr.Dataset, xr.DataArray]],
+    lines: list[Line],
     along: str,
     ax: Axes | None,
     legend: bool,
+    statistic: Statistic,
+    bounds: Bounds | None,
     is_curve: bool,
 ) -> Panel:
-    lines = [(label, result, frames.check_axes(values, along)) for label, result, values in lines]
-    ax, example = frames.axes_or_new(ax), lines[0][2]
-    worst_is_low = example.attrs.get("better") == "higher"
-    for label, result, values in lines:
-        style = looks.distinct_look(ax, wording.literal(label), result)
+    example = lines[0][2]
+    if bounds is None:
+        bounds = bands.seen_range([result for _, result, _ in lines], example)
+    points = []
+    for *_, values in lines:
+        values = bands.known(frames.check_axes(values, along), along)
         values = values.sortby(along) if values[along].dtype.kind in "iuf" else values
-        _line(ax, label, values, along, style, is_curve, worst_is_low)
+        points.append(bands.with_band(values, statistic, bounds))
+    ax, worst_is_low = frames.axes_or_new(ax), example.attrs.get("better") == "higher"
+    for (label, result, _), band in zip(lines, points, strict=True):
+        style = looks.distinct_look(ax, wording.literal(label), result)
+        _line(ax, label, band, along, style, is_curve, worst_is_low)
 
     ax.set_xlabel(wording.axis_label(along))
-    ax.set_ylabel(wording.metric_label(example))
+    ax.set_ylabel(wording.metric_label(example, statistic))
     if naming.is_error(example):
         _fit_log_scale(ax, is_curve)
     else:
@@ -233,18 +277,14 @@ def _draw(
 def _line(
     ax: Axes,
     label: str,
-    values: xr.DataArray,
+    band: xr.Dataset,
     along: str,
     style: dict[str, Any],
     is_curve: bool,
     worst_is_low: bool,
 ) -> None:
-    x = values[along].values
+    x, y = band[along].values, band.estimate.values
     x = x if x.dtype.kind in "iuf" else np.array([wording.literal(entry) for entry in x])
-    # Tied seeds need no warning here, since the rest of the line shows how far scores vary.
-    with warnings.catch_warnings(action="ignore", category=TiedSeedsWarning):
-        band = stats.interval(values) if values.sizes.get("seed", 1) > 1 else None
-    y = values.values.ravel() if band is None else band.estimate.values
     diverged = np.isinf(y)
     suffix = looks.DIVERGED if diverged.all() or (is_curve and diverged.any()) else ""
     # On a curve, a few markers tell similar dashes apart. They are staggered from line to line.
@@ -260,7 +300,7 @@ def _line(
         linewidth=1.5,
         **style,
     )
-    if band is not None:
+    if "low" in band:
         low, high = (np.where(diverged, np.nan, band[end].values) for end in ("low", "high"))
         ax.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
     if diverged.any():

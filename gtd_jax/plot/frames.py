@@ -35,6 +35,17 @@ def plain_numbers(axis: Axis) -> None:
     axis.set_minor_formatter(FuncFormatter(minor))
 
 
+def short_counts(axis: Axis) -> None:
+    """Labels a long axis of steps as 20k or 1.5M, so that its labels do not touch."""
+
+    def label(value: float, _: int) -> str:
+        largest = max(np.abs(axis.get_view_interval()))
+        unit, suffix = (1e6, "M") if largest >= 1e6 else (1e3, "k") if largest >= 1e4 else (1, "")
+        return f"{value / unit:.10g}{suffix}" if value else "0"
+
+    axis.set_major_formatter(FuncFormatter(label))
+
+
 def axes_or_new(ax: Axes | None, size: tuple[float, float] = (6.6, 3.8)) -> Panel:
     return cast(Panel, ax or plt.subplots(figsize=size, layout="constrained")[1])
 

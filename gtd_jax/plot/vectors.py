@@ -83,6 +83,7 @@ def trajectories(
         ax.plot(values[unit], entry_runs[:, :_RUNS_DRAWN], linewidth=0.5, alpha=0.25, **look)
         ax.plot(times, mean, linewidth=1.8, label=label, zorder=3, **look)
     ax.set(xlabel=unit.capitalize(), ylabel=wording.metric_label(values))
+    frames.short_counts(ax.xaxis)
     ax.grid(alpha=0.25, linewidth=0.5)
     if legend:
         legends.beside(ax)

@@ -15,5 +15,5 @@ def axis_label(name: str) -> str:
     return naming.SYMBOLS.get(name, literal(name))
 
 
-def metric_label(values: xr.DataArray) -> str:
-    return literal(naming.metric_label(values))
+def metric_label(values: xr.DataArray, statistic: str = "mean") -> str:
+    return literal(naming.metric_label(values, statistic))

@@ -56,9 +56,9 @@ def _paired_curves(
         spec, KeptOutputs(), shape, along(0, problems), along(0, traced_params), schedule, keys
     )
     curves = np.empty((*shape, options.points))
-    for _, tile, summary, _ in execute([batch], stop=stop):
-        summary.faults.refuse()
-        (curves[np.ix_(*tile)],) = summary.curve.values()
+    for _, tile, outputs, _ in execute([batch], stop=stop):
+        outputs.faults.refuse()
+        curves[np.ix_(*tile)] = outputs.variables[spec.metrics[0].name]
     return curves[:, :, 0]
 
 

@@ -64,4 +64,6 @@ def _measurement(
         facts["the metric's function"] = {metric.code[i] for i in problems}
     if "mean_over" in values.attrs:
         facts[_MEAN_POINTS] = {metric.mean_points[i] for i in problems}
+    if values.name == values.attrs["metric"]:
+        facts["a point of the curve"] = metric.curve_point
     return facts

@@ -10,6 +10,16 @@ import xarray as xr
 from gtd_jax.results.record import Record
 
 Result: TypeAlias = xr.Dataset | xr.DataArray
+FINISHED = "finished"  # the variable that only a result from a checkpoint has
+
+
+def require_finished(result: xr.Dataset, purpose: str) -> None:
+    """Refuses a result from a checkpoint if any of its runs is still under way."""
+    if FINISHED in result and result[FINISHED].dtype == bool and not result[FINISHED].all():
+        raise ValueError(
+            f"{purpose} needs finished runs, but {int((~result[FINISHED]).sum())} of these are "
+            "not. Select the others with .sel, by the variable `finished`"
+        )
 
 
 def with_record(result: xr.Dataset, record: Record) -> xr.Dataset:

@@ -125,6 +125,62 @@ def _upper_end(
     )
 
 
+def _trimmed(seeds: int) -> int:
+    """How many scores the interquartile mean leaves out at each end."""
+    return seeds // 4
+
+
+def _interquartile_mean(ordered: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Of resamples [resamples, seeds, cells] that hold each of the sorted scores `counts` times."""
+    seeds, upto = len(ordered), counts.cumsum(axis=1)
+    first, last = _trimmed(seeds), seeds - _trimmed(seeds)
+    kept = upto.clip(first, last) - (upto - counts).clip(first, last)
+    return (kept * np.where(kept > 0, ordered, 0)).sum(axis=1) / (last - first)
+
+
+@np.errstate(invalid="ignore")  # infinities of both signs give NaN, which is replaced
+def of_interquartile_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.ndarray:
+    """Estimates the sum of the terms' interquartile means, each over the middle half of the seeds.
+
+    The interval is the wider, at each end, of Yuen's and the percentile bootstrap's. The bootstrap
+    is too narrow with few seeds, and Yuen's has no width where the middle half ties.
+    """
+    seeds, cut = len(terms[0]), _trimmed(len(terms[0]))
+    width = max(1, _ENTRIES_AT_ONCE // (resamples * seeds))
+    if terms[0].shape[1] > width:
+        parts = (
+            [term[:, i : i + width] for term in terms] for i in range(0, terms[0].shape[1], width)
+        )
+        return np.hstack([of_interquartile_mean(part, tail, resamples) for part in parts])
+    order = np.lexsort(terms, axis=0)  # or the resamples would depend on the order of the seeds
+    terms = [np.take_along_axis(term, order, axis=0) for term in terms]
+    ranks, ordered = [term.argsort(axis=0) for term in terms], np.sort(terms, axis=1)
+    estimate = _zero_for_nan(ordered[:, cut : seeds - cut].mean(axis=1).sum(axis=0))
+    if (kept := seeds - 2 * cut) == 1:
+        return _unbounded(estimate)
+    winsorised = np.clip(terms, ordered[:, None, cut], ordered[:, None, -1 - cut]).sum(axis=0)
+    reach = stdtrit(kept - 1, 1 - tail) * np.sqrt(winsorised.var(0) * seeds / (kept * (kept - 1)))
+    draws = np.vstack(
+        [
+            sum(
+                _interquartile_mean(scores, np.rint(seeds * weights)[:, rank])
+                for scores, rank in zip(ordered, ranks, strict=True)
+            )
+            for weights in _resample_weights(seeds, resamples)
+        ]
+    )
+    low = np.quantile(np.where(np.isnan(draws), -np.inf, draws), tail, 0, method="lower")
+    high = np.quantile(np.where(np.isnan(draws), np.inf, draws), 1 - tail, 0, method="higher")
+    low, high = np.fmin(low, estimate - reach), np.fmax(high, estimate + reach)
+    if len(terms) == 1 and seeds >= _ENCLOSING_SEEDS:
+        low, high = np.maximum(low, ordered[0, 0]), np.minimum(high, ordered[0, -1])
+    return np.stack([estimate, low, high])
+
+
+def _zero_for_nan(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(values), 0, values)
+
+
 def of_spread(terms: Sequence[np.ndarray], tail: float) -> np.ndarray:
     """Gives the median of the sum of `terms` over resamples of one log, and their spread.
 

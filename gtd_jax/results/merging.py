@@ -7,7 +7,7 @@ from typing import cast, overload
 import numpy as np
 import xarray as xr
 
-from gtd_jax.results.datasets import record_of, with_record
+from gtd_jax.results.datasets import FINISHED, record_of, require_finished, with_record
 from gtd_jax.results.record import SETTING, Axis, Json, Label, Record, Topic, named_differences
 
 _MUST_AGREE: list[Topic] = [
@@ -68,6 +68,7 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
         parts += argument if isinstance(argument, Sequence) else [cast(xr.Dataset, argument)]
     if not parts:
         raise ValueError("there are no results to merge")
+    parts = list(map(_finished, parts))
     if record_of(parts[0]).listed and all(SETTING in part.dims for part in parts):
         parts = _with_common_setting_labels(parts)
     first, records = parts[0], [record_of(part) for part in parts]
@@ -128,6 +129,13 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
         )
         raise ValueError(f"the results leave {(~filled).sum()} cells missing, such as {example}")
     return with_record(merged, _joined(records))
+
+
+def _finished(part: xr.Dataset) -> xr.Dataset:
+    """Makes the finished runs from a checkpoint a result like any other."""
+    runs = record_of(part).runs
+    require_finished(part, "merging")
+    return part if runs and FINISHED in runs.metrics else part.drop_vars(FINISHED, errors="ignore")
 
 
 def agree(old: np.ndarray, new: np.ndarray) -> bool:

@@ -47,7 +47,7 @@ def labelled(
     ]
 
 
-def metric_label(values: xr.DataArray) -> str:
+def metric_label(values: xr.DataArray, statistic: str = "mean") -> str:
     """Names a variable for an axis or a heading, such as "Mean RMSPBE (estimated)"."""
     metric = values.attrs.get("metric", str(values.name or "Score"))
     is_built_in = metric.startswith("episode_") or metric in ("value", "weights", "average_reward")
@@ -56,7 +56,8 @@ def metric_label(values: xr.DataArray) -> str:
     )
     prefix = {f"{metric}_mean": "Mean ", f"{metric}_final": "Final "}.get(str(values.name), "")
     label = prefix + display_name if prefix or not is_built_in else display_name.capitalize()
-    return label + (" (estimated)" if "estimated" in values.attrs else "")
+    notes = ["estimated"] * ("estimated" in values.attrs) + ["IQM"] * (statistic == "iqm")
+    return f"{label} ({', '.join(notes)})" if notes else label
 
 
 def is_error(values: xr.DataArray) -> bool:

@@ -112,12 +112,20 @@ class MetricRecord:
         better: Whether "lower" or "higher" is better, or None if it has no direction.
         code: Fingerprints of the caller's function.
         mean_points: How many points its mean is over, or 0 if it is over every update or episode.
+        averaged: Whether a point of its curve is a mean over the episodes or steps since the
+            previous point. Up to format 2, it was always a single value.
     """
 
     built_in: str
     better: Better | None
     code: Sequence[str]
     mean_points: Sequence[int]
+    averaged: bool = False
+
+    @property
+    def curve_point(self) -> str:
+        """What a point of its curve is, for messages."""
+        return "a mean since the last" if self.averaged else "a single value"
 
 
 class Axis(NamedTuple):
@@ -348,6 +356,7 @@ class Record:
                     f"errors_at: the points in {name}_mean": list(metric.mean_points)
                     for name, metric in metrics
                 },
+                **{f"a point of the curve {name}": metric.curve_point for name, metric in metrics},
             }
         return {key: value for topic in topics for key, value in facts.get(topic, {}).items()}
 

@@ -16,7 +16,7 @@ from gtd_jax.checks.files import replacing
 from gtd_jax.results import checksums
 from gtd_jax.results.datasets import find_record, with_record_on_seeds
 
-FORMAT = 2
+FORMAT = 3
 _VERSION, _RESULTS, _RENAMED = "gtd_jax_format", "gtd_jax_results", "gtd_jax_renamed"
 _CHECKSUM, _DTYPE = "gtd_jax_checksum", "gtd_jax_dtype"
 _ALLOWED_NAME = re.compile(r"\w([^/\x00-\x1f\x7f]*[^/\x00-\x20\x7f])?")

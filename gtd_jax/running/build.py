@@ -105,7 +105,7 @@ def _init(spec: RunSpec, inputs: Inputs, bits: Bits) -> Carry:
         problem_state=problem_state,
         episodes=episodes,
         state=state,
-        metric_state=MetricState.start(spec.metrics, snapshot, points),
+        metric_state=MetricState.start(spec.metrics, snapshot, points, spec.by_episode),
         divergence=divergence,
         elapsed=jnp.int32(0),
         next_eval=jnp.int32(0),
@@ -134,6 +134,7 @@ def _step(spec: RunSpec, inputs: Inputs, carry: Carry, bits: Bits, live: Flag) -
     (problem_state, t, ended), state = interaction.sample(
         spec, problem, traced_params, carry.state, bits, carry.problem_state
     )
+    update = spec.params(traced_params), state, t
     state = cast(spec.update(traced_params, state, t), spec.dtypes)
     if spec.by_episode:
         state, due = select_state(live, state, carry.state), ended & live
@@ -155,20 +156,26 @@ def _step(spec: RunSpec, inputs: Inputs, carry: Carry, bits: Bits, live: Flag) -
     values = _checked_values(spec, carry.state, state, t)
     divergence = divergence.after(t, values, interaction.actions_of(problem), live)
 
-    snapshot = Snapshot(problem, spec.algorithm, state, problem_state, episodes, steps_done)
+    snapshot = Snapshot(problem, spec.algorithm, state, problem_state, episodes, steps_done, update)
     next_eval, times = carry.next_eval, schedule.eval_times
     at_eval_time = (elapsed == tree_index(times, next_eval)) & (next_eval < len(times))
     periodic = [i for i, metric in enumerate(spec.metrics) if metric.periodic]
-    steady = [i for i, metric in enumerate(spec.metrics) if not metric.periodic]
+    steady = [i for i, m in enumerate(spec.metrics) if not (m.periodic or m.of_transition)]
+    metric_state = metric_state.add_transition(spec.metrics, snapshot, live)
     metric_state = metric_state.add(spec.metrics, steady, snapshot, due)
+    at_point = at_eval_time
     if schedule.counted is not None:
         counts = tree_index(schedule.counted, next_eval)
         metric_state = metric_state.add(spec.metrics, periodic, snapshot, at_eval_time, counts)
+        at_point &= tree_index(schedule.on_curve, next_eval)
+    metric_state = metric_state.write_curves(
+        spec.metrics, snapshot, ended, next_eval, at_point, divergence.diverged
+    )
     carry = carry._replace(
         problem_state=problem_state,
         episodes=episodes,
         state=state,
-        metric_state=metric_state.write_curves(spec.metrics, next_eval, divergence.diverged),
+        metric_state=metric_state,
         divergence=divergence,
         elapsed=elapsed,
         next_eval=next_eval + at_eval_time.astype(jnp.int32),
@@ -218,7 +225,9 @@ def _finish(spec: RunSpec, inputs: Inputs, carry: Carry) -> Summary:
         name, (latest, (total, _)) = metric.name, carry.metric_state.readings[number]
         counted = schedule.counted if metric.periodic else None
         taken = schedule.length if counted is None else counted.sum()
-        curve = carry.metric_state.curves[number][:-2] if spec.curves else None
+        if metric.of_transition and carry.metric_state.steps:
+            taken = carry.metric_state.steps.total
+        curve = carry.metric_state.curves[number][:-1] if spec.curves else None
         if metric.of_episodes and not spec.by_episode:
             total, curve = _with_first_episode(
                 metric, carry, schedule.eval_times, counted, total, curve
@@ -226,7 +235,7 @@ def _finish(spec: RunSpec, inputs: Inputs, carry: Carry) -> Summary:
         summary.mean[name] = scored(metric, total / taken, diverged)
         summary.final[name] = scored(metric, latest, diverged)
         if curve is not None:
-            curve = jnp.concatenate([curve, summary.final[name][None]])
+            curve = jnp.concatenate([curve[:-1], scored(metric, curve[-1:], diverged)])
             curve = curve if schedule.shown is None else curve[schedule.shown]
             summary.curve[name] = scored(metric, curve, False)
     return summary
@@ -248,6 +257,6 @@ def _with_first_episode(
         jnp.maximum(length - 1, 0) if counted is None else jnp.sum(counted & (eval_times < length))
     )
     if curve is not None:
-        early = jnp.append(0, eval_times[:-1]) < length
+        early = jnp.append(0, eval_times) < length
         curve = jnp.where(early & jnp.isfinite(curve), value, curve)
     return total, curve

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -183,20 +183,24 @@ def make_spec(compatibility: Compatibility, problem: Problem, options: Options) 
             f"{problem.name} may never end. Pass steps, or give the problem a time_limit"
         )
 
-    def take(metric: ResolvedMetric, problem: Problem, state: LearnerState, step: Array) -> Array:
-        return metric.take(Snapshot(problem, spec.algorithm, state, None, None, step))
+    def take(
+        metric: ResolvedMetric, problem: Problem, state: LearnerState, step: Array, *update: Any
+    ) -> Array:
+        arguments = (spec.params(update[0]), state, update[1]) if update else None
+        return metric.take(Snapshot(problem, spec.algorithm, state, None, None, step, arguments))
 
     def traced(metric: ResolvedMetric) -> ResolvedMetric:
         """Adds the metric's shape, and the fingerprint of the caller's function."""
         # A function of θ alone must have one fingerprint for every learner.
         state = compatibility.state
-        if not metric.of_state:
+        if not (metric.of_state or metric.of_transition):
             state = State(theta_of(spec.algorithm, state, f"the metric {metric.name!r}"))
-        call = (
+        call: tuple[Any, ...] = (
             functools.partial(take, metric),
             compatibility.problem,
             state,
             jax.ShapeDtypeStruct((), jnp.int32),
+            *(compatibility.traced_params, compatibility.transition) * metric.of_transition,
         )
         with noting(f"This happened in the metric {metric.name!r}, on {spec.algorithm.name}."):
             shape = jax.eval_shape(*call).shape
@@ -224,7 +228,7 @@ def make_spec(compatibility: Compatibility, problem: Problem, options: Options) 
         periodic = costly if options.errors_at == "auto" else options.errors_at == "curve_points"
         if metric.built_in in ("", "weights"):
             metric = traced(metric)
-        return dataclasses.replace(metric, periodic=periodic)
+        return dataclasses.replace(metric, periodic=periodic and not metric.of_transition)
 
     default = _default_metrics(spec, problem)
     if spec.algorithm.differential:

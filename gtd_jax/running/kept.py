@@ -47,6 +47,9 @@ def only_cell(result: "xr.Dataset") -> "xr.Dataset":
 def _require_states(result: "xr.Dataset") -> None:
     if STEPS_DONE not in result:
         raise ValueError("this result holds no states to go on from; sweep it with keep_state=True")
+    from gtd_jax.results.datasets import require_finished  # it imports xarray, which is slow
+
+    require_finished(result, "going on from kept states")
 
 
 def state_names(result: "xr.Dataset") -> list[str]:

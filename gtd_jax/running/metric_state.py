@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gtd_jax.numerics.sums import Sum
+from gtd_jax.numerics.sums import Mean, Sum
 from gtd_jax.running.resolved_metrics import ResolvedMetric, Snapshot
 from gtd_jax.tracing.batching import when
+from gtd_jax.tracing.trees import tree_where
 from gtd_jax.tracing.types import Array, Flag
 
 
@@ -27,19 +28,34 @@ class MetricState(NamedTuple):
     # A curve has a row for the start, one per evaluation time, and a spare one. The list is empty
     # if no curves are kept.
     curves: list[Array]
+    # For each curve of an averaged metric, the values since its last point.
+    recent: list[Mean | None]
+    # How many steps a run by episodes has taken, if a metric's mean is over them.
+    steps: Sum | None
 
     @classmethod
     def start(
-        cls, metrics: Sequence[ResolvedMetric], snapshot: Snapshot, eval_times: int | None
+        cls,
+        metrics: Sequence[ResolvedMetric],
+        snapshot: Snapshot,
+        eval_times: int | None,
+        by_episode: bool,
     ) -> "MetricState":
         """Takes the metrics before any step. Curves get room for `eval_times` further points."""
-        first = [_without_nan(metric, metric.take(snapshot)) for metric in metrics]
-        curves = (
-            []
-            if eval_times is None
-            else [jnp.full((eval_times + 2, *value.shape), value) for value in first]
-        )
-        return cls([Reading(value, Sum.zero(*value.shape)) for value in first], curves)
+        first = [
+            jnp.zeros(metric.shape)
+            if metric.averaged
+            else _without_nan(metric, metric.take(snapshot))
+            for metric in metrics
+        ]
+        readings = [Reading(value, Sum.zero(*value.shape)) for value in first]
+        counts_steps = by_episode and any(metric.of_transition for metric in metrics)
+        steps = Sum.zero() if counts_steps else None
+        if eval_times is None:
+            return cls(readings, [], [], steps)
+        curves = [jnp.full((eval_times + 2, *value.shape), value) for value in first]
+        recent = [Mean.empty(*metric.shape) if metric.averaged else None for metric in metrics]
+        return cls(readings, curves, recent, steps)
 
     def add(
         self,
@@ -67,6 +83,19 @@ class MetricState(NamedTuple):
         readings = dict(enumerate(self.readings)) | dict(zip(indices, new, strict=True))
         return self._replace(readings=list(readings.values()))
 
+    def add_transition(
+        self, metrics: Sequence[ResolvedMetric], snapshot: Snapshot, live: Flag
+    ) -> "MetricState":
+        """Takes the metrics of the transition, unless the run is over."""
+
+        def reading(metric: ResolvedMetric, old: Reading) -> Reading:
+            if not metric.of_transition:
+                return old
+            return tree_where(live, _read(metric, old, snapshot, True), old)
+
+        steps = self.steps and self.steps.plus(jnp.asarray(live, float))
+        return self._replace(readings=list(map(reading, metrics, self.readings)), steps=steps)
+
     def without_episodes(self, metrics: Sequence[ResolvedMetric], cleared: Array) -> "MetricState":
         """Sets the sums of episodes' returns and lengths back to 0, if `cleared` is true."""
 
@@ -77,32 +106,45 @@ class MetricState(NamedTuple):
         return self._replace(readings=list(map(reading, metrics, self.readings)))
 
     def write_curves(
-        self, metrics: Sequence[ResolvedMetric], next_eval: Array, diverged: Array
+        self,
+        metrics: Sequence[ResolvedMetric],
+        snapshot: Snapshot,
+        ended: Flag,
+        next_eval: Array,
+        at_point: Array,
+        diverged: Array,
     ) -> "MetricState":
-        """Writes the latest values to the row of the next evaluation time.
+        """Writes the latest values, or the recent means, to the row of the next evaluation time.
 
         Every step overwrites that row, and the last one to do so is the step at that time.
+        `ended` says whether an episode has just ended, and `at_point` whether this step is a point
+        of the curves, after which the means begin anew.
         """
-        curves = [
-            lax.dynamic_update_index_in_dim(
-                curve,
-                jnp.where(diverged, metric.worst, reading.latest),
-                next_eval + 1,
-                axis=0,
-                allow_negative_indices=False,
+        curves, recent = [], []
+        per_metric = zip(self.curves, self.recent, self.readings, metrics, strict=False)
+        for curve, mean, (value, _), metric in per_metric:
+            if mean is not None:
+                value = metric.take(snapshot) if metric.of_episodes else value
+                mean = mean.plus(value, ended if metric.of_episodes else True)
+                value, mean = (
+                    mean.value(value),
+                    tree_where(at_point, mean.empty(*metric.shape), mean),
+                )
+            value = jnp.where(diverged, metric.worst, value)
+            curves.append(
+                lax.dynamic_update_index_in_dim(
+                    curve, value, next_eval + 1, axis=0, allow_negative_indices=False
+                )
             )
-            for curve, reading, metric in zip(self.curves, self.readings, metrics, strict=False)
-        ]
-        return self._replace(curves=curves)
+            recent.append(mean)
+        return self._replace(curves=curves, recent=recent)
 
 
 def _read(metric: ResolvedMetric, old: Reading, snapshot: Snapshot, counts: Flag) -> Reading:
     value = metric.take(snapshot)
-    total = old.sum.plus(value if counts is True else jnp.where(counts, value, 0))
-    # An infinite score is no divergence, and must not turn into NaN.
-    if metric.shape or not metric.built_in:
-        total = total._replace(excess=jnp.where(jnp.isfinite(total.excess), total.excess, 0))
-    return Reading(value, total)
+    # An infinite score is no divergence, unless it is a built-in scalar's.
+    plus = old.sum.plus_unbounded if metric.shape or not metric.built_in else old.sum.plus
+    return Reading(value, plus(value if counts is True else jnp.where(counts, value, 0)))
 
 
 def _without_nan(metric: ResolvedMetric, values: Array) -> Array:

@@ -120,4 +120,5 @@ class Options:
             return Schedule(self.length, curve[1:])
         times = np.union1d(curve, counted := self.times(MEAN_POINTS))
         shown = np.int32(np.searchsorted(times, curve))
-        return Schedule(self.length, times[1:], np.isin(times[1:], counted), shown)
+        later = times[1:]
+        return Schedule(self.length, later, np.isin(later, counted), shown, np.isin(later, curve))

@@ -13,7 +13,9 @@ from gtd_jax.checks import inputs
 from gtd_jax.control.value_agent import is_custom_agent
 from gtd_jax.errors.evaluator import Predict
 from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.params import Params
 from gtd_jax.learner.trainable import flattened
+from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import Index
 from gtd_jax.results.record import Better
@@ -26,7 +28,7 @@ Metrics: TypeAlias = OneMetric | Sequence[OneMetric] | Mapping[str, OneMetric]
 
 
 class Snapshot(NamedTuple):
-    """All that a metric may look at."""
+    """All that a metric may look at. `update` has the arguments of the latest update, if any."""
 
     problem: Problem
     algorithm: Algorithm
@@ -34,6 +36,7 @@ class Snapshot(NamedTuple):
     problem_state: Tree
     episodes: Episodes | None
     step: Index
+    update: tuple[Params, Any, Transition] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +48,7 @@ class ResolvedMetric:
         take: `Snapshot -> scalar or vector`.
         better: Whether "lower" or "higher" is better, if either is.
         built_in: Its name in the library; empty for the caller's own function.
-        of_episodes: It describes an agent's episodes, and so has no value at the start.
+        of_episodes: It describes an agent's episodes.
         periodic: It is taken only at the schedule's evaluation times.
         code: The fingerprint of the caller's function.
         shape: The shape of its value.
@@ -63,6 +66,15 @@ class ResolvedMetric:
     @property
     def of_state(self) -> bool:
         return isinstance(self.take, _OfState)
+
+    @property
+    def of_transition(self) -> bool:
+        return isinstance(self.take, _OfTransition)
+
+    @property
+    def averaged(self) -> bool:
+        """Whether a point of its curve is a mean since the previous one, so the start has none."""
+        return self.of_episodes or self.of_transition
 
     @property
     def worst(self) -> float:
@@ -122,6 +134,15 @@ class _OfState:
         return call_with_copies(
             lambda: jnp.asarray(self.function(snapshot.problem, snapshot.state, step), float)
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class _OfTransition:
+    function: Callable[..., Scalar]
+
+    def __call__(self, snapshot: Snapshot) -> Array:
+        assert snapshot.update is not None  # it is not taken at the start
+        return jnp.asarray(call_with_copies(self.function, *snapshot.update), float)
 
 
 def _average_reward(snapshot: Snapshot) -> Array:
@@ -197,6 +218,8 @@ def _resolve(metric: str | Callable[..., Scalar] | metrics.Metric, name: str) ->
         plain = _resolve(metric.function, name)
         if metric.of_state and callable(metric.function):
             plain = dataclasses.replace(plain, take=_OfState(metric.function))
+        if metric.of_transition and callable(metric.function):
+            plain = dataclasses.replace(plain, take=_OfTransition(metric.function))
         return dataclasses.replace(plain, better=metric.better or plain.better)
     if callable(metric) and metric not in _ERRORS.values():
         function_name = getattr(getattr(metric, "func", metric), "__name__", "metric")

@@ -29,12 +29,14 @@ class Schedule(NamedTuple):
         eval_times: The times after 0 at which curves have a point, or periodic metrics are taken.
         counted: Which of them are in the means of periodic metrics. None if there are none.
         shown: The points of the curves, among the start and those times. None for all.
+        on_curve: Which of those times are points of the curves. None for all.
     """
 
     length: Array | int
     eval_times: Array
     counted: Array | None = None
     shown: Array | None = None
+    on_curve: Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +82,7 @@ class RunSpec:
     @property
     def first_point(self) -> int:
         """Where curves begin: at the start, unless a metric has no value there."""
-        return int(any(metric.of_episodes for metric in self.metrics))
+        return int(any(metric.averaged for metric in self.metrics))
 
     @property
     def entries(self) -> int:

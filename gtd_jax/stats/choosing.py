@@ -1,7 +1,7 @@
 """The scores of a result, and the settings at which they are best."""
 
 from collections.abc import Sequence
-from typing import TypedDict, TypeVar, Unpack
+from typing import Literal, TypeAlias, TypedDict, TypeVar, Unpack
 
 import numpy as np
 import xarray as xr
@@ -11,10 +11,12 @@ from gtd_jax.results.datasets import (
     Result,
     find_record,
     record_of,
+    require_finished,
     with_record_on_seeds,
 )
 from gtd_jax.results.record import SETTING, Better
 
+Statistic: TypeAlias = Literal["mean", "iqm"]
 Results = TypeVar("Results", xr.Dataset, dict[str, xr.Dataset])  # one, or several by name
 # In a list of settings, this share of a hyper-parameter's values at either end is its edge.
 _EDGE = 0.05
@@ -181,7 +183,10 @@ def _best(
     score = scores(result, metric)
     averaged = [name for name in averaged if name in score.dims]
     better = better or score.attrs.get("better")
-    if better is None and np.prod([result.sizes[name] for name in axes]) > 1:
+    is_choice = np.prod([result.sizes[name] for name in axes]) > 1
+    if is_choice:
+        require_finished(result, "choosing a setting")
+    if better is None and is_choice:
         raise ValueError(
             f"the metric {score.attrs.get('metric', score.name)!r} has no direction, so no "
             "setting is best. Say whether higher or lower is better, with "
@@ -206,7 +211,8 @@ def _best(
             f"all settings of {result.attrs['algorithm']} diverged{location and ' at '}{location}, "
             "in at least one run each. Try smaller step sizes, or pass allow_diverged=True"
         )
-    index = xr.where(all_diverged, failures, loss).argmin(axes) if axes else {}
+    ranked = xr.where(all_diverged, failures, loss) if is_choice else failures
+    index = ranked.argmin(axes) if axes else {}
     assert isinstance(index, dict)  # as it is for a list of axes
     chosen = result.isel({name: where.variable for name, where in index.items()})
     on_edge = xr.zeros_like(all_diverged).variable

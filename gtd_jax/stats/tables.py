@@ -10,8 +10,8 @@ from gtd_jax.checks import inputs
 from gtd_jax.results import naming, rankings, typesetting
 from gtd_jax.results.datasets import Result, find_record
 from gtd_jax.results.record import SETTING
-from gtd_jax.stats.choosing import scores
-from gtd_jax.stats.uncertainty import interval
+from gtd_jax.stats.choosing import Statistic, scores
+from gtd_jax.stats.uncertainty import Bounds, interval
 
 _FORMATS = {"markdown": typesetting.markdown, "latex": typesetting.latex}
 _MAX_CELLS = 10_000
@@ -92,6 +92,8 @@ def table(
     columns: str | None = None,
     settings: bool = True,
     digits: int = 3,
+    statistic: Statistic = "mean",
+    bounds: Bounds | None = None,
 ) -> str:
     """Typesets a ranking, or chosen results, as a table with 95% intervals.
 
@@ -104,6 +106,8 @@ def table(
         columns: An axis whose values go side by side.
         settings: Whether to show the chosen hyper-parameters.
         digits: How many significant digits the scores have.
+        statistic: "mean", or "iqm" for the interquartile mean over the seeds.
+        bounds: The lowest and the highest possible score, as in `interval`.
 
     Returns:
         The table as text. † marks a setting on the edge of the grid. Where runs diverged, the cell
@@ -132,8 +136,10 @@ def table(
         values = scores(named_result, metric)
         if columns is not None and columns not in values.dims:
             raise ValueError(f"columns={columns!r} is no axis of {label}; it has {values.dims}")
-        for coordinates, setting, score in _cells(values, digits):
-            heading = coordinates.pop(columns) if columns else naming.metric_label(values)
+        for coordinates, setting, score in _cells(values, digits, statistic, bounds):
+            heading = (
+                coordinates.pop(columns) if columns else naming.metric_label(values, statistic)
+            )
             coordinates = {
                 naming.SYMBOLS.get(name, name): value for name, value in coordinates.items()
             }
@@ -148,7 +154,9 @@ def table(
     return typeset([names, *([row.get(name, "") for name in names] for row in rows.values())])
 
 
-def _cells(values: xr.DataArray, digits: int) -> Iterator[tuple[dict[str, str], str, str]]:
+def _cells(
+    values: xr.DataArray, digits: int, statistic: Statistic, bounds: Bounds | None
+) -> Iterator[tuple[dict[str, str], str, str]]:
     """Yields the coordinates, the setting and the score of each cell, as text."""
     axes = [str(name) for name in values.dims if name != "seed"]
     shape = [values.sizes[name] for name in axes]
@@ -157,7 +165,9 @@ def _cells(values: xr.DataArray, digits: int) -> Iterator[tuple[dict[str, str], 
             f"a table of {np.prod(shape):,} cells is more than {_MAX_CELLS:,}; choose first, "
             "with gtd.stats.best or .sel"
         )
-    intervals = interval(values) if "seed" in values.dims else None
+    intervals = (
+        interval(values, statistic=statistic, bounds=bounds) if "seed" in values.dims else None
+    )
     chosen_names = [
         name for name in _hyperparameter_names(values) if name not in axes and name != SETTING
     ]
@@ -165,7 +175,9 @@ def _cells(values: xr.DataArray, digits: int) -> Iterator[tuple[dict[str, str], 
         cell = values.isel(indexers := dict(zip(axes, index, strict=True)))
         score = text(cell.item() if intervals is None else intervals.isel(indexers), digits)
         if intervals is not None and (num_diverged := np.isinf(cell.values).sum()):
-            score = f"{num_diverged} of {cell.size} diverged"
+            count = f"{num_diverged} of {cell.size} diverged"
+            survives = statistic == "iqm" and score != "diverged"
+            score = f"{score}; {count}" if survives else count
         coordinates = {name: str(cell[name].item()) for name in axes}
         yield coordinates, _setting(cell, chosen_names), score + _edge_flag(cell)
 

@@ -15,10 +15,11 @@ from gtd_jax.results.datasets import (
     find_record,
     problem_indices,
 )
-from gtd_jax.stats.choosing import scores
+from gtd_jax.stats.choosing import Statistic, scores
 
 Across: TypeAlias = Literal["problems", "steps"]
 Bounds: TypeAlias = tuple[float, float]
+_STATISTICS = {"mean": intervals.of_mean, "iqm": intervals.of_interquartile_mean}
 
 
 class TiedSeedsWarning(UserWarning):
@@ -31,12 +32,14 @@ def _interval(
     resamples: int,
     spread: bool = False,
     bounds: Bounds | None = None,
+    statistic: Statistic = "mean",
 ) -> xr.Dataset:
     """Computes the interval of the sum of `terms`.
 
     It describes their spread if `spread` is set or the seeds are resamples of a log, and otherwise
-    their mean.
+    their `statistic`.
     """
+    of_statistic = inputs.one_of("statistic", statistic, _STATISTICS)
     tail = (1 - inputs.fraction("confidence", confidence)) / 2
     resamples = inputs.count("resamples", resamples)
     if any("seed" not in values.dims for values in terms):
@@ -56,7 +59,7 @@ def _interval(
             [column[:, use_spread] for column in columns], tail
         )
     if not use_spread.all():
-        rows[:, ~use_spread] = intervals.of_mean(
+        rows[:, ~use_spread] = of_statistic(
             [column[:, ~use_spread] for column in columns], tail, resamples
         )
     tied = np.all([(column == column[0]) & np.isfinite(column) for column in columns], axis=(0, 1))
@@ -145,6 +148,7 @@ class _IntervalOptions(TypedDict, total=False):
     confidence: float
     resamples: int
     bounds: Bounds | None
+    statistic: Statistic
 
 
 @overload
@@ -166,6 +170,7 @@ def interval(
     confidence: float = 0.95,
     resamples: int = 2000,
     bounds: Bounds | None = None,
+    statistic: Statistic = "mean",
 ) -> xr.Dataset | dict[str, xr.Dataset]:
     """Estimates the mean over seeds, with a confidence interval from the studentised bootstrap.
 
@@ -183,6 +188,8 @@ def interval(
         resamples: How many bootstrap resamples to draw. They are the same in every call.
         bounds: The lowest and the highest score that a run can have. An interval around a finite
             estimate stays within them, and they decide its width where all seeds tie.
+        statistic: "mean", or "iqm" for the interquartile mean, which leaves out the lowest and the
+            highest quarter of the seeds. A few diverged runs then leave the estimate finite.
 
     Returns:
         A Dataset of `estimate`, `low` and `high`, with every dimension of the variable but `seed`.
@@ -206,13 +213,14 @@ def interval(
             "confidence": confidence,
             "resamples": resamples,
             "bounds": bounds,
+            "statistic": statistic,
         }
         return {
             name: interval(named_result, metric, **options) for name, named_result in result.items()
         }
     values = scores(result, metric)
     bounds = None if bounds is None else _read_bounds(bounds, values)
-    return _interval([values], confidence, resamples, bounds=bounds)
+    return _interval([values], confidence, resamples, bounds=bounds, statistic=statistic)
 
 
 def compare(
@@ -223,6 +231,7 @@ def compare(
     confidence: float = 0.95,
     resamples: int = 2000,
     across: Across | Sequence[Across] = (),
+    statistic: Statistic = "mean",
 ) -> xr.Dataset:
     """Estimates the mean of `first` minus `second`, paired by seed, with a confidence interval.
 
@@ -236,6 +245,7 @@ def compare(
         resamples: How many bootstrap resamples to draw.
         across: What the two may differ in: "problems", "steps" or both. "steps" also stands for
             episodes. Two targets on one log count as two problems.
+        statistic: "mean", or "iqm" for the difference of the two interquartile means.
 
     Returns:
         A Dataset of `estimate`, `low`, `high` and `sign`, with every dimension but `seed`. The sign
@@ -280,7 +290,7 @@ def compare(
             f"cannot compare results that differ in {'; '.join(mismatches)}. If other problems or "
             "lengths are the point, pass across='problems' or across='steps'"
         )
-    result = _interval([a, -b.astype(float)], confidence, resamples)
+    result = _interval([a, -b.astype(float)], confidence, resamples, statistic=statistic)
     result = result.drop_vars([name for name in result.coords if name not in result.dims])
     return result.assign(sign=(result.low > 0).astype(int) - (result.high < 0))
 

@@ -1,35 +1,53 @@
-"""Turns a study into batches for the engine, and the engine's tiles into one set of arrays."""
+"""Turns a study into batches for the engine."""
 
 import functools
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from gtd_jax.engine.driver import Finished
 from gtd_jax.engine.loop import Batch, Loop
-from gtd_jax.running.build import Carry, Inputs, Summary, build
+from gtd_jax.running.build import Carry, Inputs, build
 from gtd_jax.running.divergence import Faults
 from gtd_jax.running.kept import STEPS_DONE
 from gtd_jax.running.spec import RunSpec, Schedule
 from gtd_jax.running.start import StartState, named_arrays
 from gtd_jax.sweeping.study import Group, KeptOutputs, Study, stack
 from gtd_jax.tracing.programs import KEPT
-from gtd_jax.tracing.types import Tree
+from gtd_jax.tracing.types import Array, Tree
+
+
+class Outputs(NamedTuple):
+    """What a sweep keeps of a run.
+
+    Attributes:
+        variables: Its entries in the result's variables, by their names.
+        elapsed: How many of its steps or episodes it has taken.
+        faults: What it met that must be refused.
+    """
+
+    variables: dict[str, Array]
+    elapsed: Array
+    faults: Faults
 
 
 @functools.lru_cache(maxsize=4 * KEPT)
 def _loop(spec: RunSpec, keeps: KeptOutputs) -> Loop:
-    """Builds the loop of a run whose summary holds, by name, only what is kept of the state."""
+    """Builds the loop of a run that gives `Outputs`."""
     loop = build(spec)
 
-    def finish(inputs: Inputs, carry: Carry) -> Summary:
+    def finish(inputs: Inputs, carry: Carry) -> Outputs:
         summary: Any = loop.finish(inputs, carry)
-        kept = {"theta": spec.weights(summary.state)} if keeps.weights else {}
+        variables = {name: curve[spec.first_point :] for name, curve in summary.curve.items()}
+        variables |= {f"{name}_mean": mean for name, mean in summary.mean.items()}
+        variables |= {f"{name}_final": final for name, final in summary.final.items()}
+        variables["diverged"] = summary.diverged
+        if keeps.weights:
+            variables["theta"] = spec.weights(summary.state)
         if keeps.state:
-            kept |= named_arrays(summary.state) | {STEPS_DONE: carry.steps_done}
-        return summary._replace(state=kept)
+            variables |= named_arrays(summary.state) | {STEPS_DONE: carry.steps_done}
+        return Outputs(variables, carry.elapsed, summary.faults)
 
     return loop._replace(finish=finish)
 
@@ -79,21 +97,3 @@ def batch_of(study: Study, group: Group) -> Batch:
         start = study.start.at(np.array(group.cells), group.settings.numbers, study.settings.count)
     arguments = group.sizes, problems, traced_params, group.schedule, study.keys(group), start
     return make_batch(group.spec, study.keeps, *arguments)
-
-
-def gathered(study: Study, tiles: Iterable[Finished]) -> tuple[Summary, str]:
-    """Joins tiles into arrays of [problems, settings, seeds, ...], and names their back ends."""
-    combined: Any = None
-    shape, backends = (len(study.grid), study.settings.count, len(study.seeds)), set()
-    for number, (problems, seeds, settings), summary, backend in tiles:
-        summary.faults.refuse()
-        group, summary = study.groups[number], summary._replace(faults=Faults())
-        if combined is None:
-            combined = jax.tree.map(
-                lambda leaf: np.empty(shape + leaf.shape[3:], leaf.dtype), summary
-            )
-        cells, numbers = np.take(group.cells, problems)[:, None], group.settings.numbers[settings]
-        for target, part in zip(*map(jax.tree.leaves, (combined, summary)), strict=True):
-            target[cells, numbers, seeds.start : seeds.stop] = part.swapaxes(1, 2)
-        backends.add(backend)
-    return combined, "; ".join(sorted(backends))

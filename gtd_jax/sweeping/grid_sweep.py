@@ -8,16 +8,19 @@ from threading import Event
 from typing import TypeAlias, TypedDict, Unpack, overload
 
 import jax
+import numpy as np
 import xarray as xr
 
-from gtd_jax.engine.driver import execute
+from gtd_jax.engine.driver import Finished, execute
+from gtd_jax.engine.loop import Tile
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.problems.grid import Problems, as_grid
+from gtd_jax.results.datasets import with_record
 from gtd_jax.running.options import CurvePoints, ErrorsAt, Options
 from gtd_jax.running.resolved_metrics import Metrics
 from gtd_jax.running.start import read_steps_done
 from gtd_jax.sweeping import labels, several
-from gtd_jax.sweeping.batches import batch_of, gathered
+from gtd_jax.sweeping.batches import batch_of
 from gtd_jax.sweeping.identity import checkpoint_request
 from gtd_jax.sweeping.settings import Grid, Seeds, read_seeds, read_settings
 from gtd_jax.sweeping.several import Algorithms, Folder
@@ -109,7 +112,8 @@ def sweep(
         steps_done: The steps behind a learner's state, for an agent's schedule and for metrics.
             Default: the count in an agent's state, and otherwise 0.
         progress: Show a progress bar.
-        checkpoint: A folder. The same call goes on from there after any interruption.
+        checkpoint: A folder. The same call goes on from there after any interruption, and
+            `gtd.load_checkpoint` reads what is finished so far.
         executor: Runs the tiles, for example on a cluster. Default: all local cores or devices.
 
     Returns:
@@ -168,9 +172,9 @@ def run_studies(
         for study in studies.values():
             labels.check_names(study)
             labels.record(study)
+    folders = several.note_folders(checkpoint, studies)
     return {
-        name: run_study(study, progress, several.folder_for(checkpoint, name), executor)
-        for name, study in studies.items()
+        name: run_study(study, progress, folders[name], executor) for name, study in studies.items()
     }
 
 
@@ -184,14 +188,20 @@ def run_study(
 ) -> xr.Dataset:
     """Runs a checked sweep. Another thread can end it, with a `CancelledError`, through `stop`."""
     labels.check_names(study)
-    record = labels.record(study)
-    request = None if checkpoint is None else checkpoint_request(checkpoint, study, record)
+    record, layout, backends = labels.record(study), labels.layout(study), set[str]()
+    request = None if checkpoint is None else checkpoint_request(checkpoint, study, record, layout)
     batches = [batch_of(study, group) for group in study.groups]
+
+    def checked(finished: Finished) -> tuple[int, Tile, dict[str, np.ndarray]]:
+        finished.results.faults.refuse()
+        backends.add(finished.backend)
+        return finished.batch, finished.tile, finished.results.variables
+
     with progress_bar(study.algorithm.label, study.runs, progress) as report:
         tiles = execute(batches, executor=executor, checkpoint=request, progress=report, stop=stop)
         with contextlib.closing(tiles):
-            summary, backend = gathered(study, tiles)
-    return labels.label(study, record, summary).assign_attrs(backend=backend)
+            result = layout.gather(map(checked, tiles))
+    return with_record(result, record).assign_attrs(backend="; ".join(sorted(backends)))
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import numpy as np
 
 from gtd_jax.engine.checkpoints import Request
 from gtd_jax.results.record import Json, Record, Topic, named_differences
+from gtd_jax.sweeping.layout import Layout
 from gtd_jax.sweeping.study import Study
 from gtd_jax.tracing.fingerprints import digest
 
@@ -22,7 +23,9 @@ _TOPICS: list[Topic] = [
 ]
 
 
-def checkpoint_request(path: str | os.PathLike[str], study: Study, record: Record) -> Request:
+def checkpoint_request(
+    path: str | os.PathLike[str], study: Study, record: Record, layout: Layout
+) -> Request:
     """Describes a sweep to a checkpoint, with a function that names how a stored one differs."""
     members = [problem for group in study.groups if group.per_seed for problem in group.problems]
     facts: dict[str, Json] = {
@@ -48,4 +51,5 @@ def checkpoint_request(path: str | os.PathLike[str], study: Study, record: Recor
             changes = ["what the algorithm's functions compute"]
         return changes + named_differences(stored["facts"], facts)
 
-    return Request(path, {"facts": facts, "record": record.attributes()}, differences)
+    identity = {"facts": facts, "record": record.attributes(), "layout": layout.as_json()}
+    return Request(path, identity, differences)

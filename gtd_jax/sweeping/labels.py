@@ -5,18 +5,16 @@ from collections.abc import Mapping
 
 import jax
 import numpy as np
-import xarray as xr
 
 from gtd_jax import agents
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import ProblemGrid
-from gtd_jax.results.datasets import with_record
 from gtd_jax.results.record import Axis, Json, MetricRecord, Past, Record, Runs
 from gtd_jax.results.version import __version__
-from gtd_jax.running.build import Summary
 from gtd_jax.running.kept import STEPS_DONE
 from gtd_jax.running.start import shapes_of
 from gtd_jax.sweeping import catalogue
+from gtd_jax.sweeping.layout import Layout
 from gtd_jax.sweeping.settings import Settings
 from gtd_jax.sweeping.start_shapes import StartShapes
 from gtd_jax.sweeping.study import Study
@@ -115,6 +113,7 @@ def record(study: Study) -> Record:
             by_problem[0][0].better,
             [metric.code for metric, _ in by_problem],
             points,
+            by_problem[0][0].averaged and 0 < options.points <= options.length,
         )
 
     runs = Runs(
@@ -140,17 +139,17 @@ def record(study: Study) -> Record:
     return dataclasses.replace(sweep_record, problems=problems)
 
 
-def label(study: Study, sweep_record: Record, summary: Summary) -> xr.Dataset:
-    """Makes a labelled Dataset from arrays of [problems, settings, seeds, ...]."""
+def layout(study: Study) -> Layout:
+    """Names the axes and the variables of a sweep's result."""
     spec, options = study.groups[0].spec, study.options
-    coords, dims = {**study.axes, **study.settings.coordinates}, tuple(study.axes)
+    coords, state = (
+        {**study.axes, **study.settings.coordinates},
+        study.groups[0].compatibility.state,
+    )
     elapsed = study.start.past.elapsed if study.start else 0
 
-    def variable(array: np.ndarray, *extra_dims: str, **attrs: str | None) -> xr.Variable:
-        set_attrs = {name: value for name, value in attrs.items() if value}
-        return xr.Variable(
-            (*dims, *extra_dims), array.reshape(*study.shape, *array.shape[3:]), set_attrs
-        )
+    def variable(*extra_dims: str, **attrs: str | None) -> tuple[list[str], dict[str, str]]:
+        return list(extra_dims), {name: value for name, value in attrs.items() if value}
 
     estimated = any(group.problems[0].estimated for group in study.groups)
     variables = {}
@@ -158,9 +157,11 @@ def label(study: Study, sweep_record: Record, summary: Summary) -> xr.Dataset:
         name = metric.name
         attrs = {"metric": name, "built_in": metric.built_in, "better": metric.better}
         attrs["estimated"] = (
-            "from samples" if estimated and not (metric.of_episodes or metric.shape) else None
+            "from samples" if estimated and not (metric.averaged or metric.shape) else None
         )
-        default_mean_over = "episodes" if spec.by_episode else "updates"
+        default_mean_over = (
+            "episodes" if spec.by_episode and not metric.of_transition else "updates"
+        )
         mean_over = {
             "curve points" if g.spec.metrics[number].periodic else default_mean_over
             for g in study.groups
@@ -168,19 +169,20 @@ def label(study: Study, sweep_record: Record, summary: Summary) -> xr.Dataset:
         entry = [f"{name}_entry"] * len(metric.shape)
         coords |= dict(zip(entry, map(np.arange, metric.shape), strict=True))
         variables[f"{name}_mean"] = variable(
-            summary.mean[name], *entry, **attrs, mean_over=" or ".join(sorted(mean_over))
+            *entry, **attrs, mean_over=" or ".join(sorted(mean_over))
         )
-        variables[f"{name}_final"] = variable(summary.final[name], *entry, **attrs)
+        variables[f"{name}_final"] = variable(*entry, **attrs)
         if spec.curves:
-            curve = summary.curve[name][:, :, :, spec.first_point :]
-            variables[name] = variable(curve, options.unit, *entry, **attrs)
+            variables[name] = variable(options.unit, *entry, **attrs)
             times = options.times(options.points).astype(int)
             coords[options.unit] = elapsed + times[spec.first_point :]
-    variables["diverged"] = variable(summary.diverged)
-    for name, array in summary.state.items():
-        extra_dims = [f"{name}_{axis}" for axis in range(array.ndim - 3)]
-        extra_dims = (
-            ["prediction", "feature"][-len(extra_dims) :] if name == "theta" else extra_dims
-        )
-        variables[name] = variable(array, *extra_dims)
-    return with_record(xr.Dataset(variables, coords), sweep_record)
+    variables["diverged"] = variable()
+    if study.keeps.state:
+        for name, shape in sorted({**shapes_of(state), STEPS_DONE: ()}.items()):
+            variables[name] = variable(*(f"{name}_{axis}" for axis in range(len(shape))))
+    if study.keeps.weights:
+        rank = jax.eval_shape(spec.weights, state).ndim
+        variables["theta"] = variable(*["prediction", "feature"][-rank:])
+    sizes = len(study.grid), study.settings.count, len(study.seeds)
+    batches = [(group.cells, group.settings.numbers.tolist()) for group in study.groups]
+    return Layout(list(study.axes), coords, variables, sizes, batches)

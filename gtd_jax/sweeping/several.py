@@ -1,19 +1,21 @@
 """Several algorithms in one call."""
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-from gtd_jax.checks.files import as_folder
+from gtd_jax.checks.files import as_folder, replacing
 from gtd_jax.control.value_agent import is_custom_agent
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.sweeping.settings import Grid, as_dict, is_list
 
 Algorithms: TypeAlias = Sequence[Algorithm] | Mapping[str, Algorithm]
 Folder: TypeAlias = str | os.PathLike[str] | None
+_NAMES = "algorithms.json"
 
 
 def by_name(algorithms: Algorithm | Algorithms) -> dict[str, Algorithm]:
@@ -57,7 +59,7 @@ def grids_by_name(algorithms: Mapping[str, Algorithm], hyper: Grid) -> dict[str,
     return grids
 
 
-def folder_for(checkpoint: Folder, name: str) -> Path | None:
+def _folder_for(checkpoint: Folder, name: str) -> Path | None:
     """Returns one algorithm's folder within a checkpoint.
 
     The hash keeps apart names that a file system would take for the same.
@@ -66,6 +68,22 @@ def folder_for(checkpoint: Folder, name: str) -> Path | None:
         return None
     plain = re.sub(r"\W", "_", name, flags=re.ASCII)[:40]
     return as_folder(checkpoint) / f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def note_folders(checkpoint: Folder, names: Iterable[str]) -> dict[str, Path | None]:
+    """Returns each algorithm's folder, and adds their names to the checkpoint's list of them."""
+    folders = {name: _folder_for(checkpoint, name) for name in names}
+    if checkpoint is not None:
+        listed = [*noted_folders(as_folder(checkpoint)), *folders]
+        with replacing(as_folder(checkpoint) / _NAMES) as scratch:
+            scratch.write_text(json.dumps(list(dict.fromkeys(listed))))
+    return folders
+
+
+def noted_folders(checkpoint: Path) -> dict[str, Path | None]:
+    """Returns the folder of each algorithm that a checkpoint lists, by name."""
+    names = json.loads(path.read_bytes()) if (path := checkpoint / _NAMES).exists() else []
+    return {name: _folder_for(checkpoint, name) for name in names}
 
 
 def state_for(state: object, name: str, algorithm: Algorithm) -> object:

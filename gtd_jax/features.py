@@ -1,7 +1,7 @@
 """Features. Most functions here return a jittable map from one observation to its features."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from gtd_jax.checks import inputs
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.learner.sparse import NOT_FINITE, Features, Sparse, densify
+from gtd_jax.numerics.random_bits import scrambled
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.closures import call_with_copies
 from gtd_jax.tracing.types import Array, Numbers, Tree
@@ -18,6 +19,7 @@ from gtd_jax.tracing.types import Array, Numbers, Tree
 __all__ = [
     "dense",
     "fourier",
+    "hashed_tile_coding",
     "one_hot",
     "per_action",
     "radial_basis",
@@ -112,6 +114,72 @@ def tile_coding(low: Numbers, high: Numbers, *, tiles: Numbers = 8, tilings: int
         cell = (scale(observation) * np.float32(span) + np.float32(offsets)).astype(jnp.int32)
         cell = jnp.minimum(cell, np.array(counts, np.int32) - 1)
         return Sparse(first + (cell * strides).sum(-1, dtype=jnp.int32), jnp.ones(tilings), size)
+
+    return features
+
+
+def hashed_tile_coding(
+    low: Numbers,
+    high: Numbers,
+    *,
+    size: int = 4096,
+    tiles: Numbers = 8,
+    tilings: int = 8,
+    groups: Sequence[int | Sequence[int]] | None = None,
+) -> FeatureMap:
+    """Builds tile coding for many sensors, whose tiles are hashed into a fixed number of features.
+
+    Tiles that share a feature share its weight, so choose a `size` of several times the number of
+    tiles that are visited. An observation outside the box is clipped to it.
+
+    Args:
+        low: The lowest value of each sensor, [d].
+        high: The highest value of each sensor, [d].
+        size: The number of features.
+        tiles: How many tiles a tiling has along each sensor: one number, or [d].
+        tilings: How many offset tilings each group gets.
+        groups: Lists of the sensors that are tiled together, such as `[[0], [1], [0, 1]]`.
+            Default: each sensor alone, since a grid over many would never meet a tile twice.
+
+    Returns:
+        A function from an observation to `Sparse` features, with one active for each group and
+        tiling.
+
+    Raises:
+        ValueError: If the box is empty or unbounded, or a group names a sensor that is not there.
+
+    Examples:
+        >>> import gtd_jax as gtd, numpy as np
+        >>> features = gtd.features.hashed_tile_coding(np.zeros(50), np.ones(50), tilings=4)
+        >>> phi = features(np.full(50, 0.3))
+        >>> phi.size, len(phi.indices)
+        (4096, 200)
+    """
+    dimensions, scale = _unit_box(low, high)
+    counts, tilings = _per_dimension("tiles", tiles, dimensions), inputs.count("tilings", tilings)
+    size = _size("size", inputs.count("size", size))
+    listed = [
+        [inputs.count("a sensor in groups", i, 0, dimensions - 1) for i in np.ravel(group).tolist()]
+        for group in (range(dimensions) if groups is None else groups)
+    ]
+    if not (listed and all(listed)):
+        raise ValueError(f"groups must be lists of sensors, got {groups!r}")
+    # Shorter groups repeat their sensors. Axes are [place in a group, group, tiling].
+    sensors = np.array([np.resize(group, max(map(len, listed))) for group in listed]).T[:, :, None]
+    place = np.arange(len(sensors))[:, None, None] % np.array(list(map(len, listed)))[:, None]
+    offsets = np.float32((2 * place + 1) * np.arange(tilings) % tilings / tilings)
+    last = np.array(counts, np.int32)[sensors] - 1
+    span = np.float32(last + 1 / tilings)
+    salt = np.arange(len(listed) * tilings, dtype=np.uint32).reshape(-1, tilings)
+
+    @flags.with_plain_arithmetic
+    def features(observation: Numbers) -> Sparse:
+        cells = jnp.minimum((scale(observation)[sensors] * span + offsets).astype(jnp.int32), last)
+        hashed = scrambled(salt + np.uint32(1))
+        for cell in cells:
+            hashed = scrambled(hashed + cell.astype(jnp.uint32))
+        indices = (hashed % np.uint32(size)).astype(jnp.int32).ravel()
+        return Sparse(indices, jnp.ones(salt.size), size)
 
     return features
 

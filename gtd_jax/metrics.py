@@ -201,7 +201,9 @@ def _error(problem: Problem, name: str, theta: Tree, network: Network | None) ->
         raise ValueError(f"{name} needs one problem, got {problem!r}")
     problem = problem.current()
     if network is None:
-        problem.error(name)
+        problem.require(name)
+        if not problem.encoder.linear:
+            raise ValueError(f"these weights are a network's; pass network= to {name}")
         return problem.evaluator().error(name, linear_values, theta)
     check_is_network(network)
     if problem.predictions:

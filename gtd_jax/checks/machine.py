@@ -6,8 +6,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import psutil
+from numpy.typing import DTypeLike
 
+_CACHE_LINE = 64
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -59,3 +62,10 @@ def fits_memory(size: float, what: str, remedy: str) -> None:
             f"{what} would take {size / 1e9:,.1f} GB of memory, "
             f"and this process may use {available / 1e9:.1f} GB. {remedy}"
         )
+
+
+def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarray:
+    """Zeros that start on a cache line, which both back ends can read without a copy."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + _CACHE_LINE, np.uint8)
+    return raw[-raw.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)

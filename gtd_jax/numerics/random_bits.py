@@ -38,3 +38,10 @@ def threefry(key: Bits, a: Bits, b: Bits) -> tuple[Bits, Bits]:
 
 
 _threefry = jax.jit(threefry)  # so that it is traced once for each shape
+
+
+def scrambled(word: Bits) -> Bits:
+    """Applies MurmurHash3's finaliser, after which each bit depends on all that the word had."""
+    word = (word ^ word >> 16) * np.uint32(0x85EBCA6B)
+    word = (word ^ word >> 13) * np.uint32(0xC2B2AE35)
+    return word ^ word >> 16

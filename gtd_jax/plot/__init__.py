@@ -5,6 +5,7 @@ from gtd_jax.plot.legends import legend
 from gtd_jax.plot.looks import look
 from gtd_jax.plot.maps import heat_map, stability_map
 from gtd_jax.plot.ranks import ranking
+from gtd_jax.plot.streams import predictions
 from gtd_jax.plot.vectors import trajectories
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "learning_curves",
     "legend",
     "look",
+    "predictions",
     "problem_axis",
     "ranking",
     "sensitivity",

@@ -31,12 +31,9 @@ def seen_range(results: Sequence[xr.Dataset], values: xr.DataArray) -> Bounds | 
     built_in = values.attrs.get("built_in", "")
     if not built_in.startswith("episode_"):
         return None
-    seen = [
-        variable.values.ravel()
-        for result in results
-        for variable in result.data_vars.values()
-        if variable.attrs.get("built_in") == built_in
-    ]
+    metric = values.attrs["metric"]
+    names = metric, f"{metric}_mean", f"{metric}_final"
+    seen = [result[name].values.ravel() for result in results for name in names if name in result]
     finite = (scores := np.concatenate(seen))[np.isfinite(scores)]
     return (finite.min(), finite.max()) if finite.size and np.ptp(finite) else None
 
@@ -48,4 +45,5 @@ def with_band(values: xr.DataArray, statistic: Statistic, bounds: Bounds | None)
         return xr.Dataset({"estimate": values.mean("seed") if "seed" in values.dims else values})
     # Tied seeds need no warning here, since the rest of the line shows how far scores vary.
     with warnings.catch_warnings(action="ignore", category=TiedSeedsWarning):
-        return stats.interval(values, statistic=statistic, bounds=bounds)
+        band = stats.interval(values, statistic=statistic, bounds=bounds)
+    return band if np.isfinite(band.low).any() else band[["estimate"]]

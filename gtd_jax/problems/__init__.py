@@ -22,12 +22,15 @@ from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.simulated.environment import from_environment
 from gtd_jax.problems.simulated.gymnax import from_gymnax
 from gtd_jax.problems.simulated.simulator import Environment
+from gtd_jax.problems.streams.reading import from_stream
+from gtd_jax.problems.streams.stream import Stream
 
 __all__ = [
     "Environment",
     "Family",
     "FiniteProblem",
     "Problem",
+    "Stream",
     "baird",
     "boyan_chain",
     "collision",
@@ -37,6 +40,7 @@ __all__ = [
     "from_gymnasium",
     "from_gymnax",
     "from_log",
+    "from_stream",
     "many_predictions",
     "off_pac_counterexample",
     "random_mdp",

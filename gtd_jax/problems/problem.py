@@ -103,6 +103,8 @@ class Problem:
 
     # Whether all seeds draw from one set of data, as on a log.
     resampled: ClassVar[bool] = False
+    # Whether all seeds get the same experience, as on a stream.
+    deterministic: ClassVar[bool] = False
     # Whether all of its experience was checked to be finite when the problem was made.
     known_finite: ClassVar[bool] = True
 
@@ -225,6 +227,14 @@ class Problem:
         """Does what `reset` does, with random bits that were drawn ahead."""
         raise NotImplementedError
 
+    def position(self, state: Any) -> Array | None:
+        """Returns what a result must keep for `resumed`, if the count of steps does not suffice."""
+        return None
+
+    def resumed(self, bits: Bits, state: Any, steps_done: Array, position: Array | None) -> Tree:
+        """Returns where a run begins that goes on from another. By default that is `state`."""
+        return state
+
     def behaviour_step(self, bits: Bits, state: Any) -> Step:
         """Does what `step` does, with random bits that were drawn ahead."""
         raise NotImplementedError
@@ -287,11 +297,11 @@ class Problem:
             A `Quadratic`, which gives the squared error when it is called with weights.
 
         Raises:
-            ValueError: If the problem does not have this error, or its encoder is not linear.
+            ValueError: If the problem does not have this error, or not as a quadratic form.
         """
         self.require(metric)
-        if not self.encoder.linear:
-            raise ValueError(f"these weights are a network's; pass network= to {metric}")
+        if metric not in self.errors:
+            raise ValueError(f"this {metric} is no quadratic form; call gtd.metrics.{metric}")
         return self.errors[metric]
 
     @property
@@ -309,6 +319,7 @@ class Problem:
             recipe.arguments,
             self.code,
             resampled=self.resampled,
+            deterministic=self.deterministic,
             sketch=recipe.sketch,
             former_digest=recipe.former_digest,
         )

@@ -9,6 +9,7 @@ from gtd_jax.results.datasets import find_record
 
 SYMBOLS = {"alpha": "α", "eta": "η", "lam": "λ", "zeta": "ζ", "epsilon": "ε"}
 _ERRORS = ("rmspbe", "rmsve", "rmsbe", "neu", "mspbe", "msve")
+_IN_WORDS = "value", "weights", "average_reward", "return_error", "predictions"
 ResultType = TypeVar("ResultType", bound=xr.Dataset | xr.DataArray)
 
 
@@ -50,7 +51,7 @@ def labelled(
 def metric_label(values: xr.DataArray, statistic: str = "mean") -> str:
     """Names a variable for an axis or a heading, such as "Mean RMSPBE (estimated)"."""
     metric = values.attrs.get("metric", str(values.name or "Score"))
-    is_built_in = metric.startswith("episode_") or metric in ("value", "weights", "average_reward")
+    is_built_in = metric.startswith("episode_") or metric in _IN_WORDS
     display_name = (
         metric.upper() if metric in _ERRORS else metric.replace("_", " ") if is_built_in else metric
     )

@@ -45,6 +45,7 @@ class ProblemRecord:
         code: The precision and a fingerprint of the caller's functions, if it has any.
         per_seed: Whether it is a family, with another member for each seed.
         resampled: Whether its seeds are resamples of one log, and so not independent runs.
+        deterministic: Whether all seeds get the same experience, as on a stream.
         sketch: What tells it from other problems. Results up to release 0.2.0 have none.
         former_digest: The digest that those results have for it, if that differs from `digest`.
         start_shapes: If states were kept, the shapes that they were made from on this problem.
@@ -59,6 +60,7 @@ class ProblemRecord:
     sketch: Sketch | None = None
     former_digest: str = ""
     start_shapes: Json = None
+    deterministic: bool = False
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "ProblemRecord":

@@ -11,7 +11,7 @@ from gtd_jax.control.state import in_new_episode, undecided, with_stored_part
 from gtd_jax.engine.loop import Loop
 from gtd_jax.learner.algorithm import linear_values
 from gtd_jax.learner.replay import select_state
-from gtd_jax.learner.sparse import as_features
+from gtd_jax.learner.sparse import as_array, as_features
 from gtd_jax.learner.trainable import flattened, trainable
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem
@@ -23,6 +23,7 @@ from gtd_jax.running.resolved_metrics import ResolvedMetric, Snapshot
 from gtd_jax.running.spec import RunSpec, Schedule, TracedParams
 from gtd_jax.running.start import MOST_STEPS, StartState
 from gtd_jax.tracing.closures import call_with_copies
+from gtd_jax.tracing.differentiation import root
 from gtd_jax.tracing.dtypes import cast, dtypes_of, is_float, with_raw_keys, with_typed_keys
 from gtd_jax.tracing.trees import tree_index
 from gtd_jax.tracing.types import Array, Bits, Flag, Tree
@@ -83,7 +84,8 @@ def _init(spec: RunSpec, inputs: Inputs, bits: Bits) -> Carry:
         if spec.algorithm.network or spec.custom_agent:  # they start at about 1 in any units
             observation = example if spec.is_agent else example and example.phi
             return jnp.abs(_unmasked_values(spec, state, observation)).max(initial=1)
-        return jnp.einsum("...i,...i->...", problem.start_features(problem_state), state.theta)
+        phi = as_array(problem.start_features(problem_state))
+        return jnp.einsum("...i,...i->...", phi, state.theta)
 
     state, steps_done = fresh_state(), jnp.int32(0)
     began_finite = finite_leaves(state) if spec.custom_agent else None
@@ -96,8 +98,7 @@ def _init(spec: RunSpec, inputs: Inputs, bits: Bits) -> Carry:
         divergence = DivergenceCheck.start(problem, spec.acts, first_values, start_values(state))
         excess = jnp.where(start.diverged, jnp.inf, divergence.excess)
         divergence = divergence._replace(excess=excess)
-        if problem.resampled:
-            problem_state = _next_unread_episode(problem, bits, problem_state, steps_done)
+        problem_state = problem.resumed(bits, problem_state, steps_done, start.position)
     episodes = Episodes.none() if spec.acts else None
     snapshot = Snapshot(problem, spec.algorithm, state, problem_state, episodes, steps_done)
     points = len(schedule.eval_times) if spec.curves else None
@@ -105,7 +106,7 @@ def _init(spec: RunSpec, inputs: Inputs, bits: Bits) -> Carry:
         problem_state=problem_state,
         episodes=episodes,
         state=state,
-        metric_state=MetricState.start(spec.metrics, snapshot, points, spec.by_episode),
+        metric_state=MetricState.start(spec.metrics, snapshot, points),
         divergence=divergence,
         elapsed=jnp.int32(0),
         next_eval=jnp.int32(0),
@@ -114,18 +115,6 @@ def _init(spec: RunSpec, inputs: Inputs, bits: Bits) -> Carry:
     )
     # A weakly typed leaf would make the same carry compile anew once it has been saved.
     return cast(with_raw_keys(carry), dtypes_of(with_raw_keys(carry)))
-
-
-def _next_unread_episode(problem: Problem, bits: Bits, problem_state: Tree, steps: Array) -> Tree:
-    """Where a log goes on after so many steps, so that short stages still get through it."""
-
-    def skip(state: tuple[Array, Tree, Array]) -> tuple[Array, Tree, Array]:
-        problem_state, _, ended = problem.behaviour_step(bits, state[1])
-        return state[0] - 1, problem_state, jnp.asarray(ended)
-
-    return lax.while_loop(
-        lambda s: (s[0] > 0) | ~s[2], skip, (steps, problem_state, jnp.bool_(True))
-    )[1]
 
 
 def _step(spec: RunSpec, inputs: Inputs, carry: Carry, bits: Bits, live: Flag) -> Carry:
@@ -225,14 +214,17 @@ def _finish(spec: RunSpec, inputs: Inputs, carry: Carry) -> Summary:
         name, (latest, (total, _)) = metric.name, carry.metric_state.readings[number]
         counted = schedule.counted if metric.periodic else None
         taken = schedule.length if counted is None else counted.sum()
-        if metric.of_transition and carry.metric_state.steps:
-            taken = carry.metric_state.steps.total
+        if count := carry.metric_state.counted[number]:
+            taken = jnp.maximum(count.total, 1)
         curve = carry.metric_state.curves[number][:-1] if spec.curves else None
         if metric.of_episodes and not spec.by_episode:
             total, curve = _with_first_episode(
                 metric, carry, schedule.eval_times, counted, total, curve
             )
-        summary.mean[name] = scored(metric, total / taken, diverged)
+        mean = total / taken
+        if metric.squared:
+            mean, latest, curve = jax.tree.map(root, (mean, latest, curve))
+        summary.mean[name] = scored(metric, mean, diverged)
         summary.final[name] = scored(metric, latest, diverged)
         if curve is not None:
             curve = jnp.concatenate([curve[:-1], scored(metric, curve[-1:], diverged)])

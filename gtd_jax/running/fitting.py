@@ -23,6 +23,7 @@ from gtd_jax.problems.finite.mdp import FiniteProblem
 from gtd_jax.problems.grid import Family
 from gtd_jax.problems.logged.replay import LoggedProblem
 from gtd_jax.problems.problem import Problem
+from gtd_jax.problems.streams.stream import Stream
 from gtd_jax.running import interaction, resolved_metrics
 from gtd_jax.running.options import Options, Setting
 from gtd_jax.running.probing import Compatibility, probe
@@ -182,6 +183,11 @@ def make_spec(compatibility: Compatibility, problem: Problem, options: Options) 
             f"episodes={options.episodes!r} could take forever, since an episode of "
             f"{problem.name} may never end. Pass steps, or give the problem a time_limit"
         )
+    if isinstance(problem, Stream) and (options.steps or 0) > problem.steps:
+        raise ValueError(
+            f"steps={options.steps:,} is more than the {problem.steps:,} of this stream. Pass "
+            f"steps={problem.steps} for one pass, or episodes= for several"
+        )
 
     def take(
         metric: ResolvedMetric, problem: Problem, state: LearnerState, step: Array, *update: Any
@@ -221,6 +227,12 @@ def make_spec(compatibility: Compatibility, problem: Problem, options: Options) 
             compatibility.state, "average_reward"
         ):
             raise ValueError(f"{spec.algorithm.name} has no state.average_reward to measure")
+        if metric.of_transition and metric.built_in:
+            if not isinstance(problem, Stream):
+                raise ValueError(f"the metric {metric.built_in!r} needs a problem from from_stream")
+            return dataclasses.replace(
+                metric, shape=() if metric.squared else problem.returns.shape[1:]
+            )
         costly = metric.of_values and _is_costly(metric.built_in, compatibility, problem)
         if metric.built_in == "objective":
             _check_objective(spec.algorithm, problem)

@@ -16,7 +16,7 @@ from gtd_jax.tracing.types import Tree
 if TYPE_CHECKING:
     import xarray as xr
 
-STEPS_DONE = "steps_done"
+STEPS_DONE, POSITION = "steps_done", "stream_position"
 ROWS = "state.replay.rows.transitions."
 
 
@@ -30,7 +30,9 @@ def kept_states(result: "xr.Dataset", like: Tree) -> "xr.Dataset":
     `like` has the shapes and dtypes of the state that is to go on from them.
     """
     _require_states(result)
-    kept = result[[*state_names(result), STEPS_DONE, "diverged"]]
+    kept = result[
+        [*state_names(result), STEPS_DONE, "diverged", *[POSITION] * (POSITION in result)]
+    ]
     if result.attrs.get("gtd_jax_version") != "0.2.0" or not hasattr(like, "theta"):
         return kept
     return _with_masks(_from_0_2_0(kept, stored_part(like)), stored_part(like))

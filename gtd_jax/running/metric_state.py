@@ -10,7 +10,7 @@ from jax import lax
 from gtd_jax.numerics.sums import Mean, Sum
 from gtd_jax.running.resolved_metrics import ResolvedMetric, Snapshot
 from gtd_jax.tracing.batching import when
-from gtd_jax.tracing.trees import tree_where
+from gtd_jax.tracing.trees import tree_index, tree_where
 from gtd_jax.tracing.types import Array, Flag
 
 
@@ -30,8 +30,8 @@ class MetricState(NamedTuple):
     curves: list[Array]
     # For each curve of an averaged metric, the values since its last point.
     recent: list[Mean | None]
-    # How many steps a run by episodes has taken, if a metric's mean is over them.
-    steps: Sum | None
+    # For each metric of the transition, how many of its values have counted.
+    counted: list[Sum | None]
 
     @classmethod
     def start(
@@ -39,7 +39,6 @@ class MetricState(NamedTuple):
         metrics: Sequence[ResolvedMetric],
         snapshot: Snapshot,
         eval_times: int | None,
-        by_episode: bool,
     ) -> "MetricState":
         """Takes the metrics before any step. Curves get room for `eval_times` further points."""
         first = [
@@ -49,13 +48,12 @@ class MetricState(NamedTuple):
             for metric in metrics
         ]
         readings = [Reading(value, Sum.zero(*value.shape)) for value in first]
-        counts_steps = by_episode and any(metric.of_transition for metric in metrics)
-        steps = Sum.zero() if counts_steps else None
+        counted = [Sum.zero() if metric.of_transition else None for metric in metrics]
         if eval_times is None:
-            return cls(readings, [], [], steps)
+            return cls(readings, [], [], counted)
         curves = [jnp.full((eval_times + 2, *value.shape), value) for value in first]
         recent = [Mean.empty(*metric.shape) if metric.averaged else None for metric in metrics]
-        return cls(readings, curves, recent, steps)
+        return cls(readings, curves, recent, counted)
 
     def add(
         self,
@@ -87,14 +85,15 @@ class MetricState(NamedTuple):
         self, metrics: Sequence[ResolvedMetric], snapshot: Snapshot, live: Flag
     ) -> "MetricState":
         """Takes the metrics of the transition, unless the run is over."""
-
-        def reading(metric: ResolvedMetric, old: Reading) -> Reading:
-            if not metric.of_transition:
-                return old
-            return tree_where(live, _read(metric, old, snapshot, True), old)
-
-        steps = self.steps and self.steps.plus(jnp.asarray(live, float))
-        return self._replace(readings=list(map(reading, metrics, self.readings)), steps=steps)
+        readings, counted = list(self.readings), list(self.counted)
+        for i, (metric, count) in enumerate(zip(metrics, self.counted, strict=True)):
+            if count is not None:
+                counts = live & _counts(metric, snapshot)
+                readings[i] = tree_where(
+                    counts, _read(metric, readings[i], snapshot, True), readings[i]
+                )
+                counted[i] = count.plus(jnp.asarray(counts, float))
+        return self._replace(readings=readings, counted=counted)
 
     def without_episodes(self, metrics: Sequence[ResolvedMetric], cleared: Array) -> "MetricState":
         """Sets the sums of episodes' returns and lengths back to 0, if `cleared` is true."""
@@ -124,12 +123,13 @@ class MetricState(NamedTuple):
         per_metric = zip(self.curves, self.recent, self.readings, metrics, strict=False)
         for curve, mean, (value, _), metric in per_metric:
             if mean is not None:
-                value = metric.take(snapshot) if metric.of_episodes else value
-                mean = mean.plus(value, ended if metric.of_episodes else True)
-                value, mean = (
-                    mean.value(value),
-                    tree_where(at_point, mean.empty(*metric.shape), mean),
-                )
+                if metric.of_episodes:
+                    mean = mean.plus(default := metric.take(snapshot), ended)
+                else:  # where no value counts, the previous point is repeated
+                    mean = mean.plus(value, _counts(metric, snapshot))
+                    default = tree_index(curve, next_eval) if metric.counts else value
+                value = mean.value(default)
+                mean = tree_where(at_point, mean.empty(*metric.shape), mean)
             value = jnp.where(diverged, metric.worst, value)
             curves.append(
                 lax.dynamic_update_index_in_dim(
@@ -138,6 +138,10 @@ class MetricState(NamedTuple):
             )
             recent.append(mean)
         return self._replace(curves=curves, recent=recent)
+
+
+def _counts(metric: ResolvedMetric, snapshot: Snapshot) -> Flag:
+    return metric.counts(snapshot) if metric.counts else True
 
 
 def _read(metric: ResolvedMetric, old: Reading, snapshot: Snapshot, counts: Flag) -> Reading:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,11 @@ from gtd_jax.learner.trainable import flattened
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import Index
+from gtd_jax.problems.streams.stream import Stream
 from gtd_jax.results.record import Better
 from gtd_jax.running.episodes import Episodes
 from gtd_jax.tracing.closures import call_with_copies
+from gtd_jax.tracing.trees import tree_index
 from gtd_jax.tracing.types import Array, Scalar, Tree
 
 OneMetric: TypeAlias = str | metrics.Function | metrics.Metric
@@ -49,6 +51,9 @@ class ResolvedMetric:
         better: Whether "lower" or "higher" is better, if either is.
         built_in: Its name in the library; empty for the caller's own function.
         of_episodes: It describes an agent's episodes.
+        of_transition: It is taken at every update, from that update's arguments.
+        counts: Says whether such a value counts. None if all do.
+        squared: `take` gives a square, and the root is drawn after each mean.
         periodic: It is taken only at the schedule's evaluation times.
         code: The fingerprint of the caller's function.
         shape: The shape of its value.
@@ -59,6 +64,9 @@ class ResolvedMetric:
     better: Better | None = None
     built_in: str = ""
     of_episodes: bool = False
+    of_transition: bool = False
+    counts: Callable[[Snapshot], Array] | None = None
+    squared: bool = False
     periodic: bool = False
     code: str = ""
     shape: tuple[int, ...] = ()
@@ -66,10 +74,6 @@ class ResolvedMetric:
     @property
     def of_state(self) -> bool:
         return isinstance(self.take, _OfState)
-
-    @property
-    def of_transition(self) -> bool:
-        return isinstance(self.take, _OfTransition)
 
     @property
     def averaged(self) -> bool:
@@ -172,6 +176,25 @@ def _objective(snapshot: Snapshot) -> Array:
     return jnp.asarray(problem.objective(policy), float)
 
 
+def _predictions(snapshot: Snapshot) -> Array:
+    """On a stream, the values of a step's first row, before the learner has seen what follows."""
+    assert snapshot.update is not None  # it is not taken at the start
+    _, state, t = snapshot.update
+    values = call_with_copies(snapshot.algorithm.predict, state, t.phi)
+    return jnp.asarray(values, float).reshape(cast(Stream, snapshot.problem).returns.shape[1:])
+
+
+def _has_return(snapshot: Snapshot) -> Array:
+    stream = cast(Stream, snapshot.problem)
+    return stream.row_before(snapshot.problem_state) < len(stream.returns)
+
+
+def _squared_return_error(snapshot: Snapshot) -> Array:
+    stream = cast(Stream, snapshot.problem)
+    row = jnp.minimum(stream.row_before(snapshot.problem_state), len(stream.returns) - 1)
+    return jnp.mean((_predictions(snapshot) - tree_index(stream.returns, row)) ** 2)
+
+
 def _of_episodes(name: str, index: int, better: Better | None) -> ResolvedMetric:
     def take(snapshot: Snapshot) -> Array:
         assert snapshot.episodes is not None  # only agents get such metrics
@@ -191,6 +214,16 @@ BUILT_IN = {
         ResolvedMetric("objective", _objective, "higher", "objective"),
         ResolvedMetric("average_reward", _average_reward, built_in="average_reward"),
         ResolvedMetric("weights", _weights, built_in="weights"),
+        ResolvedMetric("predictions", _predictions, built_in="predictions", of_transition=True),
+        ResolvedMetric(
+            "return_error",
+            _squared_return_error,
+            "lower",
+            "return_error",
+            of_transition=True,
+            counts=_has_return,
+            squared=True,
+        ),
         _of_episodes("episode_return", 0, "higher"),
         _of_episodes("episode_length", 1, None),  # short is good in a maze, and bad for a pole
     ]
@@ -219,7 +252,9 @@ def _resolve(metric: str | Callable[..., Scalar] | metrics.Metric, name: str) ->
         if metric.of_state and callable(metric.function):
             plain = dataclasses.replace(plain, take=_OfState(metric.function))
         if metric.of_transition and callable(metric.function):
-            plain = dataclasses.replace(plain, take=_OfTransition(metric.function))
+            plain = dataclasses.replace(
+                plain, take=_OfTransition(metric.function), of_transition=True
+            )
         return dataclasses.replace(plain, better=metric.better or plain.better)
     if callable(metric) and metric not in _ERRORS.values():
         function_name = getattr(getattr(metric, "func", metric), "__name__", "metric")

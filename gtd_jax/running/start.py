@@ -13,7 +13,14 @@ from gtd_jax.control.value_agent import ValueAgent
 from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.acting import Interactive
-from gtd_jax.running.kept import STEPS_DONE, is_result, kept_states, only_cell, state_names
+from gtd_jax.running.kept import (
+    POSITION,
+    STEPS_DONE,
+    is_result,
+    kept_states,
+    only_cell,
+    state_names,
+)
 from gtd_jax.running.probing import Compatibility
 from gtd_jax.tracing.dtypes import with_raw_keys
 from gtd_jax.tracing.types import Array, Tree
@@ -30,6 +37,7 @@ class StartState(NamedTuple):
     state: Any  # the part that a result stores
     steps_done: Array
     diverged: Array
+    position: Array | None = None  # in a stream
 
 
 def _name(path: tuple[object, ...]) -> str:
@@ -126,7 +134,8 @@ def start_from_cell(cell: "xr.Dataset", like: Tree) -> StartState:
     """Makes a start state in the structure of `like` from a result of one run."""
     kept = kept_states(cell, like)
     stored = _as_one_state({name: kept[name].values for name in state_names(kept)}, like)
-    return StartState(stored, np.int32(kept[STEPS_DONE]), np.bool_(kept.diverged))
+    position = np.int32(kept[POSITION]) if POSITION in kept else None
+    return StartState(stored, np.int32(kept[STEPS_DONE]), np.bool_(kept.diverged), position)
 
 
 def _as_one_state(arrays: Mapping[str, Array], like: Tree) -> Tree:

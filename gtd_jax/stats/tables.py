@@ -41,6 +41,8 @@ def text(value: float | xr.Dataset, digits: int = 3) -> str:
     estimate, low, high = (value[name].item() for name in ("estimate", "low", "high"))
     if np.isinf(estimate):
         return "diverged"
+    if (low, high) == (-np.inf, np.inf):
+        return naming.number(estimate, digits)
     return "{} [{}, {}]".format(
         *(naming.number(number, digits) for number in (estimate, low, high))
     )

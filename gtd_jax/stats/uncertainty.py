@@ -52,7 +52,7 @@ def _interval(
         )
         for term in terms
     ]
-    use_spread = np.any([_resampled(term, template) for term in terms], axis=0).ravel() | spread
+    use_spread = np.any([_is("resampled", term, template) for term in terms], axis=0) | spread
     rows = np.empty((3, template.size))
     if use_spread.any():
         rows[:, use_spread] = intervals.of_spread(
@@ -63,7 +63,9 @@ def _interval(
             [column[:, ~use_spread] for column in columns], tail, resamples
         )
     tied = np.all([(column == column[0]) & np.isfinite(column) for column in columns], axis=(0, 1))
-    tied &= ~use_spread & ~_at_common_start(tied, template) & (len(columns[0]) > 1)
+    one_run = tied & np.all([_is("deterministic", term, template) for term in terms], axis=0)
+    rows[1:, one_run] = [[-np.inf], [np.inf]]  # as from a single seed
+    tied &= ~one_run & ~use_spread & ~_at_common_start(tied, template) & (len(columns[0]) > 1)
     if tied.any():
         tied_scores = np.array([column[0, tied] for column in columns])
         lowest, highest = _range_of_unseen_runs(tied_scores, len(columns) > 1, bounds)
@@ -73,7 +75,7 @@ def _interval(
     if bounds is None and len(terms) == 1 and naming.is_error(terms[0]):
         bounds = (0, np.inf) if (columns[0] >= 0).all() else None  # arithmetic keeps attributes
     if bounds is not None:
-        rows[1:] = np.where(np.isinf(rows[0]), rows[1:], rows[1:].clip(*bounds))
+        rows[1:] = np.where(np.isinf(rows[0]) | one_run, rows[1:], rows[1:].clip(*bounds))
     named_rows = zip(("estimate", "low", "high"), rows.reshape(3, *template.shape), strict=True)
     return xr.Dataset({name: (template.dims, row) for name, row in named_rows}, template.coords)
 
@@ -135,13 +137,13 @@ def _read_bounds(bounds: Bounds, values: xr.DataArray) -> Bounds:
     return ends[0], ends[1]
 
 
-def _resampled(values: xr.DataArray, cells: xr.DataArray) -> np.ndarray:
-    """For each cell, whether its seeds are resamples of a log."""
+def _is(fact: str, values: xr.DataArray, cells: xr.DataArray) -> np.ndarray:
+    """For each cell, whether the record of its problem has this flag set."""
     if (record := find_record(values)) is None:
-        return np.zeros(cells.shape, bool)
+        return np.zeros(cells.size, bool)
     numbers = problem_indices(record, values)
-    flags = np.array([problem.resampled for problem in record.problems])[numbers.values]
-    return xr.Variable(numbers.dims[:-1], flags.any(axis=-1)).set_dims(cells.sizes).values
+    flags = np.array([getattr(problem, fact) for problem in record.problems])[numbers.values]
+    return xr.Variable(numbers.dims[:-1], flags.any(axis=-1)).set_dims(cells.sizes).values.ravel()
 
 
 class _IntervalOptions(TypedDict, total=False):

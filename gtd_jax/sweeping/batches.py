@@ -10,7 +10,7 @@ import numpy as np
 from gtd_jax.engine.loop import Batch, Loop
 from gtd_jax.running.build import Carry, Inputs, build
 from gtd_jax.running.divergence import Faults
-from gtd_jax.running.kept import STEPS_DONE
+from gtd_jax.running.kept import POSITION, STEPS_DONE
 from gtd_jax.running.spec import RunSpec, Schedule
 from gtd_jax.running.start import StartState, named_arrays
 from gtd_jax.sweeping.study import Group, KeptOutputs, Study, stack
@@ -47,6 +47,8 @@ def _loop(spec: RunSpec, keeps: KeptOutputs) -> Loop:
             variables["theta"] = spec.weights(summary.state)
         if keeps.state:
             variables |= named_arrays(summary.state) | {STEPS_DONE: carry.steps_done}
+            if (position := inputs.problem.position(carry.problem_state)) is not None:
+                variables[POSITION] = position
         return Outputs(variables, carry.elapsed, summary.faults)
 
     return loop._replace(finish=finish)

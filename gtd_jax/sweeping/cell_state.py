@@ -154,6 +154,6 @@ def _like(algorithm: Algorithm, setting: Setting, shapes: StartShapes) -> Any:
 
 def _rebuilt(cell: xr.Dataset, algorithm: Algorithm, setting: Setting, shapes: StartShapes) -> Any:
     like = _like(algorithm, setting, shapes)
-    stored, steps_done, _ = start_from_cell(cell, like)
+    stored, steps_done, *_ = start_from_cell(cell, like)
     arrays = with_typed_keys(jax.tree.map(jnp.asarray, stored))
     return undecided(with_stored_part(like, arrays, steps_done))

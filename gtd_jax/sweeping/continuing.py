@@ -10,7 +10,7 @@ import xarray as xr
 
 from gtd_jax.results.datasets import problem_indices, record_of
 from gtd_jax.results.record import SETTING, Past
-from gtd_jax.running.kept import STEPS_DONE, kept_states, state_names
+from gtd_jax.running.kept import POSITION, STEPS_DONE, kept_states, state_names
 from gtd_jax.running.probing import Compatibility
 from gtd_jax.running.start import StartState, as_state, single_start
 from gtd_jax.sweeping.settings import Settings
@@ -126,7 +126,10 @@ def _from_result(
     arrays = {name: spread(name) for name in names}
     shapes = {name: array.shape[len(sizes) :] for name, array in arrays.items()}
     states = StartState(
-        as_state(arrays, shapes, compatibility.state), spread(STEPS_DONE), spread("diverged")
+        as_state(arrays, shapes, compatibility.state),
+        spread(STEPS_DONE),
+        spread("diverged"),
+        spread(POSITION) if POSITION in kept else None,
     )
 
     assert record.runs is not None  # an exact result keeps no states

@@ -11,7 +11,7 @@ from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import ProblemGrid
 from gtd_jax.results.record import Axis, Json, MetricRecord, Past, Record, Runs
 from gtd_jax.results.version import __version__
-from gtd_jax.running.kept import STEPS_DONE
+from gtd_jax.running.kept import POSITION, STEPS_DONE
 from gtd_jax.running.start import shapes_of
 from gtd_jax.sweeping import catalogue
 from gtd_jax.sweeping.layout import Layout
@@ -33,6 +33,8 @@ def check_names(study: Study) -> None:
     names += ["theta", "feature", "prediction"] if study.keeps.weights else []
     if study.keeps.state:
         study.check_one_shape("keep_state=True")
+        if len({group.problems[0].deterministic for group in study.groups}) > 1:
+            raise ValueError("with keep_state=True, sweep streams apart from other problems")
         names += [STEPS_DONE, *shapes_of(study.groups[0].compatibility.state)]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"{repeated[0]!r} would name two things in the result; rename one of them")
@@ -180,6 +182,8 @@ def layout(study: Study) -> Layout:
     if study.keeps.state:
         for name, shape in sorted({**shapes_of(state), STEPS_DONE: ()}.items()):
             variables[name] = variable(*(f"{name}_{axis}" for axis in range(len(shape))))
+        if study.groups[0].problems[0].deterministic:
+            variables[POSITION] = variable(f"{POSITION}_0")
     if study.keeps.weights:
         rank = jax.eval_shape(spec.weights, state).ndim
         variables["theta"] = variable(*["prediction", "feature"][-rank:])

@@ -177,6 +177,8 @@ def stack(problems: Sequence[Problem]) -> Problem:
     def join(*leaves: Array) -> Array:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return jnp.stack(leaves)
-        return np.array(leaves, jax.dtypes.canonicalize_dtype(leaves[0].dtype))
+        dtype = jax.dtypes.canonicalize_dtype(leaves[0].dtype)
+        # A single problem is not copied, since it may hold much data.
+        return np.asarray(leaves[0], dtype)[None] if len(leaves) == 1 else np.array(leaves, dtype)
 
     return jax.tree.map(join, *problems)

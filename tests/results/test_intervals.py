@@ -145,3 +145,24 @@ def test_one_bad_run_among_many_takes_no_end_outside_the_scores(seeds):
 def test_the_interval_of_an_error_is_never_negative():
     errors = xr.DataArray([0.1, 0.3], dims="seed", attrs={"built_in": "rmspbe"})
     assert stats.interval(errors).low == 0
+
+
+@pytest.mark.parametrize("seeds", [5, 10, 50])
+@pytest.mark.parametrize("kind", ["normal", "exponential"])
+def test_the_interquartile_mean_of_independent_runs(kind, seeds):
+    draw = getattr(np.random.default_rng(0), kind)
+    values, truth = draw(size=(TRIALS // 2, seeds)), scipy.stats.trim_mean(draw(size=10**6), 0.25)
+    scores = xr.DataArray(values, dims=["trial", "seed"])
+    interval = stats.interval(scores, statistic="iqm", resamples=500)
+    np.testing.assert_allclose(interval.estimate, scipy.stats.trim_mean(values, 0.25, axis=1))
+    assert 0.92 < covered(interval, truth) < 0.995
+
+
+def test_the_interquartile_mean_outlasts_a_diverged_run_and_compares():
+    scores = xr.DataArray([*range(19), np.inf], dims="seed")
+    interval = stats.interval(scores, statistic="iqm")
+    assert interval.low < interval.estimate == 9.5 < interval.high < 19
+    difference = stats.compare(scores + 30, scores, statistic="iqm")
+    assert (difference.estimate, difference.sign) == (30, 1)
+    with pytest.raises(ValueError, match="iqm"):
+        stats.interval(scores, statistic="median")

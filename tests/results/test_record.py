@@ -23,7 +23,8 @@ def td(problem=GRID, seeds=4, steps=50, **options):
 )
 def test_compare_names_the_difference_unless_it_is_asked_for(part):
     both, longer, alone = td(), td(steps=60), td(walk(target=0.7))
-    assert stats.compare(part(both.sel(target=0.7)), part(alone)).estimate == 0
+    # A run's last digits may depend on the size of its grid.
+    assert abs(stats.compare(part(both.sel(target=0.7)), part(alone)).estimate) < 1e-7
     assert not stats.compare(part(both), part(both.isel(target=[1, 0]))).estimate.any()
     with pytest.raises(ValueError, match=r"problems .*target \(was 0.2, is 0.7\)"):
         stats.compare(part(both.sel(target=0.2)), part(alone))

@@ -31,7 +31,7 @@ def test_a_result_comes_back_identical_and_plain_xarray_opens_it(tmp_path):
     assert (loaded.diverged.dtype, loaded.rmspbe.dtype) == (bool, np.float32)
     with xr.open_dataset(path) as plain:
         xr.testing.assert_equal(plain, result)
-        assert plain.attrs["gtd_jax_format"] == 2
+        assert plain.attrs["gtd_jax_format"] == 3
         assert json.loads(plain.attrs["problems"])[1]["arguments"]["features"] == "inverted"
 
 

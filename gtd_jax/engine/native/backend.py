@@ -13,9 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from gtd_jax.checks.machine import aligned_zeros
 from gtd_jax.engine.native import machine
 from gtd_jax.engine.native.instructions import spaced
-from gtd_jax.engine.native.kernel import Kernel, aligned_bytes
+from gtd_jax.engine.native.kernel import Kernel
 from gtd_jax.engine.native.lanes import Lanes, tables
 from gtd_jax.engine.native.reading import type_of
 from gtd_jax.engine.native.storing import Target, strides_with_last
@@ -131,7 +132,7 @@ class NativeRuns:
         self._padded = [n + -n % count if k == axis else n for k, n in enumerate(shape)]
         *outer, runs = self._arranged_shape = [*np.delete(self._padded, axis), self._padded[axis]]
         self._groups = (*outer, runs // count)
-        self._memory = aligned_bytes(math.prod(self._groups) * kernels.carry_bytes)
+        self._memory = aligned_zeros(math.prod(self._groups) * kernels.carry_bytes)
         turned = map(_with_last, [*inputs, keys], kernels.last_axes)
         self._inputs = list(map(self._arranged, turned, [*varies.inputs, varies.key]))
         blocks = self._memory.ctypes.data + kernels.carry_bytes * np.arange(math.prod(self._groups))
@@ -149,7 +150,7 @@ class NativeRuns:
     def _arranged(self, leaf: np.ndarray, axes: Axes) -> np.ndarray:
         moved = padded(leaf, axes, self._padded).transpose(self._order(leaf.ndim))
         if moved.size > 256 and moved.ctypes.data % 64:  # rows should start on a register
-            aligned = np.ndarray(moved.shape, moved.dtype, aligned_bytes(moved.nbytes).data)
+            aligned = aligned_zeros(moved.shape, moved.dtype)
             aligned[...] = moved
             return aligned
         return np.ascontiguousarray(moved)

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
+from gtd_jax.checks.machine import aligned_zeros
 from gtd_jax.engine.native import machine
 from gtd_jax.engine.native.arrays import TOP, Array, copy
 from gtd_jax.engine.native.emitting import emit
-from gtd_jax.engine.native.instructions import LINE, Writer
+from gtd_jax.engine.native.instructions import Writer
 from gtd_jax.engine.native.reading import Reader, type_of
 from gtd_jax.engine.native.scheduling import schedule
 from gtd_jax.engine.native.storing import Target, store
@@ -18,12 +19,6 @@ from gtd_jax.engine.native.terms import Buffer
 
 _WRITING = threading.Lock()  # all compilations share one table of terms
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-
-
-def aligned_bytes(size: int) -> np.ndarray:
-    """Zeros that start on a cache line."""
-    raw = np.zeros(size + LINE, np.uint8)
-    return raw[-raw.ctypes.data % LINE :][:size]
 
 
 class Kernel:
@@ -49,7 +44,7 @@ class Kernel:
 
     def __call__(self, table: np.ndarray) -> None:
         """Run once for each row of a table of addresses, [rows, pointers]."""
-        table, scratch = np.ascontiguousarray(table, np.int64), aligned_bytes(self._scratch_bytes)
+        table, scratch = np.ascontiguousarray(table, np.int64), aligned_zeros(self._scratch_bytes)
         self._entry(table.ctypes.data, len(table), scratch.ctypes.data)
 
 

@@ -13,6 +13,7 @@ from gtd_jax.learner.encoder import Encoder, as_raw_features
 from gtd_jax.learner.network import Values, weighted
 from gtd_jax.learner.sparse import Features, Sparse, as_array
 from gtd_jax.learner.transition import Transition
+from gtd_jax.numerics.random_bits import scrambled
 from gtd_jax.problems.arguments import (
     FeatureFunction,
     PolicyFunction,
@@ -150,10 +151,7 @@ class LoggedProblem(Problem):
         """
         hashed = jnp.asarray(episode).astype(jnp.uint32)
         for addition in salt:
-            hashed += addition
-            hashed = (hashed ^ hashed >> 16) * jnp.uint32(0x85EBCA6B)  # MurmurHash3's finaliser
-            hashed = (hashed ^ hashed >> 13) * jnp.uint32(0xC2B2AE35)
-            hashed ^= hashed >> 16
+            hashed = scrambled(hashed + addition)
         return tree_index(self.first_rows, hashed % jnp.uint32(self.episodes))
 
     def _mean_at_starts(
@@ -193,6 +191,16 @@ class LoggedProblem(Problem):
             start = self._mean_at_starts(self._expected_features, self.initial_weights.shape, salt)
             start = start if self.start_columns is None else start[self.start_columns]
         return Cursor(self._first_row(salt, 0), jnp.int32(0), salt, start)
+
+    def resumed(self, bits: Bits, state: Cursor, steps_done: Array, position: Array | None) -> Any:
+        """Goes on at the next unread episode, so that short stages still get through the log."""
+
+        def skip(at: tuple[Array, Cursor, Array]) -> tuple[Array, Cursor, Array]:
+            cursor, _, ended = self.behaviour_step(bits, at[1])
+            return at[0] - 1, cursor, jnp.asarray(ended)
+
+        first = steps_done, state, jnp.bool_(True)
+        return lax.while_loop(lambda at: (at[0] > 0) | ~at[2], skip, first)[1]
 
     def behaviour_action(self, bits: Bits, state: Cursor) -> Array:
         return tree_index(self.rows.action, state.row)

@@ -153,6 +153,19 @@ def sparse(name: str, tiles: int) -> Workload:
     return Workload(name, gtd.td, [drift], alphas(16), 16, 40_000, None)
 
 
+def stream(name: str, rows: int, features: Any = None) -> Workload:
+    sensors = np.sin(
+        np.arange(rows, dtype=np.float32)[:, None] / np.arange(3, 53, dtype=np.float32)
+    )
+    discounts = np.repeat([0.8, 0.99], 50)
+    problem = gtd.problems.from_stream(sensors, np.tile(sensors, 2), discounts, features=features)
+    return Workload(name, gtd.td, [problem], alphas(2, 1e-3), 1, problem.steps, None)
+
+
+def hashed_stream(name: str) -> Workload:
+    return stream(name, 20_000, gtd.features.hashed_tile_coding([-1] * 50, [1] * 50, tilings=4))
+
+
 def deep_prediction(name: str) -> Workload:
     learner, hyper = gtd.deep.tdrc(gtd.networks.mlp([32, 32])), alphas(4, 1e-3) | {"lam": [0.8]}
     return Workload(name, learner, [gtd.problems.random_mdp()], hyper, 8, 40_000, None)
@@ -215,6 +228,8 @@ _TABLE: list[tuple[Any, ...]] = [
     *((f"TDC, {n:,} dense features, 1 setting", dense, n, 1) for n in (100, 1000)),
     *((f"LSTD, {n} features, 4 settings", least_squares, n) for n in (10, 100)),
     *((f"TD, {8 * n**2:,} sparse features, 16 settings", sparse, n) for n in (4, 36)),
+    ("A horde of 100 on a stream of 50 sensors, 2 settings", stream, 10**6),
+    ("The same with 4,096 hashed tiles", hashed_stream),
     ("TDRC(λ), 32-32 networks, 4 settings", deep_prediction),
     ("QRC(λ) on our own CartPole, 32-32 networks", own_cartpole),
     ("Stream AC(λ) on our own CartPole, 32-32 networks", own_cartpole_actor_critic),

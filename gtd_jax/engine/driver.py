@@ -87,7 +87,7 @@ def execute(
                 message = (
                     f"this sweep runs on {finished.backend}. Its results are right, but slower"
                 )
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
             yield finished
 
 

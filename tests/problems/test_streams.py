@@ -222,3 +222,14 @@ def test_hashed_tiles_match_plain_ones_where_nothing_collides():
 
     expected = shared(pair, SENSORS[:, ::2]) + shared(single, SENSORS[:, 1:2])
     np.testing.assert_array_equal(shared(hashed, SENSORS), expected)
+
+
+@pytest.mark.parametrize("hyper", [{"alpha": 0.01}, {"alpha": [0.01, 0.02, 0.03], "lam": 0.5}])
+def test_a_wide_horde_on_hashed_tiles_sweeps_as_it_runs(hyper):
+    tiles = gtd.features.hashed_tile_coding([-1] * 3, [1] * 3, size=40)  # with many collisions
+    stream = from_stream(SENSORS, SENSORS[:, 0], np.linspace(0, 0.8, 21), features=tiles)
+    result = sweep(gtd.tdc, stream, hyper, **ONCE, weights=True)
+    alone = run(gtd.tdc, hyper | {"alpha": 0.01}, stream, steps=ROWS - 1)
+    np.testing.assert_allclose(
+        result.theta.values.reshape(-1, 21, 40)[0], alone.state.theta, atol=1e-5
+    )

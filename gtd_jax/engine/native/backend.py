@@ -50,6 +50,7 @@ class Kernels:
     def __init__(self, program: Program, varies: Variation, lanes: Lanes) -> None:
         self.program, self.lanes = program, lanes
         target = Target(vector_width(program), lanes.size, lanes.last)
+        target = target.for_lookups_in(program.step.jaxpr)
 
         def by_lane(axes: Axes) -> bool:
             return lanes.size > 1 and bool(axes >> lanes.axis & 1)

@@ -1,5 +1,6 @@
 """Holds new machine code against JAX for a few steps, before any result depends on it."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -50,13 +51,15 @@ def disagreement(
 def _wrong_leaves(reference: Callable[..., Any], arguments: Leaves, found: Leaves) -> list[int]:
     """Those that are further off than rounding explains.
 
-    Some arrays hold nothing but rounding, as the rest of a compensated sum does. They show
-    themselves by moving as much when the step's arguments change in their last digits.
+    Some arrays hold nothing but rounding. The rest of a compensated sum is as small as the last
+    digits of its total, which precedes it. Others show themselves by moving as much when the step's
+    arguments change in their last digits, though that test has to copy all the inputs.
     """
     expected = list(map(np.asarray, reference(*arguments)))
-    excess = {
-        n: _gap(x, y) - _tolerance(y) for n, (x, y) in enumerate(zip(found, expected, strict=True))
-    }
+    excess = {n: _gap(found[n], leaf) - _tolerance(leaf) for n, leaf in enumerate(expected)}
+    for n, (total, rest) in enumerate(itertools.pairwise(expected), 1):
+        if (total.shape, total.dtype) == (rest.shape, rest.dtype) and total.dtype.kind == "f":
+            excess[n] -= 4 * float(np.finfo(total.dtype).eps) * _largest(total)
     wrong, random = [n for n, gap in excess.items() if gap > 0], np.random.RandomState(0)
 
     def shaken(leaf: np.ndarray) -> np.ndarray:
@@ -82,4 +85,8 @@ def _gap(a: np.ndarray, b: np.ndarray) -> float:
 def _tolerance(expected: np.ndarray) -> float:
     if expected.dtype.kind != "f":
         return 0.0
-    return 1e-6 + 1e-4 * float(abs(expected[np.isfinite(expected)]).max(initial=0))
+    return 1e-6 + 1e-4 * _largest(expected)
+
+
+def _largest(leaf: np.ndarray) -> float:
+    return float(abs(leaf[np.isfinite(leaf)]).max(initial=0))

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jax.extend.core import Jaxpr
 
 from gtd_jax.engine.native.arrays import DEAR, TOP, Array, Block
 from gtd_jax.engine.native.terms import Buffer, Shape, row_major
+from gtd_jax.tracing.jaxprs import equations, shape_of
 
 JAM = 4  # so many rows are unrolled side by side, and what they share is then computed once
 _WIDE = 64  # entries, from which a pass of its own costs more than a few repeated operations
@@ -23,12 +25,14 @@ class Target(NamedTuple):
         lanes_last: A register holds one number of each of several runs. Otherwise it holds several
             numbers of one run.
         brief: The code runs too seldom to be worth unrolling.
+        last_axes: For some shapes, the axis along which entries are to be neighbours.
     """
 
     width: int
     lanes: int = 1
     lanes_last: bool = False
     brief: bool = False
+    last_axes: tuple[tuple[Shape, int], ...] = ()
 
     def buffer(self, shape: Shape, dtype: np.dtype, batched: bool, dense: bool = False) -> Buffer:
         lanes, shape = self.lanes if batched else 1, tuple(map(int, shape))
@@ -42,8 +46,26 @@ class Target(NamedTuple):
         return Buffer((lanes, *shape), dtype, strides_with_last(roomy, last + 1))
 
     def last_axis(self, shape: Shape) -> int:
-        """The one that fills a register best."""
-        return max(range(len(shape)), key=lambda axis: (min(shape[axis], self.width), axis))
+        """The one that fills a register best, unless `last_axes` says otherwise."""
+        best = max(range(len(shape)), key=lambda axis: (min(shape[axis], self.width), axis))
+        return dict(self.last_axes).get(tuple(shape), best)
+
+    def for_lookups_in(self, jaxpr: Jaxpr) -> "Target":
+        """Lays out arrays so that a gather or a scatter moves whole registers, where it can.
+
+        A horde's weights are [predictions, features], and sparse features pick whole columns.
+        """
+        chosen: dict[Shape, int] = {}
+        for equation in equations(jaxpr):
+            if (name := equation.primitive.name) != "gather" and not name.startswith("scatter"):
+                continue
+            window, collapsed, started, *_ = equation.params["dimension_numbers"]
+            moved = equation.outvars[0] if name == "gather" else equation.invars[2]
+            table, part = shape_of(equation.invars[0]).shape, shape_of(moved).shape
+            picks_columns = len(table) == 2 and len(window) == 1 and started == collapsed == (1,)
+            if picks_columns and part[window[0]] >= self.width:
+                chosen |= {table: 0, part: window[0]}
+        return self._replace(last_axes=tuple(chosen.items()))
 
     def entries(self, array: Array) -> int:
         return array.size * (self.lanes if array.batched else 1)

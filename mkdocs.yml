@@ -53,6 +53,7 @@ nav:
       - custom_problems.md
       - features.md
       - logs.md
+      - streams.md
   - Experiments:
       - sweeps.md
       - continuing.md

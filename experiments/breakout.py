@@ -20,14 +20,16 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     def returns(network: gtd.Network, hyper: dict[str, float]) -> xr.Dataset:
         agent = gtd.deep.qrc(network)
-        return gtd.sweep(agent, game, hyper, seeds=seeds, steps=steps, curve_points=4001)
+        return gtd.sweep(agent, game, hyper, seeds=seeds, steps=steps, curve_points=41)
 
     results = {
         "QRC(λ)": returns(gtd.networks.minatar(), {"alpha": 1e-4, "epsilon_steps": steps / 5}),
         "Random": returns(gtd.networks.linear(), {"alpha": 0, "epsilon": 1}),
     }
     late = {
-        label: stats.interval(result.episode_return.sel(step=slice(0.9 * steps, None)).mean("step"))
+        label: stats.interval(
+            result.episode_return.sel(step=slice(0.9 * steps + 1, None)).mean("step")
+        )
         for label, result in results.items()
     }
     report.text(
@@ -36,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         the last tenth, the return's 95% interval lies above {CLEAR} times the top of a random
         policy's.
 
-        A return is that of the latest episode at evenly spread steps. This run leaves out gymnax's
+        A return is the mean over the episodes of a fortieth of the run. We leave out gymnax's
         `StickyActionWrapper`, and gymnax stops an episode after 1,000 steps, so the scores cannot
         be set beside the papers'."""
     )
@@ -46,11 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     ratio = stats.text((late["QRC(λ)"].estimate / late["Random"].estimate).item(), 2)
     report.text(f"**The test {'holds' if clear else 'fails'}**, at {ratio} times a random return.")
     figure, (ax,) = panels([""])
-    smooth = {
-        label: result.coarsen(step=result.sizes["step"] // 40).mean()
-        for label, result in results.items()
-    }
-    gtd.plot.learning_curves(smooth, ax)
+    gtd.plot.learning_curves(results, ax)
     report.figure(figure, "breakout", "Means over a fortieth of the run, with 95% intervals.")
     report.write()
 

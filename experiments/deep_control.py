@@ -1,8 +1,10 @@
 """Do GQ+ and Hybrid-GQ keep their lead with networks, on harder problems?"""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+import optax
 import xarray as xr
 from matplotlib.figure import Figure
 
@@ -59,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for label, (agent, grid) in field.items():
             swept[title][label] = gtd.sweep(agent, problem, grid, seeds=choosing, steps=steps)
             chosen = stats.best(swept[title][label], allow_diverged=True)
-            scored[title][label] = gtd.rerun(chosen, agent, problem, seeds=scoring)
+            scored[title][label] = gtd.rerun(chosen, agent, problem, seeds=scoring, curve_points=41)
 
     report.text(
         f"""With linear values, Hackman (2012) found GQ+ and Hybrid-GQ well ahead of GQ, and about
@@ -79,13 +81,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         least two of the three problems and behind on none, by the paired 95% interval. It leads the
         field if the same holds against each of Q(λ), QRC(λ), Stream Q(λ) and DQN.
 
-        GQ has no trace here, so GQ+(λ)'s lead over it is in part the trace's. The study was run
-        again after the library's scaling, replay, intervals and scores of unfinished episodes were
-        mended. The agents, problems, seeds and test are those of the first run. In that run
-        one-step GQ+ did not keep its lead, since its gain on Mountain Car was undecided."""
+        GQ has no trace here, so GQ+(λ)'s lead over it is in part the trace's. The agents, problems,
+        seeds and test were never changed, but the library's scaling, replay and intervals were
+        mended after results had been seen. Before that, one-step GQ+ did not pass the test."""
     )
     verdicts(report, scored)
     scores(report, swept, scored)
+    if not report.quick:
+        failures(report, scored)
     report.write()
 
 
@@ -134,15 +137,50 @@ def scores(
         report.results(stats.table(results))
     report.text("† marks a setting on the grid's edge, as one of two values always is.")
     figure = two_rows(gtd.plot.learning_curves, scored)
-    caption = """The chosen settings, on the fresh seeds. Where all seeds tie, a band allows for
-        runs that were not seen, and may reach returns that the time limit rules out."""
-    report.figure(figure, "curves", caption)
+    report.figure(figure, "curves", "The chosen settings, on the fresh seeds, with 95% intervals.")
     figure = two_rows(gtd.plot.sensitivity, swept)
     for band in [area for ax in figure.axes for area in ax.collections]:
         band.remove()
     caption = """Means of the few seeds that chose, whose intervals would fill the frames and are
         left out. A cross marks divergence."""
     report.figure(figure, "sensitivity", caption)
+
+
+def failures(report: Report, scored: dict[str, dict[str, xr.Dataset]]) -> None:
+    wide, rows = gtd.networks.mlp([128, 128]), []
+    variants: dict[str, tuple[gtd.Agent, dict[str, float]]] = {
+        "As above": (gtd.deep.qrc(NETWORK), {}),
+        "ε falls over 60,000 steps": (gtd.deep.qrc(NETWORK), {"epsilon_steps": 60_000}),
+        "128-128 units": (gtd.deep.qrc(wide), {}),
+        "Adam, α = 0.0003": (gtd.deep.qrc(NETWORK, optimizer=optax.adam), {"alpha": 3e-4}),
+    }
+    for name, limit in list(TIME_LIMITS.items())[1:]:
+        problem = gtd.problems.from_gymnax(name, discount=0.99, time_limit=limit)
+        chosen = scored[title := name.partition("-")[0]]["QRC(λ)"]
+        for label, (agent, changes) in variants.items():
+            hyper = {k: chosen[k].item() for k in ("alpha", "eta")} | changes
+            options: Any = {"steps": 100_000, "curve_points": 11, "seeds": chosen.seed.values}
+            result = gtd.sweep(
+                agent, problem, hyper, metrics=["episode_return", "value"], **options
+            )
+            solves = result.episode_return > -0.9 * limit
+            failed, ever = ~solves.isel(step=-1), solves.any("step")
+            value = stats.text(result.value_final[failed].median().item()) if failed.any() else ""
+            counts = [str((failed & part).sum().item()) for part in (~ever, ever)]
+            rows.append([title, label, stats.text(stats.interval(result)), *counts, value])
+    report.heading("Why QRC(λ) fails some seeds")
+    report.text(
+        """This part was added after the results above were seen, and has no test. A seed has failed
+        if its episodes in the last tenth of the run last over 90% of the time limit on average.
+        The last column is the median value that the failed seeds give to the start."""
+    )
+    report.table(["Problem", "Variant", "Score", "Never learned", "Forgot", "Value"], rows)
+    report.text(
+        """Every step of these problems costs 1. An agent that does not reach the goal therefore
+        learns the value −1/(1 − γ) = −100 for every action, and nothing then draws it anywhere.
+        With ε at 0.01 and no replay, it seldom finds the goal again. The other streaming agents
+        fail in the same way, so we have left the published defaults as they are."""
+    )
 
 
 def two_rows(draw: Callable[..., object], results: dict[str, dict[str, xr.Dataset]]) -> Figure:

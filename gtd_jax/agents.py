@@ -119,7 +119,7 @@ def _with_slow_correction(control: ValueAgent) -> ValueAgent:
 
     At η = 1 and γ = 1, the correction cancels the update of an action that stays in place.
     """
-    return dataclasses.replace(control, params=extended(control.params, {"eta": 0.01}))
+    return control.with_defaults(eta=0.01)
 
 
 q_learning = dataclasses.replace(agent(td, target=policies.greedy), variant=4).alias(
@@ -140,8 +140,8 @@ hybrid_greedy_gq = _with_slow_correction(agent(hybrid_gq, target=policies.greedy
 
 
 def _preset(agent: ActorCritic, name: str, label: str, **defaults: float | None) -> ActorCritic:
-    with_defaults = dataclasses.replace(agent, params=extended(agent.params, defaults))
-    return with_defaults.alias(f"{name}_{agent.critic.name}", f"{label} ({agent.critic.label})")
+    preset = agent.with_defaults(**defaults)
+    return preset.alias(f"{name}_{agent.critic.name}", f"{label} ({agent.critic.label})")
 
 
 @cached

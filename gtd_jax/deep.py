@@ -20,7 +20,6 @@ from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.lifting import Secondary
 from gtd_jax.learner.network import Network
 from gtd_jax.learner.optimizers import Optimizer, with_optimizer
-from gtd_jax.learner.params import extended
 from gtd_jax.learner.replay import with_replay
 from gtd_jax.learner.scaling import with_scaling
 from gtd_jax.learner.with_network import with_network
@@ -88,9 +87,7 @@ def control(
 
 
 def _published(value_agent: ValueAgent, name: str, label: str, **defaults: float) -> ValueAgent:
-    return dataclasses.replace(value_agent, params=extended(value_agent.params, defaults)).alias(
-        name, label
-    )
+    return value_agent.with_defaults(**defaults).alias(name, label)
 
 
 def _with_adam(options: _Options) -> _Options:
@@ -253,5 +250,5 @@ def stream_ac(
     )
     agent = actor_critic(critic, network)
     defaults = {"actor_alpha": 1.0, "actor_lam": 0.8, "entropy": 0.01, "actor_kappa": 3.0}
-    published = dataclasses.replace(agent, params=extended(agent.params, defaults), variant=1)
+    published = dataclasses.replace(agent.with_defaults(**defaults), variant=1)
     return published.alias("stream_ac", "Stream AC(λ)")

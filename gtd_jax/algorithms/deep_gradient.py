@@ -19,7 +19,7 @@ from gtd_jax.learner.combinators import regularize
 from gtd_jax.learner.eligibility import Eligibility, Trace
 from gtd_jax.learner.lifting import secondary_start
 from gtd_jax.learner.network import Network, check_is_network
-from gtd_jax.learner.params import Params, extended
+from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import Parts, Seed
 from gtd_jax.learner.state import State
 from gtd_jax.learner.step_bound import with_step_bound
@@ -242,7 +242,6 @@ def stream_td(network: Network) -> Algorithm:
         >>> gtd.deep.stream_td(gtd.networks.mlp([32, 32])).params()
         Params(alpha=1.0, lam=0.8, kappa=2.0)
     """
-    bounded = with_step_bound(td(network))
-    params = extended(bounded.params, {"alpha": 1.0, "lam": 0.8})
-    published = dataclasses.replace(bounded, params=params, family="stream", variant=0)
+    bounded = with_step_bound(td(network)).with_defaults(alpha=1.0, lam=0.8)
+    published = dataclasses.replace(bounded, family="stream", variant=0)
     return published.alias("deep_stream_td", "Stream TD(λ)")

@@ -25,7 +25,7 @@ from gtd_jax.learner.algorithm import Algorithm, cached, td_error
 from gtd_jax.learner.encoder import LinearEncoder, NetworkEncoder
 from gtd_jax.learner.horde import Horde
 from gtd_jax.learner.network import Network, check_is_network
-from gtd_jax.learner.params import Params, build, extended, fraction, non_negative
+from gtd_jax.learner.params import Params, extended, fraction, non_negative
 from gtd_jax.learner.scaling import scaled
 from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.sparse import Features, Sparse
@@ -126,7 +126,12 @@ class ActorCritic(Agent):
         step = Transition(phi=features, next_phi=features, reward=zero, discount=one)
         example = self._for_critic(step, one, one)
         critic = first_state(
-            self.critic, self._critic_params(params), for_critic, example, weights, theta
+            self.critic,
+            arguments.params_of_part(self, self.critic, params),
+            for_critic,
+            example,
+            weights,
+            theta,
         )
 
         outputs = output_count(actions)
@@ -198,7 +203,9 @@ class ActorCritic(Agent):
         probability = jnp.exp(self._policy(state, state.actor, t.phi, t.available).log_prob(action))
         rho = jnp.ones(()) if t.behaviour_prob is None else probability / t.behaviour_prob
         for_critic = self._for_critic(t, rho, probability)
-        critic = self.critic.update(self._critic_params(params), state.critic, for_critic)
+        critic = self.critic.update(
+            arguments.params_of_part(self, self.critic, params), state.critic, for_critic
+        )
         delta = self._td_error(state.critic, critic, for_critic)
 
         def objective(weights: Tree) -> Array:
@@ -300,10 +307,6 @@ class ActorCritic(Agent):
         scaling = None if self.critic_features else getattr(critic, "scaling", None)
         x = _as_network_input(features)
         return scaling.input(x) if scaling else x
-
-    def _critic_params(self, params: Params) -> Params:
-        params, kind = arguments.checked_params(self, params), self.critic.params
-        return build(kind, {name: getattr(params, name) for name in kind._fields})
 
 
 @cached

@@ -12,6 +12,7 @@ from gtd_jax.control.state import AgentState, Setup
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.learner.encoder import as_raw_features
 from gtd_jax.learner.network import PerAction
+from gtd_jax.learner.params import Params, build
 from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.sparse import Features, Sparse
 from gtd_jax.problems.arguments import observed
@@ -137,3 +138,9 @@ def linear_weights(weights: Any, size: int) -> Array:
         if weights is None
         else inputs.shaped("weights", as_floats(weights), (size,))
     )
+
+
+def params_of_part(agent: Algorithm, part: Algorithm, params: Params) -> Params:
+    """Picks the hyper-parameters of an agent's learner or critic out of the agent's."""
+    params = checked_params(agent, params)
+    return build(part.params, {name: getattr(params, name) for name in part.params._fields})

@@ -13,6 +13,8 @@ from gtd_jax.tracing.types import Array, Tree
 
 T = TypeVar("T")
 
+MOST_STEPS = 2**31 - 1  # they are counted in 32 bits
+
 
 class Setup(NamedTuple):
     """What `start` found out, for `act` and `update` to go by.

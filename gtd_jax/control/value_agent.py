@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from gtd_jax.control import arguments
 from gtd_jax.control.agent import Agent
-from gtd_jax.control.state import AgentState, Setup, around, stored_part
+from gtd_jax.control.state import MOST_STEPS, AgentState, Setup, around, stored_part
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.learner.encoder import Encoder, LinearEncoder, NetworkEncoder, is_image
 from gtd_jax.learner.network import unmasked
-from gtd_jax.learner.params import Params, build
+from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import Parts
 from gtd_jax.learner.reads import fields_read, trace_update
 from gtd_jax.learner.spaces import Box
@@ -29,7 +29,6 @@ from gtd_jax.tracing.dtypes import cast, dtypes_of
 from gtd_jax.tracing.trees import tree_index, tree_where
 from gtd_jax.tracing.types import Array, Bits, Key, Numbers, Tree
 
-_MOST_STEPS = 2**31 - 1
 _GOLDEN_RATIO = 0x9E3779B9  # adding it again and again spreads words evenly
 
 
@@ -101,7 +100,7 @@ class ValueAgent(Agent):
 
         def started(setup: Setup) -> tuple[AgentState, Transition]:
             example = self.example(setup, features, actions)
-            learner_params = self._learner_params(params)
+            learner_params = arguments.params_of_part(self, self.learner, params)
             learner = first_state(self.learner, learner_params, key, example, weights, theta)
             # A weakly typed leaf would make a jitted `update` compile twice.
             return around(cast(learner, dtypes_of(learner)), setup), example
@@ -130,7 +129,9 @@ class ValueAgent(Agent):
 
     def _init(self, params: Params, initial_weights: Tree, **keywords: Any) -> AgentState:
         """Returns a state that learns from the learner's own transitions, and cannot act."""
-        learner = self.learner.init(self._learner_params(params), initial_weights, **keywords)
+        learner = self.learner.init(
+            arguments.params_of_part(self, self.learner, params), initial_weights, **keywords
+        )
         return around(learner, None)
 
     def _act(
@@ -191,7 +192,7 @@ class ValueAgent(Agent):
             t = self._encoded(setup, t)
         return AgentState(
             self._learn(params, state.learner, t),
-            state.steps + (state.steps < _MOST_STEPS),
+            state.steps + (state.steps < MOST_STEPS),
             next_action,
             state.bits + jnp.uint32(_GOLDEN_RATIO),  # in case no `act` comes in between
             state.setup,
@@ -317,7 +318,9 @@ class ValueAgent(Agent):
     def _learn(self, params: Params, state: Any, t: Transition) -> LearnerState:
         if self.parts:
             return self.parts.update(params, state, t)
-        return self.learner.update(self._learner_params(params), state, self._cut(t))
+        return self.learner.update(
+            arguments.params_of_part(self, self.learner, params), state, self._cut(t)
+        )
 
     def _retarget(self, params: Params, state: State, t: Transition) -> Transition:
         """With the policies at s′ computed anew, since replay and scaling change its values."""
@@ -348,10 +351,6 @@ class ValueAgent(Agent):
         for policy in self.behaviour, self.target:
             changes.update(policy.schedule(params, steps) if policy.schedule else {})
         return params._replace(**changes)
-
-    def _learner_params(self, params: Params) -> Params:
-        params, kind = arguments.checked_params(self, params), self.learner.params
-        return build(kind, {name: getattr(params, name) for name in kind._fields})
 
 
 def is_custom_agent(algorithm: Algorithm) -> bool:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from gtd_jax.checks import inputs
 from gtd_jax.learner.eligibility import Values
 from gtd_jax.learner.network import Input, Network
-from gtd_jax.learner.params import Hyper, declarations
+from gtd_jax.learner.params import Hyper, declarations, extended
 from gtd_jax.learner.sparse import Features, Sparse
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.types import Array, Tree, Weights
@@ -186,6 +186,10 @@ class Algorithm:
     def has_parts(self) -> bool:
         """Whether its update is that of its `parts`, so that combinators apply to it."""
         return self.parts is not None and self.update == self.parts.update
+
+    def with_defaults(self, **defaults: float | None) -> Self:
+        """Returns the algorithm with other defaults for some of its hyper-parameters."""
+        return dataclasses.replace(self, params=extended(self.params, defaults))
 
     def with_parts(self, parts: "Parts", **changes: Any) -> Self:
         """Returns the algorithm with other parts, and with `changes` to its other fields."""

@@ -1,14 +1,13 @@
 """Environments in which actions can be chosen, by a behaviour policy or by an agent."""
 
-import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.sparse import Features
 from gtd_jax.problems.problem import Problem, pytree
+from gtd_jax.tracing.trees import tree_where
 from gtd_jax.tracing.types import Array, Bits, Flag, Scalar, Tree
 
 UNDECIDED = -1  # stands for an action that has not been chosen yet
@@ -96,9 +95,7 @@ class Interactive(Problem):
         """
         outcome = self.env_step(bits, state.env_state, action)
         truncated, ended, episode_step = self.apply_time_limit(outcome, state.episode_step)
-        env_state = jax.tree.map(
-            functools.partial(jnp.where, ended), self.env_reset(bits), outcome.env_state
-        )
+        env_state = tree_where(ended, self.env_reset(bits), outcome.env_state)
         next_state = ProblemState(env_state, jnp.int32(UNDECIDED), episode_step)
         return next_state, outcome._replace(truncated=truncated), ended
 

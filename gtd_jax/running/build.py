@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gtd_jax.control.state import in_new_episode, undecided, with_stored_part
+from gtd_jax.control.state import MOST_STEPS, in_new_episode, undecided, with_stored_part
 from gtd_jax.engine.loop import Loop
 from gtd_jax.learner.algorithm import linear_values
 from gtd_jax.learner.replay import select_state
@@ -21,7 +21,7 @@ from gtd_jax.running.episodes import Episodes
 from gtd_jax.running.metric_state import MetricState, scored
 from gtd_jax.running.resolved_metrics import ResolvedMetric, Snapshot
 from gtd_jax.running.spec import RunSpec, Schedule, TracedParams
-from gtd_jax.running.start import MOST_STEPS, StartState
+from gtd_jax.running.start import StartState
 from gtd_jax.tracing.closures import call_with_copies
 from gtd_jax.tracing.differentiation import root
 from gtd_jax.tracing.dtypes import cast, dtypes_of, is_float, with_raw_keys, with_typed_keys

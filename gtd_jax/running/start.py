@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.checks import inputs
-from gtd_jax.control.state import AgentState, stored_part
+from gtd_jax.control.state import MOST_STEPS, AgentState, stored_part
 from gtd_jax.control.value_agent import ValueAgent
 from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import Transition
@@ -27,8 +27,6 @@ from gtd_jax.tracing.types import Array, Tree
 
 if TYPE_CHECKING:
     import xarray as xr
-
-MOST_STEPS = 2**31 - 1  # they are counted in 32 bits
 
 
 class StartState(NamedTuple):

@@ -35,7 +35,7 @@ from gtd_jax.tracing.closures import call_with_copies
 from gtd_jax.tracing.dtypes import cast, dtypes_of, settled
 from gtd_jax.tracing.fingerprints import fingerprint_of_jaxpr
 from gtd_jax.tracing.jaxprs import equations
-from gtd_jax.tracing.trees import tree_index
+from gtd_jax.tracing.trees import tree_index, tree_where
 from gtd_jax.tracing.types import Array, Bits, Flag, Key, Scalar, Tree
 
 T = TypeVar("T")
@@ -282,9 +282,7 @@ class SimulatedProblem(Interactive):
             as_key(bits[6:8]), env_state, action
         )
         # After a termination the observation may be anything, even NaN, so the previous one stays.
-        observation = jax.tree.map(
-            functools.partial(jnp.where, terminated), env_state.observation, reached.observation
-        )
+        observation = tree_where(terminated, env_state.observation, reached.observation)
         discount = jnp.where(terminated, 0.0, self.discount)
         return Outcome(
             EnvState(reached.state, observation), reward, discount, terminated, truncated

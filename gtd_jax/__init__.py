@@ -21,7 +21,7 @@ from gtd_jax.algorithms.gradient import (
     tdc,
     tdrc,
 )
-from gtd_jax.algorithms.hybrid import ab, htd, hybrid_gq, tdgq
+from gtd_jax.algorithms.hybrid import ab, faded_gq_plus, htd, hybrid_gq, sthtd_mp, tdgq
 from gtd_jax.algorithms.least_squares import fpkf, kalman_td, lspe, lstd
 from gtd_jax.algorithms.residual import brm, brm_double
 from gtd_jax.algorithms.td import abtd, etd, expected_sarsa, sarsa, td, tree_backup, vtrace
@@ -95,6 +95,7 @@ __all__ = [
     "expected_sarsa",
     "experience",
     "factored_gq",
+    "faded_gq_plus",
     "features",
     "fixed",
     "fpkf",
@@ -135,6 +136,7 @@ __all__ = [
     "save",
     "state_of",
     "stats",
+    "sthtd_mp",
     "sweep",
     "td",
     "td_error",

@@ -4,7 +4,10 @@ From Hackman 2012, chapter 6, and for state values White and White 2016. Below, 
 feature vector under the target policy, and φ′_μ the same under the behaviour.
 """
 
+import dataclasses
 import functools
+
+import jax.numpy as jnp
 
 from gtd_jax.algorithms import traces
 from gtd_jax.algorithms.gradient import tdc
@@ -83,6 +86,31 @@ def _htd_w(params: Params, state: State, t: Transition, e: Eligibility) -> Array
     return td_error(state.theta, t) * e.vector - (e.extra @ state.w) * (t.phi - _next(t))
 
 
+def _faded_theta(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
+    """ρδφ − min(1, 4|ρρ̃ − 1|) ρ(φ·w)γφ′"""
+    share = jnp.minimum(1, 4 * abs(t.rho * t.trace_rho - 1))
+    return td_error(state.theta, t) * e.vector - share * (e.vector @ state.w) * _next(t)
+
+
+def _faded_w(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
+    """ρ(δ − φ·w)φ / (1 + αρ‖φ‖²)"""
+    error = td_error(state.theta, t) - t.phi @ state.w
+    return error / (1 + params.alpha * (e.vector @ t.phi)) * e.vector
+
+
+def _saddle_theta(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
+    """ρ(φ·w)(φ − γφ′)"""
+    return (e.vector @ state.w) * (t.phi - _next(t))
+
+
+def _saddle_w(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
+    """(ρδ − φ·w + ½γφ′·w)φ + ½(φ·w)γφ′"""
+    h = t.phi @ state.w
+    return (t.rho * td_error(state.theta, t) - h + _next(t) @ state.w / 2) * t.phi + h / 2 * _next(
+        t
+    )
+
+
 _hybrid = functools.partial(from_parts, values="action", family="hybrid")
 
 hybrid_gq = _hybrid(
@@ -117,4 +145,27 @@ htd = _hybrid(
     label="HTD",
     variant=6,
     doc="The hybrid for state values: TD(λ) on-policy.",
+)
+faded_gq_plus = _hybrid(
+    "faded_gq+",
+    theta=_faded_theta,
+    w=_faded_w,
+    trace=dataclasses.replace(traces.one_step, holds_step_size=True),
+    has_eta=False,
+    recompute=True,
+    values="both",
+    label="Faded GQ+",
+    variant=8,
+    doc="GQ+ whose correction fades on steps with an importance ratio near 1.",
+)
+sthtd_mp = _hybrid(
+    "sthtd_mp",
+    theta=_saddle_theta,
+    w=_saddle_w,
+    has_eta=False,
+    look_ahead=True,
+    values="state",
+    label="STHTD-MP",
+    variant=10,
+    doc="Proximal GTD2 with the symmetric part of the behaviour's A in place of C.",
 )

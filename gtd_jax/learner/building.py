@@ -47,6 +47,7 @@ def from_parts(
     v: Direction | None = None,
     trace: Trace = one_step,
     hyper: Mapping[str, Declaration] | None = None,
+    has_eta: bool = True,
     **options: Unpack[Options],
 ) -> Algorithm:
     """Builds an algorithm from a trace, and a direction for each weight vector.
@@ -66,6 +67,7 @@ def from_parts(
         trace: A kind of trace from `gtd.traces`. It brings its own hyper-parameters.
         hyper: Further hyper-parameters, each a `Hyper` or a plain default; or other defaults for
             `alpha`, `eta` and the trace's.
+        has_eta: If false, `w` steps by α too, and there is no hyper-parameter `eta`.
         **options: Further fields of `Algorithm`, such as `label` and `values`, or of `Parts`, such
             as `other_traces`.
 
@@ -95,7 +97,7 @@ def from_parts(
     if parts.inner:
         algorithm_options.setdefault("memory", ("trace", "inner.trace"))
     params = hyperparameters(alpha=non_negative())
-    if parts.secondary or (parts.inner and parts.inner.secondary):
+    if has_eta and (parts.secondary or (parts.inner and parts.inner.secondary)):
         params = extended(params, {"eta": non_negative(1.0)})
     params = extended(extended(params, trace.hyper), hyper or {})
     return Algorithm(name, params, **parts.algorithm_fields, **algorithm_options)

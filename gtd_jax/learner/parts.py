@@ -28,7 +28,7 @@ Direction: TypeAlias = Callable[[Any, State, Transition, Eligibility], AnyDirect
 
 _STEP_SIZES: dict[str, Callable[[Params], Array]] = {
     "theta": lambda params: params.alpha,
-    "w": lambda params: params.alpha * params.eta,
+    "w": lambda params: params.alpha * getattr(params, "eta", 1),
     "v": lambda params: params.alpha * params.eta,
 }
 

@@ -58,7 +58,9 @@ def ranking(result: xr.Dataset, ax: Axes | None = None) -> Panel:
         wording.literal(label).replace(" ", "\n", len(label) > 14) for label in result.label.values
     ]
     ax.set_xticks(range(columns), names, fontsize="small")
-    ax.set_yticks(range(rows), map(wording.literal, result.family.values), fontsize="small")
+    families = [wording.literal(k).replace(" (", "\n(") for k in rankings.family_names(result)]
+    ax.set_yticks(range(rows), families, fontsize="small")
+    ax.set_ylabel(rankings.corner(result), fontsize="small")
     ax.tick_params(top=False, labeltop=True, bottom=False, labelbottom=False, left=False)
     return ax
 
@@ -67,9 +69,12 @@ def _annotate(ax: Axes, row: int, column: int, cell: xr.Dataset) -> None:
     def write(shift: float, text: str, size: float, colour: str = "black") -> None:
         ax.text(column, row + shift, text, ha="center", va="center", size=size, color=colour)
 
-    status, ratio, edge = cell.status.item(), cell.error_ratio.item(), " †" * bool(cell.on_edge)
-    if status != rankings.RANKED:
-        write(0, status + edge, 7, "0.35")
+    status, ratio, edge = cell.status.item(), cell.error_ratio.item(), rankings.edge_mark(cell)
+    if status == rankings.DOES_NOT_APPLY:
+        write(0, status, 7, "0.35")
+    elif status == rankings.NO_BASELINE:
+        write(-0.22, f"error {cell.error.item():#.3g}{edge}", 8)
+        write(0.05, status, 6.5, "0.25")
     elif np.isinf(ratio):
         write(0, "diverged", 8)
     else:

@@ -10,15 +10,16 @@ from gtd_jax.ranking import suite
 from gtd_jax.sweeping.ranges import settings_at, varying
 
 
-def settings_for(algorithm: Algorithm, hyper: Mapping[str, object]) -> list[dict[str, object]]:
+def settings_for(
+    algorithm: Algorithm, hyper: Mapping[str, object], lam: float | None = None
+) -> list[dict[str, object]]:
     """Spreads the suite's budget of settings evenly over the ranges that a learner has.
 
     Every learner gets the same number, before duplicates are dropped. The settings are Hammersley
-    points, so no two share a value of the first range.
+    points, so no two share a value of the first range. `hyper` overrides the `lam` of a family.
     """
-    space = {
-        name: values for name, values in {**suite.SPACE, **hyper}.items() if name in algorithm.hyper
-    }
+    given = {**suite.SPACE, **({} if lam is None else {"lam": lam}), **hyper}
+    space = {name: values for name, values in given.items() if name in algorithm.hyper}
     for name, declared in algorithm.hyper.items():
         if declared.required and name not in space:
             raise ValueError(

@@ -19,12 +19,14 @@ from gtd_jax.results.record import SETTING
 from gtd_jax.results.storage import load, save
 from gtd_jax.running.options import Options
 from gtd_jax.running.resolved_metrics import OneMetric
+from gtd_jax.stats.choosing import lies_on_edge
 from gtd_jax.sweeping import labels
 from gtd_jax.sweeping.grid_sweep import run_study
 from gtd_jax.sweeping.settings import Settings
 from gtd_jax.sweeping.study import Study
 from gtd_jax.tracing.fingerprints import digest
 
+_EDGE_GAIN = 1.03  # a setting on the edge is only flagged if those inside are so much worse
 _FILES = threading.Lock()  # HDF5 is not safe in threads
 
 
@@ -42,7 +44,7 @@ def score(
     `problem`. Soon after `stop` is set, the call ends with a `CancelledError`.
     """
     grid = ProblemGrid({"problem": np.arange(len(family.problems))}, tuple(family.problems))
-    options = Options(family.steps, None, {"error": metric}, 0, "auto")
+    options = Options(family.steps, None, {"error": metric}, 0, family.errors_at)
     study = Study(algorithm, grid, settings, np.arange(2 * family.seeds), options)
     if folder is None:
         return _measured(study, stop)
@@ -64,11 +66,15 @@ def _identity(study: Study) -> str:
 
 
 def _measured(study: Study, stop: threading.Event) -> xr.Dataset:
-    held_out = stats.held_out(run_study(study, progress=False, stop=stop))
+    held_out = stats.held_out(result := run_study(study, progress=False, stop=stop))
     per_problem = held_out.error_mean.isel(seed=0, drop=True)
     chosen, on_edge = (
         held_out[name].broadcast_like(per_problem).values for name in (SETTING, "on_edge")
     )
+    inside = np.flatnonzero(~lies_on_edge(result, result, [SETTING]).values)
+    if on_edge.any() and inside.size:
+        errors = stats.held_out(result.isel({SETTING: inside})).error_mean.mean("seed")
+        on_edge = on_edge & (errors > _EDGE_GAIN * held_out.error_mean.mean("seed")).values
     tuned = {
         name: np.sort(coordinate.values)[coordinate.size // 2].item()
         for name, coordinate in held_out.coords.items()

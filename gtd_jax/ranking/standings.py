@@ -12,8 +12,8 @@ import xarray as xr
 from gtd_jax import stats
 from gtd_jax.algorithms.differential import differential_gq, differential_td
 from gtd_jax.algorithms.gradient import gq_plus, gtd2, tdc, tdrc
-from gtd_jax.algorithms.hybrid import hybrid_gq
-from gtd_jax.algorithms.td import td
+from gtd_jax.algorithms.hybrid import faded_gq_plus, hybrid_gq, sthtd_mp
+from gtd_jax.algorithms.td import etd, td
 from gtd_jax.checks import inputs
 from gtd_jax.checks.files import as_folder
 from gtd_jax.checks.machine import cores
@@ -37,7 +37,7 @@ Outcome: TypeAlias = xr.Dataset | DoesNotApply
 
 # The key says whether the rules are differential. The first rival is the baseline.
 _RIVALS = {
-    False: (td, gtd2, tdc, tdrc, gq_plus, hybrid_gq),
+    False: (td, gtd2, tdc, tdrc, gq_plus, hybrid_gq, etd, faded_gq_plus, sthtd_mp),
     True: (differential_td, differential_gq),
 }
 _SUITES = {False: suite.standard, True: suite.average_reward}
@@ -59,7 +59,7 @@ def rank(
 ) -> xr.Dataset:
     """Ranks rules against their rivals, by their error and their stability on a suite of problems.
 
-    Every learner is tuned alike, with 128 settings on each problem. Some seeds choose a setting,
+    Every learner is tuned alike, with 256 settings on each problem. Some seeds choose a setting,
     and others score it. Far longer runs at that setting then show whether it is unstable, by one
     test for every rule. Differential rules get average-reward problems, and their rivals are
     Differential TD and GQ.
@@ -69,8 +69,10 @@ def rank(
         problems: What to rank on, in place of the whole suite. Pass the names of some of the
             suite's families, or one family of yours, or a dict of them. A family is a problem, a
             list of problems or a grid.
-        rivals: The rules to compare with. Default: TD, GTD2, TDC, TDRC, GQ+ and Hybrid-GQ.
+        rivals: The rules to compare with. Default: Damped TD, TD, GTD2, TDC, TDRC, GQ+, Hybrid-GQ,
+            ETD, Faded GQ+ and STHTD-MP.
         baseline: The rule whose error the others are divided by. Default: TD, or Differential TD.
+            On the suite's counterexamples it is GTD2, or Differential GQ.
         hyper: For each hyper-parameter, a range, values to choose from, or one value. It applies to
             the learners that have that name. By default `alpha`, `eta` and `ridge` have ranges, and
             the others keep their defaults.
@@ -87,7 +89,8 @@ def rank(
         `high`. `unstable` is the share of problems on which the chosen setting is unstable, and
         `stability` says how that was found: "sampled". `setting` gives the median of each tuned
         hyper-parameter, and `on_edge` the share of problems whose setting lies on the edge of a
-        range. `status` is "ranked", or says why numbers are NaN: "no baseline" or "does not apply".
+        range and beats those inside by 3%. The coordinate `baseline` names each family's. `status`
+        is "ranked", or says why numbers are NaN: "no baseline" or "does not apply".
 
     Raises:
         ValueError: If the rules mix discounted and differential ones, one is an agent, two share a
@@ -109,41 +112,42 @@ def rank(
     if mixed:
         raise ValueError("rank discounted and differential rules apart: no problem suits both")
     competitors = _competitors(ranked, _RIVALS[differential] if rivals is None else rivals)
-    baseline = baseline or _RIVALS[differential][0]
-    learners = dict.fromkeys([*competitors.values(), *several.by_name([baseline]).values()])
+    default = baseline or _RIVALS[differential][0]
+    learners = [*competitors.values(), *several.by_name([default]).values()]
     _check(learners, hyper := as_dict(hyper or {}), metric)
     with flags.plain_arithmetic():
-        settings = {
-            learner: read_settings(learner, budget.settings_for(learner, hyper))
-            for learner in learners
-        }
         families = _families(problems, steps, _SUITES[differential])
+        baselines = {k: baseline or family.baseline or default for k, family in families.items()}
+        jobs = [(learner, name) for learner in competitors.values() for name in families]
+        jobs = list(dict.fromkeys([*jobs, *((learner, k) for k, learner in baselines.items())]))
+        settings = {
+            (learner, lam): read_settings(learner, budget.settings_for(learner, hyper, lam))
+            for learner, lam in dict.fromkeys((learner, families[k].lam) for learner, k in jobs)
+        }
         caller_flags, device = flags.current(), jax.default_device.value
     folder = None if checkpoint is None else as_folder(checkpoint)
     stop = Event()  # Ctrl-C and errors reach only this thread, which tells the others
 
     def score_family(algorithm: Algorithm, family: ProblemSet) -> Outcome:
+        if family.lam is not None and "lam" not in algorithm.hyper:
+            return DoesNotApply(f"{algorithm.name} has no lam, and this family is about traces")
         with flags.applied(caller_flags), jax.default_device(device), flags.quiet_overflow():
             try:
-                return scoring.score(algorithm, settings[algorithm], family, metric, folder, stop)
+                chosen_from = settings[algorithm, family.lam]
+                return scoring.score(algorithm, chosen_from, family, metric, folder, stop)
             except DoesNotApply as refusal:
                 return refusal
 
     # Most of the time goes into tracing and compiling, which overlap in threads.
-    pool, outcomes = ThreadPoolExecutor(min(4, cores() + 1)), dict[Algorithm, list[Outcome]]()
+    pool, outcomes = ThreadPoolExecutor(min(4, cores() + 1)), dict[tuple[Algorithm, str], Outcome]()
     try:
-        pending = {
-            learner: [pool.submit(score_family, learner, family) for family in families.values()]
-            for learner in learners
-        }
-        with progress_bar("Ranking", len(pending) * len(families), progress, "sweeps") as report:
-            for algorithm, futures in pending.items():
-                for future in futures:
-                    outcomes.setdefault(algorithm, []).append(future.result())
-                    report(1)
-                refusals = [
-                    outcome for outcome in outcomes[algorithm] if isinstance(outcome, DoesNotApply)
-                ]
+        pending = {job: pool.submit(score_family, job[0], families[job[1]]) for job in jobs}
+        with progress_bar("Ranking", len(pending), progress, "sweeps") as report:
+            for (algorithm, name), future in pending.items():
+                outcomes[algorithm, name] = future.result()
+                report(1)
+                row = [outcomes.get((algorithm, k)) for k in families]
+                refusals = [outcome for outcome in row if isinstance(outcome, DoesNotApply)]
                 if algorithm in ranked.values() and len(refusals) == len(families):
                     raise refusals[0]
     finally:
@@ -151,12 +155,13 @@ def rank(
         pool.shutdown(wait=False, cancel_futures=True)
 
     cells = [
-        list(map(_cell, outcomes[learner], outcomes[baseline])) for learner in competitors.values()
+        [_cell(outcomes[learner, k], outcomes[baselines[k], k]) for k in families]
+        for learner in competitors.values()
     ]
     labels = [
         learner.label if name == learner.name else name for name, learner in competitors.items()
     ]
-    attrs: dict[str, object] = {"baseline": baseline.name}
+    attrs: dict[str, object] = {"baseline": default.name, rankings.BASELINE_LABEL: default.label}
     attrs["metric"] = resolve([metric])[0].name
     attrs |= {"gtd_jax_version": __version__, "jax_version": jax.__version__}
     attrs[rankings.STABILITY_TEST] = instability.VERSION
@@ -169,6 +174,7 @@ def rank(
             "algorithm": list(competitors),
             "label": ("algorithm", labels),
             "family": list(families),
+            "baseline": ("family", [learner.label for learner in baselines.values()]),
             "problems": ("family", [len(family.problems) for family in families.values()]),
             "steps": ("family", [family.steps for family in families.values()]),
         },
@@ -233,8 +239,10 @@ def _members(family: Members) -> list[Problem]:
         problems += (
             map(problem.member, range(_MEMBERS)) if isinstance(problem, Family) else [problem]
         )
-    if any(problem.resampled for problem in problems):
-        raise ValueError("rank needs fresh experience to score a setting on, which a log lacks")
+    if any(problem.resampled or problem.deterministic for problem in problems):
+        raise ValueError(
+            "rank needs fresh experience to score a setting on, which a log lacks, as does a stream"
+        )
     return [problem.current() for problem in problems]
 
 

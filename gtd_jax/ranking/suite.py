@@ -5,25 +5,41 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gtd_jax import problems
+from gtd_jax.algorithms.differential import differential_gq
+from gtd_jax.algorithms.gradient import gtd2
+from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.problem import Problem
+from gtd_jax.ranking import families
+from gtd_jax.running.options import ErrorsAt
 from gtd_jax.sweeping.ranges import log_uniform
 
-VERSION = 1
-BUDGET = 128  # settings per learner and problem
+VERSION = 2
+BUDGET = 256  # settings per learner and problem
 SPACE = {
-    "alpha": log_uniform(2**-10, 2**3),
-    "eta": log_uniform(2**-4, 2**6),
-    "ridge": log_uniform(2**-10, 2**6),
+    "alpha": log_uniform(2**-14, 2**4),
+    "eta": log_uniform(2**-8, 2**8),
+    "ridge": log_uniform(2**-14, 2**10),
 }
 _FEATURES = "tabular", "inverted", "dependent"
 _POLICIES = [(0.5, target / 10) for target in (1, 3, 5, 7, 9)] + [(0.2, 0.5), (0.8, 0.5)]
 
 
 class ProblemSet(NamedTuple):
-    """A family of the suite, and the length of its runs."""
+    """A family of the suite.
+
+    Attributes:
+        problems: Its members.
+        steps: The length of its runs.
+        baseline: What errors are divided by, if that cannot be TD, since TD diverges.
+        lam: The λ of every learner, if the family is about traces.
+        errors_at: Where errors are taken, as in `gtd.sweep`.
+    """
 
     problems: Sequence[Problem]
     steps: int
+    baseline: Algorithm | None = None
+    lam: float | None = None
+    errors_at: ErrorsAt = "auto"
 
     @property
     def seeds(self) -> int:
@@ -59,20 +75,26 @@ def standard() -> dict[str, ProblemSet]:
         for features in _FEATURES
         for target in (0.6, 0.8)
     ]
-    any_distance = [0, 0.25, 0.5, 0.75, 1]
-    noisy = _mdps(100, any_distance, True, 0.9, states=6, features=4, branching=2)
-    larger = _mdps(20, any_distance, True, 0.95, states=30, features=10, branching=4)
+    targets = 0.5, 0.55, 0.6
+    traced = [families.tabular_walk(states, target) for states in (9, 15) for target in targets]
+    tiled = [
+        families.tiled_ring(states, target) for states in (30, 60) for target in (0.5, 0.7, 0.9)
+    ]
+    corridors = [families.corridor(states, to) for states in (100, 300) for to in (0.8, 0.9, 1)]
     tiny = _mdps(200, [1], True, 0.99, states=3, features=4, branching=1)
     tiny_states = _mdps(100, [1], False, 0.99, states=3, features=2, branching=1)
     return {
         "thesis_walks": ProblemSet(walks, 500),
         "state_walks": ProblemSet(state_walks, 3000),
         "boyan": ProblemSet([problems.boyan_chain()], 2000),
-        "baird": ProblemSet([problems.baird()], 5000),
-        "baird_actions": ProblemSet([problems.baird(action_values=True)], 5000),
+        "baird": ProblemSet([problems.baird()], 5000, gtd2),
+        "baird_actions": ProblemSet([problems.baird(action_values=True)], 5000, gtd2),
         "collision": ProblemSet([problems.collision(seed) for seed in range(10)], 3000),
-        "noisy_mdps": ProblemSet(noisy, 1000),
-        "30_state_mdps": ProblemSet(larger, 2000),
+        "garnets": ProblemSet([families.garnet(seed, False) for seed in range(20)], 2000),
+        "action_garnets": ProblemSet([families.garnet(seed, True) for seed in range(20)], 2000),
+        "traces": ProblemSet(traced, 2000, lam=0.8, errors_at="curve_points"),
+        "sparse_features": ProblemSet(tiled, 2000, errors_at="curve_points"),
+        "large_values": ProblemSet(corridors, 5000, errors_at="curve_points"),
         "tiny_mdps": ProblemSet(tiny, 500),
         "tiny_state_mdps": ProblemSet(tiny_states, 500),
     }
@@ -86,5 +108,7 @@ def average_reward() -> dict[str, ProblemSet]:
     return {
         "average_reward_mdps": ProblemSet(by_action, 1000),
         "average_reward_state_mdps": ProblemSet(mdps, 1000),
-        "differential_counterexample": ProblemSet([problems.differential_counterexample()], 2000),
+        "differential_counterexample": ProblemSet(
+            [problems.differential_counterexample()], 2000, differential_gq
+        ),
     }

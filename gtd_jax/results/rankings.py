@@ -3,6 +3,7 @@
 import xarray as xr
 
 RANKED, NO_BASELINE, DOES_NOT_APPLY = "ranked", "no baseline", "does not apply"
+BASELINE_LABEL = "baseline_label"
 STABILITY_TEST = "stability_test"  # the attribute that holds the version of that test
 
 
@@ -29,3 +30,26 @@ def instability(cell: xr.Dataset) -> str:
         STABILITY_TEST not in cell.attrs and cell.stability.item() == "sampled"
     )
     return f"{float(f'{100 * share:.3g}'):g}% unstable{suffix}"
+
+
+def edge_mark(cell: xr.Dataset) -> str:
+    """† if a wider range might help over a twentieth of a family. Up to 0.2.0, if it might any."""
+    return " †" * bool(cell.on_edge > (0.05 if "baseline" in cell.coords else 0))
+
+
+def family_names(ranking: xr.Dataset) -> list[str]:
+    """Names the families, and the baseline of any whose errors are not divided by the usual one."""
+    names = list(map(str, ranking.family.values))
+    if "baseline" not in ranking.coords:
+        return names
+    baselines = ranking.baseline.broadcast_like(ranking.family).values
+    return [
+        name if baseline == ranking.attrs.get(BASELINE_LABEL) else f"{name} (against {baseline})"
+        for name, baseline in zip(names, baselines, strict=True)
+    ]
+
+
+def corner(ranking: xr.Dataset) -> str:
+    """The heading over the families, with the version of the suite that they are from."""
+    version = ranking.attrs.get("suite_version")
+    return "Family" if version is None else f"Family (suite version {version})"

@@ -215,14 +215,20 @@ def _best(
     index = ranked.argmin(axes) if axes else {}
     assert isinstance(index, dict)  # as it is for a list of axes
     chosen = result.isel({name: where.variable for name, where in index.items()})
-    on_edge = xr.zeros_like(all_diverged).variable
+    on_edge = xr.zeros_like(all_diverged).variable | lies_on_edge(chosen, result, axes)
+    return chosen.assign_coords(on_edge=on_edge, all_diverged=all_diverged.variable)
+
+
+def lies_on_edge(chosen: xr.Dataset, result: xr.Dataset, axes: Sequence[str]) -> xr.Variable:
+    """Whether each of some settings of a result is at an end of a hyper-parameter's values."""
+    on_edge = xr.Variable((), False)
     listed = record_of(result).listed if SETTING in axes else []
     for name in listed or axes:
         labels, margin = result[name].values, _EDGE if listed else 0
         if labels.dtype.kind in "iuf" and len(values := np.unique(labels)) > 1:
             low, high = values[[count := int(margin * len(values)), -1 - count]]
             on_edge = on_edge | ((chosen[name] <= low) | (chosen[name] >= high)).variable
-    return chosen.assign_coords(on_edge=on_edge, all_diverged=all_diverged.variable)
+    return on_edge
 
 
 def held_out(result: Results, metric: str | None = None, **choice: Unpack[_BestOptions]) -> Results:

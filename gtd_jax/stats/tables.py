@@ -191,14 +191,16 @@ def _ranking_rows(ranking: xr.Dataset, digits: int) -> list[list[str]]:
         if status == rankings.RANKED:
             ends = {"estimate": standing.error_ratio, "low": standing.low, "high": standing.high}
             status = text(xr.Dataset(ends), digits)
+        else:
+            status += f"; error {text(standing.error.item(), digits)}"
         unstable = rankings.instability(standing)
-        return status + " †" * bool(standing.on_edge) + f"; {unstable}" * bool(unstable)
+        return status + rankings.edge_mark(standing) + f"; {unstable}" * bool(unstable)
 
     ranking = rankings.as_grid(ranking)
-    return [["Family", *map(str, ranking.label.values)]] + [
+    return [[rankings.corner(ranking), *map(str, ranking.label.values)]] + [
         [
             str(name),
             *(cell_text(ranking.isel(family=row, algorithm=i)) for i in range(len(ranking.label))),
         ]
-        for row, name in enumerate(ranking.family.values)
+        for row, name in enumerate(rankings.family_names(ranking))
     ]

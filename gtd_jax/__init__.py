@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from gtd_jax import agents, deep, features, metrics, networks, policies, problems
 from gtd_jax.agents import agent
 from gtd_jax.algorithms import traces
+from gtd_jax.algorithms.damped import damped_td
 from gtd_jax.algorithms.differential import differential_gq, differential_td
 from gtd_jax.algorithms.factored import double_factored_gq, factored_gq
 from gtd_jax.algorithms.gradient import (
@@ -85,6 +86,7 @@ __all__ = [
     "brm_double",
     "bs_gtd",
     "bs_gtd2",
+    "damped_td",
     "deep",
     "differential_gq",
     "differential_td",

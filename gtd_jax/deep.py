@@ -11,6 +11,7 @@ from typing import TypedDict, Unpack
 from gtd_jax import policies
 from gtd_jax.agents import agent
 from gtd_jax.algorithms import gradient
+from gtd_jax.algorithms.damped import deep_damped_td as damped_td
 from gtd_jax.algorithms.deep_gradient import gtd2, stream_td, td, tdc, tdrc
 from gtd_jax.algorithms.dqn import target_td
 from gtd_jax.algorithms.maei import maei_gtd2, maei_tdc
@@ -26,6 +27,7 @@ from gtd_jax.learner.with_network import with_network
 
 __all__ = [
     "control",
+    "damped_td",
     "dqn",
     "gtd2",
     "maei_gtd2",

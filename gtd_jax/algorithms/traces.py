@@ -4,7 +4,7 @@ A subscript ₋ marks the previous step's value. γ₋ is the previous discount,
 after a truncation. Without `lam` a trace remembers nothing and costs nothing.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -50,11 +50,16 @@ def _init(params: Params, theta: Weights) -> Memory | None:
     return empty_memory(params.lam, theta)
 
 
+def accumulated(params: Params, memory: Memory, phi: Any, t: Transition) -> Any:
+    """φ + γ₋ λ ρ̃ e"""
+    return phi + memory.decay * t.trace_rho * params.lam * memory.vector
+
+
 def _standard(params: Params, state: State, t: Transition) -> tuple[Eligibility, Memory | None]:
     """e = ρ(φ + γ₋ λ ρ̃ e)"""
     if params.lam is None:
         return untraced(params, state, t)
-    e = t.rho * (t.phi + state.trace.decay * t.trace_rho * params.lam * state.trace.vector)
+    e = t.rho * accumulated(params, state.trace, t.phi, t)
     memory = Memory(e, unless_truncated(t.discount, t))
     return Eligibility(e, unless_truncated(params.lam, t)), memory
 

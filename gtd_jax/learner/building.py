@@ -8,7 +8,7 @@ from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.learner.eligibility import Trace, Values, one_step
 from gtd_jax.learner.network import Network
 from gtd_jax.learner.params import Declaration, Params, extended, hyperparameters, non_negative
-from gtd_jax.learner.parts import Direction, Parts, Seed
+from gtd_jax.learner.parts import Direction, Observer, Parts, Seed
 from gtd_jax.learner.state import State
 from gtd_jax.tracing.types import Weights
 
@@ -32,6 +32,7 @@ class Options(Description, total=False):
     other_traces: Literal["none", "decaying", "any"]
     correction: Callable[[State], Weights]
     step_factors: Mapping[str, str]
+    observe: Observer
     inner: Parts
     look_ahead: bool
     recompute: bool

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import optax
 
 Direction: TypeAlias = Callable[[Any, State, Transition, Eligibility], AnyDirection]
+Observer: TypeAlias = Callable[[Any, State, Transition, Eligibility], tuple[Eligibility, Tree]]
 
 _STEP_SIZES: dict[str, Callable[[Params], Array]] = {
     "theta": lambda params: params.alpha,
@@ -84,6 +85,8 @@ class Parts:
             that differ from the standard trace only in λ.
         correction: The combination of weights that estimates C⁻¹E[δφ], and so is 0 at the solution.
         step_factors: By weight vector, a hyper-parameter that multiplies its step size.
+        observe: `(params, state, transition, eligibility) -> (eligibility, statistics)`. It comes
+            between the trace and the directions, and gives the new `state.statistics`.
         inner: A learner that steps first, on the same transition.
         look_ahead: Take the directions at the end of a trial step.
         recompute: Take the secondary directions at the new θ.
@@ -101,6 +104,7 @@ class Parts:
     other_traces: Literal["none", "decaying", "any"] = "none"
     correction: Callable[[State], Weights] = _secondary_weights
     step_factors: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    observe: Observer | None = None
     inner: "Parts | None" = None
     look_ahead: bool = False
     recompute: bool = False
@@ -202,6 +206,9 @@ class Parts:
         if not batched:
             e, memory = self.trace.advance(params, state, t)
             start = start._replace(trace=memory)
+        if self.observe:
+            e, statistics = self.observe(params, state, t, e)
+            start = start._replace(statistics=statistics)
         if self.inner:
             start = start._replace(inner=self.inner.learn(params, state.inner, t, batched))
 

@@ -181,6 +181,11 @@ def with_replay(algorithm: Algorithm, buffer_size: int = 4000, batch_size: int =
     parts = parts_of(algorithm, "with_replay")
     if "replay" in parts.stages:
         raise ValueError(f"with_replay does not apply to {algorithm.name}: it has a buffer already")
+    if parts.observe:
+        raise ValueError(
+            f"with_replay does not apply to {algorithm.name}: its statistics follow single steps, "
+            "and not the mean of a batch"
+        )
     size = functools.partial(Hyper, at_least=1, at_most=_MAX_COUNT, integer=True)
     params = extended(
         algorithm.params, {"buffer_size": size(buffer_size), "batch_size": size(batch_size)}

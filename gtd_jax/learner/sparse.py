@@ -84,6 +84,8 @@ class Sparse:
         return self * -1
 
     def __add__(self, other: "Features") -> "Features":
+        if isinstance(other, Sparse) and other.indices is self.indices:
+            return Sparse(self.indices, self.values + other.values, self.size)
         if isinstance(other, Sparse):
             indices = jnp.concatenate([self.indices, other.indices], axis=-1)
             return Sparse(indices, jnp.concatenate([self.values, other.values], axis=-1), self.size)

@@ -34,6 +34,7 @@ class State(NamedTuple):
         replay: The buffer of past transitions.
         target: The target network.
         pending: The rest of an `init` that got no example, for the first update to call.
+        statistics: Running numbers of the rule's own, which outlast episodes.
 
     Examples:
         >>> import gtd_jax as gtd, jax.numpy as jnp
@@ -52,6 +53,7 @@ class State(NamedTuple):
     replay: Any = None
     target: Any = None
     pending: Any = None
+    statistics: Any = None
 
     def completed(self, example: Transition) -> "State":
         """Runs the `pending` rest of `init` on an example. The present weights are kept."""

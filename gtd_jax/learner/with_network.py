@@ -66,6 +66,11 @@ def with_network(
     refusal = f"with_network does not apply to {algorithm.name}"
     if parts.network:
         raise ValueError(f"{refusal}: it has a network already")
+    if parts.observe:
+        raise ValueError(
+            f"{refusal}: its statistics need the gradients themselves. For Damped TD, use "
+            "gtd.deep.damped_td(network)"
+        )
     if parts.retarget:
         raise ValueError(f"{refusal}: it is an agent. Give its learner the network first")
     try_out = functools.cache(functools.partial(_try_out, algorithm, secondary, refusal))

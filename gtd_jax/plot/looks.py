@@ -19,6 +19,7 @@ _FAMILY_COLOURS = {
     "emphatic": "#882255",
     "cut": "#999933",
     "lstd": "#888888",
+    "damped": "#44AA99",
 }
 _SPARE_COLOURS = ("#AA4499", "#332288", "#CC6677", "#117733", "#663300")
 _DASHES: tuple[tuple[float, ...], ...] = (

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from gtd_jax import stats
+from gtd_jax.algorithms.damped import damped_td
 from gtd_jax.algorithms.differential import differential_gq, differential_td
 from gtd_jax.algorithms.gradient import gq_plus, gtd2, tdc, tdrc
 from gtd_jax.algorithms.hybrid import faded_gq_plus, hybrid_gq, sthtd_mp
@@ -37,7 +38,7 @@ Outcome: TypeAlias = xr.Dataset | DoesNotApply
 
 # The key says whether the rules are differential. The first rival is the baseline.
 _RIVALS = {
-    False: (td, gtd2, tdc, tdrc, gq_plus, hybrid_gq, etd, faded_gq_plus, sthtd_mp),
+    False: (td, damped_td, gtd2, tdc, tdrc, gq_plus, hybrid_gq, etd, faded_gq_plus, sthtd_mp),
     True: (differential_td, differential_gq),
 }
 _SUITES = {False: suite.standard, True: suite.average_reward}
@@ -69,7 +70,7 @@ def rank(
         problems: What to rank on, in place of the whole suite. Pass the names of some of the
             suite's families, or one family of yours, or a dict of them. A family is a problem, a
             list of problems or a grid.
-        rivals: The rules to compare with. Default: Damped TD, TD, GTD2, TDC, TDRC, GQ+, Hybrid-GQ,
+        rivals: The rules to compare with. Default: TD, Damped TD, GTD2, TDC, TDRC, GQ+, Hybrid-GQ,
             ETD, Faded GQ+ and STHTD-MP.
         baseline: The rule whose error the others are divided by. Default: TD, or Differential TD.
             On the suite's counterexamples it is GTD2, or Differential GQ.

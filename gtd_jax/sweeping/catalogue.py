@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from gtd_jax.algorithms import (
+    damped,
     differential,
     factored,
     gradient,
@@ -16,7 +17,17 @@ from gtd_jax.control.value_agent import ValueAgent
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.learner.combinators import recompute_td_error, regularize
 
-_FAMILIES = differential, factored, gradient, hybrid, least_squares, residual, td, true_online
+_FAMILIES = (
+    damped,
+    differential,
+    factored,
+    gradient,
+    hybrid,
+    least_squares,
+    residual,
+    td,
+    true_online,
+)
 
 
 def is_built_in(algorithm: Algorithm, other_built_ins: Iterable[object] = ()) -> bool:

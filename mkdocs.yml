@@ -42,6 +42,7 @@ nav:
   - Algorithms:
       - choosing.md
       - algorithms.md
+      - damped_td.md
       - writing_algorithms.md
       - control.md
       - agent_loop.md
@@ -85,7 +86,7 @@ nav:
       - Collision: results/collision/report.md
       - Rooms: results/rooms/report.md
       - Leaderboard: results/leaderboard/report.md
-      - Search: results/search/report.md
+      - Damped TD: results/damped_td/report.md
       - Mountain Car: results/mountain_car/report.md
       - FrozenLake: results/frozen_lake/report.md
       - Critics: results/critics/report.md

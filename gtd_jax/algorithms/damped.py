@@ -6,7 +6,7 @@ is x if there is no λ. The secondary weights w follow the steps of θ, and h = 
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -26,75 +26,99 @@ from gtd_jax.tracing.types import Array, Weights
 
 ETA = 0.25  # the share of each step that w takes
 GAIN = 9.0  # (1 + √η)²/η. Below (1 + η)/η, the damping could not outgrow the energy
-KEPT = 1 - 2**-14  # of both sums on each step, so that float32 holds them and old tasks fade
+KEPT = 1 - 2**-14  # of the sums on each step, so that float32 holds them and old tasks fade
 
 
 class Energy(NamedTuple):
-    """What decides the damping.
+    """The sums that decide the damping.
 
     Attributes:
-        made: y, the energy that TD's own steps have made, less an allowance for noise.
+        made: The energy that TD's own steps have made.
+        possible_noise: The part of that which noise could have made, by the rewards and the values.
+        seen_noise: The same by the TD errors. It is far lower where large values fit well.
         exposure: c, the sum of αh². A damping of g takes out g times that.
         damping: The g of the latest step. While it is 0, the rule is TD.
     """
 
     made: Array
+    possible_noise: Array
+    seen_noise: Array
     exposure: Array
     damping: Array
 
 
 class _Terms(NamedTuple):
+    """What a step needs. `pull` times `d` is Δu/α."""
+
     value: Array
     delta: Array
-    x: Any
-    ahead: Any  # γx′
     w: Any
-    z: Any = None
-    h: Any = None
+    z: Any
+    h: Array
+    pull: Array
+    d: Any
     damping: Any = None
 
 
-def _linear(state: State, t: Transition) -> _Terms:
-    delta, ahead = td_error(state.theta, t), t.discount * t.next_phi
-    return _Terms(t.phi @ state.theta, delta, t.phi, ahead, state.w)
+Accumulate: TypeAlias = Callable[[Any], Any]  # from x to z
 
 
-def _with_gradients(network: Network, state: State, t: Transition) -> _Terms:
-    value, x = gradient(functools.partial(network.value, t=t), state.theta)
-    ahead = gradient(lambda theta: network.ahead(theta, t), state.theta)[1]
-    return _Terms(value, network.td_error(state.theta, t), x, ahead, Vector.of(state.w))
+def _linear(state: State, t: Transition, accumulate: Accumulate) -> _Terms:
+    """Δu = αρhd"""
+    h = (z := accumulate(t.phi)) @ state.w
+    d = t.phi - t.discount * t.next_phi
+    return _Terms(t.phi @ state.theta, td_error(state.theta, t), state.w, z, h, t.rho * h, d)
+
+
+def _with_network(
+    network: Network, curvature: bool, state: State, t: Transition, accumulate: Accumulate
+) -> _Terms:
+    """Δu = αρhd, or with `curvature` αρ(hd − δ∇²v·w)"""
+    value_of = functools.partial(network.value, t=t)
+    (value, x), delta = gradient(value_of, state.theta), network.td_error(state.theta, t)
+    h = (z := accumulate(x)) @ (w := Vector(state.w))
+    d = x - gradient(lambda theta: network.ahead(theta, t), state.theta)[1]
+    if not curvature:
+        return _Terms(value, delta, w, z, h, t.rho * h, d)
+    bend = gradient(lambda theta: gradient(value_of, theta)[1] @ w, state.theta)[1]
+    return _Terms(value, delta, w, z, h, jnp.asarray(t.rho), h * d - delta * bend)
+
+
+TermsOf: TypeAlias = Callable[[State, Transition, Accumulate], _Terms]
 
 
 def _trace(
-    terms_of: Callable[[State, Transition], _Terms], params: Params, state: State, t: Transition
+    terms_of: TermsOf, params: Params, state: State, t: Transition
 ) -> tuple[Eligibility, traces.Memory | None]:
-    terms = terms_of(state, t)
-    z = terms.x if params.lam is None else traces.accumulated(params, state.trace, terms.x, t)
-    e = t.rho * z
+    def accumulate(x: Any) -> Any:
+        return x if params.lam is None else traces.accumulated(params, state.trace, x, t)
+
+    e = t.rho * (terms := terms_of(state, t, accumulate)).z
     memory = state.trace and traces.Memory(e, traces.unless_truncated(t.discount, t))
-    return Eligibility(e, extra=terms._replace(z=z, h=z @ terms.w)), memory
+    return Eligibility(e, extra=terms), memory
 
 
 def _observe(
     params: Params, state: State, t: Transition, e: Eligibility
 ) -> tuple[Eligibility, Energy]:
-    """Chooses the damping g, and adds this step's energy. Here Δu = αρhd and Δw = η(Δθ − Δu)."""
-    (value, delta, x, ahead, w, z, h, _), (made, exposure, _) = e.extra, state.statistics
-    alpha, d = params.alpha, x - ahead
-    zz, zd, dd = z @ z, z @ d, d @ d
+    """Chooses the damping g, and adds this step to the sums."""
+    (value, delta, w, z, h, pull, d, _), sums = e.extra, state.statistics
+    alpha, zz, c = params.alpha, z @ z, sums.exposure
 
     # g = k·max(0, y)/c, and then g/(1 + αg‖z‖²), so that the damping cannot overshoot.
-    wanted = GAIN * jnp.maximum(made, 0) + params.min_damping * exposure
-    damping = wanted / jnp.where(exposure > 0, exposure + alpha * wanted * zz, jnp.inf)
+    y = sums.made - jnp.minimum(sums.possible_noise, sums.seen_noise)
+    wanted = GAIN * jnp.maximum(y, 0) + params.min_damping * c
+    damping = wanted / jnp.where(c > 0, c + alpha * wanted * zz, jnp.inf)
 
-    along_z, along_d = alpha * (t.rho * delta - damping * h), alpha * t.rho * h  # Δθ and Δu
-    du_du = along_d**2 * dd
-    dw_dw = ETA**2 * (along_z * (along_z * zz - 2 * along_d * zd) + du_du)
+    along_z, along_d = alpha * (t.rho * delta - damping * h), alpha * pull  # Δθ and Δu
+    du_du = along_d**2 * (d @ d)
+    dw_dw = ETA**2 * (along_z * (along_z * zz - 2 * along_d * (z @ d)) + du_du)
+    made = (ETA * du_du + dw_dw) * (0.5 / (1 + ETA)) - along_d * (d @ w)
     # On-policy, the TD error at the solution has a mean square of at most r² + 2rv.
-    noise = 2 * (alpha * ETA * t.rho) ** 2 * zz * (t.reward**2 + 2 * abs(t.reward * value))
-    change = (ETA * du_du + dw_dw - noise) / (2 * (1 + ETA)) - along_d * (d @ w)
-    energy = Energy(KEPT * made + change, KEPT * exposure + alpha * h**2, damping)
-    return e._replace(extra=e.extra._replace(damping=damping)), energy
+    weight, r = (alpha * t.rho) ** 2 * zz * (ETA**2 / (1 + ETA)), t.reward
+    changes = made, weight * (r**2 + 2 * abs(r * value)), weight * (3 * r**2 + 2 * delta**2)
+    new = (KEPT * old + x for old, x in zip(sums[:-1], (*changes, alpha * h**2), strict=True))
+    return e._replace(extra=e.extra._replace(damping=damping)), Energy._make([*new, damping])
 
 
 def _theta(params: Params, state: State, t: Transition, e: Eligibility) -> Any:
@@ -103,10 +127,9 @@ def _theta(params: Params, state: State, t: Transition, e: Eligibility) -> Any:
 
 
 def _w(params: Params, state: State, t: Transition, e: Eligibility) -> Any:
-    """η(δe − ghz − ρhd)"""
-    _, delta, x, ahead, _, z, h, damping = e.extra
-    along_z, along_d = ETA * (t.rho * delta - damping * h), ETA * t.rho * h
-    return along_z * z - along_d * x + along_d * ahead
+    """η(Δθ − Δu)/α"""
+    _, delta, _, z, h, pull, d, damping = e.extra
+    return (ETA * (t.rho * delta - damping * h)) * z - (ETA * pull) * d
 
 
 def _start(parts: Parts, params: Params, theta: Weights, seed: Seed) -> State:
@@ -114,10 +137,10 @@ def _start(parts: Parts, params: Params, theta: Weights, seed: Seed) -> State:
     zero = jnp.zeros((), jnp.result_type(*jax.tree.leaves(zeros)))
     vector: Any = Vector(zeros) if parts.network else zeros
     trace = None if params.lam is None else traces.Memory(vector, zero)
-    return State(theta, zeros, trace=trace, statistics=Energy(zero, zero, zero))
+    return State(theta, zeros, trace=trace, statistics=Energy(*[zero] * 5))
 
 
-def _rule(name: str, terms_of: Callable[[State, Transition], _Terms], **options: Any) -> Algorithm:
+def _rule(name: str, terms_of: TermsOf, **options: Any) -> Algorithm:
     step = functools.partial(_trace, terms_of)
     return from_parts(
         name,
@@ -142,13 +165,15 @@ damped_td = _rule(
 
 
 @cached
-def deep_damped_td(network: Network) -> Algorithm:
+def deep_damped_td(network: Network, *, curvature: bool = False) -> Algorithm:
     """Builds Damped TD(λ) for a network, with the gradients of its values as the features.
 
     The energy identity then holds only to first order, around the present weights.
 
     Args:
         network: The network that gives the values.
+        curvature: Whether to count the energy that comes from the values' second derivatives. That
+            stops divergence on the spiral, but damps ordinary networks more than they need.
 
     Returns:
         An algorithm with the hyper-parameters `alpha`, `lam` and `min_damping`.
@@ -162,5 +187,7 @@ def deep_damped_td(network: Network) -> Algorithm:
         Params(alpha=0.01, lam=None, min_damping=0.0)
     """
     check_is_network(network)
-    terms_of = functools.partial(_with_gradients, network)
-    return _rule("deep_damped_td", terms_of, network=network, label="Deep Damped TD")
+    terms_of = functools.partial(_with_network, network, bool(curvature))
+    name = "deep_damped_td" + "_curvature" * bool(curvature)
+    label = "Deep Damped TD" + " with curvature" * bool(curvature)
+    return _rule(name, terms_of, network=network, label=label)

@@ -1,9 +1,10 @@
 PYTHON ?= python3
+PYTHON_3_12 ?= env PYENV_VERSION=3.12 python3.12
 VENV ?= .venv
 EXTRAS ?= dev,gymnax
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n 2 --dist loadfile
-.PHONY: test test-slow test-newest test-oldest pytest docs reproduce studies deep-studies benchmark gpu-check notebooks
+.PHONY: test test-slow test-newest test-oldest pytest docs reproduce studies deep-studies benchmark gpu-compile gpu-check notebooks
 
 test: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -16,7 +17,7 @@ test-slow: $(VENV)/installed
 
 # gymnax holds jax back, so the newest jax is tested without it.
 test-newest:
-	$(MAKE) pytest PYTHON="env PYENV_VERSION=3.12 python3.12" VENV=.venv-newest EXTRAS=dev
+	$(MAKE) pytest PYTHON="$(PYTHON_3_12)" VENV=.venv-newest EXTRAS=dev
 
 # Every dependency at its declared lower bound. They warn of what their own dependencies dropped.
 test-oldest:
@@ -46,6 +47,13 @@ deep-studies: $(VENV)/installed
 benchmark: $(VENV)/installed
 	$(BIN)/python -m experiments.benchmark
 
+# Compiles for an H100 without one. The flags skip work that changes no count.
+GPU_COMPILER = jax==0.11.2 jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2 nvidia-cuda-nvcc
+gpu-compile:
+	$(MAKE) .venv-gpu/installed PYTHON="$(PYTHON_3_12)" VENV=.venv-gpu EXTRAS=gymnax MORE="$(GPU_COMPILER)"
+	JAX_PLATFORMS=cpu XLA_FLAGS="--xla_gpu_autotune_level=0 --xla_gpu_disable_gpuasm_optimizations=true" \
+		.venv-gpu/bin/python -m experiments.gpu_compile
+
 # With the Python that has your GPU's jax. It installs nothing, and so needs no network.
 gpu-check:
 	$(PYTHON) -m experiments.gpu_check
@@ -56,5 +64,5 @@ notebooks: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python $(PINS:%=--constraint %) --editable ".[$(EXTRAS)]"
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python $(PINS:%=--constraint %) --editable ".[$(EXTRAS)]" $(MORE)
 	touch $@

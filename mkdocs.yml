@@ -95,6 +95,7 @@ nav:
       - Target period: results/target_period/report.md
       - Breakout: results/breakout/report.md
       - Benchmark: results/benchmark/report.md
+      - GPU compile: results/gpu_compile/report.md
   - Project:
       - architecture.md
       - changelog.md

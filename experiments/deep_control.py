@@ -168,7 +168,7 @@ def failures(report: Report, scored: dict[str, dict[str, xr.Dataset]]) -> None:
             value = stats.text(result.value_final[failed].median().item()) if failed.any() else ""
             counts = [str((failed & part).sum().item()) for part in (~ever, ever)]
             rows.append([title, label, stats.text(stats.interval(result)), *counts, value])
-    report.heading("Why QRC(λ) fails some seeds")
+    report.heading("Why QRC fails some seeds")
     report.text(
         """This part was added after the results above were seen, and has no test. A seed has failed
         if its episodes in the last tenth of the run last over 90% of the time limit on average.
@@ -179,7 +179,8 @@ def failures(report: Report, scored: dict[str, dict[str, xr.Dataset]]) -> None:
         """Every step of these problems costs 1. An agent that does not reach the goal therefore
         learns the value −1/(1 − γ) = −100 for every action, and nothing then draws it anywhere.
         With ε at 0.01 and no replay, it seldom finds the goal again. The other streaming agents
-        fail in the same way, so we have left the published defaults as they are."""
+        fail in the same way. A slower fall of ε helps on both problems, but we have left the
+        published defaults as they are."""
     )
 
 

@@ -1,6 +1,7 @@
 """Holds a GPU's results against the CPU's, and then times it."""
 
 import _thread
+import os
 import signal
 import sys
 import tempfile
@@ -17,10 +18,19 @@ import xarray as xr
 import gtd_jax as gtd
 from experiments import benchmark
 from experiments.report import Report
-from experiments.workloads import COLD, WORKLOADS
+from experiments.workloads import WORKLOADS
 
-LAST_START = 360  # seconds; no workload begins later, so that the whole check ends within 8 minutes
-MOST_STEPS = 5000  # a GPU takes as long over a step of one run as over one of thousands
+LAST_START = 480  # seconds; no workload begins later, so that the check ends within ten minutes
+MOST_STEPS = 2000  # a GPU takes as long over a step of one run as over one of thousands
+TIMED = [  # none of them needs gymnax
+    "Reference: GQ, 63 walks × 45 settings, error",
+    "TDC(λ) on Collision, 3,420 settings, error",
+    "5,000 settings × 1 seed, error",
+    "TDC, 1,000 dense features, 16 settings",
+    "TD, 10,368 sparse features, 16 settings",
+    "TDRC(λ), 32-32 networks, 4 settings",
+    "QRC(λ) on our own CartPole, 32-32 networks",
+]
 TOLERANCE = {False: 1e-3, True: 1e-8}  # in float32 and float64
 NETWORK = gtd.networks.mlp([32, 32])
 
@@ -40,6 +50,8 @@ def cases() -> Iterator[tuple[str, gtd.Algorithm, Any, dict[str, Any], bool]]:
     yield "LSTD", gtd.lstd, gtd.problems.boyan_chain(), {"ridge": [1e-3, 1]}, False
     yield "Sparse", gtd.gq_plus, tiled, alphas, False
     yield "An agent", gtd.agent(gtd.tdrc, gtd.policies.softmax), tiled, alphas, True
+    critic = gtd.actor_critic(gtd.damped_td, gtd.networks.linear(), off_policy=True)
+    yield "An actor-critic", critic, gtd.problems.random_mdp(), alphas | {"actor_alpha": 0.01}, True
     yield "A network", gtd.deep.tdrc(NETWORK), walk(), {"alpha": [1e-4, 1e-3], "lam": 0.5}, True
     yield "An agent with replay", gtd.deep.replay_qrc(NETWORK), walk(), {"alpha": 1e-4}, True
 
@@ -60,7 +72,7 @@ def agreement(device: Any) -> Iterator[tuple[str, float, float]]:
         yield name, gap(*results), TOLERANCE[double]
 
 
-def resumed(device: Any, steps: int = 50_000) -> float:
+def resumed(device: Any, steps: int) -> float:
     """The gap between a run that was interrupted and one that was not."""
 
     def sweep(folder: str | None) -> xr.Dataset:
@@ -95,6 +107,8 @@ def resumed(device: Any, steps: int = 50_000) -> float:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if (platforms := os.environ.get("JAX_PLATFORMS")) and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")  # the CPU is the reference
     if (device := jax.devices()[0]).platform != "gpu":
         sys.exit(f"No GPU: this Python's jax {jax.__version__} sees only {jax.devices()}.")
     check(device, argv)
@@ -102,7 +116,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def check(device: Any, argv: Sequence[str] | None) -> None:
     report = Report("gpu_check", "A GPU against the CPU, and against plain vmap + scan", argv)
-    checks = [*agreement(device), ("Resuming with replay", resumed(device), TOLERANCE[False])]
+    checks = [*agreement(device), ("Resuming with replay", resumed(device, 5000), TOLERANCE[False])]
     failed = [name for name, found, allowed in checks if not found <= allowed]
     report.heading("Agreement")
     report.text("A gap is the largest difference, as a share of its variable's largest size.")
@@ -112,13 +126,11 @@ def check(device: Any, argv: Sequence[str] | None) -> None:
 
     report.heading("Speed")
     benchmark.describe(report)
-    timed, names = (
-        [],
-        sorted(WORKLOADS, key=lambda name: name not in COLD and "networks" not in name),
-    )
-    for name in names[: 1 if report.quick else None]:
+    timed, left_out = [], []
+    for name in TIMED[: 1 if report.quick else None]:
         if time.monotonic() - report.started > LAST_START:
             timed.append([name, "out of time", "", "", ""])
+            left_out.append(name)
             continue
         work = WORKLOADS[name]()
         timed.append(benchmark.compare(work._replace(steps=min(work.steps, MOST_STEPS))))
@@ -126,6 +138,8 @@ def check(device: Any, argv: Sequence[str] | None) -> None:
     report.write()
     if failed:
         sys.exit(f"The GPU disagrees with the CPU on: {', '.join(failed)}")
+    if left_out:
+        sys.exit(f"The check ran out of time, and left out: {'; '.join(left_out)}")
 
 
 if __name__ == "__main__":

@@ -98,7 +98,8 @@ def acting(work: Workload) -> Run:
     return run
 
 
-def plain(work: Workload) -> Callable[[], np.ndarray]:
+def plain_program(work: Workload) -> tuple[Any, tuple[Any, ...]]:
+    """The jitted function of the whole grid, and its arguments."""
     run = acting(work) if work.environment else predicting(work)
     grid = jax.jit(
         jax.vmap(jax.vmap(jax.vmap(run, (None, None, 0)), (None, 0, None)), (0, None, None))
@@ -110,4 +111,9 @@ def plain(work: Workload) -> Callable[[], np.ndarray]:
         name: jnp.asarray(mesh.ravel(), float)
         for name, mesh in zip(work.hyper, meshes, strict=True)
     }
-    return lambda: np.asarray(grid(problems, keys, hyper))
+    return grid, (problems, keys, hyper)
+
+
+def plain(work: Workload) -> Callable[[], np.ndarray]:
+    grid, arguments = plain_program(work)
+    return lambda: np.asarray(grid(*arguments))

@@ -99,7 +99,7 @@ def _prepared(batch: Batch, workers: Workers) -> _Prepared:
         tuple(map(axes_of, inputs)),
     )
     varies = program.variation(axes, KEY_AXES * (batch.shape[1] > 1))
-    plan = tiling.plan(batch, program, varies, workers.parallel, workers.platform)
+    plan = tiling.plan(batch, program, varies, workers.parallel, workers.platform, workers.device)
     sizes = batch.width, batch.length, batch.steps
     work = Work(batch.loop, structure, axes, varies.key, *sizes, plan, flags.current())
     return _Prepared(batch.shape, program, work, inputs, batch.keys[None, :, None])

@@ -64,13 +64,15 @@ def first_carry(loop: Loop, inputs: Tree, key: Bits, width: int) -> Any:
 
 
 def scan_steps(
-    loop: Loop, inputs: Tree, carry: Carry, bits: Bits, length: Array | int | None
+    loop: Loop,
+    inputs: Tree,
+    carry: Carry,
+    bits: Bits,
 ) -> Carry:
-    """A step for each column of `bits`. With a `length`, a run that reaches it idles."""
+    """A step for each column of `bits`."""
 
     def step(carry: Carry, bits: Bits) -> tuple[Carry, None]:
-        live = np.True_ if length is None else loop.done(carry) < length
-        return loop.step(inputs, carry, bits, live), None
+        return loop.step(inputs, carry, bits, np.True_), None
 
     return lax.scan(step, carry, bits.T)[0]
 
@@ -130,7 +132,7 @@ def whole_run(
         return loop.finish(inputs, carry)
 
     def take(count: int, taken: Array | int, carry: Carry) -> Carry:
-        return scan_steps(loop, inputs, carry, random_bits(key, taken + 1, count, width), None)
+        return scan_steps(loop, inputs, carry, random_bits(key, taken + 1, count, width))
 
     blocks, rest = divmod(steps, _SCANNED_STEPS)
     if blocks:

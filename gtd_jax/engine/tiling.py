@@ -5,10 +5,12 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 from jax.extend.core import Primitive
 
+from gtd_jax.engine import accelerators
 from gtd_jax.engine.backends import reason_for_xla
 from gtd_jax.engine.loop import Batch, Tile
 from gtd_jax.engine.native import lanes
@@ -19,7 +21,6 @@ from gtd_jax.tracing.dtypes import bytes_of
 from gtd_jax.tracing.jaxprs import equations, working_bytes
 
 _CPU_BYTES = 2**26  # for the carries and the working memory of a tile's runs
-_ACCELERATOR_BYTES = 2**29
 _INPUT_BYTES = 2**23  # of the inputs that vary along one axis of a tile
 _FIRST_INSTRUCTIONS = 10**9  # in a call whose speed is not yet known
 
@@ -53,9 +54,20 @@ class Plan:
         return itertools.product(first, second, third)
 
 
-def plan(batch: Batch, program: Program, varies: Variation, workers: int, platform: str) -> Plan:
-    """For so many workers on that kind of device."""
-    reason, on_cpu = reason_for_xla(platform), platform == "cpu"
+def plan(
+    batch: Batch,
+    program: Program,
+    varies: Variation,
+    workers: int,
+    platform: str,
+    device: Any = None,
+) -> Plan:
+    """For so many workers on that kind of device. `device` is one of theirs, if they are here."""
+    reason = reason_for_xla(platform)
+    if platform != "cpu":  # not kept, since the free memory changes
+        shape = accelerators.tile_shape(batch, program, varies, workers, device)
+        steps = accelerators.steps_per_call(batch.steps)
+        return Plan(shape, lanes.Lanes(), steps, True, reason, False)
     key = Plan, varies, batch.shape, batch.steps, batch.chaotic, workers, reason, _CPU_BYTES
     if key not in program.compiled:
         width = 8  # where this machine's is not known, the choice matters only to other machines
@@ -64,15 +76,10 @@ def plan(batch: Batch, program: Program, varies: Variation, workers: int, platfo
         grid = (1, 1, 1) if batch.chaotic or reason else batch.shape
         together, cost = lanes.choose(program, varies, grid, workers, width)
         units = [together.size if axis == together.axis else 1 for axis in range(3)]
-        runs = (_CPU_BYTES if on_cpu else _ACCELERATOR_BYTES) // _run_bytes(program)
+        runs = _CPU_BYTES // _run_bytes(program)
         shape = _tile_shape(batch.shape, units, _limits(program, varies), max(1, runs), workers)
         steps = max(1, int(_FIRST_INSTRUCTIONS / (1 + cost * math.prod(shape))))
-        if not on_cpu:
-            steps = (
-                256 if batch.steps is None else _even(batch.steps, math.ceil(batch.steps / 1024))
-            )
-        alone = on_cpu and _factorises(program)
-        program.compiled[key] = Plan(shape, together, steps, not on_cpu, reason, alone)
+        program.compiled[key] = Plan(shape, together, steps, False, reason, _factorises(program))
     return program.compiled[key]
 
 

@@ -31,12 +31,14 @@ class Workers(NamedTuple):
         parallel: How many tasks are expected to run at once.
         backlog: How many tasks may be under way.
         platform: The kind of device that they run on.
+        device: One of those devices, if they are on this machine.
     """
 
     submit: Callable[[Task, Progress], Future[Progress]]
     parallel: int
     backlog: int
     platform: str
+    device: chex.Device | None = None
 
 
 def platform() -> str:
@@ -86,7 +88,9 @@ def _local() -> Iterator[Workers]:
 
     pool = ThreadPoolExecutor(count, thread_name_prefix="gtd_jax")
     try:
-        yield Workers(lambda *arguments: pool.submit(run, *arguments), count, 2 * count, platform())
+        # A tile may fill an accelerator's memory, so no second one waits there.
+        backlog = 2 * count if (where := platform()) == "cpu" else count
+        yield Workers(lambda *task: pool.submit(run, *task), count, backlog, where, devices[0])
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

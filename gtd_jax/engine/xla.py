@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gtd_jax.engine.loop import scan_steps
+from gtd_jax.engine.launches import fixed_steps
 from gtd_jax.engine.program import ALL_AXES, Axes, Leaves, Program, Variation, cropped, padded
 from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.tracing.flags import BRIEF
@@ -42,12 +42,14 @@ def _over_tile(
 
 
 class Compiled(NamedTuple):
-    start: Callable[..., Leaves]
-    advance: Callable[..., tuple[Leaves, Array]]
-    finish: Callable[..., Leaves]
+    start: jax.stages.Wrapped
+    advance: jax.stages.Wrapped
+    finish: jax.stages.Wrapped
 
 
-def compiled(program: Program, varies: Variation, shape: tuple[int, ...]) -> Compiled:
+def compiled(
+    program: Program, varies: Variation, shape: tuple[int, ...], for_accelerator: bool = False
+) -> Compiled:
     """The jitted functions of a tile. With a `count`, the loop has that fixed length."""
     inputs, carry = list(varies.inputs), list(varies.carry)
 
@@ -58,17 +60,17 @@ def compiled(program: Program, varies: Variation, shape: tuple[int, ...]) -> Com
             if count is None:
                 return program.advance(_BLOCK, bool(varies.done), leaves, state, key, progress)
             bits = random_bits(key, progress[0] + 1, count, program.width)
-            state = scan_steps(program.loop, leaves, state, bits, progress[2])
+            state = fixed_steps(program, varies, leaves, state, bits, progress[2])
             return state, program.loop.done(state)
 
         mapped = _over_tile(one, (inputs, carry, varies.key), shape, (carry, varies.done))
         return mapped(leaves, state, keys)
 
-    if (key := (Compiled, varies, shape)) not in program.compiled:
+    if (key := (Compiled, varies, shape, for_accelerator)) not in program.compiled:
         results = [ALL_AXES] * len(program.finish.out_avals)
         start = _over_tile(program.start, (inputs, varies.key), shape, carry)
         finish = _over_tile(program.loop.finish, (inputs, carry), shape, results)
-        once = functools.partial(jax.jit, compiler_options=BRIEF)
+        once = functools.partial(jax.jit, compiler_options=None if for_accelerator else BRIEF)
         looped = jax.jit(advance, static_argnums=4, donate_argnums=1)
         program.compiled.setdefault(key, Compiled(once(start), looped, once(finish)))
     return program.compiled[key]
@@ -105,7 +107,7 @@ class XlaRuns:
             )
 
         self.backend, self._varies, self._shape, self._fixed = backend, varies, shape, fixed_loops
-        self._functions = compiled(program, varies, full_shape)
+        self._functions = compiled(program, varies, full_shape, fixed_loops)
         self._inputs, (self._keys,) = placed(inputs, varies.inputs), placed([keys], [varies.key])
         self._lock = _ALONE if alone else contextlib.nullcontext()
         if carry is None:

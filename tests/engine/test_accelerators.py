@@ -8,15 +8,15 @@ import pytest
 import xarray as xr
 
 import gtd_jax as gtd
-from experiments import gpu_check
+from experiments import gpu_check, hlo
 from gtd_jax import problems
-from gtd_jax.engine import workers, xla
+from gtd_jax.engine import accelerators, launches, workers, xla
 from gtd_jax.tracing.jaxprs import equations
-from tests.helpers import python, sweep
+from tests.helpers import mdp_arrays, python, sweep
 from tests.sweeping.test_any_input import Gamble
 
 
-@pytest.mark.parametrize("length", [{"steps": 1501}, {"episodes": 40}])
+@pytest.mark.parametrize("length", [{"steps": 1500}, {"episodes": 40}])
 def test_the_accelerator_layout_agrees(length, plans, monkeypatch):
     arguments = gtd.tdc, problems.collision(), {"alpha": [0.01, 0.03], "lam": [0.2, 0.9]}
     expected = sweep(*arguments, seeds=3, **length)
@@ -24,6 +24,49 @@ def test_the_accelerator_layout_agrees(length, plans, monkeypatch):
     xr.testing.assert_allclose(sweep(*arguments, seeds=3, **length), expected, rtol=1e-4)
     assert [plan.fixed_loops for plan in plans] == [False, True]
     assert plans[1].reason_for_xla == "XLA, because it ran on a GPU"
+
+
+@pytest.mark.parametrize("length", [{"steps": 37}, {"episodes": 4}])
+def test_wide_experience_is_drawn_ahead_with_the_same_results(length, monkeypatch):
+    problem = problems.from_arrays(**mdp_arrays(n=200, time_limit=9))
+    arguments = gtd.tdc, problem, {"alpha": [1e-4, 1e-3], "lam": 0.5}
+    expected, parts, split = sweep(*arguments, seeds=2, **length), [], launches._split
+    monkeypatch.setattr(launches, "_split", lambda *args: parts.append(split(*args)) or parts[-1])
+    monkeypatch.setattr(workers, "platform", lambda: "gpu")
+    xr.testing.assert_allclose(sweep(*arguments, seeds=2, **length), expected, rtol=1e-4)
+    assert parts[0]
+
+
+@pytest.mark.parametrize(("room", "whole"), [(2**30, True), (2**18, False)])
+def test_a_tile_is_as_wide_as_the_memory_allows(room, whole, plans, monkeypatch):
+    sizes, measure = [], accelerators.compiled_bytes
+    monkeypatch.setattr(workers, "platform", lambda: "gpu")
+    monkeypatch.setattr(accelerators, "free_bytes", lambda device: room)
+    monkeypatch.setattr(
+        accelerators, "compiled_bytes", lambda *a: sizes.append(measure(*a)) or sizes[-1]
+    )
+    options = {"seeds": 60, "steps": 2, "metrics": "value"}
+    monkeypatch.setattr(workers, "cores", lambda: 1)
+    sweep(gtd.lstd, problems.random_mdp(features=30), {"ridge": [0.1, 1]}, **options)
+    assert (plans[0].shape == (1, 60, 2)) == whole
+    assert room / 8 * (not whole) < sizes[-1] < room
+
+
+def test_launches_are_counted_through_loops():
+    text = """
+%body (p: f32[]) -> f32[] {
+  %p = f32[] parameter(0)
+  %a = f32[] fusion(%p), kind=kLoop
+  ROOT %b = f32[] conditional(%a)
+}
+
+ENTRY %main (p: f32[]) -> f32[] {
+  %c = f32[] copy(%p)
+  %w = f32[] while(%c), body=%body, backend_config={"known_trip_count":{"n":"5"}}
+  ROOT %v = f32[] while(%w), body=%body
+}
+"""
+    assert hlo.counts(text) == (13, 6, 1)
 
 
 NETWORK = gtd.networks.mlp([8])
@@ -73,6 +116,7 @@ def test_a_tile_lowers_for_cuda_as_a_fixed_loop_that_never_calls_the_host(make, 
         pass
 
     monkeypatch.setattr(workers, "platform", lambda: "gpu")
+    monkeypatch.setattr(accelerators, "compiled_bytes", lambda *_: 1)
     monkeypatch.setattr(xla.XlaRuns, "advance", lower)
     algorithm, problem, length = make()
     with pytest.raises(Lowered) as caught:
@@ -108,5 +152,5 @@ gpu_check.check(second, ["--quick", "--out", sys.argv[1]])
 """
     python("-c", code, str(tmp_path), JAX_NUM_CPU_DEVICES="2")
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
-    assert report.count("| yes |") == 9
+    assert report.count("| yes |") == 10
     assert "Reference" in report

@@ -111,7 +111,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         "Plain" and "Engine" are the kernels and copies that a step launches, for plain vmap + scan
         and for `gtd.sweep`. "Branches" is how often in a step the host must wait to choose a
-        branch, and the kernels inside one are not counted. "Memory" is the most that a tile holds."""
+        branch, and the kernels inside one are not counted. "Memory" is the most that a tile
+        holds."""
     )
     targets_text = "At most half of plain's launches", "No loop of unknown length", "The tile fits"
     shares = [f"{count} of {len(rows)}" for count in met]

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -17,7 +18,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Tests spend most of their time compiling, and this halves it."""
+    """Tests spend most of their time tracing and compiling, and this halves it."""
+    gc.set_threshold(100_000, 50, 100)
     if config.option.quick_compiler:
         flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
         flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))

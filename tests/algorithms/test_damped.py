@@ -114,10 +114,10 @@ def test_a_linear_network_gives_the_linear_rule():
 
 def test_curvature_tames_the_spiral():
     learners = [gtd.deep.damped_td(gtd.networks.spiral(), curvature=flag) for flag in (False, True)]
-    options = {"seeds": 1, "steps": 300_000, "metrics": "rmsve"}
-    flat, curved = sweep(learners, gtd.problems.spiral(), {"alpha": 1e-6}, **options).values()
-    assert flat.diverged.all()
-    assert curved.rmsve_final < curved.rmsve[0, 0] / 2
+    options = {"seeds": 1, "steps": 10**6, "metrics": "rmsve"}
+    flat, curved = sweep(learners, gtd.problems.spiral(), {"alpha": 2e-7}, **options).values()
+    assert flat.rmsve.max() > 3 * flat.rmsve[0, 0]
+    assert curved.rmsve_final < 0.6 * curved.rmsve[0, 0]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ test: $(VENV)/installed
 	$(PYTEST) -m "not slow" --quick-compiler
 
 test-slow: $(VENV)/installed
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow --quick-compiler
 
 # gymnax holds jax back, so the newest jax is tested without it.
 test-newest:
@@ -26,7 +26,7 @@ test-oldest:
 	$(MAKE) pytest VENV=.venv-oldest PINS=.venv-oldest/pins.txt OPTIONS="--quick-compiler -W ignore::DeprecationWarning"
 
 pytest: $(VENV)/installed
-	$(PYTEST) -m "not slow" $(OPTIONS)
+	$(PYTEST) -m "not slow" $(OPTIONS) $(TESTS)
 
 docs: $(VENV)/installed
 	$(BIN)/mkdocs build --strict

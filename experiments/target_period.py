@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             grid = {"alpha": ALPHAS, "target_period": period}
             swept = gtd.sweep(agent, problem, grid, seeds=choosing, steps=steps)
             chosen = stats.best(swept, allow_diverged=True)
-            by_period[period] = gtd.rerun(chosen, agent, problem, seeds=scoring)
+            by_period[period] = gtd.rerun(chosen, agent, problem, seeds=scoring, curve_points=21)
 
     report.text(
         f"""This is `gtd.deep.dqn` with 32-32 units, γ = 0.99 and its other defaults, which are

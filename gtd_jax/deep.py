@@ -10,8 +10,7 @@ from typing import TypedDict, Unpack
 
 from gtd_jax import policies
 from gtd_jax.agents import agent
-from gtd_jax.algorithms import gradient
-from gtd_jax.algorithms.damped import deep_damped_td as damped_td
+from gtd_jax.algorithms import damped, gradient
 from gtd_jax.algorithms.deep_gradient import gtd2, stream_td, td, tdc, tdrc
 from gtd_jax.algorithms.dqn import target_td
 from gtd_jax.algorithms.maei import maei_gtd2, maei_tdc
@@ -254,3 +253,28 @@ def stream_ac(
     defaults = {"actor_alpha": 1.0, "actor_lam": 0.8, "entropy": 0.01, "actor_kappa": 3.0}
     published = dataclasses.replace(agent.with_defaults(**defaults), variant=1)
     return published.alias("stream_ac", "Stream AC(λ)")
+
+
+@cached
+def damped_td(network: Network, *, curvature: bool = False) -> Algorithm:
+    """Builds Damped TD(λ) for a network, with the gradients of its values as the features.
+
+    The energy identity then holds only to first order, around the present weights.
+
+    Args:
+        network: The network that gives the values.
+        curvature: Whether to count the energy that comes from the values' second derivatives. That
+            stops divergence on the spiral, but damps ordinary networks more than they need.
+
+    Returns:
+        An algorithm with the hyper-parameters `alpha`, `lam` and `min_damping`.
+
+    Raises:
+        ValueError: If `network` is no `Network`.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> gtd.deep.damped_td(gtd.networks.mlp([16])).params(alpha=0.01)
+        Params(alpha=0.01, lam=None, min_damping=0.0)
+    """
+    return damped.for_network(network, bool(curvature))

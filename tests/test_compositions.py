@@ -207,7 +207,9 @@ def check(seed):
     return "holds"
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 3, 5, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 4))]
+)
 def test_a_composition_holds_or_is_refused_by_name(seed, x64):
     assert check(seed) in ("holds", "refused")
 

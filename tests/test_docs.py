@@ -38,6 +38,8 @@ def test_the_quick_start_makes_its_figure(tmp_path, monkeypatch):
 def test_the_readme_ranks_its_rule(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(gtd, "rank", functools.partial(gtd.rank, rivals=gtd.td), raising=False)
+    monkeypatch.setattr("gtd_jax.ranking.suite.BUDGET", 16)
+    monkeypatch.setattr("gtd_jax.ranking.instability._FEWEST_STEPS", 1000)
     exec(blocks(PAGES[0])[2], {"gtd": gtd})
     assert "| tiny\\_mdps |" in capsys.readouterr().out
     assert (tmp_path / "ranking.png").stat().st_size > 10_000

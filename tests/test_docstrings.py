@@ -59,6 +59,7 @@ def test_a_public_definition_gives_its_arguments_its_result_and_an_example(name)
     "module",
     [name for name in MODULES if ">>>" in inspect.getsource(importlib.import_module(name))],
 )
+@pytest.mark.slow
 def test_the_examples_hold(module, tmp_path, monkeypatch):
     if "gymnax" in module:
         pytest.importorskip("gymnax")

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from gtd_jax.algorithms import traces
-from gtd_jax.learner.algorithm import Algorithm, cached, td_error
+from gtd_jax.learner.algorithm import Algorithm, td_error
 from gtd_jax.learner.building import from_parts
 from gtd_jax.learner.eligibility import Eligibility, Trace
 from gtd_jax.learner.network import Network, check_is_network
@@ -164,30 +164,10 @@ damped_td = _rule(
 )
 
 
-@cached
-def deep_damped_td(network: Network, *, curvature: bool = False) -> Algorithm:
-    """Builds Damped TD(λ) for a network, with the gradients of its values as the features.
-
-    The energy identity then holds only to first order, around the present weights.
-
-    Args:
-        network: The network that gives the values.
-        curvature: Whether to count the energy that comes from the values' second derivatives. That
-            stops divergence on the spiral, but damps ordinary networks more than they need.
-
-    Returns:
-        An algorithm with the hyper-parameters `alpha`, `lam` and `min_damping`.
-
-    Raises:
-        ValueError: If `network` is no `Network`.
-
-    Examples:
-        >>> import gtd_jax as gtd
-        >>> gtd.deep.damped_td(gtd.networks.mlp([16])).params(alpha=0.01)
-        Params(alpha=0.01, lam=None, min_damping=0.0)
-    """
+def for_network(network: Network, curvature: bool) -> Algorithm:
+    """Builds `gtd.deep.damped_td`."""
     check_is_network(network)
-    terms_of = functools.partial(_with_network, network, bool(curvature))
-    name = "deep_damped_td" + "_curvature" * bool(curvature)
-    label = "Deep Damped TD" + " with curvature" * bool(curvature)
+    terms_of = functools.partial(_with_network, network, curvature)
+    name = "deep_damped_td" + "_curvature" * curvature
+    label = "Deep Damped TD" + " with curvature" * curvature
     return _rule(name, terms_of, network=network, label=label)

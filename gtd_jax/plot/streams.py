@@ -1,6 +1,6 @@
 """Predictions of a stream, over the returns that followed."""
 
-from typing import cast
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import xarray as xr
@@ -11,10 +11,26 @@ from gtd_jax.checks import inputs
 from gtd_jax.plot import frames, legends, looks, wording
 from gtd_jax.plot.curves import Results
 from gtd_jax.plot.frames import Panel
-from gtd_jax.problems.streams.stream import Stream
 from gtd_jax.results import naming
 from gtd_jax.results.datasets import problem_indices, record_of
-from gtd_jax.running.options import CurvePoints, Options
+from gtd_jax.results.record import even_times
+
+
+@runtime_checkable
+class Stream(Protocol):
+    """The attributes of a problem from `from_stream` that the plot uses."""
+
+    @property
+    def returns(self) -> Any: ...
+
+    @property
+    def names(self) -> tuple[str, ...]: ...
+
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def identity(self) -> str: ...
 
 
 def predictions(
@@ -58,7 +74,7 @@ def predictions(
         raise ValueError(f"stream must be a problem from gtd.problems.from_stream, got {stream!r}")
     entry = inputs.count("entry", entry, least=0, most=len(stream.names) - 1)
     lines = [(k, result, _curve(result, stream, entry)) for k, result in naming.labelled(results)]
-    returns = stream.returns if stream.predictions is None else stream.returns[:, entry]
+    returns = stream.returns.reshape(len(stream.returns), -1)[:, entry]
     sums = np.append(0, np.cumsum(returns, dtype=float))
     first, last, _ = lines[0][2]
     first, last = first[last <= len(returns)], last[last <= len(returns)]
@@ -86,7 +102,7 @@ def _curve(result: xr.Dataset, stream: Stream, entry: int) -> tuple[np.ndarray, 
             "the result has no such curve; sweep with steps= and metrics='predictions'"
         )
     values = result.predictions
-    values = values.sel(predictions_entry=entry) if stream.predictions else values
+    values = values.sel(predictions_entry=entry) if stream.returns.ndim == 2 else values
     values = frames.check_axes(values, "step")
     if record.problems[problem_indices(record, values).values.flat[0]].digest != stream.identity:
         raise ValueError("the result is not from this stream")
@@ -94,7 +110,7 @@ def _curve(result: xr.Dataset, stream: Stream, entry: int) -> tuple[np.ndarray, 
     if runs.past.stages and runs.length != stream.steps:
         raise ValueError("a run that went on from a state must cover the whole stream")
     last = values.step.values - runs.past.elapsed
-    options = Options(runs.length, None, None, cast(CurvePoints, runs.curve_points), "auto")
-    ends = options.times(options.points).astype(int)
+    points = runs.length + 1 if runs.curve_points == "all" else int(runs.curve_points)
+    ends = even_times(runs.length, points).astype(int)
     means = values.mean("seed", skipna=False) if "seed" in values.dims else values
     return ends[np.searchsorted(ends, last) - 1], last, means.where(np.isfinite(means)).values

@@ -9,7 +9,7 @@ from gtd_jax.results.datasets import find_record
 
 SYMBOLS = {"alpha": "α", "eta": "η", "lam": "λ", "zeta": "ζ", "epsilon": "ε"}
 _ERRORS = ("rmspbe", "rmsve", "rmsbe", "neu", "mspbe", "msve")
-_IN_WORDS = "value", "weights", "average_reward", "return_error", "predictions"
+_IN_WORDS = "value", "weights", "average_reward", "objective", "return_error", "predictions"
 ResultType = TypeVar("ResultType", bound=xr.Dataset | xr.DataArray)
 
 

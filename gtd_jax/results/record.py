@@ -9,6 +9,8 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
 Label: TypeAlias = str | int | float
 Better: TypeAlias = Literal["lower", "higher"]
@@ -20,6 +22,11 @@ SETTING = "setting"
 MEAN_POINTS = 100  # the points of a default curve, including the start, which a mean leaves out
 _ROUNDING = 1e-5  # how far the projections of one problem may lie apart on two machines
 _FORMAT_1_METRICS = ("rmspbe", "rmsve", "rmsbe", "neu", "value", "episode_return", "episode_length")
+
+
+def even_times(length: int, points: int) -> np.ndarray:
+    """The times of a curve: at most `points`, evenly spread from the start to the end."""
+    return np.rint(np.linspace(0, length, min(points, length + 1))).astype(np.int32)
 
 
 class Sketch(NamedTuple):

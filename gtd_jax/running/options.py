@@ -11,7 +11,7 @@ from gtd_jax.checks import inputs
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.learner.params import check_names
-from gtd_jax.results.record import MEAN_POINTS
+from gtd_jax.results.record import MEAN_POINTS, even_times
 from gtd_jax.running import resolved_metrics
 from gtd_jax.running.spec import RunSpec, Schedule
 from gtd_jax.tracing import flags
@@ -108,7 +108,7 @@ class Options:
 
     def times(self, points: int) -> np.ndarray:
         """Returns at most `points` times, evenly spread from the start to the end."""
-        return np.rint(np.linspace(0, self.length, min(points, self.length + 1))).astype(np.int32)
+        return even_times(self.length, points)
 
     def schedule(self, spec: RunSpec) -> Schedule:
         """Returns the times at which a run measures.

@@ -142,4 +142,4 @@ def test_they_are_ranked_on_problems_of_their_own():
     ranking = gtd.rank(gtd.differential_gq, progress=False)
     assert ranking.algorithm.values.tolist() == ["differential_gq", "differential_td"]
     assert ranking.unstable.sel(family="differential_counterexample").values.tolist() == [0, 1]
-    assert ranking.status[0].values.tolist() == ["ranked", "ranked", "no baseline"]
+    assert ranking.status[0].values.tolist() == ["ranked"] * 3

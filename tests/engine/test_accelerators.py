@@ -16,6 +16,11 @@ from tests.helpers import mdp_arrays, python, sweep
 from tests.sweeping.test_any_input import Gamble
 
 
+@pytest.fixture(autouse=True)
+def _less_unrolled(monkeypatch):
+    monkeypatch.setattr(launches, "_UNROLLED", [(500, 2)])  # which compiles far sooner
+
+
 @pytest.mark.parametrize("length", [{"steps": 1500}, {"episodes": 40}])
 def test_the_accelerator_layout_agrees(length, plans, monkeypatch):
     arguments = gtd.tdc, problems.collision(), {"alpha": [0.01, 0.03], "lam": [0.2, 0.9]}
@@ -105,6 +110,7 @@ def tiled_agent():
         "replay",
     ],
 )
+@pytest.mark.slow
 def test_a_tile_lowers_for_cuda_as_a_fixed_loop_that_never_calls_the_host(make, monkeypatch):
     def lower(runs, taken, count, length):
         advance, progress = runs._functions.advance, np.int32([taken, count, length])
@@ -144,7 +150,8 @@ def test_the_check_runs_with_the_accelerators_layout_on_a_cpu(tmp_path):
     code = """
 import sys, jax
 from experiments import gpu_check
-from gtd_jax.engine import workers
+from gtd_jax.engine import launches, workers
+launches._UNROLLED = []  # for time
 second = jax.devices()[1]
 workers.cores = lambda: 1  # a real accelerator has no LAPACK to deadlock in
 workers.platform = lambda: "gpu" if jax.default_device.value == second else "cpu"

@@ -19,7 +19,9 @@ from tests.helpers import (
 )
 
 THETA = np.array([0.3, -0.2, 0.5, 0.1])
-WITH_DIRECTIONS = {k: v for k, v in ALGORITHMS.items() if v.parts and k != "true_online_tdc"}
+WITH_DIRECTIONS = {
+    k: v for k, v in ALGORITHMS.items() if v.parts and not v.parts.trace.holds_step_size
+}
 
 
 def theta_after(algorithm, stream=None, **hyper):

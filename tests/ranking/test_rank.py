@@ -45,7 +45,27 @@ def test_what_cannot_be_ranked_is_marked(ranking):
     assert (ranking.error_ratio.isnull() == (ranking.status != "ranked")).all()
     assert ranking.unstable[:2].values.tolist() == [[0, 0], [0, 1]]
     assert (ranking.stability[:2] == "sampled").all()
-    assert ranking.on_edge.sel(algorithm="td").values.tolist() == [0, 1]
+
+
+def test_an_edge_is_flagged_only_where_it_matters(ranking):
+    assert not ranking.on_edge.sel(algorithm="td").any()  # on Baird, any tiny α does as well
+    options = SMALL | {
+        "problems": WALKS,
+        "rivals": [],
+        "hyper": {"alpha": gtd.log_uniform(1e-5, 0.01)},
+    }
+    narrow = rank(gtd.td, **options)
+    assert narrow.on_edge == 1
+    assert "†" in gtd.stats.table(narrow)
+
+
+def test_the_suite_scores_baird_against_gtd2_and_traces_only_with_traces():
+    options = {"problems": ["baird", "traces"], "rivals": gtd.td, "steps": 200}
+    ranking = rank(gtd.gtd, hyper={"eta": 1}, **options)
+    assert ranking.baseline.values.tolist() == ["GTD2", "TD"]
+    assert np.isfinite(ranking.error_ratio.sel(family="baird")).all()
+    assert ranking.status.sel(family="traces").values.tolist() == ["does not apply", "ranked"]
+    assert "λ = 0.8" in ranking.setting.sel(algorithm="td", family="traces").item()
 
 
 def test_the_ratio_is_that_of_sweeps_by_hand(ranking):
@@ -54,7 +74,7 @@ def test_the_ratio_is_that_of_sweeps_by_hand(ranking):
         result = sweep(
             algorithm, dict(enumerate(WALKS)), settings, seeds=100, steps=200, curve_points=0
         )
-        means = result.rmspbe_mean.values.reshape(2, 128, 2, 50).mean(axis=-1)
+        means = result.rmspbe_mean.values.reshape(2, 256, 2, 50).mean(axis=-1)
         return means[[0, 1], means[..., 0].argmin(axis=1), 1]
 
     cell = ranking.sel(algorithm="gtd2", family="walks")
@@ -65,9 +85,9 @@ def test_the_ratio_is_that_of_sweeps_by_hand(ranking):
 
 def test_every_learner_has_the_same_budget():
     for algorithm in (gtd.td, gtd.tdrc, gtd.lstd):
-        assert len(budget.settings_for(algorithm, {})) == 128
+        assert len(budget.settings_for(algorithm, {})) == 256
     settings = budget.settings_for(gtd.tdc, {"lam": [0, 0.9], "eta": 1})
-    assert len(settings) == 128
+    assert len(settings) == 256
     assert {(setting["lam"], setting["eta"]) for setting in settings} == {(0, 1), (0.9, 1)}
 
 
@@ -94,8 +114,10 @@ def test_a_checkpoint_reruns_only_what_was_edited_or_damaged(ranking, folder, mo
 def test_a_ranking_of_0_2_0_is_printed_and_drawn_with_its_marks():
     old = gtd.load(Path(__file__).with_name("ranking_0_2_0.nc"))
     assert gtd.stats.table(old).splitlines()[-1] == (
-        "| baird | no baseline †; 100% unstable (sampled) | no baseline †; 100% unstable |"
+        "| baird | no baseline; error 8.43 †; 100% unstable (sampled) "
+        "| no baseline; error 8.43 †; 100% unstable |"
     )
+    assert "suite version 1" in gtd.stats.table(old)
     assert "100% unstable (sampled)" in [text.get_text() for text in gtd.plot.ranking(old).texts]
 
 
@@ -146,7 +168,7 @@ def test_a_ranking_is_printed_drawn_and_saved(ranking, tmp_path):
     lines = gtd.stats.table(ranking).splitlines()
     assert lines[0] == "| Family | GTD2 | TD | Hybrid-GQ |"
     assert lines[2].endswith("| 1 [1, 1] | does not apply |")
-    assert "no baseline †; 100% unstable" in lines[3]
+    assert "no baseline; error 8.23; 100% unstable" in lines[3]
     assert r"100\% unstable" in gtd.stats.table(ranking.sel(algorithm="td"), format="latex")
     assert "100% unstable" in [text.get_text() for text in gtd.plot.ranking(ranking).texts]
     gtd.save(ranking, tmp_path / "ranking.nc")
@@ -180,4 +202,4 @@ def test_the_suite_changes_only_with_its_version():
         np.float32(p.outcomes.reward) for family in families.values() for p in family.problems
     ]
     suite_digest = digest([np.bytes_(repr([sizes, suite.BUDGET, suite.SPACE])), rewards])
-    assert (suite.VERSION, suite_digest) == (1, "2f34196e43422bfa")
+    assert (suite.VERSION, suite_digest) == (2, "c1d589b809fd73c1")

@@ -33,6 +33,7 @@ def without_shapes(result):
 
 
 @pytest.mark.parametrize(("algorithm", "problem"), CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_it_is_the_state_that_run_gives_also_from_a_file(algorithm, problem, tmp_path, x64):
     result = sweep(algorithm, problem, {"alpha": [0.01, 0.03]}, seeds=2, steps=25, keep_state=True)
     gtd.save(result, tmp_path / "result.nc")

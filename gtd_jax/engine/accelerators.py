@@ -15,6 +15,10 @@ from gtd_jax.tracing.jaxprs import working_bytes
 _SHARE = 0.8  # of the free memory, since an allocator cannot use all of it
 _UNKNOWN_MEMORY = 2**33  # bytes, taken for a device that is elsewhere or does not say
 _MOST_STEPS, _STEPS_BY_EPISODE = 1024, 256  # in one call
+# jax 0.12 gives this another name.
+_on_one_device = (
+    vars(jax.sharding).get("make_single_device_sharding") or jax.sharding.SingleDeviceSharding
+)
 
 
 def free_bytes(device: Any) -> float:
@@ -72,7 +76,7 @@ def _cut(sizes: tuple[int, ...], runs: float) -> tuple[int, ...]:
 
 def _in_tile(leaf: Any, axes: Axes, shape: tuple[int, ...], device: Any = None) -> Any:
     leading = [size if axes >> axis & 1 else 1 for axis, size in enumerate(shape)]
-    sharding = device and jax.sharding.SingleDeviceSharding(device)
+    sharding = device and _on_one_device(device)
     return jax.ShapeDtypeStruct((*leading, *leaf.shape), leaf.dtype, sharding=sharding)
 
 

@@ -26,7 +26,6 @@ from gtd_jax.sweeping.settings import Settings
 from gtd_jax.sweeping.study import Study
 from gtd_jax.tracing.fingerprints import digest
 
-_EDGE_GAIN = 1.03  # a setting on the edge is only flagged if those inside are so much worse
 _FILES = threading.Lock()  # HDF5 is not safe in threads
 
 
@@ -35,37 +34,39 @@ def score(
     settings: Settings,
     family: ProblemSet,
     metric: OneMetric,
+    edge_gain: float,
     folder: Path | None,
     stop: threading.Event,
 ) -> xr.Dataset:
     """Scores a learner on each problem of a family, at the setting that is chosen there.
 
     The result has `error` over `problem` and the scoring seeds, and `on_edge` and `unstable` over
-    `problem`. Soon after `stop` is set, the call ends with a `CancelledError`.
+    `problem`. A setting on the edge is flagged only if those inside have over `edge_gain` times its
+    error. Soon after `stop` is set, the call ends with a `CancelledError`.
     """
     grid = ProblemGrid({"problem": np.arange(len(family.problems))}, tuple(family.problems))
     options = Options(family.steps, None, {"error": metric}, 0, family.errors_at)
     study = Study(algorithm, grid, settings, np.arange(2 * family.seeds), options)
     if folder is None:
-        return _measured(study, stop)
-    path = folder / f"{_identity(study)}.nc"
+        return _measured(study, edge_gain, stop)
+    path = folder / f"{_identity(study, edge_gain)}.nc"
     # A file that is missing or damaged is computed again.
     with _FILES, contextlib.suppress(FileNotFoundError, ValueError):
         return load(path)
-    scores = _measured(study, stop)
+    scores = _measured(study, edge_gain, stop)
     with _FILES:
         save(scores, path)
     return scores
 
 
-def _identity(study: Study) -> str:
+def _identity(study: Study, edge_gain: float) -> str:
     """Hashes everything that decides the scores. The algorithm's names are left out."""
     record = dataclasses.replace(labels.record(study), algorithm="", label="", family="", variant=0)
-    versions = suite.VERSION, instability.VERSION
+    versions = suite.VERSION, instability.VERSION, edge_gain
     return digest(np.bytes_(json.dumps([versions, len(study.seeds), record.attributes()])))
 
 
-def _measured(study: Study, stop: threading.Event) -> xr.Dataset:
+def _measured(study: Study, edge_gain: float, stop: threading.Event) -> xr.Dataset:
     held_out = stats.held_out(result := run_study(study, progress=False, stop=stop))
     per_problem = held_out.error_mean.isel(seed=0, drop=True)
     chosen, on_edge = (
@@ -74,7 +75,7 @@ def _measured(study: Study, stop: threading.Event) -> xr.Dataset:
     inside = np.flatnonzero(~lies_on_edge(result, result, [SETTING]).values)
     if on_edge.any() and inside.size:
         errors = stats.held_out(result.isel({SETTING: inside})).error_mean.mean("seed")
-        on_edge = on_edge & (errors > _EDGE_GAIN * held_out.error_mean.mean("seed")).values
+        on_edge = on_edge & (errors > edge_gain * held_out.error_mean.mean("seed")).values
     tuned = {
         name: np.sort(coordinate.values)[coordinate.size // 2].item()
         for name, coordinate in held_out.coords.items()

@@ -29,6 +29,7 @@ from gtd_jax.results.version import __version__
 from gtd_jax.running.resolved_metrics import OneMetric, resolve
 from gtd_jax.sweeping import several
 from gtd_jax.sweeping.grid_sweep import progress_bar
+from gtd_jax.sweeping.ranges import varying
 from gtd_jax.sweeping.settings import as_dict, read_settings
 from gtd_jax.sweeping.several import Algorithms, Folder
 from gtd_jax.tracing import flags
@@ -90,7 +91,7 @@ def rank(
         `high`. `unstable` is the share of problems on which the chosen setting is unstable, and
         `stability` says how that was found: "sampled". `setting` gives the median of each tuned
         hyper-parameter, and `on_edge` the share of problems whose setting lies on the edge of a
-        range and beats those inside by 3%. The coordinate `baseline` names each family's. `status`
+        range, if that matters. The coordinate `baseline` names each family's. `status`
         is "ranked", or says why numbers are NaN: "no baseline" or "does not apply".
 
     Raises:
@@ -127,6 +128,7 @@ def rank(
         }
         caller_flags, device = flags.current(), jax.default_device.value
     folder = None if checkpoint is None else as_folder(checkpoint)
+    gain = 0 if varying(hyper) else suite.EDGE_GAIN  # the caller's ranges may be far too narrow
     stop = Event()  # Ctrl-C and errors reach only this thread, which tells the others
 
     def score_family(algorithm: Algorithm, family: ProblemSet) -> Outcome:
@@ -135,7 +137,7 @@ def rank(
         with flags.applied(caller_flags), jax.default_device(device), flags.quiet_overflow():
             try:
                 chosen_from = settings[algorithm, family.lam]
-                return scoring.score(algorithm, chosen_from, family, metric, folder, stop)
+                return scoring.score(algorithm, chosen_from, family, metric, gain, folder, stop)
             except DoesNotApply as refusal:
                 return refusal
 

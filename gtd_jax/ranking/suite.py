@@ -15,6 +15,7 @@ from gtd_jax.sweeping.ranges import log_uniform
 
 VERSION = 2
 BUDGET = 256  # settings per learner and problem
+EDGE_GAIN = 1.03  # these ranges are so wide that an edge matters only if it gains this much
 SPACE = {
     "alpha": log_uniform(2**-14, 2**4),
     "eta": log_uniform(2**-8, 2**8),

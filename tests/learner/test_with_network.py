@@ -13,7 +13,9 @@ from tests.helpers import ALGORITHMS, mdp_arrays, run, some_params, user_algorit
 
 KEY = jax.random.key(0)
 REFUSED = {name: "opaque" for name, rule in ALGORITHMS.items() if not rule.parts} | {
-    "true_online_tdc": "more with features"
+    "true_online_tdc": "more with features",
+    "faded_gq_plus": "more with features",
+    "damped_td": "gtd.deep.damped_td",
 }
 ALIASES = {"expected_sarsa", "gq", "gq2", "gq_neu"}
 NET = networks.mlp([5, 4], activation=jnp.tanh)

@@ -94,7 +94,7 @@ def test_every_learner_has_the_same_budget():
 def test_a_checkpoint_reruns_only_what_was_edited_or_damaged(ranking, folder, monkeypatch):
     measured, measure = [], scoring._measured
     monkeypatch.setattr(
-        scoring, "_measured", lambda study, stop: measured.append(study) or measure(study, stop)
+        scoring, "_measured", lambda study, *rest: measured.append(study) or measure(study, *rest)
     )
     xr.testing.assert_identical(rank(gtd.gtd2, checkpoint=folder, **SMALL), ranking)
     assert not measured
@@ -122,7 +122,7 @@ def test_a_ranking_of_0_2_0_is_printed_and_drawn_with_its_marks():
 
 
 def test_a_checkpoint_serves_no_verdict_of_another_test(ranking, folder, monkeypatch):
-    def measure(study, stop):
+    def measure(*arguments):
         raise LookupError("measured again")
 
     monkeypatch.setattr(scoring, "_measured", measure)

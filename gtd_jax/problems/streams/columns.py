@@ -98,6 +98,7 @@ def _as_numbers(table: pd.DataFrame) -> pd.DataFrame:
     def parsed(column: pd.Series) -> pd.Series:
         if column.dtype.kind in "biuf":
             return column
-        return pd.to_numeric(column.astype(str).str.strip(), errors="coerce")
+        text = column.astype(str).str.strip().str.casefold()
+        return pd.to_numeric(text.replace({"true": "1", "false": "0"}), errors="coerce")
 
     return table.apply(parsed)

@@ -96,6 +96,8 @@ class Stream(Problem):
             reward=jnp.asarray(tree_index(self.cumulants, state + 1), float),
             discount=jnp.asarray(self.discounts, float),
             next_phi=self.features_at(state + 1),
+            target_prob=jnp.ones(()),
+            behaviour_prob=jnp.ones(()),
             truncated=ended,
         )
         return Step(jnp.where(ended, 0, state + 1), transition, ended)

@@ -233,3 +233,12 @@ def test_a_wide_horde_on_hashed_tiles_sweeps_as_it_runs(hyper):
     np.testing.assert_allclose(
         result.theta.values.reshape(-1, 21, 40)[0], alone.state.theta, atol=1e-5
     )
+
+
+def test_flags_as_text_are_numbers_and_rules_that_read_probabilities_run():
+    stream = from_stream(pd.DataFrame({"on": ["True", " false"] * 50}), "on", 0.5)
+    assert stream.observations[:2].tolist() == [[1], [0]]
+    cut, whole = (
+        run(a, {"alpha": 0.1, "lam": 0.5}, stream, steps=50) for a in (gtd.tree_backup, gtd.td)
+    )
+    np.testing.assert_allclose(cut.state.theta, whole.state.theta, rtol=1e-5)

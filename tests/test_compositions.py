@@ -208,7 +208,7 @@ def check(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, 3, 5, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 4))]
+    "seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 2, 3, 4, 5))]
 )
 def test_a_composition_holds_or_is_refused_by_name(seed, x64):
     assert check(seed) in ("holds", "refused")

@@ -175,6 +175,7 @@ def expected_change(algorithm, problem, theta, w):
 
 
 @pytest.mark.parametrize("point", DATA["spiral"], ids=lambda point: str(point["theta"]))
+@pytest.mark.slow
 def test_the_spiral_has_its_published_numbers(point, x64):
     problem, network, theta = problems.spiral(), networks.spiral(), jnp.array(point["theta"])
     values = [network.apply(theta, x)[0] for x in np.eye(3)]

@@ -51,6 +51,7 @@ def test_a_selection_another_problem_and_exploration(trained):
     assert scores.episode_return_mean.values.tolist() == [[-13, -13], [-9, -9]]
 
 
+@pytest.mark.slow
 def test_a_network_acts_as_its_predict_says_with_its_scaling_frozen():
     agent = gtd.deep.dqn(gtd.networks.mlp([6]))
     result = sweep(

@@ -93,6 +93,7 @@ def test_off_pac_ends_at_the_worse_policy_and_ace_at_the_best():
         assert (scores.episode_return_mean == best).all()
 
 
+@pytest.mark.slow
 def test_it_learns_from_a_log_with_propensities():
     first, second = (np.random.RandomState(0).uniform(size=(2, 4000)) < 0.75).astype(int)
     columns = {
@@ -163,6 +164,7 @@ CRITICS = {
 
 
 @pytest.mark.parametrize("critic", CRITICS.values(), ids=CRITICS)
+@pytest.mark.slow
 def test_a_sweep_with_any_critic_equals_a_plain_loop_over_masked_experience(critic, x64):
     arrays = mdp_arrays(actions=3, behaviour=[[0.5, 0.5, 0]] * 4, target=[[0.5, 0.5, 0]] * 4)
     arrays["transitions"][:, 2] = 0

@@ -51,6 +51,7 @@ def masked_problem():
     return gtd.problems.from_arrays(moves, np.ones((2, 3)), 0.9, policy, policy, np.eye(2), 0)
 
 
+@pytest.mark.slow
 def test_it_is_swept_natively_saved_continued_and_rerun(tmp_path):
     options = {"seeds": 3, "steps": 400, "keep_state": True}
     result = sweep(TABULAR, WALK, {"alpha": [0, 0.5]}, checkpoint=tmp_path / "work", **options)

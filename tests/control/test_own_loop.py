@@ -86,6 +86,7 @@ class Corridor:
         return cell, cell, -1.0, cell == 9, False
 
 
+@pytest.mark.slow
 def test_q_learning_finds_the_shortest_path_in_gymnasiums_cliff_walking():
     agent, table = gtd.agents.q_learning, np.eye(48 * 4, dtype=np.float32).reshape(48, 4, -1)
     env = gymnasium.make("CliffWalking-v1")
@@ -292,6 +293,7 @@ def test_a_state_from_init_learns_from_a_learners_transitions_but_cannot_act():
         agent.act(params, state, KEY, np.eye(2))
 
 
+@pytest.mark.slow
 def test_combinators_still_apply_to_an_agent_with_a_network():
     agent = gtd.with_replay(gtd.deep.q_lambda(NETWORK), 8, 2)
     params, state = started(agent, np.ones(2))

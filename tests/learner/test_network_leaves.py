@@ -39,6 +39,7 @@ RULES = {
 
 
 @pytest.mark.parametrize(("make", "hyper"), RULES.values(), ids=RULES)
+@pytest.mark.slow
 def test_leaves_that_are_not_weights_act_as_constants(make, hyper):
     inside, outside = (
         run(make(network), {"alpha": 0.05, **hyper}, WALK, steps=30, curve_points=0)

@@ -79,6 +79,7 @@ def moved(weights, size, function):
 
 
 @pytest.mark.parametrize("name", ["gq_plus", "hybrid_gq"])
+@pytest.mark.slow
 def test_the_unpublished_rules_by_hand(name, x64):
     learner, t = gtd.with_network(getattr(gtd, name), NET), step_of_actions()
     params = learner.params(alpha=0.1, eta=0.5)

@@ -88,6 +88,7 @@ def leaning(x):
     return jax.nn.softmax(jnp.stack([x[0], 0.0]))
 
 
+@pytest.mark.slow
 def test_nothing_after_an_environments_termination_is_seen():
     def experience(filler):
         env = TwoSteps(lambda stage: jnp.full(1, stage + 1.0), filler)

@@ -70,6 +70,7 @@ def test_a_few_generated_updates_and_constants():
     ],
     ids=lambda settings: "-".join(settings),
 )
+@pytest.mark.slow
 def test_jax_flags(settings):
     with contextlib.ExitStack() as stack:
         for name, value in settings.items():

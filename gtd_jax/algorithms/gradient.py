@@ -28,7 +28,7 @@ def gradient_correction(state: State, t: Transition, e: Eligibility) -> Array:
     return (1 - e.next_lam) * (e.vector @ state.w) * (t.discount * t.next_phi)
 
 
-def _gtd(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
+def gtd_direction(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
     """ρ(φ − γφ′)(φ·w)"""
     return t.rho * (t.phi @ state.w) * (t.phi - t.discount * t.next_phi)
 
@@ -54,7 +54,7 @@ _projected = functools.partial(
 
 gtd = from_parts(
     "gtd",
-    theta=_gtd,
+    theta=gtd_direction,
     w=_average_update,
     label="GTD",
     family="neu",

@@ -10,7 +10,7 @@ import functools
 import jax.numpy as jnp
 
 from gtd_jax.algorithms import traces
-from gtd_jax.algorithms.gradient import tdc
+from gtd_jax.algorithms.gradient import gtd_direction, tdc
 from gtd_jax.algorithms.traces import Eligibility, Memory, Trace
 from gtd_jax.learner.algorithm import td_error
 from gtd_jax.learner.building import from_parts
@@ -98,17 +98,10 @@ def _faded_w(params: Params, state: State, t: Transition, e: Eligibility) -> Arr
     return error / (1 + params.alpha * (e.vector @ t.phi)) * e.vector
 
 
-def _saddle_theta(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
-    """ρ(φ·w)(φ − γφ′)"""
-    return (e.vector @ state.w) * (t.phi - _next(t))
-
-
 def _saddle_w(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
     """(ρδ − φ·w + ½γφ′·w)φ + ½(φ·w)γφ′"""
-    h = t.phi @ state.w
-    return (t.rho * td_error(state.theta, t) - h + _next(t) @ state.w / 2) * t.phi + h / 2 * _next(
-        t
-    )
+    h, ahead = t.phi @ state.w, _next(t)
+    return (t.rho * td_error(state.theta, t) - h + ahead @ state.w / 2) * t.phi + h / 2 * ahead
 
 
 _hybrid = functools.partial(from_parts, values="action", family="hybrid")
@@ -160,7 +153,7 @@ faded_gq_plus = _hybrid(
 )
 sthtd_mp = _hybrid(
     "sthtd_mp",
-    theta=_saddle_theta,
+    theta=gtd_direction,
     w=_saddle_w,
     has_eta=False,
     look_ahead=True,

@@ -63,12 +63,7 @@ def first_carry(loop: Loop, inputs: Tree, key: Bits, width: int) -> Any:
     return loop.init(inputs, random_bits(key, 0, 1, width)[:, 0])
 
 
-def scan_steps(
-    loop: Loop,
-    inputs: Tree,
-    carry: Carry,
-    bits: Bits,
-) -> Carry:
+def scan_steps(loop: Loop, inputs: Tree, carry: Carry, bits: Bits) -> Carry:
     """A step for each column of `bits`."""
 
     def step(carry: Carry, bits: Bits) -> tuple[Carry, None]:

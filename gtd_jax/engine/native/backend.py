@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gtd_jax.checks.machine import aligned_zeros
+from gtd_jax.checks.machine import CACHE_LINE, aligned_zeros
 from gtd_jax.engine.native import machine
 from gtd_jax.engine.native.instructions import spaced
 from gtd_jax.engine.native.kernel import Kernel
@@ -150,7 +150,7 @@ class NativeRuns:
 
     def _arranged(self, leaf: np.ndarray, axes: Axes) -> np.ndarray:
         moved = padded(leaf, axes, self._padded).transpose(self._order(leaf.ndim))
-        if moved.size > 256 and moved.ctypes.data % 64:  # rows should start on a register
+        if moved.size > 256 and moved.ctypes.data % CACHE_LINE:  # rows should start on a register
             aligned = aligned_zeros(moved.shape, moved.dtype)
             aligned[...] = moved
             return aligned

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gtd_jax.checks.machine import CACHE_LINE
 from gtd_jax.engine.native.scheduling import LOCAL_BYTES
 from gtd_jax.engine.native.terms import BOOL, INT64, Buffer
 
-LINE = 64  # bytes in a cache line
 _BYTE = np.dtype(np.uint8)  # a flag in memory
 _VISIBLE_BYTES = 4096  # so small a constant is written into the code, where LLVM can fold it
 
@@ -39,7 +39,7 @@ def literal(value: float, dtype: np.dtype = INT64) -> Value:
 
 def spaced(size: int) -> int:
     """From one buffer's start to the next. Those a whole page apart would seem to overlap."""
-    return size + -size % LINE + (3 * LINE if size >= 1024 else 0)
+    return size + -size % CACHE_LINE + (3 * CACHE_LINE if size >= 1024 else 0)
 
 
 class Writer:
@@ -90,12 +90,13 @@ class Writer:
         if values is not None:
             escaped = "".join(f"\\{byte:02X}" for byte in values.tobytes())
             name, kind = f"@{self.name()}", f"[{values.nbytes} x i8]"
-            self._globals[f'{name} = private constant {kind} c"{escaped}", align {LINE}'] = None
+            definition = f'{name} = private constant {kind} c"{escaped}", align {CACHE_LINE}'
+            self._globals[definition] = None
             return name
         if not buffer.address and buffer.bytes <= LOCAL_BYTES:
             held = _BYTE if buffer.dtype == BOOL else buffer.dtype
             count = buffer.bytes // held.itemsize
-            alignment = min(LINE, 1 << buffer.bytes.bit_length() - 1)
+            alignment = min(CACHE_LINE, 1 << buffer.bytes.bit_length() - 1)
             kind = f"[{count} x {spelled(held)}], align {alignment}"
             return self.variable(kind if count > 1 else spelled(held))
         argument, offset = buffer.address or (self.pointers, self.scratch_bytes)

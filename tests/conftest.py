@@ -7,7 +7,8 @@ import matplotlib.pyplot as plt
 import pytest
 
 import gtd_jax as gtd
-from gtd_jax.engine import tiling
+from gtd_jax.engine.backends import choice, devices
+from tests.engine.simulator import Simulator
 from tests.helpers import GRID, HYPER, sweep
 
 matplotlib.use("Agg")
@@ -48,9 +49,17 @@ def _free_compiled_code():
 @pytest.fixture
 def plans(monkeypatch):
     """The plans of the sweeps that the test runs."""
-    made, plan = [], tiling.plan
-    monkeypatch.setattr(tiling, "plan", lambda *args: made.append(plan(*args)) or made[-1])
+    made, plan = [], choice.plan
+    monkeypatch.setattr(choice, "plan", lambda *args: made.append(plan(*args)) or made[-1])
     return made
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A simulated one, on which sweeps with `backend="gpu"` run."""
+    simulator = Simulator()
+    monkeypatch.setattr(devices, "gpus", lambda *_: [simulator])
+    return simulator
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from gtd_jax import policies
 from gtd_jax.choosing.selections import selected_like, settings_of
 from gtd_jax.control.actor_critic import ActorCritic
 from gtd_jax.control.agent import Agent
+from gtd_jax.engine.backends.processors import Backend
 from gtd_jax.learner.algorithm import cached
 from gtd_jax.learner.encoder import NetworkEncoder
 from gtd_jax.learner.network import unmasked
@@ -43,6 +44,7 @@ def evaluate(
     progress: bool = True,
     checkpoint: Folder = None,
     executor: Executor | None = None,
+    backend: Backend = "auto",
 ) -> xr.Dataset:
     """Lets every trained agent of a sweep act without learning, and scores its episodes.
 
@@ -63,6 +65,7 @@ def evaluate(
         progress: Show a progress bar.
         checkpoint: As in `gtd.sweep`.
         executor: As in `gtd.sweep`.
+        backend: As in `gtd.sweep`.
 
     Returns:
         A result like a sweep's, over the axes of `trained`. `episode_return_mean` is each run's
@@ -97,7 +100,7 @@ def evaluate(
         )
         seeds = np.atleast_1d(trained.seed.values)
         study = Study(frozen, grid, settings_of(frozen, trained), seeds, options, state=trained)
-        result = selected_like(trained, run_study(study, progress, checkpoint, executor))
+        result = selected_like(trained, run_study(study, progress, checkpoint, executor, backend))
     if study.start and options.unit in result.coords:  # it does not continue the training's count
         result[options.unit] = result[options.unit] - study.start.past.elapsed
     return result.sel(seed=trained.seed.values)

@@ -87,7 +87,8 @@ def rerun(
         [4, 5, 6, 7]
     """
     changes: dict[str, Any] = dict(options)
-    execution = {k: changes.pop(k) for k in ("progress", "checkpoint", "executor") if k in changes}
+    how = "progress", "checkpoint", "executor", "backend"
+    execution = {name: changes.pop(name) for name in how if name in changes}
     named, state = several.by_name(algorithm), changes.pop("state", None)
 
     def study(name: str, result: xr.Dataset) -> Study:

@@ -10,7 +10,7 @@ import hashlib
 import io
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ import numpy as np
 
 from gtd_jax.checks.files import as_folder, replacing
 from gtd_jax.engine.chunks import Progress
-from gtd_jax.engine.tiling import Plan
+from gtd_jax.engine.tiles import Plan
 
 FORMAT = 4
 _PARTS = "carry", "results", "preview"
@@ -86,7 +86,11 @@ class Checkpoint:
     @classmethod
     def of(cls, folder: Path, manifest: Any) -> "Checkpoint":
         tag = hashlib.sha256(json.dumps(manifest).encode()).digest()
-        return cls(folder, [Plan(**plan) for plan in manifest["plans"]], tag)
+        return cls(folder, _plans(manifest), tag)
+
+
+def _plans(manifest: Any) -> list[Plan]:
+    return [Plan(*(plan[name] for name in Plan._fields)) for plan in manifest["plans"]]
 
 
 def peek(folder: Path) -> tuple[Any, Checkpoint]:
@@ -106,12 +110,10 @@ def peek(folder: Path) -> tuple[Any, Checkpoint]:
 
 
 @contextlib.contextmanager
-def open_checkpoint(
-    request: Request, where: Mapping[str, object], plans: list[Plan]
-) -> Iterator[Checkpoint]:
+def open_checkpoint(request: Request, platform: str, plans: list[Plan]) -> Iterator[Checkpoint]:
     """Lock the folder, and begin a checkpoint or make sure that it is of the same work.
 
-    `where` is what else decides the numbers, by what a difference is called.
+    The kind of device and the back end belong to the work, since they round differently.
     """
     folder, name = as_folder(request.path), f"checkpoint={str(request.path)!r}"
     lock = filelock.FileLock(folder / "lock", timeout=0)  # the system frees it if the process dies
@@ -120,16 +122,15 @@ def open_checkpoint(
     except filelock.Timeout:
         raise ValueError(f"{name} is in use by another running sweep") from None
     try:
-        facts = {"checkpoint format": FORMAT, **where}
         try:
             manifest = json.loads((folder / "sweep.json").read_bytes())
-            differences = _differences(manifest, facts, request)
+            differences = _differences(manifest, request, platform, plans)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             # It is missing or damaged. The checksums then decide which pieces still count.
             manifest = {
-                "sweep": facts,
+                "sweep": {"checkpoint format": FORMAT, "platform": platform},
                 "identity": request.identity,
-                "plans": list(map(vars, plans)),
+                "plans": [plan._asdict() for plan in plans],
             }
             with replacing(folder / "sweep.json") as scratch:
                 scratch.write_text(json.dumps(manifest))
@@ -147,10 +148,17 @@ def open_checkpoint(
         lock.release()
 
 
-def _differences(manifest: Any, facts: Mapping[str, object], request: Request) -> list[str]:
+def _differences(manifest: Any, request: Request, platform: str, plans: list[Plan]) -> list[str]:
     stored = manifest["sweep"]
     if (version := stored["checkpoint format"]) != FORMAT:
         return [f"checkpoint format (was {version}, is {FORMAT})"]
-    [Plan(**plan) for plan in manifest["plans"]]
-    changed = [f"{k} (was {stored[k]!r}, is {v!r})" for k, v in facts.items() if stored[k] != v]
+    facts = {
+        "platform": (stored["platform"], platform),
+        "back end": (_backends(_plans(manifest)), _backends(plans)),
+    }
+    changed = [f"{name} (was {old}, is {new})" for name, (old, new) in facts.items() if old != new]
     return request.differences(manifest["identity"]) + changed
+
+
+def _backends(plans: list[Plan]) -> str:
+    return " and ".join(sorted({"XLA" if plan.reason_for_xla else "native" for plan in plans}))

@@ -1,23 +1,20 @@
 """One worker takes one tile forward for a short while."""
 
+import contextlib
 import dataclasses
 import time
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import numpy as np
 
-from gtd_jax.engine.backends import native_kernels
+from gtd_jax.engine.backends import choice
+from gtd_jax.engine.backends.processors import Backend, Processor
 from gtd_jax.engine.loop import Loop
-from gtd_jax.engine.native.backend import NativeRuns
-from gtd_jax.engine.native.lanes import Lanes
-from gtd_jax.engine.program import Axes, Leaves, Runs, program_of
-from gtd_jax.engine.tiling import Plan
-from gtd_jax.engine.xla import XlaRuns
+from gtd_jax.engine.program import Axes, Leaves, program_of
+from gtd_jax.engine.tiles import Plan, Runs, TileInputs
 from gtd_jax.tracing import flags
 
-_CALL_SECONDS = 0.25  # a compiled call cannot be interrupted
 _MOST_STEPS = 2**30  # in one call
 
 
@@ -43,11 +40,16 @@ class Progress(NamedTuple):
     steps_per_call: int | None = None
     preview: list[np.ndarray] | None = None
 
+    @property
+    def runs(self) -> Runs | None:
+        """Those that a back end holds."""
+        return None if isinstance(self.carry, list) else self.carry
+
     def portable(self) -> "Progress":
         """With plain arrays only, and with a preview if the runs are under way."""
-        if (held := self.carry) is None or isinstance(held, list):
-            return self
-        return self._replace(carry=held.carry(), preview=held.finish())
+        if runs := self.runs:
+            return self._replace(carry=runs.carry(), preview=runs.finish())
+        return self
 
 
 class Work(NamedTuple):
@@ -61,10 +63,11 @@ class Work(NamedTuple):
     length: int
     steps: int | None
     plan: Plan
+    backend: Backend
     caller_flags: flags.Flags
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Task:
     """A tile, and how to run it. `inputs` and `keys` have three leading axes."""
 
@@ -73,40 +76,41 @@ class Task:
     inputs: Leaves
     keys: np.ndarray
 
-    def run(
-        self, progress: Progress, seconds: float, device: chex.Device | None = None
-    ) -> Progress:
+    def run(self, progress: Progress, seconds: float, processor: Processor) -> Progress:
         """Go on from `progress` to the end, or for about this long."""
-        with flags.applied(self.work.caller_flags), jax.default_device(device):  # both per thread
-            held = progress.carry
-            runs = self._runs(held) if held is None or isinstance(held, list) else held
-            return self._run(runs, progress, time.monotonic() + seconds)
+        # Both settings belong to a thread.
+        with flags.applied(self.work.caller_flags), jax.default_device(processor.device):
+            runs = progress.runs or self._runs(progress, processor)
+            with contextlib.ExitStack() as over:
+                over.callback(runs.close)
+                progress = self._advanced(runs, progress, time.monotonic() + seconds)
+                if progress.results is None:
+                    over.pop_all()
+                return progress
 
-    def _runs(self, carry: Leaves | None) -> Runs:
-        work, plan = self.work, self.work.plan
+    def _runs(self, progress: Progress, processor: Processor) -> Runs:
+        work = self.work
         program = program_of(work.loop, work.structure, self.inputs, work.width)
         varies = program.variation(work.input_axes, work.key_axes)
-        kernels = plan.reason_for_xla or native_kernels(
-            program, varies, Lanes(*plan.lanes), self.inputs, self.keys, work.length
+        tile = TileInputs(
+            program, varies, work.plan, self.shape, self.inputs, self.keys, work.length, work.steps
         )
-        tile = varies, self.inputs, self.keys, carry, self.shape
-        if isinstance(kernels, str):
-            return XlaRuns(program, *tile, tuple(plan.shape), plan.fixed_loops, plan.alone, kernels)
-        return NativeRuns(kernels, *tile)
+        saved = progress.carry if isinstance(progress.carry, list) else None
+        return choice.runs(work.backend, processor, tile, saved)
 
-    def _run(self, runs: Runs, progress: Progress, deadline: float) -> Progress:
-        work, plan, steps = self.work, self.work.plan, progress.steps
-        per_call = progress.steps_per_call or plan.steps_per_call
-        if not (progress.steps_per_call or plan.fixed_loops or isinstance(runs, NativeRuns)):
-            per_call = min(1 + per_call // 8, 4096)  # XLA is slower, most of all for small tiles
+    def _advanced(self, runs: Runs, progress: Progress, deadline: float) -> Progress:
+        work, steps = self.work, progress.steps
+        per_call = progress.steps_per_call or runs.first_steps
         while True:
-            count, started = min(per_call, (work.steps or np.inf) - steps), time.monotonic()
-            done = runs.advance(steps, count, work.length)
-            steps, now = steps + count, time.monotonic()
+            count = min(per_call, (work.steps or np.inf) - steps)
+            started = time.monotonic()
+            done = runs.advance(steps, count)
+            now = time.monotonic()
+            steps += count
             if done >= work.length:
                 return Progress(steps, 1.0, runs.backend, results=runs.finish())
-            if not plan.fixed_loops:
-                fitting = count * _CALL_SECONDS / max(now - started, 1e-6)
+            if runs.call_seconds:  # a compiled call cannot be interrupted
+                fitting = count * runs.call_seconds / max(now - started, 1e-6)
                 per_call = max(1, min(int(fitting), 16 * count, _MOST_STEPS))
             if now > deadline:
                 return Progress(steps, done / work.length, runs.backend, runs, None, per_call)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import time
-import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, wait
 from threading import Event
@@ -13,8 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gtd_jax.engine import tiling
-from gtd_jax.engine.backends import DISTRUSTED, cpu_tricks
+from gtd_jax.engine.backends import choice
+from gtd_jax.engine.backends.processors import Backend
 from gtd_jax.engine.checkpoints import Checkpoint, Request, open_checkpoint
 from gtd_jax.engine.chunks import Progress, Task, Work
 from gtd_jax.engine.loop import Batch, Tile
@@ -56,6 +55,7 @@ def execute(
     batches: Sequence[Batch],
     *,
     executor: Executor | None = None,
+    backend: Backend = "auto",
     checkpoint: Request | None = None,
     progress: Callable[[float], object] = lambda runs: None,
     stop: Event | None = None,
@@ -65,43 +65,40 @@ def execute(
     Args:
         batches: What to run.
         executor: Runs the tiles. Default: a thread for each core or device.
+        backend: As in `gtd.sweep`.
         checkpoint: Where to save tiles, and to go on from.
         progress: Hears of further work done, in runs.
         stop: Once another thread sets it, this soon raises a `CancelledError`.
     """
     with contextlib.ExitStack() as opened:
-        workers = opened.enter_context(open_workers(executor))
-        prepared, folder = [_prepared(batch, workers) for batch in batches], None
+        workers = opened.enter_context(open_workers(executor, backend))
+        prepared = [_prepared(batch, workers, backend) for batch in batches]
+        folder = None
         if checkpoint:
-            where = {"platform": workers.platform, "GTD_JAX_CPU_TRICKS": cpu_tricks()}
+            platform = workers.processor.platform
             plans = [batch.work.plan for batch in prepared]
-            folder = opened.enter_context(open_checkpoint(checkpoint, where, plans))
+            folder = opened.enter_context(open_checkpoint(checkpoint, platform, plans))
             prepared = [
                 batch._replace(work=batch.work._replace(plan=plan))
                 for batch, plan in zip(prepared, folder.plans, strict=True)
             ]
-        warned = set[str]()
+        reported = set[str]()
         for finished in _drive(prepared, workers, folder, progress, stop):
-            if finished.backend.startswith(DISTRUSTED) and finished.backend not in warned:
-                warned.add(finished.backend)
-                message = (
-                    f"this sweep runs on {finished.backend}. Its results are right, but slower"
-                )
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+            if finished.backend not in reported:
+                reported.add(finished.backend)
+                choice.warn_of_a_fault(finished.backend)
             yield finished
 
 
-def _prepared(batch: Batch, workers: Workers) -> _Prepared:
+def _prepared(batch: Batch, workers: Workers, backend: Backend) -> _Prepared:
     leaves, structure = jax.tree.flatten(batch.inputs)
     inputs = [np.asarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves]
-    program, axes = (
-        program_of(batch.loop, structure, inputs, batch.width),
-        tuple(map(axes_of, inputs)),
-    )
+    program = program_of(batch.loop, structure, inputs, batch.width)
+    axes = tuple(map(axes_of, inputs))
     varies = program.variation(axes, KEY_AXES * (batch.shape[1] > 1))
-    plan = tiling.plan(batch, program, varies, workers.parallel, workers.platform, workers.device)
+    plan = choice.plan(backend, workers.processor, workers.parallel, batch, program, varies)
     sizes = batch.width, batch.length, batch.steps
-    work = Work(batch.loop, structure, axes, varies.key, *sizes, plan, flags.current())
+    work = Work(batch.loop, structure, axes, varies.key, *sizes, plan, backend, flags.current())
     return _Prepared(batch.shape, program, work, inputs, batch.keys[None, :, None])
 
 

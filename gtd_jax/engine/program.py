@@ -1,8 +1,9 @@
 """A loop, traced once for the shapes of its inputs, with all of its pytrees flattened."""
 
 import functools
+import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from gtd_jax.tracing import dependence, flags
 from gtd_jax.tracing.programs import KEPT
 from gtd_jax.tracing.types import Array, Bits, Flag
 
+T = TypeVar("T")
 Leaves: TypeAlias = Sequence[Any]
 Axes: TypeAlias = int  # a bit for each axis of the grid along which something varies
 KEY_AXES: Axes = 1 << 1
@@ -50,7 +52,8 @@ class Program:
         self.inputs, self.width, trees = list(inputs), width, dict[str, Any]()
 
         def init(inputs: Leaves, bits: Bits) -> Leaves:
-            leaves, trees["carry"] = jax.tree.flatten(loop.init(structure.unflatten(inputs), bits))
+            carry = loop.init(structure.unflatten(inputs), bits)
+            leaves, trees["carry"] = jax.tree.flatten(carry)
             return [jnp.asarray(leaf, leaf.dtype) for leaf in map(jnp.asarray, leaves)]
 
         def step(inputs: Leaves, carry: Leaves, bits: Bits, live: Flag) -> Leaves:
@@ -77,8 +80,10 @@ class Program:
         self.loop = Loop(_replayed(self.init), _replayed(self.step), done, _replayed(self.finish))
         if flags.eager():  # the caller wants to see values
             self.loop = Loop(init, step, done, finish)
+        self.carry_structure = trees["carry"]
         self.results_structure = trees["results"]
-        self.compiled: dict[Hashable, Any] = {}  # by the back ends, so that it goes when this does
+        self._made: dict[Hashable, Any] = {}
+        self._locks: dict[Hashable, threading.Lock] = {}
 
     def start(self, inputs: Leaves, key: Bits) -> Leaves:
         return first_carry(self.loop, inputs, key, self.width)
@@ -104,19 +109,26 @@ class Program:
         carry = take_steps(self.loop, inputs, carry, bits, count, length, in_lockstep)
         return carry, self.loop.done(carry)
 
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What a back end makes of this program, such as its code. It goes when this does."""
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._made:
+                self._made[key] = make()
+        return self._made[key]
+
     def variation(self, inputs: tuple[Axes, ...], key: Axes) -> Variation:
         """Follows the grid's axes from the inputs through the jaxprs."""
-        if ("variation", inputs, key) not in self.compiled:
+        return self.once((Variation, inputs, key), lambda: self._variation(inputs, key))
 
-            def step(carry: list[Axes]) -> list[Axes]:
-                (done,) = dependence.of_outputs(self.done, carry)
-                return dependence.of_outputs(self.step, [*inputs, *carry, key, done])
-
-            first = dependence.of_outputs(self.init, [*inputs, key])
-            carry = dependence.in_the_long_run(step, first)
+    def _variation(self, inputs: tuple[Axes, ...], key: Axes) -> Variation:
+        def step(carry: list[Axes]) -> list[Axes]:
             (done,) = dependence.of_outputs(self.done, carry)
-            self.compiled["variation", inputs, key] = Variation(inputs, key, tuple(carry), done)
-        return self.compiled["variation", inputs, key]
+            new = dependence.of_outputs(self.step, [*inputs, *carry, key, done])
+            return [axes | done for axes in new]  # a run that is over may stop taking steps
+
+        carry = dependence.in_the_long_run(step, dependence.of_outputs(self.init, [*inputs, key]))
+        (done,) = dependence.of_outputs(self.done, carry)
+        return Variation(inputs, key, tuple(carry), done)
 
 
 def program_of(loop: Loop, structure: Any, inputs: Leaves, width: int) -> Program:
@@ -128,33 +140,3 @@ def program_of(loop: Loop, structure: Any, inputs: Leaves, width: int) -> Progra
 @functools.lru_cache(maxsize=KEPT)
 def _program(loop: Loop, structure: Any, shapes: Leaves, width: int, _: flags.Flags) -> Program:
     return Program(loop, structure, [scalar(dtype, *shape) for shape, dtype in shapes], width)
-
-
-class Runs(Protocol):
-    """The runs of one tile, as a back end holds them. They start afresh or from a saved carry."""
-
-    backend: str
-
-    def advance(self, taken: int, count: int, length: int) -> int:
-        """Take up to `count` more steps. Returns how much the slowest run has done."""
-
-    def carry(self) -> list[np.ndarray]:
-        """Its leaves, with three leading axes, which have length 1 where the runs share one."""
-
-    def finish(self) -> list[np.ndarray]:
-        """The leaves of the results, with the tile's three leading axes."""
-
-
-def padded(leaf: np.ndarray, axes: Axes, shape: Sequence[int]) -> np.ndarray:
-    """Up to a tile's shape along the `axes`, by repeating its last entry."""
-    for axis, length in enumerate(shape):
-        if axes >> axis & 1 and leaf.shape[axis] < length:
-            leaf = leaf.take(np.arange(length), axis, mode="clip")
-    return leaf
-
-
-def cropped(leaf: np.ndarray, axes: Axes, shape: Sequence[int]) -> np.ndarray:
-    """Without padding, and with one entry along any axis that is not among the `axes`."""
-    return leaf[
-        tuple(slice(length if axes >> axis & 1 else 1) for axis, length in enumerate(shape))
-    ]

@@ -1,26 +1,30 @@
 """Where tasks run: on this machine's cores and devices, or on the caller's executor."""
 
+import collections
 import contextlib
 import functools
 import io
+import itertools
 import os
 import pkgutil
-import queue
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from types import ModuleType
 from typing import NamedTuple
 
-import chex
 import cloudpickle
-import jax
 
 from gtd_jax.checks.machine import cores
+from gtd_jax.engine.backends import processors
+from gtd_jax.engine.backends.processors import Backend, Processor
 from gtd_jax.engine.chunks import Progress, Task, Work
+from gtd_jax.engine.tiles import Runs
 
 _IMPORTED_BY = os.getpid()
 _VERSIONS = ("gtd_jax:__version__", "jax:__version__", "jaxlib:__version__")
 _REMOTE_WORKERS = 32  # an executor does not say how many it has; tiles are cut for this many
+_SHARING_A_GPU = 8  # so many of them may have their tiles in one GPU's memory
 
 
 class Workers(NamedTuple):
@@ -30,40 +34,27 @@ class Workers(NamedTuple):
         submit: Starts a task, and returns a future of its `Progress`.
         parallel: How many tasks are expected to run at once.
         backlog: How many tasks may be under way.
-        platform: The kind of device that they run on.
-        device: One of those devices, if they are on this machine.
+        processor: The one for which tiles are planned.
     """
 
     submit: Callable[[Task, Progress], Future[Progress]]
     parallel: int
     backlog: int
-    platform: str
-    device: chex.Device | None = None
-
-
-def platform() -> str:
-    """The kind of device that JAX computes on here."""
-    return _devices()[0].platform
-
-
-def _devices() -> list[chex.Device]:
-    chosen = jax.default_device.value
-    if chosen is None or isinstance(chosen, str):
-        return jax.local_devices(backend=chosen)
-    return [chosen]
+    processor: Processor
 
 
 @contextlib.contextmanager
-def open_workers(executor: Executor | None) -> Iterator[Workers]:
+def open_workers(executor: Executor | None, backend: Backend) -> Iterator[Workers]:
     """The caller's executor, or else a thread per core or device."""
+    reason = processors.reason_against_native(backend)  # this process decides that for all
     if executor is None:
-        yield from _local()
+        yield from _local(processors.available(backend, reason))
     elif isinstance(executor, Executor):
         # A function of the standard library, since a worker's gtd_jax may lack any of ours.
         _check_versions(_versions(), list(executor.map(pkgutil.resolve_name, _VERSIONS)))
-        where = executor.submit(_remote_platform).result()
+        processor = executor.submit(_remote_processor, backend, reason).result()
         submit = functools.partial(_submit_remotely, executor)
-        yield Workers(submit, _REMOTE_WORKERS, 8 * _REMOTE_WORKERS, where)
+        yield Workers(submit, _REMOTE_WORKERS, 8 * _REMOTE_WORKERS, processor)
     else:
         raise ValueError(
             "executor must be a concurrent.futures.Executor, such as Dask's "
@@ -71,28 +62,43 @@ def open_workers(executor: Executor | None) -> Iterator[Workers]:
         )
 
 
-def _local() -> Iterator[Workers]:
-    devices = _devices()
+def _local(available: list[Processor]) -> Iterator[Workers]:
+    """A tile keeps its processor, which holds its memory, until it is finished."""
+    on_cpu = available[0].platform == "cpu"
     # XLA does not spread such small loops over cores itself.
-    count = max(len(devices), cores() if devices[0].platform == "cpu" else 1)
-    idle: queue.SimpleQueue[chex.Device] = queue.SimpleQueue()
-    for worker in range(count):
-        idle.put(devices[worker % len(devices)])
+    count = max(len(available), cores() if on_cpu else 1)
+    # A tile may fill an accelerator's memory, so no second one waits there.
+    backlog = 2 * count if on_cpu else count
+    idle = collections.deque(itertools.islice(itertools.cycle(available), backlog))
+    homes: dict[Task, Processor] = {}
+    unfinished: dict[Task, Runs] = {}
+    abandoned = threading.Event()
+
+    def close_unfinished() -> None:
+        for runs in list(unfinished.values()):
+            runs.close()
 
     def run(task: Task, progress: Progress) -> Progress:
-        device = idle.get()
-        try:
-            return task.run(progress, 0.5, device)
-        finally:
-            idle.put(device)
+        if task not in homes:
+            homes[task] = idle.popleft()
+        progress = task.run(progress, 0.5, homes[task])
+        if progress.runs:
+            unfinished[task] = progress.runs
+        else:
+            unfinished.pop(task, None)
+            idle.append(homes.pop(task))
+        if abandoned.is_set():
+            close_unfinished()
+        return progress
 
     pool = ThreadPoolExecutor(count, thread_name_prefix="gtd_jax")
+    tightest = min(available, key=lambda processor: processor.free_bytes)
     try:
-        # A tile may fill an accelerator's memory, so no second one waits there.
-        backlog = 2 * count if (where := platform()) == "cpu" else count
-        yield Workers(lambda *task: pool.submit(run, *task), count, backlog, where, devices[0])
-    finally:
+        yield Workers(lambda *task: pool.submit(run, *task), count, backlog, tightest)
+    finally:  # a notebook keeps the traceback of Ctrl-C, and with it all of these objects
         pool.shutdown(wait=False, cancel_futures=True)
+        abandoned.set()
+        close_unfinished()
 
 
 def _versions() -> list[str]:
@@ -108,13 +114,15 @@ def _check_versions(callers: Sequence[str], workers: Sequence[str]) -> None:
             )
 
 
-def _remote_platform() -> str:
+def _remote_processor(backend: Backend, reason: str) -> Processor:
     if os.getpid() != _IMPORTED_BY:
         raise ValueError(
             "the executor's workers were forked, and JAX would deadlock in them. Pass "
             "mp_context=multiprocessing.get_context('spawn') to it"
         )
-    return platform()
+    processor = processors.available(backend, reason)[0]
+    share = processor.free_bytes / _SHARING_A_GPU
+    return processor._replace(device=None, gpu=None, free_bytes=share)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -147,7 +155,9 @@ def _submit_remotely(executor: Executor, task: Task, progress: Progress) -> Futu
 def _run_remotely(versions: Sequence[str], code: bytes, data: bytes) -> Progress:
     _check_versions(versions, _versions())  # each worker of a cluster may have its own
     *tile, progress = cloudpickle.loads(data)
-    return Task(_load_code(code), *tile).run(progress, 4.0).portable()
+    work = _load_code(code)
+    processor = processors.available(work.backend, work.plan.reason_for_xla)[0]
+    return Task(work, *tile).run(progress, 4.0, processor).portable()
 
 
 @functools.lru_cache(maxsize=16)

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import xarray as xr
 
+from gtd_jax.engine.backends.processors import Backend
 from gtd_jax.engine.driver import Finished, execute
 from gtd_jax.engine.loop import Tile
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
@@ -45,6 +46,7 @@ class Keywords(TypedDict, total=False):
     progress: bool
     checkpoint: Folder
     executor: Executor | None
+    backend: Backend
 
 
 @overload
@@ -87,6 +89,7 @@ def sweep(
     progress: bool = True,
     checkpoint: Folder = None,
     executor: Executor | None = None,
+    backend: Backend = "auto",
 ) -> xr.Dataset | dict[str, xr.Dataset]:
     """Runs an algorithm on every problem, setting and seed.
 
@@ -115,6 +118,8 @@ def sweep(
         checkpoint: A folder. The same call goes on from there after any interruption, and
             `gtd.load_checkpoint` reads what is finished so far.
         executor: Runs the tiles, for example on a cluster. Default: all local cores or devices.
+        backend: "auto" is native code on JAX's default device, or else XLA there. "cpu" and "gpu"
+            are native code on that kind of processor, and "xla" is XLA on the default device.
 
     Returns:
         A Dataset over the problem axes, the swept hyper-parameters and `seed`. It holds `diverged`
@@ -127,6 +132,7 @@ def sweep(
             cannot be taken there, `state` does not fit, or the result would not fit in memory.
             If `checkpoint` holds another sweep. If `hyper` is traced, which needs `gtd.run_grid`.
             If a problem gives NaN or infinity, or an agent takes an action that it may not.
+            If `backend` is "cpu" or "gpu", and native code cannot run the sweep there.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -157,8 +163,8 @@ def sweep(
                 learner, grid, settings[name], seed_array, options, keeps, earlier, earlier_steps
             )
         if is_single:
-            return run_study(studies.popitem()[1], progress, checkpoint, executor)
-        return run_studies(studies, progress, checkpoint, executor)
+            return run_study(studies.popitem()[1], progress, checkpoint, executor, backend)
+        return run_studies(studies, progress, checkpoint, executor, backend)
 
 
 def run_studies(
@@ -166,6 +172,7 @@ def run_studies(
     progress: bool = True,
     checkpoint: Folder = None,
     executor: Executor | None = None,
+    backend: Backend = "auto",
 ) -> dict[str, xr.Dataset]:
     """Runs sweeps by name. All are checked before the first begins."""
     with flags.quiet_overflow():
@@ -174,7 +181,8 @@ def run_studies(
             labels.record(study)
     folders = several.note_folders(checkpoint, studies)
     return {
-        name: run_study(study, progress, folders[name], executor) for name, study in studies.items()
+        name: run_study(study, progress, folders[name], executor, backend)
+        for name, study in studies.items()
     }
 
 
@@ -184,6 +192,7 @@ def run_study(
     progress: bool = True,
     checkpoint: Folder = None,
     executor: Executor | None = None,
+    backend: Backend = "auto",
     stop: Event | None = None,
 ) -> xr.Dataset:
     """Runs a checked sweep. Another thread can end it, with a `CancelledError`, through `stop`."""
@@ -198,7 +207,14 @@ def run_study(
         return finished.batch, finished.tile, finished.results.variables
 
     with progress_bar(study.algorithm.label, study.runs, progress) as report:
-        tiles = execute(batches, executor=executor, checkpoint=request, progress=report, stop=stop)
+        tiles = execute(
+            batches,
+            executor=executor,
+            backend=backend,
+            checkpoint=request,
+            progress=report,
+            stop=stop,
+        )
         with contextlib.closing(tiles):
             result = layout.gather(map(checked, tiles))
     return with_record(result, record).assign_attrs(backend="; ".join(sorted(backends)))

@@ -46,6 +46,17 @@ def applied(flags: Flags) -> Iterator[None]:
         yield
 
 
+def inheriting(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """The function with this thread's settings, for another thread to call."""
+    settings = current()
+
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with applied(settings):
+            return function(*args, **kwargs)
+
+    return call
+
+
 @contextlib.contextmanager
 def plain_arithmetic() -> Iterator[None]:
     """The rules that the equations are written for: NumPy's promotion, and exact products.

@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gtd_jax.engine import backends, tiling
+from gtd_jax.engine.backends import cpu, lanes, tiling
+from gtd_jax.engine.backends.lanes import Lanes
 from gtd_jax.engine.driver import execute
 from gtd_jax.engine.loop import Batch, Loop
-from gtd_jax.engine.native import elementwise, lanes, machine, reading
-from gtd_jax.engine.native.lanes import Lanes
 from gtd_jax.engine.program import program_of
 from gtd_jax.numerics.random_bits import random_bits_on_host
 from gtd_jax.tracing.programs import KEPT
@@ -43,9 +42,9 @@ def counting(change=lambda total: total):
     return Batch(loop, SHAPE, {"stride": STRIDES, "weight": WEIGHTS}, KEYS, 2, LENGTH, None)
 
 
-def totals(batch):
+def totals(batch, **options):
     found, backends = np.full(SHAPE, np.nan), set()
-    for _, tile, results, backend in execute([batch]):
+    for _, tile, results, backend in execute([batch], **options):
         found[np.ix_(*tile)] = results
         backends.add(backend)
     return found, *backends
@@ -64,8 +63,8 @@ EXPECTED = expected()
     "together", [Lanes(), Lanes(0, 2), Lanes(1, 4), Lanes(1, 16, True), Lanes(2, 16, True)], ids=str
 )
 def test_each_run_ends_at_its_own_time_in_any_lanes(together, monkeypatch):
-    monkeypatch.setattr(lanes, "_candidates", lambda *_: [together])
-    monkeypatch.setattr(tiling, "_FIRST_INSTRUCTIONS", 1)  # several calls
+    monkeypatch.setattr(lanes, "candidates", lambda *_: [together])
+    monkeypatch.setattr(cpu, "FIRST_INSTRUCTIONS", 1)  # several calls
     found, backend = totals(counting())
     np.testing.assert_array_equal(found, EXPECTED)
     assert backend == "native"
@@ -78,41 +77,9 @@ def test_a_leaf_is_stored_along_the_axes_that_it_depends_on():
     assert (varies.carry, varies.done) == ((0b011, 0b111), 0b011)
 
 
-def test_one_switch_selects_xla(monkeypatch):
-    monkeypatch.setenv("GTD_JAX_CPU_TRICKS", "0")
-    found, backend = totals(counting())
-    np.testing.assert_array_equal(found, EXPECTED)
-    assert backend == "XLA, because GTD_JAX_CPU_TRICKS is 0"
-    monkeypatch.setenv("GTD_JAX_CPU_TRICKS", "off")
-    with pytest.raises(ValueError, match="0 or 1"):
-        totals(counting())
-
-
-def test_an_unknown_primitive_runs_on_xla_and_is_named():
-    found, backend = totals(counting(lambda total: total + 0 * jax.lax.digamma(total + 1)))
-    np.testing.assert_array_equal(found, EXPECTED)
-    assert backend == "XLA, because the native back end does not know the primitive digamma"
-
-
-def test_an_unknown_cpu_runs_on_xla(monkeypatch):
-    monkeypatch.setattr(machine, "_features", machine._features.__wrapped__)
-    monkeypatch.setattr(machine.llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
-    found, backend = totals(counting())
-    np.testing.assert_array_equal(found, EXPECTED)
-    assert "x86-64" in backend
-
-
-def test_code_that_disagrees_with_jax_is_not_used(monkeypatch):
-    monkeypatch.setitem(reading.RULES, "abs", elementwise.RULES["neg"])
-    with pytest.warns(RuntimeWarning, match="failed to agree with JAX: array 1"):
-        found, backend = totals(counting(abs))
-    np.testing.assert_array_equal(found, EXPECTED)
-    assert backend.startswith(backends.DISTRUSTED)
-
-
 def test_a_tile_is_sized_by_its_working_memory(plans):
     def hungry(total):
-        return (total + jnp.zeros(tiling._CPU_BYTES // 16)).max()
+        return (total + jnp.zeros(tiling.CPU_BYTES // 16)).max()
 
     batch = counting(hungry)._replace(length=1)
     assert np.isfinite(totals(batch)[0]).all()

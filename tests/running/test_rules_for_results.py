@@ -7,7 +7,7 @@ import xarray as xr
 
 import gtd_jax as gtd
 from gtd_jax import problems
-from gtd_jax.engine import tiling
+from gtd_jax.engine.backends import tiling
 from tests.helpers import mdp_arrays, near, sweep, user_algorithm, walk
 
 KEY = jax.random.key(0)
@@ -52,7 +52,7 @@ def test_a_cell_depends_on_nothing_but_its_seed_and_problem(monkeypatch):
 
     hyper = {"alpha": [0.05, 0.1, 0.2], "eta": [0.5, 2]}
     full_sweep = sweep(gtd.gq, grid(target=[0.2, 0.7]), hyper, seeds=6, steps=700)
-    monkeypatch.setattr(tiling, "_CPU_BYTES", 1)
+    monkeypatch.setattr(tiling, "CPU_BYTES", 1)
     reordered = {"eta": [2, 0.5], "alpha": [0.2, 0.05]}
     part = sweep(gtd.gq, grid(target=[0.7, 0.4]), reordered, seeds=[5, 2], steps=700)
     assert part.rmspbe.dims == ("target", "eta", "alpha", "seed", "step")

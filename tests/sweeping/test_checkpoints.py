@@ -12,7 +12,8 @@ import pytest
 import xarray as xr
 
 import gtd_jax as gtd
-from gtd_jax.engine import chunks, driver, tiling
+from gtd_jax.engine import chunks, driver
+from gtd_jax.engine.backends import tiling
 from tests.helpers import ROOT, sweep, user_algorithm, walk
 
 # One run, too long to finish before the test has had its way with it.
@@ -43,7 +44,7 @@ def started(monkeypatch):
         "run",
         lambda task, at, *arguments: steps.append(at.steps) or run(task, at, *arguments),
     )
-    monkeypatch.setattr(tiling, "_CPU_BYTES", 1)  # the smallest tiles
+    monkeypatch.setattr(tiling, "CPU_BYTES", 1)  # the smallest tiles
     return steps
 
 
@@ -153,8 +154,12 @@ def test_an_interrupted_state_of_any_dtype_goes_on(moments, backend, tmp_path, m
         small, algorithm=algorithm, alpha=np.linspace(0.01, 0.1, 11), steps=99
     )
 
-    def one_call_only(task, at, *arguments):
-        return run(task, at._replace(steps_per_call=40), 0.0) if not at.steps else interrupt()
+    def one_call_only(task, at, seconds, processor):
+        return (
+            run(task, at._replace(steps_per_call=40), 0.0, processor)
+            if not at.steps
+            else interrupt()
+        )
 
     def interrupt():
         signal.default_int_handler(0, None)

@@ -10,8 +10,8 @@ import pytest
 import gtd_jax as gtd
 from gtd_jax import problems
 from gtd_jax.engine import chunks
-from gtd_jax.engine.native import lanes
-from gtd_jax.engine.native.lanes import Lanes
+from gtd_jax.engine.backends import lanes
+from gtd_jax.engine.backends.lanes import Lanes
 from tests.helpers import ALGORITHMS, mdp_arrays, needs_gymnax, run, some_params, sweep, walk
 
 
@@ -27,7 +27,7 @@ def assert_native_equals_vmap(algorithm, problem, hyper, **options):
 
 @pytest.fixture
 def force(monkeypatch):
-    return lambda together: monkeypatch.setattr(lanes, "_candidates", lambda *_: [together])
+    return lambda together: monkeypatch.setattr(lanes, "candidates", lambda *_: [together])
 
 
 DISTINCT = {algorithm.update: algorithm for algorithm in ALGORITHMS.values()}.values()

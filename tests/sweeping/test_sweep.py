@@ -7,7 +7,7 @@ import pytest
 
 import gtd_jax as gtd
 from gtd_jax import problems
-from gtd_jax.engine.native import machine
+from gtd_jax.engine.compiler import lowering
 from tests.helpers import (
     UserState,
     near,
@@ -45,7 +45,7 @@ def test_new_values_do_not_recompile(monkeypatch):
         sweep(gtd.recompute_td_error(gtd.gq2), grid, {"alpha": alphas}, seeds=seeds, steps=33)
 
     run([0.1, 0.2], [0.1, 0.2], [0, 1])
-    monkeypatch.setattr(machine, "compiled", lambda *_: pytest.fail("it compiled"))
+    monkeypatch.setattr(lowering, "loaded", lambda *_, **__: pytest.fail("it compiled"))
     run([1, 2], [0.5, 1.0], [7, 3])
     with pytest.raises(pytest.fail.Exception, match="it compiled"):
         run(np.linspace(0.1, 1, 40), [0.5, 1.0], [7, 3])

@@ -37,10 +37,10 @@ def test_a_lost_tile_is_unfinished_and_the_others_can_be_used(tmp_path):
 def test_runs_under_way_have_their_curves_so_far(tmp_path, monkeypatch):
     run = chunks.Task.run
 
-    def one_call_only(task, at, *arguments):
+    def one_call_only(task, at, seconds, processor):
         if at.steps:
             raise KeyboardInterrupt
-        return run(task, at._replace(steps_per_call=45), 0.0)
+        return run(task, at._replace(steps_per_call=45), 0.0, processor)
 
     call = gtd.agents.q_learning, walk(), {"alpha": 0.1}
     options = OPTIONS | {"seeds": 1, "checkpoint": tmp_path}

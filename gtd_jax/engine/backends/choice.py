@@ -1,0 +1,107 @@
+"""Chooses between native code and XLA for a program, and says why where it is XLA."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+
+from gtd_jax.engine.backends import accelerators, checking, cpu, cuda, xla
+from gtd_jax.engine.backends.checking import NativeCode
+from gtd_jax.engine.backends.lanes import Lanes
+from gtd_jax.engine.backends.processors import Backend, Processor, unknown
+from gtd_jax.engine.compiler.targets import arm
+from gtd_jax.engine.compiler.terms import Unsupported
+from gtd_jax.engine.loop import Batch
+from gtd_jax.engine.program import Leaves, Program, Variation
+from gtd_jax.engine.tiles import Plan, Runs, TileInputs
+
+_BECAUSE = "XLA, because "
+_FAILED = "the native code failed"  # a fault of ours, so the caller is told
+
+
+def plan(
+    backend: Backend,
+    processor: Processor,
+    workers: int,
+    batch: Batch,
+    program: Program,
+    varies: Variation,
+) -> Plan:
+    """For so many workers with such a processor."""
+    target, reason = processor.target, processor.reason_for_xla
+    if target and processor.platform == "cpu":
+        return cpu.plan(batch.shape, program, varies, workers, target, batch.chaotic)
+    if target:
+        # XLA can then still take over these tiles, if the code fails on the GPU.
+        shape = accelerators.estimated_shape(batch, program, varies, workers, processor.device)
+        try:
+            cuda.write(program, varies, target)
+        except Exception as error:
+            reason = _reason(error)
+        else:
+            runs = math.prod(shape)
+            return cuda.plan(batch.shape, runs, program, varies, target, processor.free_bytes)
+    _refuse_unless_allowed(backend, reason)
+    if processor.platform == "cpu":  # any CPU's costs serve to size the first call
+        for_cpu = cpu.plan(batch.shape, program, varies, workers, arm.target(""), True)
+        return for_cpu._replace(reason_for_xla=reason)
+    shape = accelerators.tile_shape(batch, program, varies, workers, processor.device)
+    return Plan(shape, xla.fixed_steps(batch.steps), reason_for_xla=reason)
+
+
+def runs(backend: Backend, processor: Processor, tile: TileInputs, carry: Leaves | None) -> Runs:
+    """They start afresh, or from a saved `carry`."""
+    code = tile.plan.reason_for_xla or processor.reason_for_xla or _native(processor, tile)
+    if not isinstance(code, str):
+        return code.runs(tile, carry)
+    _refuse_unless_allowed(backend, code)
+    return xla.XlaRuns(tile, carry, processor.platform, _BECAUSE + code)
+
+
+def warn_of_a_fault(ran_on: str) -> None:
+    """Given a result's `backend`."""
+    if ran_on.startswith(_BECAUSE + _FAILED):
+        message = f"this sweep runs on {ran_on}. Its results are right, but slower"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _refuse_unless_allowed(backend: Backend, reason: str) -> None:
+    if backend in ("cpu", "gpu"):
+        raise ValueError(
+            f'backend="{backend}" cannot run this sweep, because {reason}. With backend="auto" '
+            "it runs on XLA where it has to"
+        )
+
+
+def _reason(error: Exception) -> str:
+    """The user's code was traced before, so an error of the compiler is not theirs."""
+    return unknown(error) if isinstance(error, Unsupported) else f"{_FAILED} to compile: {error!r}"
+
+
+def _native(processor: Processor, tile: TileInputs) -> NativeCode | str:
+    """Compiled and checked at its first use, on this tile. Or else why XLA has to run."""
+    program, varies = tile.program, tile.varies
+    key: object
+    make: Callable[[], NativeCode]
+    if processor.gpu:
+        key = processor.gpu
+        make = functools.partial(cuda.CudaCode, program, varies, processor.gpu)
+    else:
+        assert processor.target
+        lanes = Lanes(*tile.plan.lanes)
+        key = processor.target, lanes, *(axes & lanes.axes for axes in (*varies.inputs, varies.key))
+        make = functools.partial(cpu.CpuCode, program, varies, lanes, processor.target)
+    return program.once((NativeCode, key), lambda: _checked(make, tile))
+
+
+def _checked(make: Callable[[], NativeCode], tile: TileInputs) -> NativeCode | str:
+    reference = checking.reference(tile.program)  # XLA compiles it meanwhile
+    try:
+        code = make()
+    except MemoryError:  # which may pass, and so is not remembered
+        raise
+    except Exception as error:
+        return _reason(error)
+    if difference := checking.disagreement(code, reference, tile):
+        return f"{_FAILED} to agree with JAX: {difference}"
+    return code

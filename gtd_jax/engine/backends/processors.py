@@ -1,0 +1,113 @@
+"""Finds what this machine's workers compute on, given the back end that the caller asks for."""
+
+import functools
+import math
+import os
+import typing
+import warnings
+from typing import Literal, NamedTuple, TypeAlias
+
+import chex
+import jax
+
+from gtd_jax.engine.backends import devices, xla
+from gtd_jax.engine.backends.devices import Device, NotInstalled, Unavailable
+from gtd_jax.engine.compiler.target import Target
+from gtd_jax.engine.compiler.targets import host
+from gtd_jax.engine.compiler.terms import Unsupported
+from gtd_jax.tracing import flags
+
+Backend: TypeAlias = Literal["auto", "cpu", "gpu", "xla"]
+
+
+class Processor(NamedTuple):
+    """What one worker computes on.
+
+    Attributes:
+        platform: JAX's name for its kind, such as "cpu" or "gpu".
+        device: Where XLA computes, if the processor is on this machine.
+        target: What native code is written for, or None if there is to be none.
+        reason_for_xla: Why there is to be none.
+        gpu: The GPU that runs native code, if it is on this machine.
+        free_bytes: Of that GPU's memory, beside JAX's share.
+    """
+
+    platform: str
+    device: chex.Device | None
+    target: Target | None = None
+    reason_for_xla: str = ""
+    gpu: Device | None = None
+    free_bytes: float = math.inf
+
+
+def unknown(error: Unsupported) -> str:
+    return f"the native back end does not know {error}"
+
+
+def reason_against_native(backend: Backend) -> str:
+    """What the caller has done that rules native code out, if anything."""
+    if backend not in (known := typing.get_args(Backend)):
+        raise ValueError(f"backend must be one of {', '.join(map(repr, known))}, got {backend!r}")
+    tricks = os.environ.get("GTD_JAX_CPU_TRICKS", "1")
+    if tricks not in ("0", "1"):
+        raise ValueError(f"the variable GTD_JAX_CPU_TRICKS must be 0 or 1, got {tricks!r}")
+    if backend == "xla":
+        return 'backend is "xla"'
+    if backend == "auto" and tricks == "0":
+        return "GTD_JAX_CPU_TRICKS is 0"
+    return "jit is disabled" if flags.eager() else ""
+
+
+def default_devices() -> list[chex.Device]:
+    """Those that JAX computes on here."""
+    chosen = jax.default_device.value
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)
+    return [chosen]
+
+
+def available(backend: Backend, reason_for_xla: str) -> list[Processor]:
+    """At least one. With a `reason_for_xla`, nothing native is looked for."""
+    defaults = default_devices()
+    platform = defaults[0].platform
+    try:
+        if reason_for_xla:
+            raise Unavailable(reason_for_xla)
+        if backend == "cpu" and platform != "cpu":
+            return [Processor("cpu", xla.host_device(), host.target())]
+        if backend == "gpu" or platform != "cpu":
+            return _gpus(backend, defaults)
+        return [Processor("cpu", device, host.target()) for device in defaults]
+    except Unsupported as error:
+        reason = unknown(error)
+    except Unavailable as error:
+        reason = str(error)
+        if isinstance(error, NotInstalled) and backend == "auto":
+            _advise_the_extra()
+    return [Processor(platform, device, reason_for_xla=reason) for device in defaults]
+
+
+def _gpus(backend: Backend, defaults: list[chex.Device]) -> list[Processor]:
+    if "cuda" in defaults[0].client.platform_version.lower():
+        gpus = devices.gpus([device.local_hardware_id for device in defaults])
+        for device in defaults:  # JAX may take its share of the memory only with its first array
+            jax.device_put(0, device).block_until_ready()
+    elif backend == "gpu":
+        gpus = devices.gpus()
+        defaults = defaults[:1] * len(gpus)
+    else:
+        raise Unsupported(f"the device {defaults[0].device_kind}")
+    return [
+        Processor("gpu", device, gpu.target, gpu=gpu, free_bytes=gpu.free_bytes())
+        for device, gpu in zip(defaults, gpus, strict=True)
+    ]
+
+
+@functools.cache
+def _advise_the_extra() -> None:
+    """Once in a process."""
+    message = (
+        "sweeps on this GPU run on XLA. For native code, install the extra: in a clone of "
+        'gtd_jax, run pip install ".[cuda]"'
+    )
+    warnings.warn(message, RuntimeWarning, stacklevel=1)

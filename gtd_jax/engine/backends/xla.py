@@ -1,0 +1,171 @@
+"""The back end that runs anywhere: one wide batch, by plain `vmap` and JAX's own loops."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jaxlib import xla_client
+
+from gtd_jax.engine.program import ALL_AXES, Axes, Leaves, Program, Variation
+from gtd_jax.engine.tiles import CALL_SECONDS, TileInputs, cropped, padded
+from gtd_jax.numerics.random_bits import random_bits
+from gtd_jax.tracing.flags import BRIEF
+from gtd_jax.tracing.jaxprs import equations
+from gtd_jax.tracing.types import Array, Bits
+
+_MOST_STEPS, _STEPS_BY_EPISODE = 1024, 256  # in one call on an accelerator
+_BLOCK = 64  # steps whose random bits are drawn together
+# A batch of LAPACK calls waits for XLA's pool from one of its threads. Enough at once deadlock.
+_ALONE = threading.Lock()
+
+
+def _over_tile(
+    function: Callable[..., Any], axes: Any, shape: Sequence[int], out: Any
+) -> Callable[..., Any]:
+    """Maps a function of one run. `axes` and `out` are trees like its arguments and its results."""
+    mapped = function
+    for axis in 2, 1, 0:
+        in_axes = jax.tree.map(
+            lambda leaf_axes, axis=axis: 0 if leaf_axes >> axis & 1 else None, axes
+        )
+        mapped = jax.vmap(mapped, in_axes, axis_size=shape[axis])
+
+    def without_shared(leaf_axes: Axes, leaf: Array) -> Array:
+        return leaf.squeeze([axis for axis in range(3) if not leaf_axes >> axis & 1])
+
+    def call(*arguments: Any) -> Any:
+        results = mapped(*jax.tree.map(without_shared, axes, arguments))
+        return jax.tree.map(lambda leaf_axes, leaf: cropped(leaf, leaf_axes, shape), out, results)
+
+    return call
+
+
+class Compiled(NamedTuple):
+    start: jax.stages.Wrapped
+    advance: jax.stages.Wrapped
+    finish: jax.stages.Wrapped
+
+
+def compiled(
+    program: Program, varies: Variation, shape: tuple[int, ...], for_accelerator: bool = False
+) -> Compiled:
+    """The jitted functions of a tile. With a `count`, the loop has that fixed length.
+
+    That spares an accelerator a round trip to the host after every step.
+    """
+    inputs, carry = list(varies.inputs), list(varies.carry)
+
+    def advance(
+        leaves: Leaves, state: Leaves, keys: Bits, progress: Array, count: int | None
+    ) -> Any:
+        def one(leaves: Leaves, state: Leaves, key: Bits) -> tuple[Leaves, Array]:
+            if count is None:
+                return program.advance(_BLOCK, bool(varies.done), leaves, state, key, progress)
+
+            def step(state: Leaves, bits: Bits) -> tuple[Leaves, None]:
+                live = program.loop.done(state) < progress[2]
+                return program.loop.step(leaves, state, bits, live), None
+
+            bits = random_bits(key, progress[0] + 1, count, program.width)
+            state = lax.scan(step, state, bits.T)[0]
+            return state, program.loop.done(state)
+
+        mapped = _over_tile(one, (inputs, carry, varies.key), shape, (carry, varies.done))
+        return mapped(leaves, state, keys)
+
+    def make() -> Compiled:
+        results = [ALL_AXES] * len(program.finish.out_avals)
+        start = _over_tile(program.start, (inputs, varies.key), shape, carry)
+        finish = _over_tile(program.loop.finish, (inputs, carry), shape, results)
+        once = functools.partial(jax.jit, compiler_options=None if for_accelerator else BRIEF)
+        looped = jax.jit(advance, static_argnums=4, donate_argnums=1)
+        return Compiled(once(start), looped, once(finish))
+
+    return program.once((Compiled, varies, shape, for_accelerator), make)
+
+
+def fixed_steps(steps: int | None) -> int:
+    """Of a call on an accelerator. A shorter last call would have to be compiled anew."""
+    if steps is None:
+        return _STEPS_BY_EPISODE
+    if steps <= _MOST_STEPS:
+        return steps
+    counts = range(_MOST_STEPS, _MOST_STEPS // 8, -1)
+    return next((count for count in counts if steps % count == 0), _MOST_STEPS)
+
+
+@functools.cache
+def host_device() -> chex.Device:
+    """XLA's CPU, even where `JAX_PLATFORMS` leaves it out."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        client: Any = xla_client.make_cpu_client()
+        return client.local_devices()[0]
+
+
+def first_carries(tile: TileInputs) -> list[np.ndarray]:
+    """Of a tile whose steps another back end takes."""
+    with _ALONE, jax.default_device(host_device()):
+        start = compiled(tile.program, tile.varies, tile.shape).start
+        return jax.device_get(start(tile.inputs, tile.keys))
+
+
+def _factorises(program: Program) -> bool:
+    known = {value for value in vars(lax.linalg).values() if isinstance(value, Primitive)}
+    parts = program.init, program.step, program.finish
+    return any(equation.primitive in known for part in parts for equation in equations(part.jaxpr))
+
+
+class XlaRuns:
+    """A tile on JAX's default device. It is padded to the plan's shape, so that all share code."""
+
+    def __init__(self, tile: TileInputs, carry: Leaves | None, platform: str, reason: str) -> None:
+        program, varies, plan = tile.program, tile.varies, tile.plan
+
+        def placed(leaves: Leaves, axes: Sequence[Axes]) -> list[Array]:
+            pairs = zip(leaves, axes, strict=True)
+            return jax.device_put([padded(leaf, marks, plan.shape) for leaf, marks in pairs])
+
+        self.backend = reason
+        self._tile = tile
+        self._fixed = platform != "cpu"
+        # The plan's count is for native code. XLA is slower, most of all for small tiles.
+        on_cpu = min(1 + plan.steps_per_call // 8, 4096)
+        self.first_steps = fixed_steps(tile.steps) if self._fixed else on_cpu
+        self.call_seconds = None if self._fixed else CALL_SECONDS
+        self._functions = compiled(program, varies, tuple(plan.shape), self._fixed)
+        *self._inputs, self._keys = placed([*tile.inputs, tile.keys], [*varies.inputs, varies.key])
+        alone = not self._fixed and program.once(_factorises, lambda: _factorises(program))
+        self._lock = _ALONE if alone else contextlib.nullcontext()
+        if carry is None:
+            with self._lock:
+                self._carry = jax.block_until_ready(self._functions.start(self._inputs, self._keys))
+        else:
+            self._carry = placed(list(map(np.array, carry)), varies.carry)  # a copy, to be donated
+
+    def advance(self, taken: int, count: int) -> int:
+        progress = np.array([taken, count, self._tile.length]).astype(np.int32)
+        arguments = self._inputs, self._carry, self._keys, progress, count if self._fixed else None
+        with self._lock:
+            self._carry, done = self._functions.advance(*arguments)
+            return int(np.asarray(done).min())
+
+    def carry(self) -> list[np.ndarray]:
+        pairs = zip(self._carry, self._tile.varies.carry, strict=True)
+        return [cropped(np.array(leaf), axes, self._tile.shape) for leaf, axes in pairs]
+
+    def finish(self) -> list[np.ndarray]:
+        with self._lock:
+            results = jax.device_get(self._functions.finish(self._inputs, self._carry))
+        return [cropped(leaf, ALL_AXES, self._tile.shape) for leaf in results]
+
+    def close(self) -> None:
+        """JAX frees the arrays with this object."""

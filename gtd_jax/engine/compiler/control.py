@@ -1,0 +1,111 @@
+"""Loops and branches over lazy arrays, also where the lanes disagree."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from gtd_jax.engine.compiler import scalars
+from gtd_jax.engine.compiler.arrays import (
+    Array,
+    Block,
+    Control,
+    Type,
+    copy,
+    full,
+    pointwise,
+    spread,
+)
+from gtd_jax.engine.compiler.reductions import reduced
+from gtd_jax.engine.compiler.terms import BOOL, Index, Term
+
+Body: TypeAlias = Callable[[Sequence[Array], Block], Sequence[Array]]
+
+
+def in_any_lane(flag: Array, lanes: int) -> Array:
+    if not flag.batched:
+        return flag
+    stored = copy(flag, stored=True)
+
+    def element(index: Index) -> Term:
+        assert stored.buffer
+        return stored.buffer.load((), lane=index[0])
+
+    return reduced("or", Array((lanes,), BOOL, (stored,), element, batched=False), [0])
+
+
+def _chosen(flag: Array, yes: Sequence[Array], no: Sequence[Array]) -> list[Array]:
+    return [
+        pointwise(new.type, scalars.where, spread(flag, new.shape, ()), new, old)
+        for new, old in zip(yes, no, strict=True)
+    ]
+
+
+def loop(
+    start: Sequence[Array],
+    batched: Sequence[bool],
+    test: Body,
+    step: Body,
+    block: Block,
+    lanes: int,
+) -> list[Array]:
+    """The carries after the last step. A lane whose test has failed holds still.
+
+    The test's answer is one more carry, so that a loop has only one block.
+    """
+    body, (first,) = Block(block.depth + 1), test(start, block)
+    slots = [copy(x, block=block, batched=flag) for x, flag in zip(start, batched, strict=True)]
+    old = [copy(slot, block=body) for slot in slots]
+    new, (running,) = step(old, body), test(old, body)
+    new = _chosen(running, new, old) if running.batched else new
+    slots.insert(0, copy(in_any_lane(first, lanes), block=block))
+    results = {body: [in_any_lane(test(new, body)[0], lanes), *new]}
+    return _after(slots[0], slots, results, block, repeats=True)[1:]
+
+
+def switch(
+    which: Array, branches: Sequence[Body], inputs: Sequence[Array], block: Block
+) -> list[Array]:
+    """The outputs of the branch with that number, in which all lanes agree."""
+    results = {}
+    for branch in branches:
+        body = Block(block.depth + 1)  # the copies keep a branch's work inside it
+        results[body] = branch([copy(x, block=body) for x in inputs], body)
+    slots = [
+        Array(first.shape, first.dtype, block=block, batched=any(x.batched for x in (first, *rest)))
+        for first, *rest in zip(*results.values(), strict=True)
+    ]
+    return _after(which, slots, results, block, repeats=False)
+
+
+def switch_by_lane(
+    which: Array,
+    branches: Sequence[Body],
+    inputs: Sequence[Array],
+    outs: Sequence[Type],
+    block: Block,
+    lanes: int,
+) -> list[Array]:
+    """Where lanes disagree, a branch runs for all of them if any needs it."""
+    outputs = nothing = [full(out, 0) for out in outs]
+    for number, branch in enumerate(branches):
+        taken = pointwise(Type((), BOOL), scalars.eq, which, full(which.type, number))
+        found = switch(in_any_lane(taken, lanes), [lambda *_: nothing, branch], inputs, block)
+        outputs = _chosen(taken, found, outputs) if number else found
+    return outputs
+
+
+def _after(
+    selector: Array,
+    slots: list[Array],
+    results: Mapping[Block, Sequence[Array]],
+    block: Block,
+    repeats: bool,
+) -> list[Array]:
+    """What the slots hold afterwards. One that nothing reads is never computed."""
+    for place, slot in enumerate(slots):
+        assert slot.batched or not any(outputs[place].batched for outputs in results.values())
+        slot.results = [
+            copy(outputs[place], block=body, batched=slot.batched, stored=True)
+            for body, outputs in results.items()
+        ]
+    whole = Array((), BOOL, (selector,), control=Control([*results], repeats, slots), block=block)
+    return [Array(*slot.type, (slot, whole), slot.__getitem__) for slot in slots]

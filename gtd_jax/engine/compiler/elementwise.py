@@ -1,0 +1,76 @@
+"""Primitives that work entry by entry."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from gtd_jax.engine.compiler import functions, scalars
+from gtd_jax.engine.compiler.arrays import DEAR, Array, Type, converted, pointwise, spread
+from gtd_jax.engine.compiler.shapes import Rules
+from gtd_jax.engine.compiler.terms import BOOL, Term, Unsupported
+
+_FEW = 8  # entries
+
+
+def _rule(function: Callable[..., Term], cost: int) -> Callable[..., Array]:
+    def apply(out: Type, *operands: Array) -> Array:
+        return pointwise(out, function, *operands, cost=cost)
+
+    return apply
+
+
+def _mul(out: Type, a: Array, b: Array) -> Array:
+    for factor, other in (a, b), (b, a):
+        if factor.uniform == 1 and other.type == out:  # as an importance ratio often is
+            return other
+    return pointwise(out, scalars.mul, a, b)
+
+
+def _select(out: Type, which: Array, *cases: Array) -> Array:
+    if which.uniform is not None and which.dtype == BOOL:
+        return cases[-1] if which.uniform else cases[0]
+    return pointwise(out, scalars.select, spread(which, out.shape, range(len(which.shape))), *cases)
+
+
+def _wave(name: str, out: Type, x: Array) -> Array:
+    """An environment's few angles go through libm as in XLA, so its episodes are those of XLA."""
+    few = functools.partial(functions.libm, name)
+    return pointwise(out, few if x.size < _FEW else functions.FUNCTIONS[name], x, cost=4 * DEAR)
+
+
+def _bitcast(out: Type, x: Array, *, new_dtype: Any) -> Array:
+    if x.dtype.itemsize != out.dtype.itemsize or BOOL in (x.dtype, out.dtype):
+        raise Unsupported(f"a bitcast from {x.dtype} to {out.dtype}")
+    return pointwise(out, lambda entry: scalars.bitcast(entry, out.dtype), x, cost=0)
+
+
+def _integer_pow(out: Type, x: Array, *, y: int) -> Array:
+    cost = 1 if 0 <= y <= 2 else DEAR
+    return pointwise(out, functools.partial(scalars.integer_pow, y=y), x, cost=cost)
+
+
+def _round(out: Type, x: Array, *, rounding_method: int) -> Array:
+    name = ("round", "roundeven")[rounding_method]
+    return pointwise(out, functools.partial(scalars.intrinsic, name), x)
+
+
+def _reduce_precision(out: Type, x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
+    def rounded(entry: Term) -> Term:
+        return scalars.reduce_precision(entry, exponent_bits, mantissa_bits)
+
+    return pointwise(out, rounded, x, cost=4)
+
+
+RULES: Rules = {
+    **{name: _rule(function, 1) for name, function in scalars.CHEAP.items()},
+    **{name: _rule(function, DEAR) for name, function in scalars.COSTLY.items()},
+    **{name: _rule(function, 4 * DEAR) for name, function in functions.FUNCTIONS.items()},
+    **{name: functools.partial(_wave, name) for name in ("sin", "cos")},
+    "mul": _mul,
+    "select_n": _select,
+    "convert_element_type": lambda out, x, *, new_dtype: converted(x, out.dtype),
+    "bitcast_convert_type": _bitcast,
+    "integer_pow": _integer_pow,
+    "round": _round,
+    "reduce_precision": _reduce_precision,
+}

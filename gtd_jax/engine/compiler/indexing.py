@@ -1,0 +1,149 @@
+"""Primitives that read or write at places computed from data. Each place is clamped first."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gtd_jax.engine.compiler import scalars
+from gtd_jax.engine.compiler.arrays import (
+    Array,
+    Patch,
+    Type,
+    full,
+    pointwise,
+    spread,
+    view,
+    without,
+)
+from gtd_jax.engine.compiler.shapes import Rules, reshaped, sliced
+from gtd_jax.engine.compiler.terms import BOOL, INT64, ZERO, Affine, Index, Shape, Term, Unsupported
+
+
+def _clamped(start: Array, room: int) -> Array:
+    """In [0, room], in memory, so that it is computed once."""
+    room = min(room, np.iinfo(start.dtype).max)
+    if start.uniform is not None or not room:
+        return full(start.type, np.clip(start.uniform or 0, 0, room))
+    made = pointwise(start.type, lambda entry: scalars.clamp(0, entry, room), start)
+    made.stored = True
+    return made
+
+
+def _as_index(entry: Term) -> Affine:
+    return Affine.of(entry if entry.op == "constant" else scalars.convert(entry, INT64))
+
+
+def _window(starts: Sequence[Array], index: Index) -> Index:
+    return [i.plus(_as_index(start[()])) for i, start in zip(index, starts, strict=True)]
+
+
+def _corner(x: Array, sizes: Shape, starts: Sequence[Array]) -> list[Array]:
+    return [_clamped(i, n - size) for i, n, size in zip(starts, x.shape, sizes, strict=True)]
+
+
+def dynamic_slice(out: Type, x: Array, *starts: Array, slice_sizes: Shape = ()) -> Array:
+    corner = _corner(x, out.shape, starts)
+    return view(x, out.shape, functools.partial(_window, corner), *corner)
+
+
+def dynamic_update_slice(out: Type, x: Array, new: Array, *starts: Array) -> Array:
+    corner = _corner(x, new.shape, starts)
+    patch = Patch(new.shape, functools.partial(_window, corner), lambda index, old: new[index])
+    return Array(*out, (x, new, *corner), x.__getitem__, patches=[patch])
+
+
+class _Lookup:
+    """Where each entry of a gather's result, or of a scatter's updates, lies in the operand.
+
+    The dimension numbers of both have the same five fields, in the same order.
+    """
+
+    def __init__(self, x: Array, indices: Array, domain: Shape, numbers: Any, mode: Any) -> None:
+        if mode.name not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS") or not x.size:
+            raise Unsupported(f"indexing an array of shape {x.shape} with {mode}")
+        window, collapsed, started, batched, batched_indices = numbers
+        self.rank, self.batch_axes = len(x.shape), without(window, len(domain))
+        self.windows = dict(zip(without([*collapsed, *batched], self.rank), window, strict=True))
+        self.batches = dict(zip(batched, batched_indices, strict=True))
+        self.starts: dict[int, Array] = {}
+        rows = indices.shape[:-1]
+        in_range = full(Type(rows, BOOL), True)
+        for column, axis in enumerate(started):
+            start = reshaped(sliced(indices, (*rows, 1), [*[0] * len(rows), column]), rows)
+            size = domain[self.windows[axis]] if axis in self.windows else 1
+            self.starts[axis] = clamped = _clamped(start, x.shape[axis] - size)
+            in_range = pointwise(in_range.type, _unmoved, in_range, start, clamped)
+        self.in_range = spread(in_range, domain, self.batch_axes)
+
+    def place(self, index: Index) -> Index:
+        batch, place = [index[axis] for axis in self.batch_axes], [ZERO] * self.rank
+        for axis, source in self.windows.items():
+            place[axis] = index[source]
+        for axis, source in self.batches.items():
+            place[axis] = batch[source]
+        for axis, start in self.starts.items():
+            place[axis] = place[axis].plus(_as_index(start[batch]))
+        return place
+
+
+def _unmoved(so_far: Term, start: Term, clamped: Term) -> Term:
+    return scalars.both(so_far, scalars.eq(start, clamped))
+
+
+def _gather(
+    out: Type,
+    x: Array,
+    indices: Array,
+    *,
+    dimension_numbers: Any,
+    slice_sizes: Shape,
+    mode: Any,
+    fill_value: Any,
+) -> Array:
+    lookup = _Lookup(x, indices, out.shape, dimension_numbers, mode)
+    found = view(x, out.shape, lookup.place, *lookup.starts.values())
+    if mode.name != "FILL_OR_DROP":
+        return found
+    if not isinstance(fill_value, bool | int | float | np.generic | np.ndarray):
+        raise Unsupported(f"a gather that fills with {fill_value!r}")
+    return pointwise(out, scalars.where, lookup.in_range, found, full(out, fill_value))
+
+
+def _scatter(
+    kind: str,
+    out: Type,
+    x: Array,
+    indices: Array,
+    new: Array,
+    *,
+    dimension_numbers: Any,
+    mode: Any,
+    update_jaxpr: Any,
+    update_consts: Any,
+) -> Array:
+    combine = scalars.CHEAP.get(kind)
+    if not combine and update_jaxpr and list(update_jaxpr.outvars) != list(update_jaxpr.invars[1:]):
+        raise Unsupported("a scatter that applies a function")
+    if out.dtype == BOOL and kind in ("add", "sub", "mul"):
+        raise Unsupported(f"scatter-{kind} of booleans")
+    lookup = _Lookup(x, indices, new.shape, dimension_numbers, mode)
+
+    def value(index: Index, old: Term) -> Term:
+        changed = combine(old, new[index]) if combine else new[index]
+        return (
+            changed if mode.name == "CLIP" else scalars.where(lookup.in_range[index], changed, old)
+        )
+
+    operands = x, new, lookup.in_range, *lookup.starts.values()
+    return Array(*out, operands, x.__getitem__, patches=[Patch(new.shape, lookup.place, value)])
+
+
+RULES: Rules = {
+    "dynamic_slice": dynamic_slice,
+    "dynamic_update_slice": dynamic_update_slice,
+    "gather": _gather,
+    "scatter": functools.partial(_scatter, "set"),
+    **{f"scatter-{k}": functools.partial(_scatter, k) for k in ("add", "sub", "mul", "min", "max")},
+}

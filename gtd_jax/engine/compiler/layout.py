@@ -1,0 +1,94 @@
+"""How the numbers of some runs lie in a target's registers and memory."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jax.extend.core import Jaxpr
+
+from gtd_jax.engine.compiler.arrays import Array
+from gtd_jax.engine.compiler.target import Costs, Target
+from gtd_jax.engine.compiler.terms import Buffer, Shape, row_major
+from gtd_jax.tracing.jaxprs import equations, shape_of
+
+_SHORT_ROW = 8  # entries, which padding would lengthen by too much
+
+
+class Layout(NamedTuple):
+    """What one kernel is written for.
+
+    Attributes:
+        target: The processor.
+        width: How many numbers an instruction works on: a vector register's, or a warp's.
+        lanes: How many runs go through a step together.
+        lanes_last: A register holds one number of each of several runs. Otherwise it holds several
+            numbers of one run.
+        threads: How many of a GPU's threads work on one run.
+        brief: The code runs too seldom to be worth unrolling.
+        last_axes: For some shapes, the axis along which entries are to be neighbours.
+    """
+
+    target: Target
+    width: int
+    lanes: int = 1
+    lanes_last: bool = False
+    threads: int = 1
+    brief: bool = False
+    last_axes: tuple[tuple[Shape, int], ...] = ()
+
+    @property
+    def costs(self) -> Costs:
+        return self.target.costs
+
+    @property
+    def copied_bytes(self) -> int:
+        """An argument of up to this size is copied to faster memory while a kernel updates it."""
+        return self.costs.local_bytes if self.threads == 1 else self.target.shared_bytes // 3
+
+    def buffer(self, shape: Shape, dtype: np.dtype, batched: bool, dense: bool = False) -> Buffer:
+        lanes = self.lanes if batched else 1
+        shape = tuple(map(int, shape))
+        if batched and self.lanes_last:
+            return Buffer((lanes, *shape), dtype, (1, *row_major((*shape, lanes))[:-1]))
+        if dense or not shape:
+            return Buffer((lanes, *shape), dtype, row_major((lanes, *shape)))
+        last = self.last_axis(shape)
+        roomy = (lanes, *shape[:last], self._padded(shape[last], shape), *shape[last + 1 :])
+        return Buffer((lanes, *shape), dtype, strides_with_last(roomy, last + 1))
+
+    def _padded(self, row: int, shape: Shape) -> int:
+        if self.threads > 1:  # with odd rows, a column lies in 32 banks of the shared memory
+            return row | 1 if _SHORT_ROW < row < math.prod(shape) else row
+        return row + -row % self.width if row > self.width else row  # rows start on a register
+
+    def last_axis(self, shape: Shape) -> int:
+        """The one that fills a register best, unless `last_axes` says otherwise."""
+        best = max(range(len(shape)), key=lambda axis: (min(shape[axis], self.width), axis))
+        return dict(self.last_axes).get(tuple(shape), best)
+
+    def for_lookups_in(self, jaxpr: Jaxpr) -> "Layout":
+        """Lays out arrays so that a gather or a scatter moves whole registers, where it can.
+
+        A horde's weights are [predictions, features], and sparse features pick whole columns.
+        """
+        chosen: dict[Shape, int] = {}
+        for equation in equations(jaxpr):
+            if (name := equation.primitive.name) != "gather" and not name.startswith("scatter"):
+                continue
+            window, collapsed, started, *_ = equation.params["dimension_numbers"]
+            moved = equation.outvars[0] if name == "gather" else equation.invars[2]
+            table, part = shape_of(equation.invars[0]).shape, shape_of(moved).shape
+            picks_columns = len(table) == 2 and len(window) == 1 and started == collapsed == (1,)
+            if picks_columns and part[window[0]] >= self.width:
+                chosen |= {table: 0, part: window[0]}
+        return self._replace(last_axes=tuple(chosen.items()))
+
+    def entries(self, array: Array) -> int:
+        return array.size * (self.lanes if array.batched else 1)
+
+
+def strides_with_last(shape: Shape, axis: int) -> Shape:
+    """Row-major, but for one axis along which entries are neighbours."""
+    axis %= len(shape)
+    *outer, _ = row_major((*shape[:axis], *shape[axis + 1 :], shape[axis]))
+    return (*outer[:axis], 1, *outer[axis:])

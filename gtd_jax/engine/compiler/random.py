@@ -1,0 +1,102 @@
+"""JAX's default random numbers. A key is its two words in one uint64."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from gtd_jax.engine.compiler import scalars
+from gtd_jax.engine.compiler.arrays import DEAR, Array, Type, converted, iota, pointwise, spread
+from gtd_jax.engine.compiler.scalars import add, convert, either, like, shift, xor
+from gtd_jax.engine.compiler.shapes import Rules
+from gtd_jax.engine.compiler.terms import (
+    BOOL,
+    ZERO,
+    Affine,
+    Index,
+    Shape,
+    Term,
+    Unsupported,
+    combined,
+    constant,
+    row_major,
+)
+
+WORD, KEY = np.dtype(np.uint32), np.dtype(np.uint64)
+_HASH = 8 * DEAR
+
+
+def _words(key: Term) -> tuple[Term, Term]:
+    return convert(shift("lshr", key, 32), WORD), convert(key, WORD)
+
+
+def _joined(high: Term, low: Term) -> Term:
+    return either(shift("shl", convert(high, KEY), 32), convert(low, KEY))
+
+
+def _threefry(key: Term, counter: Term) -> tuple[Term, Term]:
+    """Threefry-2x32 with 20 rounds (Salmon et al. 2011), on a counter that fits the second word."""
+    keys = [*_words(key), xor(xor(*_words(key)), 0x1BD11BDA)]
+    a, b = keys[0], add(convert(counter, WORD), keys[1])
+    for group in range(1, 6):
+        for rotation in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            a = add(a, b)
+            b = xor(scalars.intrinsic("fshl", b, b, like(b, rotation)), a)
+        a, b = add(a, keys[group % 3]), add(b, add(keys[(group + 1) % 3], group))
+    return a, b
+
+
+def _hashed(key: Term, counter: Term) -> Term:
+    return _joined(*_threefry(key, counter))
+
+
+def _counters(out: Type, shape: Shape) -> Array:
+    """The number of each entry within the last axes, which have this shape."""
+    if not jax.threefry_partitionable.value or math.prod(shape) >= 2**32:
+        raise Unsupported("random numbers without jax_threefry_partitionable, or 2³² at once")
+
+    def element(index: Index) -> Term:
+        return convert(combined(zip(row_major(shape), index, strict=True)).as_term(), WORD)
+
+    rank = len(out.shape)
+    return spread(Array(shape, WORD, element=element), out.shape, range(rank - len(shape), rank))
+
+
+def _split(out: Type, key: Array, *, shape: Shape) -> Array:
+    return pointwise(Type(out.shape, KEY), _hashed, key, _counters(out, shape), cost=_HASH)
+
+
+def _bits(out: Type, key: Array, *, shape: Shape, bit_width: int) -> Array:
+    if bit_width == 64:
+        return _split(out, key, shape=shape)
+    words, counters = Type(out.shape, WORD), _counters(out, shape)
+    mixed = pointwise(words, lambda *pair: xor(*_threefry(*pair)), key, counters, cost=_HASH)
+    return converted(mixed, out.dtype)
+
+
+def _wrap(out: Type, x: Array, *, impl: Any) -> Array:
+    return Array(*out, (x,), lambda at: _joined(x[[*at, ZERO]], x[[*at, Affine(1)]]), 1)
+
+
+def _unwrap(out: Type, key: Array) -> Array:
+    def word(key: Term, place: Term) -> Term:
+        return scalars.select(convert(place, BOOL), *_words(key))
+
+    return pointwise(out, word, key, iota(out, len(key.shape)))
+
+
+def _seed(out: Type, seed: Array, *, impl: Any) -> Array:
+    if seed.dtype.itemsize == 8:
+        return converted(seed, KEY)
+    return pointwise(out, lambda entry: _joined(constant(0, WORD), convert(entry, WORD)), seed)
+
+
+RULES: Rules = {
+    "random_wrap": _wrap,
+    "random_unwrap": _unwrap,
+    "random_seed": _seed,
+    "random_split": _split,
+    "random_bits": _bits,
+    "random_fold_in": lambda out, key, data: pointwise(out, _hashed, key, data, cost=_HASH),
+}

@@ -1,0 +1,232 @@
+"""Turns a jaxpr into lazy arrays. Calls are opened, and what is written twice is made once."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+
+from gtd_jax.engine.compiler import (
+    control,
+    elementwise,
+    indexing,
+    random,
+    reductions,
+    scalars,
+    shapes,
+)
+from gtd_jax.engine.compiler.arrays import TOP, Array, Block, Type, full, pointwise
+from gtd_jax.engine.compiler.composites import COMPOSITES
+from gtd_jax.engine.compiler.layout import Layout
+from gtd_jax.engine.compiler.target import Costs
+from gtd_jax.engine.compiler.terms import BOOL, INT32, Buffer, Unsupported, row_major
+from gtd_jax.tracing.batching import any_in_batch_p
+from gtd_jax.tracing.dependence import of_equation, scan_layout
+from gtd_jax.tracing.dtypes import is_key
+from gtd_jax.tracing.jaxprs import callee, opened
+
+RULES = shapes.RULES | indexing.RULES | reductions.RULES | random.RULES | elementwise.RULES
+# Parameters that change no result on one device, and those that are known only at their defaults.
+_HINTS = {
+    *("sharding", "out_sharding", "weak_type", "precision", "unroll", "linear", "_split_transpose"),
+    *("indices_are_sorted", "unique_indices"),
+}
+_DEFAULTS = {"accuracy": None, "out_dtype": None, "num_streams": 1, "branches_platforms": None}
+_NAMES = "bool", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))
+_DTYPES = {name: np.dtype(name) for name in _NAMES} | {"key<fry>": random.KEY}
+
+
+def type_of(aval: Any) -> Type:
+    return Type(tuple(map(int, getattr(aval, "shape", ()))), _dtype(getattr(aval, "dtype", None)))
+
+
+@functools.cache
+def _dtype(dtype: object) -> np.dtype:
+    if str(dtype) not in _DTYPES:
+        raise Unsupported(f"the dtype {dtype}")
+    return _DTYPES[str(dtype)]
+
+
+def _rules(costs: Costs) -> shapes.Rules:
+    return RULES | {"dot_general": functools.partial(reductions.dot, costs.turned)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _check_parameters(name: str, rule: Callable[..., Any], *given: str) -> None:
+    known = inspect.signature(rule).parameters.values()
+    keywords = {p.name: p.default is p.empty for p in known if p.kind is p.KEYWORD_ONLY}
+    required = {keyword for keyword, needed in keywords.items() if needed}
+    if strange := (set(given) - keywords.keys()) | (required - set(given)):
+        raise Unsupported(f"{name} with or without the parameter {min(strange)}")
+
+
+class Reader:
+    """Reads jaxprs for one layout."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.lanes = layout.lanes
+        self._rules = _rules(layout.costs)
+        self._made: dict[Hashable, Sequence[Array]] = {}
+
+    def read(self, closed: Any, inputs: Sequence[Array], block: Block = TOP) -> list[Array]:
+        """The outputs of a jaxpr."""
+        jaxpr, constants = opened(closed)
+        known = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, value in zip(jaxpr.constvars, constants, strict=True):
+            known[var] = self._constant(var.aval, value)
+
+        def find(var: Any) -> Array:
+            return self._constant(var.aval, var.val) if isinstance(var, Literal) else known[var]
+
+        for equation in jaxpr.eqns:
+            outs = [type_of(var.aval) for var in equation.outvars]
+            outputs = self._apply(equation, outs, [find(var) for var in equation.invars], block)
+            if [output.type for output in outputs] != outs:
+                raise Unsupported(f"{equation.primitive.name} with the results {outs}")
+            known.update(zip(equation.outvars, outputs, strict=True))
+        return [find(var) for var in jaxpr.outvars]
+
+    def _constant(self, aval: Any, value: Any) -> Array:
+        out = type_of(aval)
+        if is_key(value):
+            words = np.asarray(jax.random.key_data(value), np.uint64)
+            value = words[..., 0] << np.uint64(32) | words[..., 1]
+        values = np.array(value, out.dtype).ravel()
+        if (key := (out, values.tobytes())) not in self._made:
+            shape = (1, *out.shape)
+            table = Array(*out, buffer=Buffer(shape, out.dtype, row_major(shape), values=values))
+            self._made[key] = [
+                table if values.size > 1 else full(out, values[0] if values.size else 0)
+            ]
+        return self._made[key][0]
+
+    def _apply(
+        self, equation: JaxprEqn, outs: list[Type], inputs: list[Array], block: Block
+    ) -> Sequence[Array]:
+        name = equation.primitive.name
+        if (inner := callee(equation)) is not None:
+            return self.read(inner, inputs, block)
+        if equation.primitive is any_in_batch_p:
+            return [control.in_any_lane(inputs[0], self.lanes)]
+        params = {
+            key: value
+            for key, value in equation.params.items()
+            if key not in _HINTS and not (key in _DEFAULTS and value == _DEFAULTS[key])
+        }
+        if rule := _CONTROL.get(name):
+            _check_parameters(name, rule, *params)
+            return rule(self, equation, outs, inputs, block, **params)
+        if not (rule := self._rules.get(name) or COMPOSITES.get(name)) or equation.effects:
+            raise Unsupported(f"the primitive {name}")
+        _check_parameters(name, rule, *params)
+        if not any(np.prod(out.shape) if out.shape else 1 for out in outs):
+            return [full(out, 0) for out in outs]
+        if name in COMPOSITES:
+            avals = [var.aval for var in equation.invars]
+            return self.read(
+                jax.make_jaxpr(functools.partial(rule, **params))(*avals), inputs, block
+            )
+        if (key := (name, *params.items(), *outs, *inputs)) not in self._made:
+            made = rule(outs[0], *inputs, **params)
+            self._made[key] = made if isinstance(made, list) else [made]
+        return self._made[key]
+
+    def _cond(
+        self,
+        equation: JaxprEqn,
+        outs: list[Type],
+        inputs: list[Array],
+        block: Block,
+        *,
+        branches: Sequence[Any],
+    ) -> list[Array]:
+        bodies = [functools.partial(self.read, branch) for branch in branches]
+        which, *operands = inputs
+        if which.batched:
+            return control.switch_by_lane(which, bodies, operands, outs, block, self.lanes)
+        return control.switch(which, bodies, operands, block)
+
+    def _while(
+        self,
+        equation: JaxprEqn,
+        outs: list[Type],
+        inputs: list[Array],
+        block: Block,
+        *,
+        cond_jaxpr: Any,
+        cond_nconsts: int,
+        body_jaxpr: Any,
+        body_nconsts: int,
+    ) -> list[Array]:
+        tested, rest = inputs[:cond_nconsts], inputs[cond_nconsts:]
+        if cond_jaxpr.out_avals[0].shape:
+            raise Unsupported("a while loop under vmap, whose members end at different times")
+        return control.loop(
+            rest[body_nconsts:],
+            _batched_outputs(equation, inputs),
+            lambda carry, at: self.read(cond_jaxpr, [*tested, *carry], at),
+            lambda carry, at: self.read(body_jaxpr, [*rest[:body_nconsts], *carry], at),
+            block,
+            self.lanes,
+        )
+
+    def _scan(
+        self,
+        equation: JaxprEqn,
+        outs: list[Type],
+        inputs: list[Array],
+        block: Block,
+        *,
+        jaxpr: Any,
+        length: int,
+        reverse: bool,
+        num_consts: int = 0,
+        num_carry: int = 0,
+        ft_in: Any = None,
+        ft_out: Any = None,
+    ) -> list[Array]:
+        """A loop whose carries are a count, the scan's own, and its stacked outputs."""
+        (constants, carries), counter = scan_layout(equation), Type((), INT32)
+        fixed, rest, zero = inputs[:constants], inputs[constants:], full(counter, 0)
+
+        def step(state: Sequence[Array], at: Block) -> list[Array]:
+            count, carry, stacks = state[0], state[1 : 1 + carries], state[1 + carries :]
+            row = (
+                pointwise(counter, scalars.sub, full(counter, length - 1), count)
+                if reverse
+                else count
+            )
+
+            def read_row(xs: Array) -> Array:
+                one, corner = Type((1, *xs.shape[1:]), xs.dtype), [zero] * (len(xs.shape) - 1)
+                return shapes.reshaped(indexing.dynamic_slice(one, xs, row, *corner), xs.shape[1:])
+
+            def write_row(ys: Array, y: Array) -> Array:
+                one, corner = shapes.reshaped(y, (1, *y.shape)), [zero] * len(y.shape)
+                return indexing.dynamic_update_slice(ys.type, ys, one, row, *corner)
+
+            new = self.read(jaxpr, [*fixed, *carry, *map(read_row, rest[carries:])], at)
+            following = pointwise(counter, scalars.add, count, full(counter, 1))
+            return [following, *new[:carries], *map(write_row, stacks, new[carries:])]
+
+        def test(state: Sequence[Array], at: Block) -> list[Array]:
+            return [pointwise(Type((), BOOL), scalars.lt, state[0], full(counter, length))]
+
+        start = [zero, *rest[:carries], *(full(out, 0) for out in outs[carries:])]
+        batched = [False, *_batched_outputs(equation, inputs)]
+        end = control.loop(start, batched, test, step, block, self.lanes) if length else start
+        return end[1:]
+
+
+_CONTROL: dict[str, Callable[..., Any]] = {
+    "while": Reader._while,
+    "scan": Reader._scan,
+    "cond": Reader._cond,
+}
+
+
+def _batched_outputs(equation: JaxprEqn, inputs: Sequence[Array]) -> list[bool]:
+    return [bool(mark) for mark in of_equation(equation, [int(bool(x.batched)) for x in inputs])]

@@ -1,0 +1,163 @@
+"""Primitives that reduce: sums, extremes, matrix products, convolutions and pooling."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gtd_jax.engine.compiler import scalars
+from gtd_jax.engine.compiler.arrays import (
+    Array,
+    Type,
+    converted,
+    copy,
+    full,
+    iota,
+    pointwise,
+    reduce,
+    spread,
+    transposed,
+    view,
+    without,
+)
+from gtd_jax.engine.compiler.shapes import Rules, padded, reshaped
+from gtd_jax.engine.compiler.terms import BOOL, Affine, Index, Shape, Term, Unsupported, combined
+
+
+def _identity(kind: str, dtype: np.dtype) -> Any:
+    least, most = (-np.inf, np.inf) if dtype.kind == "f" else (False, True)
+    if dtype.kind in "iu":
+        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return {"max": least, "min": most, "mul": 1, "and": np.array(-1).astype(dtype)}.get(kind, 0)
+
+
+def reduced(kind: str, x: Array, axes: Sequence[int]) -> Array:
+    """`kind` names the elementwise primitive that combines two entries."""
+    if x.dtype == BOOL and kind in ("add", "mul"):
+        raise Unsupported("a sum or a product of booleans")
+    combine = scalars.accumulate if kind == "add" else scalars.CHEAP[kind]
+    return reduce(x, axes, combine, _identity(kind, x.dtype))
+
+
+def _reduce(kind: str, out: Type, x: Array, *, axes: Shape) -> Array:
+    return reduced(kind, x, axes)
+
+
+def _position(kind: str, out: Type, x: Array, *, axes: Shape, index_dtype: Any) -> Array:
+    """Of the first NaN, or else of the first best entry."""
+    (axis,), whole = axes, Type(x.shape, out.dtype)
+    best = spread(reduced(kind, x, axes), x.shape, without(axes, len(x.shape)))
+
+    def candidate(entry: Term, best: Term, place: Term) -> Term:
+        found = scalars.either(scalars.eq(entry, best), scalars.ne(entry, entry))
+        return scalars.where(found, place, x.shape[axis] - 1)
+
+    return reduced("min", pointwise(whole, candidate, x, best, iota(whole, axis)), axes)
+
+
+def _sum_of_products(left: Array, right: Array, summed: int) -> Array:
+    """Of two arrays of one shape, over their last axes."""
+    rank = len(left.shape)
+    products = pointwise(left.type, scalars.mul, left, right)
+    return reduced("add", products, range(rank - summed, rank))
+
+
+def dot(
+    turned: int, out: Type, *pair: Array, dimension_numbers: Any, preferred_element_type: Any
+) -> Array:
+    """The rule for a product of matrices, once it is given `Costs.turned`."""
+    summed, batched = dimension_numbers
+    shape = (*out.shape, *(pair[0].shape[axis] for axis in summed[0]))
+    sums, free, factors = range(len(out.shape), len(shape)), itertools.count(len(batched[0])), []
+    for x, its_sums, its_batch in zip(pair, summed, batched, strict=True):
+        known = dict(zip([*its_batch, *its_sums], [*range(len(its_batch)), *sums], strict=True))
+        axes = [known[axis] if axis in known else next(free) for axis in range(len(x.shape))]
+        x, last = converted(x, out.dtype), len(out.shape) - 1
+        # The result's rows should lie along this factor's, so that no sum crosses a register.
+        reused = math.prod(shape) >= turned * x.size and math.prod(shape[last + 1 :]) > 1
+        if reused and last in axes[:-1] and shape[last] >= turned:
+            order = [*without([axes.index(last)], len(axes)), axes.index(last)]
+            x, axes = copy(transposed(x, order), stored=True, dense=True), [axes[k] for k in order]
+        factors.append(spread(x, shape, axes))
+    return _sum_of_products(factors[0], factors[1], len(summed[0]))
+
+
+def _slid(places: Index, taps: Index, strides: Shape, dilations: Shape) -> list[Affine]:
+    """Where a window at `places` has its entry `taps`."""
+    axes = zip(strides, places, dilations, taps, strict=True)
+    return [combined([(stride, place), (gap, tap)]) for stride, place, gap, tap in axes]
+
+
+def _convolution(
+    out: Type,
+    image: Array,
+    kernel: Array,
+    *,
+    window_strides: Shape,
+    padding: Sequence[Shape],
+    lhs_dilation: Shape,
+    rhs_dilation: Shape,
+    dimension_numbers: Any,
+    feature_group_count: int,
+    batch_group_count: int,
+    preferred_element_type: Any,
+) -> Array:
+    """Over [batch, *places, group, filter, *taps, channel]."""
+    (batch, channel, *space), (filter_, depth, *taps), out_spec = dimension_numbers
+    image = transposed(converted(image, out.dtype), [batch, *space, channel])
+    kernel = transposed(converted(kernel, out.dtype), [*taps, depth, filter_])
+    config = [(*ends, gap - 1) for ends, gap in zip(padding, lhs_dilation, strict=True)]
+    image = padded(image, full(Type((), out.dtype), 0), [(0, 0, 0), *config, (0, 0, 0)])
+    order, rank = [out_spec[0], *out_spec[2:], out_spec[1]], len(space)
+    *rows, filters = (out.shape[axis] for axis in order)
+    groups, channels = feature_group_count * batch_group_count, kernel.shape[-2]
+    shape = (*rows, groups, filters // groups, *kernel.shape[:-1])
+
+    def in_image(at: Index) -> Index:
+        row = combined([(1, at[0]), (rows[0] * (batch_group_count > 1), at[rank + 1])])
+        depth = combined([(1, at[-1]), (channels * (feature_group_count > 1), at[rank + 1])])
+        return [
+            row,
+            *_slid(at[1 : rank + 1], at[rank + 3 : -1], window_strides, rhs_dilation),
+            depth,
+        ]
+
+    def in_kernel(at: Index) -> Index:
+        return [*at[rank + 3 :], combined([(filters // groups, at[rank + 1]), (1, at[rank + 2])])]
+
+    kernel = copy(kernel, stored=True, dense=True)
+    sums = _sum_of_products(view(image, shape, in_image), view(kernel, shape, in_kernel), rank + 1)
+    return transposed(reshaped(sums, (*rows, filters)), np.argsort(order).tolist())
+
+
+def _pool(
+    kind: str,
+    out: Type,
+    x: Array,
+    *,
+    window_dimensions: Shape,
+    window_strides: Shape,
+    padding: Sequence[Shape],
+    base_dilation: Shape,
+    window_dilation: Shape,
+) -> Array:
+    config = [(*ends, gap - 1) for ends, gap in zip(padding, base_dilation, strict=True)]
+    x, rank = padded(x, full(Type((), x.dtype), _identity(kind, x.dtype)), config), len(x.shape)
+    windows = view(
+        x,
+        (*out.shape, *window_dimensions),
+        lambda at: _slid(at[:rank], at[rank:], window_strides, window_dilation),
+    )
+    return reduced(kind, windows, range(rank, 2 * rank))
+
+
+_KINDS = {"sum": "add", "prod": "mul", **{k: k for k in ("min", "max", "and", "or", "xor")}}
+RULES: Rules = {
+    **{f"reduce_{name}": functools.partial(_reduce, kind) for name, kind in _KINDS.items()},
+    **{f"arg{kind}": functools.partial(_position, kind) for kind in ("min", "max")},
+    **{f"reduce_window_{k}": functools.partial(_pool, _KINDS[k]) for k in ("sum", "min", "max")},
+    "conv_general_dilated": _convolution,
+}

@@ -1,0 +1,183 @@
+"""Puts a block's tasks in order, lets loops share a pass, and reuses memory in place.
+
+Every value starts with a buffer of its own, so any order of the tasks that respects `after` is
+right. A value takes over an older one's memory only if all that read the older one can go first.
+Otherwise it keeps its own and is copied, which is slower but never wrong.
+"""
+
+import collections
+import heapq
+import itertools
+from collections.abc import Hashable, Iterable
+
+from gtd_jax.engine.compiler.arrays import Array, Block
+from gtd_jax.engine.compiler.layout import Layout
+from gtd_jax.engine.compiler.nests import Branching, Nest, Store, Task, loads_in, nest, nests_of
+from gtd_jax.engine.compiler.target import Costs
+from gtd_jax.engine.compiler.terms import Buffer, offset_of, replaced
+
+
+def schedule(
+    work: dict[Block, list[Array]],
+    block: Block,
+    layout: Layout,
+    ends: dict[Buffer, Buffer],
+    outputs: Iterable[Buffer] = (),
+) -> list[Task]:
+    """A block's tasks in order. Each key of `ends` holds its value when they are done."""
+    tasks: list[Task] = []
+    for array in work[block]:
+        tasks += [_branching(array, work, layout)] if array.control else nests_of(array, layout)
+    latest: dict[Buffer, Task] = {}
+    for task in tasks:
+        task.after = {latest[buffer] for buffer in task.reads | task.writes if buffer in latest}
+        latest |= dict.fromkeys(task.writes, task)
+    if not layout.brief:
+        _share_passes(tasks, layout.costs)
+        _drop_unread(tasks, {*outputs, *ends.values()})
+    unplaced = _reuse_memory(tasks, ends, set(outputs), layout.copied_bytes)
+    return [*_in_order(tasks), *(_copy(ends[slot], slot, layout) for slot in unplaced)]
+
+
+def _branching(array: Array, work: dict[Block, list[Array]], layout: Layout) -> Branching:
+    assert array.control
+    slots = {slot.buffer: slot.results for slot in array.control.slots if slot.buffer and slot.size}
+    bodies = []
+    for place, body in enumerate(array.control.bodies):
+        ends = {slot: found for slot, results in slots.items() if (found := results[place].buffer)}
+        bodies.append(schedule(work, body, layout, ends))
+    selector = array.operands[0][()]
+    loads = loads_in(selector).union(*(task.loads for body in bodies for task in body))
+    return Branching(loads, set(slots), selector, bodies, array.control.repeats)
+
+
+def _copy(old: Buffer, new: Buffer, layout: Layout) -> Nest:
+    lanes, *shape = new.shape
+    return nest(lanes, tuple(shape), 0, lambda at: Store(new, new.offset(at), old.load(at)), layout)
+
+
+def _waits_for(tasks: Iterable[Task], other: Task) -> bool:
+    """Whether any of these tasks does, however indirectly."""
+    found, waiting = set[Task](), list(tasks)
+    while waiting and other not in found:
+        new = waiting.pop().after - found
+        found |= new
+        waiting += new
+    return other in found
+
+
+def _share_passes(tasks: list[Task], costs: Costs) -> None:
+    """Joins nests over the same axes that touch the same entries: first a writer to its readers."""
+    groups = collections.defaultdict[Hashable, list[Nest]](list)
+    for task in tasks:
+        if isinstance(task, Nest) and task.points >= costs.shared_pass and not task.copied:
+            whole = task.stores[0].plain or task.stores[0].fold
+            groups[task.extents, task.vector, task.width] += [task] if whole else []
+    joined = set[Task]()
+    for siblings, group in itertools.product((False, True), groups.values()):
+        for a, b in itertools.combinations(group, 2):
+            first, second = (b, a) if b in a.after else (a, b)
+            if not (a in joined or b in joined) and _worth_joining(first, second, siblings, costs):
+                _join(first, second, tasks)
+                joined.add(second)
+
+
+def _worth_joining(first: Nest, second: Nest, siblings: bool, costs: Costs) -> bool:
+    if first.folded and second.folded not in (0, first.folded):
+        return False
+    if first in second.after:  # it must read only the entry that has just been computed
+        entries = {store.entry for store in first.stores if store.plain}
+        if not {load for load in second.loads if load.data[0] in first.writes} <= entries:
+            return False
+    else:
+        if not (siblings and first.folded == second.folded and first.vector is not None):
+            return False
+        shared = [load for load in first.loads & second.loads if load.axes >> first.vector & 1]
+        if not any(costs.jam * load.data[0].size >= first.points for load in shared):
+            return False
+    return not (_waits_for(second.after - {first}, first) or _waits_for([first], second))
+
+
+def _join(first: Nest, second: Nest, tasks: list[Task]) -> None:
+    values = {store.entry: store.value for store in first.stores if store.plain}
+    first.stores += [store._replace(value=replaced(store.value, values)) for store in second.stores]
+    first.loads = loads_in(*(store.value for store in first.stores))
+    first.writes |= second.writes
+    first.after |= second.after - {first}
+    first.folded = max(first.folded, second.folded)
+    tasks.remove(second)
+    for task in tasks:
+        if second in task.after:
+            task.after = task.after - {second} | {first}
+
+
+def _drop_unread(tasks: list[Task], lasting: set[Buffer]) -> None:
+    """What only its own pass reads is never written."""
+    needed = lasting | {buffer for task in tasks for buffer in task.reads}
+    for task in tasks:
+        if isinstance(task, Nest) and len(task.stores) > 1:
+            task.stores = [store for store in task.stores if store.buffer in needed]
+            task.writes &= needed
+
+
+def _reuse_memory(
+    tasks: list[Task], ends: dict[Buffer, Buffer], fixed: set[Buffer], copied_bytes: int
+) -> list[Buffer]:
+    """Sets homes. Returns the keys of `ends` whose values could not be computed in place."""
+    users, writers = collections.defaultdict(set), collections.defaultdict(list)
+    ordered = _in_order(tasks)
+    for task in ordered:
+        for buffer in task.reads | task.writes:
+            users[buffer].add(task)
+        for buffer in task.writes:
+            writers[buffer].append(task)
+    heirs, slots = dict[Buffer, Buffer](), {value: slot for slot, value in ends.items()}
+
+    def take_over(old: Buffer, new: Buffer) -> bool:
+        first, readers = writers[new][0], users[old] - {writers[new][0]}
+        if old.address and old.bytes <= copied_bytes:
+            return False
+        if first in users[old]:  # then each entry must be read only where it is overwritten
+            stores = first.stores if isinstance(first, Nest) and old not in first.writes else []
+            offsets = {store.offset for store in stores if store.buffer is new and store.plain}
+            read = {offset_of(load) for load in first.loads if load.data[0] is old}
+            if not offsets or read != offsets:
+                return False
+        if _waits_for(readers, first):
+            return False
+        first.after |= readers
+        heirs[old], new.home = new, old
+        return True
+
+    for task in ordered:  # a copy is free if the original is not needed afterwards
+        old = task.copied if isinstance(task, Nest) else None
+        if old and old not in heirs and old not in slots and (old in ends or writers[old]):
+            (new,) = task.writes
+            astray = new in slots and old.memory in ends and old.memory is not slots[new]
+            if not (astray or new in fixed or old in fixed):
+                take_over(old, new)
+    unplaced = []
+    for slot in sorted(ends, key=lambda slot: -slot.size):
+        old = slot
+        while old in heirs:
+            old = heirs[old]
+        if ends[slot].memory is not slot and not take_over(old, ends[slot].memory):
+            unplaced.append(slot)
+    return unplaced
+
+
+def _in_order(tasks: list[Task]) -> list[Task]:
+    """As near to the order given as `after` allows."""
+    missing, waiting = [len(task.after) for task in tasks], collections.defaultdict(list)
+    for place, task in enumerate(tasks):
+        for other in task.after:
+            waiting[other].append(place)
+    ready, done = [place for place, count in enumerate(missing) if not count], []
+    while ready:
+        done.append(tasks[heapq.heappop(ready)])
+        for place in waiting[done[-1]]:
+            missing[place] -= 1
+            if not missing[place]:
+                heapq.heappush(ready, place)
+    assert len(done) == len(tasks), "the tasks wait for each other"
+    return done

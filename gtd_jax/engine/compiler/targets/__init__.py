@@ -1,0 +1,1 @@
+"""The processors that the compiler writes for, and the two emitters: `vectors` and `teams`."""

@@ -1,0 +1,202 @@
+"""Gives each array of a team's kernel the fastest kind of memory that can hold it.
+
+- A *private* array is small. Every thread holds and computes all of it, so all take each branch.
+- A *distributed* array lies in registers too, but each thread has only the entries that it uses.
+- Any other array lies in shared memory, or in global memory if it does not fit.
+"""
+
+import collections
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gtd_jax.engine.compiler.layout import Layout
+from gtd_jax.engine.compiler.nests import Branching, Nest, Task
+from gtd_jax.engine.compiler.targets.teams import partitions
+from gtd_jax.engine.compiler.targets.teams.partitions import WARP, Partition
+from gtd_jax.engine.compiler.terms import Affine, Buffer, offset_of
+
+# The driver reserves local memory for every thread that the GPU could hold.
+_LOCAL_BYTES = 2**13  # of all private arrays of a thread that has a run to itself
+_PRIVATE_ENTRIES = 8  # of an array in a larger team
+_REGISTERS = 96  # of a thread, for distributed arrays
+_WRITTEN_OUT = 64  # points of a thread in a nest, since registers cannot be indexed in a loop
+_ALIGNMENT = 16  # bytes, of the widest load
+
+
+class Span(NamedTuple):
+    """Some bytes behind one of the kernel's pointers."""
+
+    pointer: str
+    start: int
+    end: int
+
+    def meets(self, other: "Span") -> bool:
+        return self.pointer == other.pointer and self.start < other.end and other.start < self.end
+
+
+class Placement:
+    """Of one kernel. All its arrays are the `memory` of buffers.
+
+    Attributes:
+        private: The private arrays.
+        partitions: Of each nest.
+        distributed: The distributed arrays.
+        exchanges: For each nest whose sums cross warps, the array that they go through.
+        spans: Where those arrays lie that are neither in registers, arguments nor constants.
+    """
+
+    def __init__(self, tasks: list[Task], layout: Layout) -> None:
+        self._layout = layout
+        every = list(_walk(tasks))
+        used = (buffer for task in every for buffer in _own_buffers(task))
+        temporaries = [m for m in _memories(used) if not m.address and m.values is None]
+        self.private = self._private(temporaries)
+        self.partitions = {
+            task: partitions.partition(task, layout.threads, self.private)
+            for task in every
+            if isinstance(task, Nest)
+        }
+        others = [memory for memory in temporaries if memory not in self.private]
+        self.distributed = self._distributed(others, every)
+        self.exchanges = dict(self._exchanges())
+        others = [memory for memory in others if memory not in self.distributed]
+        self.spans = self._spans([*others, *self.exchanges.values()], self._lifetimes(tasks))
+
+    def in_registers(self, buffer: Buffer) -> bool:
+        return buffer.memory in self.private or buffer.memory in self.distributed
+
+    def bytes_behind(self, pointer: str) -> int:
+        return max((span.end for span in self.spans.values() if span.pointer == pointer), default=0)
+
+    def _private(self, temporaries: list[Buffer]) -> set[Buffer]:
+        if self._layout.threads > 1:
+            return {memory for memory in temporaries if memory.size <= _PRIVATE_ENTRIES}
+        small = [m for m in temporaries if m.bytes <= self._layout.costs.local_bytes]
+        small.sort(key=lambda memory: memory.bytes)
+        totals = itertools.accumulate(memory.bytes for memory in small)
+        return {
+            memory for memory, total in zip(small, totals, strict=True) if total <= _LOCAL_BYTES
+        }
+
+    def _distributed(self, candidates: list[Buffer], tasks: list[Task]) -> set[Buffer]:
+        """The smallest of those whose entries belong to the same threads in every task."""
+        if self._layout.brief:
+            return set()
+        owners = collections.defaultdict[Buffer, set[Hashable]](set)
+        shares: dict[Buffer, int] = {}
+        for task in tasks:
+            if isinstance(task, Nest):
+                for memory, owned_by, share in self._accesses(task):
+                    owners[memory].add(owned_by)
+                    shares[memory] = share
+            else:
+                for buffer in _own_buffers(task):
+                    owners[buffer.memory].add(None)
+        chosen, free = set(), _REGISTERS
+        for memory in sorted(candidates, key=lambda memory: memory.size):
+            if len(owners[memory]) == 1 and None not in owners[memory]:
+                # Arrays with one entry for each thread are short-lived, and so are not counted.
+                words = math.ceil(memory.dtype.itemsize / 4)
+                registers = shares[memory] * words if shares[memory] > 1 else 0
+                if registers <= free:
+                    chosen.add(memory)
+                    free -= registers
+        return chosen
+
+    def _accesses(self, nest: Nest) -> Iterator[tuple[Buffer, Hashable, int]]:
+        """Each array that it uses, which threads have which entries, and how many a thread has."""
+        partition = self.partitions[nest]
+        steps = partitions.steps(nest, partition)
+        # Spare threads must repeat the work on a distributed array, and must not on any other.
+        mixed = len(nest.stores) > 1 and partitions.threads_used(partition) < self._layout.threads
+        accesses = [(load.data[0], offset_of(load)) for load in nest.loads]
+        for buffer, offset in [*accesses, *((store.buffer, store.offset) for store in nest.stores)]:
+            possible = math.prod(steps) <= _WRITTEN_OUT and not (mixed and buffer in nest.writes)
+            share = math.prod(count for axis, count in enumerate(steps) if offset.stride(axis))
+            owned_by = _owners(buffer.memory, offset, nest, partition) if possible else None
+            yield buffer.memory, owned_by, share
+
+    def _exchanges(self) -> Iterator[tuple[Nest, Buffer]]:
+        for nest, partition in self.partitions.items():
+            if (warps := partitions.threads_summing(nest, partition) // WARP) > 1:
+                count = warps * sum(store.buffer.size for store in nest.stores if store.fold)
+                yield nest, Buffer((1, count), np.dtype(np.uint64), (count, 1))
+
+    def _lifetimes(self, tasks: list[Task]) -> dict[Buffer, range]:
+        """From the first use of each array to its last. Any that enters a loop outlives it."""
+        lives: dict[Buffer, range] = {}
+        clock = itertools.count()
+
+        def visit(task: Task) -> None:
+            now = next(clock)
+            exchange = [self.exchanges[task]] if task in self.exchanges else []
+            for memory in _memories([*_own_buffers(task), *exchange]):
+                lives[memory] = range(lives[memory].start if memory in lives else now, now + 1)
+            if isinstance(task, Branching):
+                for inner in itertools.chain(*task.bodies):
+                    visit(inner)
+                end = next(clock)
+                for memory, life in lives.items() if task.repeats else ():
+                    if life.start <= now < life.stop:
+                        lives[memory] = range(life.start, end)
+
+        for task in tasks:
+            visit(task)
+        return lives
+
+    def _spans(self, memories: list[Buffer], lives: dict[Buffer, range]) -> dict[Buffer, Span]:
+        """Arrays that are never alive together may overlap. Large ones choose last."""
+        room = self._layout.target.shared_bytes if self._layout.threads > 1 else 0
+        spans: dict[Buffer, Span] = {}
+        for memory in sorted(memories, key=lambda m: (m.bytes > room // 8, -len(lives[m]))):
+            life = lives[memory]
+            taken = sorted(
+                span
+                for other, span in spans.items()
+                if lives[other].start < life.stop and life.start < lives[other].stop
+            )
+            shared = _first_gap("%shared", memory.bytes, taken)
+            fits = shared.end <= room
+            spans[memory] = shared if fits else _first_gap("%scratch", memory.bytes, taken)
+        return spans
+
+
+def _walk(tasks: list[Task]) -> Iterator[Task]:
+    for task in tasks:
+        yield task
+        if isinstance(task, Branching):
+            yield from _walk(list(itertools.chain(*task.bodies)))
+
+
+def _own_buffers(task: Task) -> list[Buffer]:
+    """Without those of its bodies, and in an order that is the same in every process."""
+    written = [store.buffer for store in task.stores] if isinstance(task, Nest) else []
+    return [*written, *(load.data[0] for load in task.own_loads)]
+
+
+def _memories(buffers: Iterable[Buffer]) -> list[Buffer]:
+    return list(dict.fromkeys(buffer.memory for buffer in buffers))
+
+
+def _owners(memory: Buffer, offset: Affine, nest: Nest, partition: Partition) -> Hashable:
+    """The split of each of the array's axes, or None unless the nest goes along all of them."""
+    if offset.shift or any(atom.op != "axis" for atom in offset.atoms):
+        return None
+    strides = {atom.data: stride for atom, stride in zip(offset.atoms, offset.factors, strict=True)}
+    walked = sorted((stride, nest.extents[axis]) for axis, stride in strides.items())
+    whole = sorted(pair for pair in zip(memory.strides, memory.shape, strict=True) if pair[1] > 1)
+    splits = frozenset((strides[k], split) for k, split in partition.items() if k in strides)
+    return splits if splits and walked == whole else None
+
+
+def _first_gap(pointer: str, size: int, taken: list[Span]) -> Span:
+    """`taken` is sorted."""
+    start, size = 0, size + -size % _ALIGNMENT
+    for span in taken:
+        if span.meets(Span(pointer, start, start + size)):
+            start = span.end
+    return Span(pointer, start, start + size)

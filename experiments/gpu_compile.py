@@ -19,7 +19,8 @@ from cuda.pathfinder import find_nvidia_binary_utility
 from experiments.report import Report
 from experiments.workloads import WORKLOADS, Workload, engine
 from gtd_jax.engine.backends import choice
-from gtd_jax.engine.backends.cuda import write
+from gtd_jax.engine.backends.cuda import draws_ahead
+from gtd_jax.engine.backends.cuda_kernels import write
 from gtd_jax.engine.compiler.kernel import Code
 from gtd_jax.engine.compiler.targets import cuda
 
@@ -32,8 +33,9 @@ def steps_of(work: Workload) -> Code:
     found = []
 
     def intercept(*arguments: Any) -> None:
-        *_, program, varies = arguments
-        found.append(write(program, varies, H100).codes[1])
+        *_, batch, program, varies = arguments
+        ahead = draws_ahead(batch, program, varies)
+        found.append(write(program, varies, H100, ahead).codes["advance"])
         raise InterruptedError
 
     with mock.patch.object(choice, "plan", intercept), contextlib.suppress(InterruptedError):

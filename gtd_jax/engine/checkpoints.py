@@ -90,7 +90,11 @@ class Checkpoint:
 
 
 def _plans(manifest: Any) -> list[Plan]:
-    return [Plan(*(plan[name] for name in Plan._fields)) for plan in manifest["plans"]]
+    """Another release may have stored other fields."""
+    known = (
+        {k: v for k, v in dict(plan).items() if k in Plan._fields} for plan in manifest["plans"]
+    )
+    return [Plan(**fields) for fields in known]
 
 
 def peek(folder: Path) -> tuple[Any, Checkpoint]:

@@ -15,8 +15,6 @@ from gtd_jax.engine.program import Axes, Leaves, program_of
 from gtd_jax.engine.tiles import Plan, Runs, TileInputs
 from gtd_jax.tracing import flags
 
-_MOST_STEPS = 2**30  # in one call
-
 
 class Progress(NamedTuple):
     """How far a tile has come. It is all that a checkpoint or another machine needs.
@@ -100,7 +98,7 @@ class Task:
 
     def _advanced(self, runs: Runs, progress: Progress, deadline: float) -> Progress:
         work, steps = self.work, progress.steps
-        per_call = progress.steps_per_call or runs.first_steps
+        per_call = progress.steps_per_call or runs.pace.first
         while True:
             count = min(per_call, (work.steps or np.inf) - steps)
             started = time.monotonic()
@@ -109,8 +107,6 @@ class Task:
             steps += count
             if done >= work.length:
                 return Progress(steps, 1.0, runs.backend, results=runs.finish())
-            if runs.call_seconds:  # a compiled call cannot be interrupted
-                fitting = count * runs.call_seconds / max(now - started, 1e-6)
-                per_call = max(1, min(int(fitting), 16 * count, _MOST_STEPS))
+            per_call = runs.pace.after(count, now - started)
             if now > deadline:
                 return Progress(steps, done / work.length, runs.backend, runs, None, per_call)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from gtd_jax.engine.loop import Loop, first_carry, take_steps
@@ -38,6 +39,35 @@ class Variation(NamedTuple):
     key: Axes
     carry: tuple[Axes, ...]
     done: Axes
+
+
+class BitSource(NamedTuple):
+    """Where the steps of one call get their random bits.
+
+    Attributes:
+        shape: Of the array of words that the call is given, such as a key.
+        draw: From that array, the steps taken before the call and those taken since, the bits of
+            the next steps: [width, any].
+    """
+
+    shape: tuple[int, ...]
+    draw: Callable[[Bits, Array, Array], Bits]
+
+    @classmethod
+    def key(cls, width: int, block: int) -> "BitSource":
+        """The run's key, from which the bits of `block` steps are drawn at a time."""
+        return cls(
+            (2,), lambda key, taken, since: random_bits(key, taken + since + 1, block, width)
+        )
+
+    @classmethod
+    def table(cls, width: int, steps: int) -> "BitSource":
+        """Bits that were drawn ahead, with a row for each step of the call."""
+
+        def row(table: Bits, taken: Array, since: Array) -> Bits:
+            return lax.dynamic_index_in_dim(table, since, allow_negative_indices=False).T
+
+        return cls((steps, width), row)
 
 
 def _replayed(closed: ClosedJaxpr) -> Callable[..., Any]:
@@ -90,23 +120,20 @@ class Program:
 
     def advance(
         self,
-        block: int,
+        bits: BitSource,
         in_lockstep: bool,
         inputs: Leaves,
         carry: Leaves,
-        key: Bits,
+        source: Bits,
         progress: Array,
     ) -> tuple[Leaves, Array]:
-        """The carry after some more steps, and how much is done. Bits are drawn for `block` steps.
+        """The carry after some more steps, and how much is done.
 
         `progress` holds the steps that were taken, those to take now, and the run's length.
         """
         taken, count, length = progress
-
-        def bits(since: Array) -> Bits:
-            return random_bits(key, taken + since + 1, block, self.width)
-
-        carry = take_steps(self.loop, inputs, carry, bits, count, length, in_lockstep)
+        draw = functools.partial(bits.draw, source, taken)
+        carry = take_steps(self.loop, inputs, carry, draw, count, length, in_lockstep)
         return carry, self.loop.done(carry)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:

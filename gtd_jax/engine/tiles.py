@@ -9,8 +9,6 @@ import numpy as np
 from gtd_jax.engine.loop import Tile
 from gtd_jax.engine.program import ALL_AXES, Axes, Leaves, Program, Variation
 
-CALL_SECONDS = 0.25  # on a CPU
-
 
 class Plan(NamedTuple):
     """How a batch is cut up and run. A checkpoint stores it.
@@ -20,12 +18,14 @@ class Plan(NamedTuple):
         steps_per_call: At first. It then follows their speed.
         lanes: The runs that go through a step together on a CPU, as a `Lanes`.
         reason_for_xla: Empty if native code is to be tried.
+        drawn_ahead: A GPU draws each seed's random bits once for all of its runs.
     """
 
     shape: tuple[int, ...]
     steps_per_call: int
     lanes: tuple[int, int, bool] = (2, 1, False)
     reason_for_xla: str = ""
+    drawn_ahead: bool = False
 
     def tiles(self, sizes: Sequence[int]) -> Iterator[Tile]:
         first, second, third = (
@@ -64,18 +64,37 @@ class TileInputs(NamedTuple):
         return self._replace(shape=shape, inputs=inputs, keys=keys)
 
 
+class Pace(NamedTuple):
+    """How many steps a call takes. A compiled call cannot be interrupted, so each is kept short.
+
+    Attributes:
+        first: While their speed is not known.
+        seconds: How long a later call should take, or None if all take as many steps as the first.
+        most: In any call.
+    """
+
+    first: int
+    seconds: float | None = 0.25
+    most: int = 2**30
+
+    def after(self, steps: int, seconds: float) -> int:
+        """For the call after one of so many steps that took so long."""
+        if self.seconds is None:
+            return self.first
+        fitting = int(steps * self.seconds / max(seconds, 1e-6))
+        return max(1, min(fitting, 16 * steps, self.most))
+
+
 class Runs(Protocol):
     """The runs of one tile, as a back end holds them. They start afresh or from a saved carry.
 
     Attributes:
         backend: "native", or else why it is XLA.
-        first_steps: How many steps a call takes while their speed is not known.
-        call_seconds: How long a later call should take, or None if all take as many steps.
+        pace: Of its calls.
     """
 
     backend: str
-    first_steps: int
-    call_seconds: float | None
+    pace: Pace
 
     def advance(self, taken: int, count: int) -> int:
         """Takes up to `count` more steps. Returns how much the slowest run has done."""

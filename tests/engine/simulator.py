@@ -170,9 +170,9 @@ def with_checks(text, check):
     """Each access goes through `check`, unless it is to a variable or a constant of the code."""
     private, lines = set(), []
     for line in text.splitlines():
-        if made := re.match(r"(%\w+) = (?:alloca|getelementptr .*?, ptr ([%@]\w+))", line):
-            if not made[2] or made[2] in private or made[2][0] == "@":
-                private.add(made[1])
+        made = re.match(r"(%\w+) = (?:alloca|getelementptr .*?, ptr ([%@]\w+))", line)
+        if made and (not made[2] or made[2] in private or made[2][0] == "@"):
+            private.add(made[1])
         access = re.match(r"(%\w+ = load .*|store .*), ptr (%\w+), align (\d+)$", line)
         if access and access[2] not in private:
             head, address, size = access.groups()
@@ -265,7 +265,7 @@ class Simulator:
         waits = pointer(ctypes.cast(wait, ctypes.c_void_p).value)
         runtime = RUNTIME.format(wait=waits, threads=module.threads, **self._fields)
         text = code.text.replace("ptx_kernel ", "").replace(f"@{self.target.library_prefix}", "@")
-        target = dataclasses.replace(host.target(), runtime=runtime)
+        target = dataclasses.replace(host.target(), runtime=runtime, shared_bytes=1)  # as a GPU's
         layout = code.layout._replace(target=target, brief=True)
         code = dataclasses.replace(code, text=with_checks(text, self._check), layout=layout)
         module.entry = ENTRY(lowering.loaded(code, owner=module))

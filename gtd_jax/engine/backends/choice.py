@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from gtd_jax.engine.backends import accelerators, checking, cpu, cuda, xla
 from gtd_jax.engine.backends.checking import NativeCode
+from gtd_jax.engine.backends.cuda_kernels import write
 from gtd_jax.engine.backends.lanes import Lanes
 from gtd_jax.engine.backends.processors import Backend, Processor, unknown
 from gtd_jax.engine.compiler.targets import arm
@@ -35,12 +36,12 @@ def plan(
         # XLA can then still take over these tiles, if the code fails on the GPU.
         shape = accelerators.estimated_shape(batch, program, varies, workers, processor.device)
         try:
-            cuda.write(program, varies, target)
+            written = write(program, varies, target, cuda.draws_ahead(batch, program, varies))
         except Exception as error:
             reason = _reason(error)
         else:
             runs = math.prod(shape)
-            return cuda.plan(batch.shape, runs, program, varies, target, processor.free_bytes)
+            return cuda.plan(batch.shape, runs, program, varies, written, processor.free_bytes)
     _refuse_unless_allowed(backend, reason)
     if processor.platform == "cpu":  # any CPU's costs serve to size the first call
         for_cpu = cpu.plan(batch.shape, program, varies, workers, arm.target(""), True)
@@ -84,8 +85,8 @@ def _native(processor: Processor, tile: TileInputs) -> NativeCode | str:
     key: object
     make: Callable[[], NativeCode]
     if processor.gpu:
-        key = processor.gpu
-        make = functools.partial(cuda.CudaCode, program, varies, processor.gpu)
+        key = processor.gpu, tile.plan.drawn_ahead
+        make = functools.partial(cuda.CudaCode, tile, processor.gpu)
     else:
         assert processor.target
         lanes = Lanes(*tile.plan.lanes)

@@ -21,8 +21,8 @@ from gtd_jax.engine.compiler.layout import Layout
 from gtd_jax.engine.compiler.target import Target
 from gtd_jax.engine.compiler.targets import host, vectors
 from gtd_jax.engine.compiler.terms import Shape
-from gtd_jax.engine.program import ALL_AXES, Axes, Leaves, Program, Variation
-from gtd_jax.engine.tiles import CALL_SECONDS, Plan, TileInputs, cropped, padded
+from gtd_jax.engine.program import ALL_AXES, Axes, BitSource, Leaves, Program, Variation
+from gtd_jax.engine.tiles import Pace, Plan, TileInputs, cropped, padded
 from gtd_jax.tracing.jaxprs import equations, shape_of
 
 FIRST_INSTRUCTIONS = 10**9  # in a call whose speed is not yet known
@@ -52,8 +52,8 @@ class CpuCode:
         self.lanes = lanes
         self.group = lanes.shape
         layout = Layout(target, vector_width(program, target), lanes.size, lanes.last)
-        block = 8 if varies.key & lanes.axes and lanes.last else 32
-        self.kernels = Kernels(program, varies, layout, lanes.axes, block, spaced, _is_brief)
+        bits = BitSource.key(program.width, 8 if varies.key & lanes.axes and lanes.last else 32)
+        self.kernels = Kernels(program, varies, layout, lanes.axes, bits, spaced, _is_brief)
         self.start, self.advance, self.finish = self.kernels.built(_compiled)
 
     def runs(self, tile: TileInputs, carry: Leaves | None) -> "CpuRuns":
@@ -73,10 +73,9 @@ class CpuRuns:
     """Arrays are held with the lanes' axis last of the three, and padded to whole groups."""
 
     backend = "native"
-    call_seconds: float | None = CALL_SECONDS
 
     def __init__(self, code: CpuCode, tile: TileInputs, carry: Leaves | None) -> None:
-        self.first_steps = tile.plan.steps_per_call
+        self.pace = Pace(tile.plan.steps_per_call)
         self._code = code
         self._tile = tile
         kernels, varies, shape = code.kernels, tile.varies, tile.shape

@@ -10,31 +10,23 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import NamedTuple
 
 import numpy as np
 
 from gtd_jax.checks import machine
 from gtd_jax.engine.backends import tiling
+from gtd_jax.engine.backends.cuda_kernels import DRAWN_STEPS, Written, team_size, write
 from gtd_jax.engine.backends.devices import Device
-from gtd_jax.engine.backends.kernels import Kernels
 from gtd_jax.engine.backends.launching import Function, Memory, Pointer
-from gtd_jax.engine.backends.operations import operations
 from gtd_jax.engine.backends.xla import first_carries
-from gtd_jax.engine.compiler.kernel import Code, written
-from gtd_jax.engine.compiler.layout import Layout
-from gtd_jax.engine.compiler.target import Target
-from gtd_jax.engine.compiler.targets.teams.emitting import emit
-from gtd_jax.engine.compiler.targets.teams.partitions import WARP
 from gtd_jax.engine.compiler.terms import INT32, Shape
+from gtd_jax.engine.loop import Batch
 from gtd_jax.engine.program import Leaves, Program, Variation, scalar
-from gtd_jax.engine.tiles import Plan, TileInputs, cropped
+from gtd_jax.engine.tiles import Pace, Plan, TileInputs, cropped
 from gtd_jax.tracing.dtypes import bytes_of
-from gtd_jax.tracing.jaxprs import equations, shape_of
 
-_TEAMS = (128, 1), (2048, WARP), (math.inf, 256)  # by the entries of a step's largest operation
-_BRANCH_SHARE = 1 / 16  # of the steps are taken to run a branch
 _SHARE = 0.8  # of the free memory, since the driver needs some for the code
+_SHARING_BITS = 16  # runs of one seed, from which its bits are drawn once for all of them
 # Operations a second on a slow GPU, of all its threads and of one. They bound the first launch.
 _SLOW_GPU, _SLOW_THREAD = 1e11, 1e7
 _FIRST_SECONDS = 0.25
@@ -43,88 +35,47 @@ _FIRST_SECONDS = 0.25
 _CALL_SECONDS = 0.02
 
 
-def team_size(program: Program, varies: Variation) -> int:
-    """From the step alone, so that a run's numbers do not depend on the rest of the grid."""
-    sizes = [
-        operation.entries * (_BRANCH_SHARE if operation.in_branch else 1)
-        for operation in operations(program, varies)
-    ]
-    # A table of sparse weights belongs in shared memory, which a lone thread does not have.
-    scatters = (e for e in equations(program.step.jaxpr) if e.primitive.name.startswith("scatter"))
-    sizes += [min(shape_of(scatter.outvars[0]).size, _TEAMS[1][0]) for scatter in scatters]
-    return next(threads for most, threads in _TEAMS if max(sizes, default=0) <= most)
-
-
-class Written(NamedTuple):
-    """A program's kernels, as far as they get without a GPU.
-
-    Attributes:
-        kernels: How their memory is laid out.
-        codes: Of the start, which may be None, the steps and the finish.
-        operations: Of a step that takes all of its branches.
-    """
-
-    kernels: Kernels
-    codes: tuple[Code | None, Code, Code]
-    operations: float
-
-    @property
-    def scratch_bytes(self) -> int:
-        return max(code.scratch_bytes for code in self.codes if code)
-
-
-def write(program: Program, varies: Variation, target: Target) -> Written:
-    """Raises `Unsupported` as the compiler does."""
-
-    def make() -> Written:
-        threads = team_size(program, varies)
-        layout = Layout(target, min(threads, WARP), threads=threads)
-        # Each thread draws the bits of one step. LLVM would take seconds over a network's start.
-        kernels = Kernels(program, varies, layout, 0, threads, _in_words, lambda _: True)
-        count = sum(op.each * op.entries * op.repeats for op in operations(program, varies))
-        return Written(kernels, kernels.built(lambda kernel: written(kernel, emit)), count)
-
-    return program.once((Written, target), make)
-
-
-def _in_words(size: int) -> int:
-    return size + -size % 8
+def draws_ahead(batch: Batch, program: Program, varies: Variation) -> bool:
+    """A lone thread spends a quarter of a small step on its bits. A team shares that work."""
+    shared = batch.shape[0] * batch.shape[2] >= _SHARING_BITS
+    return shared and not batch.chaotic and team_size(program, varies) == 1
 
 
 def plan(
-    sizes: Shape, runs: int, program: Program, varies: Variation, target: Target, free_bytes: float
+    sizes: Shape, runs: int, program: Program, varies: Variation, written: Written, free: float
 ) -> Plan:
-    """The widest tile of at most so many runs that fits the free memory.
+    """The widest tile of at most so many runs that fits the GPU's `free` bytes.
 
     Raises:
         ValueError: If not even one run fits.
     """
-    ready = write(program, varies, target)
-    codes = [code for code in ready.codes if code]
-    # The driver reserves local memory for every thread that the GPU could hold.
-    lone = codes[0].layout.threads == 1
-    local = target.resident_threads * max(code.private_bytes for code in codes) if lone else 0
-    fixed = local + sum(code.constants.nbytes for code in codes)
-    on_host = ready.kernels.carry_bytes + bytes_of(program.finish.out_avals)  # for a checkpoint
+    codes, layout = written.codes.values(), written.codes["advance"].layout
+    fixed = sum(code.constants.nbytes for code in codes)
+    if layout.threads == 1:  # the driver reserves local memory for every thread that it could hold
+        fixed += layout.target.resident_threads * max(code.private_bytes for code in codes)
+    drawn_ahead = "draw" in written.codes
+    table = bytes_of(scalar("uint32", DRAWN_STEPS, program.width)) if drawn_ahead else 0
+    scratch = sum(code.scratch_bytes for code in codes)
+    saved = written.kernels.carry_bytes + bytes_of(program.finish.out_avals)
 
     def needed(shape: Shape) -> int:
         inputs = tiling.bytes_in_tile(program.inputs, varies.inputs, shape)
-        return inputs + math.prod(shape) * (16 + on_host + ready.scratch_bytes)
+        return inputs + shape[1] * table + math.prod(shape) * (64 + saved + scratch)
 
-    room = _SHARE * free_bytes - fixed
+    room = _SHARE * free - fixed
     if needed((1, 1, 1)) > room:
         raise ValueError(
             f"one run needs {(needed((1, 1, 1)) + fixed) / _SHARE / 1e6:,.1f} MB of a GPU's "
-            f"memory, and {free_bytes / 1e6:,.1f} MB are free for it. JAX takes three quarters of "
-            "that memory unless XLA_PYTHON_CLIENT_PREALLOCATE is false. Set that variable, make "
-            'the run smaller, or pass backend="cpu"'
+            f"memory, and {free / 1e6:,.1f} MB are free for it. JAX takes three quarters of that "
+            "memory unless XLA_PYTHON_CLIENT_PREALLOCATE is false. Set that variable, make the "
+            'run smaller, or pass backend="cpu"'
         )
-    within_a_launch = _FIRST_SECONDS * _SLOW_GPU / (1 + ready.operations)
-    shape = tiling.widest(
-        sizes, min(runs, within_a_launch, machine.memory() / 4 / on_host), needed, room
-    )
-    seconds = math.prod(shape) / _SLOW_GPU + 1 / (codes[0].layout.threads * _SLOW_THREAD)
-    return Plan(shape, max(1, int(_FIRST_SECONDS / (seconds * (1 + ready.operations)))))
+    in_a_launch = _FIRST_SECONDS * _SLOW_GPU / (1 + written.operations)
+    on_the_host = machine.memory() / 4 / saved  # where a checkpoint takes a copy
+    shape = tiling.widest(sizes, min(runs, in_a_launch, on_the_host), needed, room)
+    seconds = math.prod(shape) / _SLOW_GPU + 1 / (layout.threads * _SLOW_THREAD)
+    steps = max(1, int(_FIRST_SECONDS / (seconds * (1 + written.operations))))
+    return Plan(shape, steps, drawn_ahead=drawn_ahead)
 
 
 class CudaCode:
@@ -132,17 +83,14 @@ class CudaCode:
 
     group: Shape = (1, 1, 1)
 
-    def __init__(self, program: Program, varies: Variation, device: Device) -> None:
+    def __init__(self, tile: TileInputs, device: Device) -> None:
         self.device = device
-        self.written = write(program, varies, device.target)
-        start, advance, finish = self.written.codes
+        self.written = write(tile.program, tile.varies, device.target, tile.plan.drawn_ahead)
+        codes = self.written.codes
         with ThreadPoolExecutor(3) as pool:  # the driver compiles one while LLVM is at the next
-            loaded = pool.map(
-                functools.partial(Function, device), filter(None, (advance, finish, start))
-            )
-        self.advance = next(loaded)
-        self.finish = next(loaded)
-        self.start = next(loaded, None)
+            loaded = pool.map(functools.partial(Function, device), codes.values())
+        self.functions = dict(zip(codes, loaded, strict=True))
+        self.start = self.functions.get("start")
 
     def runs(self, tile: TileInputs, carry: Leaves | None) -> "CudaRuns":
         return CudaRuns(self, tile, carry)
@@ -152,10 +100,11 @@ class CudaRuns:
     """Every run has a whole carry of its own, and goes on by itself until it is over."""
 
     backend = "native"
-    call_seconds: float | None = _CALL_SECONDS
 
     def __init__(self, code: CudaCode, tile: TileInputs, carry: Leaves | None) -> None:
-        self.first_steps = tile.plan.steps_per_call
+        self.pace = Pace(tile.plan.steps_per_call, _CALL_SECONDS)
+        if tile.plan.drawn_ahead:
+            self.pace = Pace(min(self.pace.first, DRAWN_STEPS), _CALL_SECONDS, DRAWN_STEPS)
         self._tile = tile
         self._kernels = code.written.kernels
         self._lock = threading.Lock()
@@ -172,16 +121,23 @@ class CudaRuns:
         self._progress = memory.allocate((1, 1, 1), bytes_of(scalar("int32", 3)))
         self._done = memory.allocate(shape, INT32.itemsize)
         self._results = [memory.allocate(shape, bytes_of(x)) for x in tile.program.finish.out_avals]
-        scratch = memory.allocate(shape, code.written.scratch_bytes)
-        inputs = [memory.holding(leaf, leaf.shape[:3]) for leaf in kernels.turned(tile)]
+        *inputs, keys = (memory.holding(leaf, leaf.shape[:3]) for leaf in kernels.turned(tile))
 
-        def bound(function: Function, *more: Pointer) -> Callable[[], None]:
-            return function.bound(memory, shape, [self._carry, *inputs, *more], scratch)
+        def bound(name: str, *more: Pointer) -> Callable[[Shape], None]:
+            return code.functions[name].bound(memory, [self._carry, *inputs, *more], shape)
 
-        self._advance = bound(code.advance, self._progress, self._done)
-        self._finish = bound(code.finish, *self._results)
+        source, self._draw = keys, None
+        if draw := code.functions.get("draw"):  # its grid has a step in place of a setting
+            row = bytes_of(scalar("uint32", tile.program.width))
+            source = memory.allocate(tile.keys.shape[:3], DRAWN_STEPS * row)
+            rows = source._replace(strides=(*source.strides[:2], row))
+            numbers = memory.holding(np.arange(DRAWN_STEPS, dtype=INT32), (1, 1, DRAWN_STEPS))
+            pointers = [keys, self._progress, numbers, rows]
+            self._draw = draw.bound(memory, pointers, (1, tile.keys.shape[1], DRAWN_STEPS))
+        self._advance = bound("advance", source, self._progress, self._done)
+        self._finish = bound("finish", keys, *self._results)
         if carry is None and code.start:
-            bound(code.start)()
+            bound("start", keys)(shape)
             return
         blocks = np.zeros(math.prod(shape) * kernels.carry_bytes, np.uint8)
         views = kernels.carry_views(blocks, shape)
@@ -198,10 +154,13 @@ class CudaRuns:
             yield self._memory
 
     def advance(self, taken: int, count: int) -> int:
+        shape, length = self._tile.shape, self._tile.length
         with self._open_memory() as memory:
-            memory.write(self._progress, np.array([taken, count, self._tile.length]).astype(INT32))
-            self._advance()
-            return int(memory.read(self._done, self._tile.shape, INT32).min())
+            memory.write(self._progress, np.array([taken, count, length]).astype(INT32))
+            if self._draw:
+                self._draw((1, self._tile.keys.shape[1], count))
+            self._advance(shape)
+            return int(memory.read(self._done, shape, INT32).min())
 
     def carry(self) -> list[np.ndarray]:
         shape = self._tile.shape
@@ -215,7 +174,7 @@ class CudaRuns:
     def finish(self) -> list[np.ndarray]:
         pairs = zip(self._results, self._tile.program.finish.out_avals, strict=True)
         with self._open_memory() as memory:
-            self._finish()
+            self._finish(self._tile.shape)
             return [memory.read(at, (*self._tile.shape, *x.shape), x.dtype) for at, x in pairs]
 
     def close(self) -> None:

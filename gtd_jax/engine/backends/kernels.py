@@ -9,12 +9,13 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
+from gtd_jax.checks.machine import CACHE_LINE
 from gtd_jax.engine.backends.operations import tables
 from gtd_jax.engine.compiler.kernel import Kernel
 from gtd_jax.engine.compiler.layout import Layout, strides_with_last
 from gtd_jax.engine.compiler.reading import type_of
 from gtd_jax.engine.compiler.terms import Address, Buffer, Shape, Unsupported, row_major
-from gtd_jax.engine.program import ALL_AXES, Axes, Program, Variation, scalar
+from gtd_jax.engine.program import ALL_AXES, Axes, BitSource, Program, Variation, scalar
 from gtd_jax.engine.tiles import TileInputs
 from gtd_jax.tracing import flags
 
@@ -25,7 +26,8 @@ class Kernels:
     """The start, the steps and the finish.
 
     Their pointers are to one block with the whole carry, to each input, and to the key. `advance`
-    then takes the progress and writes how much is done, and `finish` writes each result.
+    has the source of its bits in the key's place, then takes the progress, and writes how much is
+    done. `finish` writes each result.
     """
 
     def __init__(
@@ -34,7 +36,7 @@ class Kernels:
         varies: Variation,
         layout: Layout,
         lane_axes: Axes,
-        drawn_steps: int,
+        bits: BitSource,
         spaced: Callable[[int], int],
         is_brief: Callable[[ClosedJaxpr], bool],
     ) -> None:
@@ -45,7 +47,7 @@ class Kernels:
             varies: Along which axes of the grid its arrays vary.
             layout: Of the steps.
             lane_axes: Along which the lanes differ.
-            drawn_steps: For how many steps the random bits are drawn at once.
+            bits: Where the steps get their random bits.
             spaced: From the bytes of an array of the carry, how much later the next one starts.
             is_brief: Whether a start or a finish is not worth optimising.
         """
@@ -62,6 +64,7 @@ class Kernels:
             self.carry.append(buffer := layout.buffer(*type_of(leaf), bool(axes & lane_axes)))
             buffer.address = Address(0, self.carry_bytes)
             self.carry_bytes += spaced(buffer.bytes)
+        self.carry_bytes += -self.carry_bytes % CACHE_LINE
 
         # A table keeps its rows whole. Any other input lies as the arrays that it meets do.
         self._last_axes = [
@@ -72,6 +75,8 @@ class Kernels:
         free = len(program.inputs) + 2  # the first pointer after the key's
         leaves, marks = [*program.inputs, abstract_key], [*varies.inputs, varies.key]
         *inputs, key = map(given, leaves, marks, range(1, free), self._last_axes)
+        abstract_source = scalar("uint32", *bits.shape)
+        source = given(abstract_source, varies.key, free - 1)
         progress = given(abstract_progress, 0, free)
         done = given(scalar("int32"), ALL_AXES, free + 1)
         results = [given(x, ALL_AXES, n) for n, x in enumerate(program.finish.out_avals, free)]
@@ -79,15 +84,15 @@ class Kernels:
         def once(closed: ClosedJaxpr) -> Layout:
             return layout._replace(brief=is_brief(closed))
 
-        steps = functools.partial(program.advance, drawn_steps, bool(varies.done & lane_axes))
+        steps = functools.partial(program.advance, bits, bool(varies.done & lane_axes))
         advance = jax.make_jaxpr(steps)(
-            program.inputs, program.carry, abstract_key, abstract_progress
+            program.inputs, program.carry, abstract_source, abstract_progress
         )
         start = jax.make_jaxpr(program.start)(program.inputs, abstract_key)
         finish, state = program.finish, [*inputs, *self.carry]
         self.start = Kernel(start, [*inputs, key], self.carry, free, once(start))
         self.advance = Kernel(
-            advance, [*state, key, progress], [*self.carry, done], free + 2, layout
+            advance, [*state, source, progress], [*self.carry, done], free + 2, layout
         )
         self.finish = Kernel(finish, state, results, free + len(results), once(finish))
 

@@ -12,6 +12,7 @@ import numpy as np
 from gtd_jax.engine.backends.devices import Device
 from gtd_jax.engine.compiler.kernel import Code
 from gtd_jax.engine.compiler.targets.teams.entry import block_size
+from gtd_jax.engine.compiler.targets.teams.placement import ALIGNMENT
 from gtd_jax.engine.compiler.terms import Shape, row_major
 
 
@@ -39,9 +40,13 @@ class Memory:
         return Pointer(address, tuple(size * stride if runs > 1 else 0 for runs, stride in pairs))
 
     def holding(self, array: np.ndarray, leading: Shape = (1, 1, 1)) -> Pointer:
-        """A copy of an array, which may begin with these `leading` axes."""
-        pointer = self.allocate(leading, array.nbytes // math.prod(leading))
-        self.write(pointer, array)
+        """A copy of an array, which may begin with these `leading` axes. Each run's is aligned."""
+        rows = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        rows = rows.reshape(math.prod(leading), rows.size // math.prod(leading))
+        if len(rows) > 1 and (gap := -rows.shape[1] % ALIGNMENT):
+            rows = np.pad(rows, [(0, 0), (0, gap)])
+        pointer = self.allocate(leading, rows.shape[1])
+        self.write(pointer, rows)
         return pointer
 
     def write(self, pointer: Pointer, array: np.ndarray) -> None:
@@ -65,15 +70,17 @@ class Function:
         weakref.finalize(self, device.unload, self._module).atexit = False
 
     def bound(
-        self, memory: Memory, shape: Shape, pointers: Sequence[Pointer], scratch: Pointer
-    ) -> Callable[[], None]:
-        """What runs it for a grid of this shape. `teams.entry` describes its parameters."""
+        self, memory: Memory, pointers: Sequence[Pointer], largest: Shape
+    ) -> Callable[[Shape], None]:
+        """What runs it for a grid of any shape, up to the `largest`."""
         rows = np.array([[address, *strides] for address, strides in pointers], np.uint64)
         table, constants = memory.holding(rows), memory.holding(self._code.constants)
-        words = table.address, math.prod(shape), *shape[1:], scratch.address, constants.address
-        return functools.partial(self._launch, math.prod(shape), np.array(words, np.uint64))
+        scratch = memory.allocate(largest, self._code.scratch_bytes)
+        return functools.partial(self._launch, table.address, scratch.address, constants.address)
 
-    def _launch(self, runs: int, parameters: np.ndarray) -> None:
+    def _launch(self, table: int, scratch: int, constants: int, shape: Shape) -> None:
+        runs = math.prod(shape)
+        parameters = np.array([table, runs, *shape[1:], scratch, constants], np.uint64)
         threads = self._code.layout.threads
         block = block_size(threads)
         self._device.launch(self._module, math.ceil(runs * threads / block), block, parameters)

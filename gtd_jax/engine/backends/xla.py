@@ -13,8 +13,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jaxlib import xla_client
 
-from gtd_jax.engine.program import ALL_AXES, Axes, Leaves, Program, Variation
-from gtd_jax.engine.tiles import CALL_SECONDS, TileInputs, cropped, padded
+from gtd_jax.engine.program import ALL_AXES, Axes, BitSource, Leaves, Program, Variation
+from gtd_jax.engine.tiles import Pace, TileInputs, cropped, padded
 from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.tracing.flags import BRIEF
 from gtd_jax.tracing.jaxprs import equations
@@ -67,7 +67,8 @@ def compiled(
     ) -> Any:
         def one(leaves: Leaves, state: Leaves, key: Bits) -> tuple[Leaves, Array]:
             if count is None:
-                return program.advance(_BLOCK, bool(varies.done), leaves, state, key, progress)
+                source = BitSource.key(program.width, _BLOCK)
+                return program.advance(source, bool(varies.done), leaves, state, key, progress)
 
             def step(state: Leaves, bits: Bits) -> tuple[Leaves, None]:
                 live = program.loop.done(state) < progress[2]
@@ -139,8 +140,7 @@ class XlaRuns:
         self._fixed = platform != "cpu"
         # The plan's count is for native code. XLA is slower, most of all for small tiles.
         on_cpu = min(1 + plan.steps_per_call // 8, 4096)
-        self.first_steps = fixed_steps(tile.steps) if self._fixed else on_cpu
-        self.call_seconds = None if self._fixed else CALL_SECONDS
+        self.pace = Pace(fixed_steps(tile.steps), None) if self._fixed else Pace(on_cpu)
         self._functions = compiled(program, varies, tuple(plan.shape), self._fixed)
         *self._inputs, self._keys = placed([*tile.inputs, tile.keys], [*varies.inputs, varies.key])
         alone = not self._fixed and program.once(_factorises, lambda: _factorises(program))

@@ -79,8 +79,7 @@ def on_gpu(kernel, arguments, change=lambda code: code):
     memory = Memory(simulator())
     pointers = [memory.holding(x) for x in arguments]
     pointers += [memory.allocate(one, x.size * x.dtype.itemsize) for x in kernel.outputs]
-    scratch = memory.allocate(one, code.scratch_bytes)
-    Function(simulator(), code).bound(memory, one, pointers, scratch)()
+    Function(simulator(), code).bound(memory, pointers, one)(one)
     buffers = [*kernel.inputs, *kernel.outputs]
     return [memory.read(at, x.shape, x.dtype) for at, x in zip(pointers, buffers, strict=True)]
 

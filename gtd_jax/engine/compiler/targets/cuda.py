@@ -56,7 +56,7 @@ define internal float @quick_sqrt(float %x) alwaysinline #0 {
 
 
 def target(capability: int, shared_bytes: int, resident_threads: int) -> Target:
-    """For a compute capability, such as 90 for 9.0. `Target` describes the other two."""
+    """For a compute capability, such as 90 for 9.0, and the most shared memory of a block."""
     if capability < _OLDEST:
         raise Unsupported(f"a GPU of compute capability {capability / 10}, which is below 7.0")
     return Target(
@@ -66,7 +66,7 @@ def target(capability: int, shared_bytes: int, resident_threads: int) -> Target:
         register_bytes=4,
         runtime=_RUNTIME,
         library_prefix=_LIBDEVICE,
-        shared_bytes=shared_bytes,
+        shared_bytes=shared_bytes * 7 // 8,  # the rest serves as a cache
         resident_threads=resident_threads,
         optimisation=2,
         costs=Costs(local_bytes=1024, unrolled=32, body=640, sums=4),

@@ -3,14 +3,19 @@
 Its parameters are 64-bit words: a table's address, the counts of the runs and of the grid's last
 two axes, and the addresses of the scratch memory and of the constants. The table has a row for
 each of the kernel's pointers, with an address and a stride in bytes for each axis of the grid.
+What a kernel only reads must be aligned for every run, so that LLVM can join neighbouring loads.
 """
 
 from gtd_jax.engine.compiler.kernel import Kernel
+from gtd_jax.engine.compiler.targets.teams.partitions import WARP
+from gtd_jax.engine.compiler.targets.teams.placement import ALIGNMENT
 from gtd_jax.engine.compiler.targets.teams.writing import TeamWriter
 
 _LONE_THREADS = 64  # in a block, where each has a run to itself
 _BLOCK_REGISTERS, _THREAD_REGISTERS = 2**16, 255
-_LONE_REGISTERS = 128  # with more, too few threads fit a multiprocessor to hide their waits
+# With more registers, too few threads fit a multiprocessor to hide each other's waits. A warp with
+# much shared memory is held back by that memory anyway.
+_LONE_REGISTERS, _WARP_REGISTERS, _MUCH_SHARED_BYTES = 128, 168, 2**13
 
 _ENTRY = """
 define ptx_kernel void @entry(ptr addrspace(1) %table, i64 %runs, i64 %rows, i64 %columns,
@@ -46,8 +51,8 @@ start:
 end:
   ret void
 }}
-define internal ptr @pointer(ptr addrspace(1) %table, i64 %number, i64 %i, i64 %j, i64 %k)
-    alwaysinline #0 {{
+define internal ptr @pointer(ptr addrspace(1) %table, i64 %number, i64 %mask,
+    i64 %i, i64 %j, i64 %k) alwaysinline #0 {{
   %place = getelementptr <4 x i64>, ptr addrspace(1) %table, i64 %number
   %row = load <4 x i64>, ptr addrspace(1) %place, align 16
   %start = extractelement <4 x i64> %row, i32 0
@@ -60,18 +65,27 @@ define internal ptr @pointer(ptr addrspace(1) %table, i64 %number, i64 %i, i64 %
   %up.to.i = add i64 %start, %along.i
   %up.to.j = add i64 %up.to.i, %along.j
   %address = add i64 %up.to.j, %along.k
-  %global = inttoptr i64 %address to ptr addrspace(1)
+  %aligned = and i64 %address, %mask
+  %global = inttoptr i64 %aligned to ptr addrspace(1)
   %generic = addrspacecast ptr addrspace(1) %global to ptr
   ret ptr %generic
 }}"""
-_POINTER = (
-    "  %a{0} = call ptr @pointer(ptr addrspace(1) %table, i64 {0}, i64 %at.0, i64 %at.1, i64 %at.2)"
-)
+_POINTER = """  %a{0} = call ptr @pointer(ptr addrspace(1) %table, i64 {0}, i64 {1},
+    i64 %at.0, i64 %at.1, i64 %at.2)"""
 
 
 def block_size(threads: int) -> int:
     """The threads of a block, for teams of this size."""
     return threads if threads > 1 else _LONE_THREADS
+
+
+def _registers(threads: int, shared_bytes: int) -> int:
+    """The most that a thread may use."""
+    if threads == 1:
+        return _LONE_REGISTERS
+    if threads == WARP and shared_bytes < _MUCH_SHARED_BYTES:
+        return _WARP_REGISTERS
+    return min(_THREAD_REGISTERS, _BLOCK_REGISTERS // threads)
 
 
 def with_entry(out: TeamWriter, kernel: Kernel) -> str:
@@ -81,13 +95,13 @@ def with_entry(out: TeamWriter, kernel: Kernel) -> str:
     written = {buffer.address.argument for buffer in kernel.outputs if buffer.address}
     parameters = [f"ptr {'' if n in written else 'noalias readonly '}%a{n}" for n in numbers]
     parameters += ["ptr %scratch", "ptr noalias readonly %constants", "ptr %shared", "i64 %thread"]
-    most = min(_THREAD_REGISTERS, _BLOCK_REGISTERS // threads)
+    masks = (-1 if n in written else -ALIGNMENT for n in numbers)
     return out.text(parameters, "alwaysinline") + _ENTRY.format(
         block=block_size(threads),
-        registers=most if threads > 1 else _LONE_REGISTERS,
+        registers=_registers(threads, out.placement.bytes_behind("%shared")),
         teams=block_size(threads) // threads,
         threads=threads,
         scratch=out.placement.bytes_behind("%scratch"),
-        pointers="\n".join(map(_POINTER.format, numbers)),
+        pointers="\n".join(map(_POINTER.format, numbers, masks)),
         arguments=", ".join(parameters),
     )

@@ -22,9 +22,9 @@ from gtd_jax.engine.compiler.terms import Affine, Buffer, offset_of
 # The driver reserves local memory for every thread that the GPU could hold.
 _LOCAL_BYTES = 2**13  # of all private arrays of a thread that has a run to itself
 _PRIVATE_ENTRIES = 8  # of an array in a larger team
-_REGISTERS = 96  # of a thread, for distributed arrays
+_REGISTERS = 112  # of a thread, for distributed arrays
 _WRITTEN_OUT = 64  # points of a thread in a nest, since registers cannot be indexed in a loop
-_ALIGNMENT = 16  # bytes, of the widest load
+ALIGNMENT = 16  # bytes, of the widest load
 
 
 class Span(NamedTuple):
@@ -195,7 +195,7 @@ def _owners(memory: Buffer, offset: Affine, nest: Nest, partition: Partition) ->
 
 def _first_gap(pointer: str, size: int, taken: list[Span]) -> Span:
     """`taken` is sorted."""
-    start, size = 0, size + -size % _ALIGNMENT
+    start, size = 0, size + -size % ALIGNMENT
     for span in taken:
         if span.meets(Span(pointer, start, start + size)):
             start = span.end

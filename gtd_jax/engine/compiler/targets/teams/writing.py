@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,7 +15,7 @@ from gtd_jax.engine.compiler.targets.teams.placement import Placement
 from gtd_jax.engine.compiler.terms import BOOL, INT32, INT64, Affine, Buffer, Term
 
 THREAD = Value("%thread", INT64)  # its number in the team
-_SELECTED = 16  # entries of a private array that is indexed by selects, to stay in registers
+_SELECTED = 16  # entries of the largest private array that selects index
 
 
 class TeamWriter(Writer):
@@ -98,33 +99,44 @@ class TeamEvaluator(Evaluator):
             return Point([Place("", place.offset) for place in point.places])
         return point
 
-    def _choices(self, buffer: Buffer, offset: Affine, point: Point) -> list[tuple[Value, str]]:
-        """Whether each entry is the one that is meant, and its address.
+    def _unknown_place(self, buffer: Buffer, offset: Affine, point: Point) -> Value | None:
+        """In a small private array, if it is known only while running.
 
-        It is empty unless a small private array is indexed by a number that is not known ahead.
+        Selects then stand in for an address, with which the array would leave the registers.
         """
-        memory = buffer.memory
-        if memory not in self.out.placement.private or memory.size > _SELECTED:
-            return []
+        if buffer.memory not in self.out.placement.private or buffer.size > _SELECTED:
+            return None
         running, shift = self._split(offset, point)
+        if running is None:
+            return None
+        return self.out.do(f"trunc {self.out.do(f'add {running}, {shift}', INT64)} to i32", INT32)
+
+    def _entries(self, buffer: Buffer) -> list[str]:
+        """The address of each."""
         return [
-            (self.out.do(f"icmp eq {running}, {k - shift}", BOOL), self._address(buffer, None, k))
-            for k in range(memory.bytes // memory.dtype.itemsize if running else 0)
+            self._address(buffer, None, k) for k in range(buffer.bytes // buffer.dtype.itemsize)
         ]
 
     def _loaded(self, buffer: Buffer, offset: Affine, point: Point) -> Value:
-        if not (choices := self._choices(buffer, offset, point)):
+        out, place = self.out, self._unknown_place(buffer, offset, point)
+        if place is None:
             return super()._loaded(buffer, offset, self._own(buffer, point))
-        found = self.out.load(choices[0][1], buffer.dtype)
-        for meant, address in choices[1:]:
-            entry = self.out.load(address, buffer.dtype)
-            found = self.out.do(f"select {meant}, {entry}, {found}", buffer.dtype)
-        return found
+        # A bit of the place at a time, since LLVM would make branches of a chain of comparisons.
+        entries, bit = [out.load(address, buffer.dtype) for address in self._entries(buffer)], 1
+        while len(entries) > 1:
+            odd = out.do(f"icmp ne {out.do(f'and {place}, {bit}', INT32)}, 0", BOOL)
+            pairs = itertools.zip_longest(entries[1::2], entries[::2], fillvalue=entries[-1])
+            entries = [out.do(f"select {odd}, {a}, {b}", buffer.dtype) for a, b in pairs]
+            bit *= 2
+        return entries[0]
 
     def store(self, buffer: Buffer, offset: Affine, x: Value, point: Point) -> None:
-        if not (choices := self._choices(buffer, offset, point)):
+        out, place = self.out, self._unknown_place(buffer, offset, point)
+        if place is None:
             return super().store(buffer, offset, x, self._own(buffer, point))
-        for meant, address in choices:
-            old = self.out.load(address, x.dtype)
-            self.out.store(address, self.out.do(f"select {meant}, {x}, {old}", x.dtype))
+        for number, address in enumerate(self._entries(buffer)):
+            meant = out.do(f"icmp eq {place}, {number}", BOOL)
+            out.store(
+                address, out.do(f"select {meant}, {x}, {out.load(address, x.dtype)}", x.dtype)
+            )
         self._of_this_point.clear()

@@ -1,5 +1,6 @@
 """`gtd.sweep` against plain vmap + scan and against C, timed in turns in one process."""
 
+import functools
 import os
 import platform
 import re
@@ -12,7 +13,6 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
 import xarray as xr
@@ -64,11 +64,7 @@ def against_c() -> list[list[str]]:
 
 
 def on_both_back_ends(name: str, sweep: Sweep, rounds: int = 2) -> list[str]:
-    def on_xla() -> None:
-        with mock.patch.dict(os.environ, GTD_JAX_CPU_TRICKS="0"):
-            sweep()
-
-    slow, fast = median_seconds([on_xla, sweep], rounds)
+    slow, fast = median_seconds([functools.partial(sweep, backend="xla"), sweep], rounds)
     row = [name, f"{slow:.2f} s", f"{fast:.2f} s", f"{slow / fast:.1f}×"]
     print(*row, sep=" | ", flush=True)
     return row
@@ -98,7 +94,7 @@ def comparisons(report: Report) -> None:
     report.heading("Everyday sweeps on both back ends")
     report.text(
         """Whole `gtd.sweep` calls with their default metrics and curves, as the mean of two warm
-        runs. `GTD_JAX_CPU_TRICKS=0` selects XLA."""
+        runs."""
     )
     rows = [on_both_back_ends(name, make()) for name, make in SWEEPS.items()]
     report.table(["Sweep", "XLA", "Native", "Ratio"], rows)

@@ -12,7 +12,7 @@ import optax
 import gtd_jax as gtd
 from experiments.workloads import CartPole, Drift, alphas
 
-Sweep = Callable[[], Any]
+Sweep = Callable[..., Any]
 
 
 def _sweep(algorithm: Any, problem: Any, hyper: Any, **options: Any) -> Sweep:

@@ -1,13 +1,14 @@
-"""Holds a GPU's results against the CPU's, and then times it."""
+"""Checks native code on a GPU, and times it beside plain JAX and the host's cores."""
 
 import _thread
-import os
+import functools
 import signal
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,44 +17,52 @@ import numpy as np
 import xarray as xr
 
 import gtd_jax as gtd
-from experiments import benchmark
+from experiments import benchmark, workloads
+from experiments.plain import plain
 from experiments.report import Report
-from experiments.workloads import WORKLOADS
+from experiments.workloads import WORKLOADS, Workload, alphas, engine
 
-LAST_START = 480  # seconds; no workload begins later, so that the check ends within ten minutes
-MOST_STEPS = 2000  # a GPU takes as long over a step of one run as over one of thousands
-TIMED = [  # none of them needs gymnax
-    "Reference: GQ, 63 walks × 45 settings, error",
-    "TDC(λ) on Collision, 3,420 settings, error",
-    "5,000 settings × 1 seed, error",
-    "TDC, 1,000 dense features, 16 settings",
-    "TD, 10,368 sparse features, 16 settings",
-    "TDRC(λ), 32-32 networks, 4 settings",
-    "QRC(λ) on our own CartPole, 32-32 networks",
-]
 TOLERANCE = {False: 1e-3, True: 1e-8}  # in float32 and float64
 NETWORK = gtd.networks.mlp([32, 32])
+QRC = "QRC(λ) on our own CartPole, 32-32 networks"
+# Changes to the benchmark's workloads, with which a GPU has work for some tenths of a second.
+LONG: dict[str, Any] = {"steps": 20_000}
+REPLAY = {"name": "Replay QRC on our own CartPole", "algorithm": gtd.deep.replay_qrc(NETWORK)}
+TIMED: list[tuple[str, dict[str, Any]]] = [
+    ("Reference: GQ, 63 walks × 45 settings, error", LONG),
+    ("TDC(λ) on Collision, 3,420 settings, error", LONG),
+    ("TDC, 1,000 dense features, 16 settings", LONG | {"seeds": 256}),
+    ("TD, 10,368 sparse features, 16 settings", {}),
+    ("LSTD, 100 features, 4 settings", LONG),
+    ("A horde of 100 on a stream of 50 sensors, 2 settings", {"steps": 100_000}),
+    (QRC, LONG),
+    (QRC, LONG | {"seeds": 64, "hyper": alphas(16, 1e-3)}),
+    ("Stream AC(λ) on our own CartPole, 32-32 networks", LONG | {"seeds": 256}),
+    (QRC, REPLAY | {"steps": 10_000, "seeds": 32}),
+    ("QRC(λ) on MinAtar Breakout", {"steps": 2000, "seeds": 128}),
+]
 
 
 def cases() -> Iterator[tuple[str, gtd.Algorithm, Any, dict[str, Any], bool]]:
     """Agents, and networks with their kinks, turn on last digits, and so are held in float64."""
-    walk, alphas = gtd.problems.random_walk, {"alpha": [0.01, 0.03]}
+    walk, sizes = gtd.problems.random_walk(), {"alpha": [0.01, 0.03]}
     code = gtd.features.per_action(gtd.features.tile_coding([0], [4], tiles=6, tilings=4), 2)
     chances = np.random.default_rng(0).dirichlet(np.ones(5), (5, 2))
     uniform, features = np.full((5, 2), 0.5), gtd.features.table(code, np.arange(5))
     tiled = gtd.problems.from_arrays(
         chances, chances, 0.9, uniform, uniform, features, 0, time_limit=20
     )
-    yield "Linear", gtd.tdc, gtd.problems.collision(), alphas | {"lam": 0.5}, False
-    yield "Linear, 1,000 features", gtd.tdrc, gtd.problems.random_mdp(features=1000), alphas, False
-    yield "A horde", gtd.tdc, gtd.problems.rooms(), alphas, False
+    yield "Linear", gtd.tdc, gtd.problems.collision(), alphas(16, 0.03) | {"lam": 0.5}, False
+    yield "Linear, 1,000 features", gtd.tdrc, gtd.problems.random_mdp(features=1000), sizes, False
+    yield "An agent", gtd.agent(gtd.tdrc, gtd.policies.softmax), tiled, sizes, True
+    yield "A horde", gtd.tdc, gtd.problems.rooms(), sizes, False
     yield "LSTD", gtd.lstd, gtd.problems.boyan_chain(), {"ridge": [1e-3, 1]}, False
-    yield "Sparse", gtd.gq_plus, tiled, alphas, False
-    yield "An agent", gtd.agent(gtd.tdrc, gtd.policies.softmax), tiled, alphas, True
+    yield "Sparse", gtd.gq_plus, tiled, sizes, False
+    yield "A stream", gtd.td, workloads.stream("", 1000).problems[0], alphas(2, 1e-3), False
     critic = gtd.actor_critic(gtd.damped_td, gtd.networks.linear(), off_policy=True)
-    yield "An actor-critic", critic, gtd.problems.random_mdp(), alphas | {"actor_alpha": 0.01}, True
-    yield "A network", gtd.deep.tdrc(NETWORK), walk(), {"alpha": [1e-4, 1e-3], "lam": 0.5}, True
-    yield "An agent with replay", gtd.deep.replay_qrc(NETWORK), walk(), {"alpha": 1e-4}, True
+    yield "An actor-critic", critic, gtd.problems.random_mdp(), sizes | {"actor_alpha": 0.01}, True
+    yield "An agent with a network", gtd.deep.qrc(NETWORK), walk, {"alpha": [1e-4, 1e-3]}, True
+    yield "An agent with replay", gtd.deep.replay_qrc(NETWORK), walk, {"alpha": 1e-4}, True
 
 
 def gap(found: xr.Dataset, expected: xr.Dataset) -> float:
@@ -62,25 +71,22 @@ def gap(found: xr.Dataset, expected: xr.Dataset) -> float:
     return float(np.max([abs(a - b).values.max() / (abs(b).values.max() or 1) for a, b in pairs]))
 
 
-def agreement(device: Any) -> Iterator[tuple[str, float, float]]:
-    for name, algorithm, problem, hyper, double in cases():
-        results = []
-        for each_device in (device, jax.devices("cpu")[0]):
-            with jax.default_device(each_device), jax.enable_x64(double):
-                options: Any = {"seeds": 4, "steps": 300, "weights": True, "progress": False}
-                results.append(gtd.sweep(algorithm, problem, hyper, **options))
-        yield name, gap(*results), TOLERANCE[double]
+def agreement(quick: bool) -> Iterator[tuple[str, float, float]]:
+    options: Any = {"seeds": 4, "steps": 5 if quick else 300, "weights": True, "progress": False}
+    for name, algorithm, problem, hyper, double in list(cases())[: 3 if quick else None]:
+        sweep = functools.partial(gtd.sweep, algorithm, problem, hyper, **options)
+        with jax.enable_x64(double):
+            first, second = sweep(backend="gpu"), sweep(backend="gpu")
+            yield f"{name}, against the CPU", gap(first, sweep(backend="cpu")), TOLERANCE[double]
+        yield f"{name}, repeated", gap(second, first), 0
 
 
-def resumed(device: Any, steps: int) -> float:
-    """The gap between a run that was interrupted and one that was not."""
-
-    def sweep(folder: str | None) -> xr.Dataset:
-        arguments = gtd.deep.dqn(NETWORK), gtd.problems.random_walk(), {"alpha": 1e-4}
-        with jax.default_device(device):
-            return gtd.sweep(
-                *arguments, seeds=1, steps=steps, weights=True, progress=False, checkpoint=folder
-            )
+def resumed(algorithm: gtd.Algorithm, steps: int) -> float:
+    """The gap between a run that Ctrl-C interrupted and one that it did not."""
+    options: Any = {"seeds": 1, "steps": steps, "weights": True, "progress": False}
+    sweep = functools.partial(
+        gtd.sweep, algorithm, gtd.problems.random_walk(), {"alpha": 1e-4}, backend="gpu", **options
+    )
 
     def interrupt_once_saved(folder: str) -> None:
         while not over.wait(0.01):
@@ -88,35 +94,49 @@ def resumed(device: Any, steps: int) -> float:
                 return _thread.interrupt_main()
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    over = threading.Event()
     with tempfile.TemporaryDirectory() as folder:
-        over, watcher = (
-            threading.Event(),
-            threading.Thread(target=interrupt_once_saved, args=[folder]),
-        )
+        watcher = threading.Thread(target=interrupt_once_saved, args=[folder])
         watcher.start()
         try:
-            sweep(folder)
+            sweep(checkpoint=folder)
             over.set()
             watcher.join()
         except KeyboardInterrupt:
             if watcher.is_alive():  # it was the user
                 over.set()
                 raise
-            return gap(sweep(folder), sweep(None))
-    return resumed(device, 4 * steps)  # it ended before anything was saved
+            return gap(sweep(checkpoint=folder), sweep())
+    return resumed(algorithm, 4 * steps)  # it ended before anything was saved
+
+
+def speeds(works: list[Workload]) -> Iterator[list[str]]:
+    """Plain JAX is timed only if it runs on the GPU too."""
+    on_gpu = jax.default_backend() == "gpu"
+    rivals = [plain(work) if on_gpu else None for work in works]
+    with ThreadPoolExecutor(len(works)) as pool:  # XLA takes minutes to compile a network
+        list(pool.map(lambda rival: rival and rival(), rivals))
+    for work, rival in zip(works, rivals, strict=True):
+        calls = [engine(work, "gpu"), engine(work, "cpu"), *filter(None, [rival])]
+        native, cores, *others = benchmark.median_seconds(calls, 3)
+        row = [work.name, f"{work.updates // work.steps:,} × {work.steps:,}", f"{native:.3f} s"]
+        row += [f"{seconds:.3f} s ({seconds / native:.1f}×)" for seconds in (cores, *others)]
+        print(*row, sep=" | ", flush=True)
+        yield row if on_gpu else [*row, "JAX has no GPU"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    if (platforms := os.environ.get("JAX_PLATFORMS")) and "cpu" not in platforms.split(","):
-        jax.config.update("jax_platforms", f"{platforms},cpu")  # the CPU is the reference
-    if (device := jax.devices()[0]).platform != "gpu":
-        sys.exit(f"No GPU: this Python's jax {jax.__version__} sees only {jax.devices()}.")
-    check(device, argv)
+    first = engine(WORKLOADS[QRC]()._replace(steps=1, seeds=1), "gpu")
+    started = time.perf_counter()
+    try:  # before anything else has been compiled
+        first()
+    except ValueError as error:
+        sys.exit(str(error))
+    first_call = time.perf_counter() - started
 
-
-def check(device: Any, argv: Sequence[str] | None) -> None:
-    report = Report("gpu_check", "A GPU against the CPU, and against plain vmap + scan", argv)
-    checks = [*agreement(device), ("Resuming with replay", resumed(device, 5000), TOLERANCE[False])]
+    report = Report("gpu_check", "Native code on a GPU", argv)
+    algorithm = gtd.td if report.quick else gtd.deep.dqn(NETWORK)
+    checks = [*agreement(report.quick), ("Resumed after Ctrl-C", resumed(algorithm, 200_000), 0)]
     failed = [name for name, found, allowed in checks if not found <= allowed]
     report.heading("Agreement")
     report.text("A gap is the largest difference, as a share of its variable's largest size.")
@@ -125,21 +145,18 @@ def check(device: Any, argv: Sequence[str] | None) -> None:
     report.write()
 
     report.heading("Speed")
-    benchmark.describe(report)
-    timed, left_out = [], []
-    for name in TIMED[: 1 if report.quick else None]:
-        if time.monotonic() - report.started > LAST_START:
-            timed.append([name, "out of time", "", "", ""])
-            left_out.append(name)
-            continue
-        work = WORKLOADS[name]()
-        timed.append(benchmark.compare(work._replace(steps=min(work.steps, MOST_STEPS))))
-    report.table(benchmark.HEADER, timed)
+    report.text(
+        f"""On {benchmark.hardware()}, with jax {jax.__version__}. Times are those of whole calls,
+        as medians of three warm ones that were taken in turns. In brackets is how many times as
+        long a rival takes. "Plain" is one jitted scan under vmaps on the same GPU. The first call
+        of QRC(λ) in this process took {first_call:.1f} s."""
+    )
+    timed = [(TIMED[0][0], {"steps": 5, "seeds": 1})] if report.quick else TIMED
+    works = [WORKLOADS[name]()._replace(**changes) for name, changes in timed if name in WORKLOADS]
+    report.table(["Workload", "Runs × steps", "Native", "The host's cores", "Plain"], speeds(works))
     report.write()
     if failed:
-        sys.exit(f"The GPU disagrees with the CPU on: {', '.join(failed)}")
-    if left_out:
-        sys.exit(f"The check ran out of time, and left out: {'; '.join(left_out)}")
+        sys.exit(f"The GPU failed on: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -98,11 +98,11 @@ def ranking(folder: str, share: float) -> None:
     gtd.rank(gtd.from_parts("own", theta=theta, w=w), checkpoint=folder, progress=False)
 
 
-def engine(work: Workload) -> Callable[[], Any]:
+def engine(work: Workload, backend: str = "auto") -> Callable[[], Any]:
     """The same work through the public call, with its checks, sampling and labels."""
     problems = dict(enumerate(work.problems))
     options: Any = {"metrics": work.metric or [], "curve_points": 0, "progress": False}
-    options |= {"errors_at": "updates", "weights": not work.metric}
+    options |= {"errors_at": "updates", "weights": not work.metric, "backend": backend}
     options |= {"metrics": "episode_return", "weights": False} if work.environment else {}
     return lambda: gtd.sweep(
         work.algorithm, problems, work.hyper, seeds=work.seeds, steps=work.steps, **options

@@ -144,3 +144,6 @@ def python(*arguments, **environment):
 
 
 needs_gymnax = pytest.mark.skipif(not importlib.util.find_spec("gymnax"), reason="needs gymnax")
+needs_cuda_extra = pytest.mark.skipif(
+    sys.platform == "darwin", reason="NVIDIA has no wheels for it"
+)

@@ -33,14 +33,17 @@ def plan(
     if target and processor.platform == "cpu":
         return cpu.plan(batch.shape, program, varies, workers, target, batch.chaotic)
     if target:
-        # XLA can then still take over these tiles, if the code fails on the GPU.
-        shape = accelerators.estimated_shape(batch, program, varies, workers, processor.device)
+        runs = math.ceil(math.prod(batch.shape) / workers)
+        if backend == "auto":  # XLA must be able to take these tiles over, should the code fail
+            fitting = accelerators.estimated_shape(
+                batch, program, varies, workers, processor.device
+            )
+            runs = math.prod(fitting)
         try:
             written = write(program, varies, target, cuda.draws_ahead(batch, program, varies))
         except Exception as error:
             reason = _reason(error)
         else:
-            runs = math.prod(shape)
             return cuda.plan(batch.shape, runs, program, varies, written, processor.free_bytes)
     _refuse_unless_allowed(backend, reason)
     if processor.platform == "cpu":  # any CPU's costs serve to size the first call

@@ -8,7 +8,9 @@ import numpy as np
 from gtd_jax.engine.compiler.kernel import Code
 from gtd_jax.engine.compiler.target import Target
 from gtd_jax.engine.compiler.targets import cuda
+from gtd_jax.engine.compiler.terms import Unsupported
 
+INSTALL = 'in a clone of gtd_jax, run pip install ".[cuda]"'
 _OLDEST_DRIVER = 12_000  # CUDA 12.0
 
 
@@ -56,19 +58,22 @@ def gpus(numbers: list[int] | None = None) -> list[Device]:
 
     Raises:
         Unavailable: Without the extra, a driver that is new enough, or a GPU.
+        Unsupported: For a GPU that is too old.
     """
     try:
         from cuda.bindings import driver
 
         cuda.libdevice()
     except (ImportError, RuntimeError) as error:
-        raise NotInstalled("the extra gtd_jax[cuda] is not installed") from error
+        raise NotInstalled(f"the extra cuda is not installed ({INSTALL})") from error
     try:
         _checked(driver.cuInit(0))
         if (version := _checked(driver.cuDriverGetVersion())) < _OLDEST_DRIVER:
             raise DriverError(f"it is for CUDA {version // 1000}, and must be for 12 or later")
         every = range(_checked(driver.cuDeviceGetCount()))
         return [_gpu(driver, number) for number in numbers or every]
+    except Unsupported:
+        raise
     except RuntimeError as error:  # as the bindings raise where they find no driver
         raise Unavailable(f"NVIDIA's driver cannot be used: {error}") from error
 

@@ -58,37 +58,35 @@ def reason_against_native(backend: Backend) -> str:
     return "jit is disabled" if flags.eager() else ""
 
 
-def default_devices() -> list[chex.Device]:
-    """Those that JAX computes on here."""
-    chosen = jax.default_device.value
-    if chosen is None or isinstance(chosen, str):
-        return jax.local_devices(backend=chosen)
-    return [chosen]
+def kind(device: chex.Device) -> str:
+    """JAX's name for its platform, but "cuda" for a GPU of NVIDIA's."""
+    return "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
 
 
 def available(backend: Backend, reason_for_xla: str) -> list[Processor]:
     """At least one. With a `reason_for_xla`, nothing native is looked for."""
-    defaults = default_devices()
-    platform = defaults[0].platform
-    try:
-        if reason_for_xla:
-            raise Unavailable(reason_for_xla)
-        if backend == "cpu" and platform != "cpu":
-            return [Processor("cpu", xla.host_device(), host.target())]
-        if backend == "gpu" or platform != "cpu":
-            return _gpus(backend, defaults)
-        return [Processor("cpu", device, host.target()) for device in defaults]
-    except Unsupported as error:
-        reason = unknown(error)
-    except Unavailable as error:
-        reason = str(error)
-        if isinstance(error, NotInstalled) and backend == "auto":
-            _advise_the_extra()
-    return [Processor(platform, device, reason_for_xla=reason) for device in defaults]
+    chosen = jax.default_device.value
+    named = chosen is None or isinstance(chosen, str)
+    defaults = jax.local_devices(backend=chosen) if named else [chosen]
+    if not reason_for_xla:
+        try:
+            return _native(backend, defaults)
+        except Unsupported as error:
+            reason_for_xla = unknown(error)
+        except Unavailable as error:
+            reason_for_xla = str(error)
+            if isinstance(error, NotInstalled) and backend == "auto":
+                advise_the_extra()
+    platform = "gpu" if kind(defaults[0]) == "cuda" else kind(defaults[0])
+    return [Processor(platform, device, reason_for_xla=reason_for_xla) for device in defaults]
 
 
-def _gpus(backend: Backend, defaults: list[chex.Device]) -> list[Processor]:
-    if "cuda" in defaults[0].client.platform_version.lower():
+def _native(backend: Backend, defaults: list[chex.Device]) -> list[Processor]:
+    default_kind = kind(defaults[0])
+    if backend == "cpu" or (backend, default_kind) == ("auto", "cpu"):
+        cpus = defaults if default_kind == "cpu" else [xla.host_device()]
+        return [Processor("cpu", device, host.target()) for device in cpus]
+    if default_kind == "cuda":
         gpus = devices.gpus([device.local_hardware_id for device in defaults])
         for device in defaults:  # JAX may take its share of the memory only with its first array
             jax.device_put(0, device).block_until_ready()
@@ -104,10 +102,7 @@ def _gpus(backend: Backend, defaults: list[chex.Device]) -> list[Processor]:
 
 
 @functools.cache
-def _advise_the_extra() -> None:
+def advise_the_extra() -> None:
     """Once in a process."""
-    message = (
-        "sweeps on this GPU run on XLA. For native code, install the extra: in a clone of "
-        'gtd_jax, run pip install ".[cuda]"'
-    )
+    message = f"sweeps on this GPU run on XLA. For native code, {devices.INSTALL}"
     warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -47,14 +47,11 @@ deep-studies: $(VENV)/installed
 benchmark: $(VENV)/installed
 	$(BIN)/python -m experiments.benchmark
 
-# Compiles for an H100 without one. The flags skip work that changes no count.
-GPU_COMPILER = jax==0.11.2 jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2 nvidia-cuda-nvcc
-gpu-compile:
-	$(MAKE) .venv-gpu/installed PYTHON="$(PYTHON_3_12)" VENV=.venv-gpu EXTRAS=gymnax MORE="$(GPU_COMPILER)"
-	JAX_PLATFORMS=cpu XLA_FLAGS="--xla_gpu_autotune_level=0 --xla_gpu_disable_gpuasm_optimizations=true" \
-		.venv-gpu/bin/python -m experiments.gpu_compile
+# Compiles for an H100 without one.
+gpu-compile: $(VENV)/installed
+	$(BIN)/python -m experiments.gpu_compile
 
-# With the Python that has your GPU's jax. It installs nothing, and so needs no network.
+# With a Python that has the extra `cuda`. It installs nothing, and so needs no network.
 gpu-check:
 	$(PYTHON) -m experiments.gpu_check
 

@@ -98,4 +98,5 @@ nav:
       - GPU compile: results/gpu_compile/report.md
   - Project:
       - architecture.md
+      - compiler.md
       - changelog.md

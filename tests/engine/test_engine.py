@@ -86,13 +86,18 @@ def test_a_tile_is_sized_by_its_working_memory(plans):
     assert np.prod(plans[0].shape) <= max(4, plans[0].lanes[1])
 
 
-def test_only_recent_programs_are_kept():
-    def traced():
-        leaves, structure = jax.tree.flatten((batch := counting()).inputs)
-        return program_of(batch.loop, structure, leaves, 2)
+def traced():
+    leaves, structure = jax.tree.flatten((batch := counting()).inputs)
+    return program_of(batch.loop, structure, leaves, 2)
 
-    first = weakref.ref(traced())
+
+def forget_programs():
     for _ in range(KEPT):
         traced()
     gc.collect()
+
+
+def test_only_recent_programs_are_kept():
+    first = weakref.ref(traced())
+    forget_programs()
     assert first() is None

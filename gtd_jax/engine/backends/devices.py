@@ -96,7 +96,7 @@ class Gpu:
         device = _checked(driver.cuDeviceGet(number))
 
         def attribute(name: str) -> int:
-            known = driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+            known = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return _checked(driver.cuDeviceGetAttribute(known, device))
 
         self.target = cuda.target(

@@ -1,7 +1,6 @@
 """Whole sweeps on a simulated GPU, which allows no race and no stray address."""
 
 import functools
-import gc
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,10 +15,9 @@ from experiments import gpu_check, workloads
 from gtd_jax import problems
 from gtd_jax.engine import checkpoints, chunks, driver
 from gtd_jax.engine.backends import cuda_kernels, devices
-from gtd_jax.engine.program import KEPT, program_of
 from tests.engine.simulator import Simulator
-from tests.engine.test_engine import EXPECTED, counting, totals
-from tests.helpers import needs_cuda_extra, sweep, user_algorithm, walk
+from tests.engine.test_engine import EXPECTED, counting, forget_programs, totals
+from tests.helpers import mdp_arrays, needs_cuda_extra, sweep, user_algorithm, walk
 
 on_gpu = functools.partial(sweep, backend="gpu")
 ALPHAS = {"alpha": [0.01, 0.1]}
@@ -88,7 +86,7 @@ def test_sparse_features(gpu, teams):
 @pytest.mark.slow
 def test_replay_by_episodes_and_its_evaluation(gpu, x64):
     agent = gtd.deep.dqn(gtd.networks.mlp([8]))
-    problem = problems.random_walk()
+    problem = problems.from_arrays(**mdp_arrays(), time_limit=6)
     hyper = {"alpha": 1e-2, "batch_size": 4, "buffer_size": 10}
     trained = agrees_with_the_cpu(
         agent, problem, hyper, seeds=2, episodes=3, keep_state=True, rtol=1e-9
@@ -183,10 +181,7 @@ def test_an_executors_workers_use_their_gpu(gpu):
 def test_code_is_unloaded_with_its_program(gpu):
     totals(counting(), backend="gpu")
     assert gpu.modules
-    for _ in range(KEPT):
-        leaves, structure = jax.tree.flatten((batch := counting()).inputs)
-        program_of(batch.loop, structure, leaves, 2)
-    gc.collect()
+    forget_programs()
     assert not gpu.modules
 
 

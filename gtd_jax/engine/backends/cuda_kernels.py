@@ -1,6 +1,5 @@
 """Writes a program's kernels for a GPU. That needs no GPU."""
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -13,13 +12,16 @@ from gtd_jax.engine.compiler.reading import type_of
 from gtd_jax.engine.compiler.target import Target
 from gtd_jax.engine.compiler.targets.teams.emitting import emit
 from gtd_jax.engine.compiler.targets.teams.partitions import WARP
+from gtd_jax.engine.compiler.targets.teams.placement import PRIVATE_ENTRIES
 from gtd_jax.engine.compiler.terms import Address
 from gtd_jax.engine.program import BitSource, Program, Variation, scalar
 from gtd_jax.tracing.jaxprs import equations, shape_of
 from gtd_jax.tracing.types import Array, Bits
 
 DRAWN_STEPS = 4096  # in a table of bits that are drawn ahead
-_TEAMS = (128, 1), (2048, WARP), (math.inf, 256)  # by the entries of a step's largest operation
+_BLOCK = 256  # threads of the largest team
+_THREAD_ENTRIES, _WARP_ENTRIES = 128, 2048  # of the largest operation that each is given
+_THREAD_TOTAL = 1024  # entries in all operations on longer arrays, beyond which its registers spill
 _BRANCH_SHARE = 1 / 16  # of the steps are taken to run a branch
 
 
@@ -45,12 +47,17 @@ def team_size(program: Program, varies: Variation) -> int:
         sizes = [
             operation.entries * (_BRANCH_SHARE if operation.in_branch else 1)
             for operation in operations(program, varies)
+            if not operation.masks
         ]
+        if max(sizes, default=0) > _WARP_ENTRIES:
+            return _BLOCK
         # A table of sparse weights belongs in shared memory, which a lone thread does not have.
-        for equation in equations(program.step.jaxpr):
-            if equation.primitive.name.startswith("scatter"):
-                sizes.append(min(shape_of(equation.outvars[0]).size, _TEAMS[1][0]))
-        return next(threads for most, threads in _TEAMS if max(sizes, default=0) <= most)
+        steps = equations(program.step.jaxpr)
+        tables = [shape_of(e.outvars[0]).size for e in steps if "scatter" in e.primitive.name]
+        small = max([0, *sizes, *tables]) <= _THREAD_ENTRIES
+        return (
+            1 if small and sum(n for n in sizes if n > PRIVATE_ENTRIES) <= _THREAD_TOTAL else WARP
+        )
 
     return program.once(team_size, choose)
 

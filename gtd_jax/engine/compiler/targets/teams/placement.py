@@ -21,7 +21,7 @@ from gtd_jax.engine.compiler.terms import Affine, Buffer, offset_of
 
 # The driver reserves local memory for every thread that the GPU could hold.
 _LOCAL_BYTES = 2**13  # of all private arrays of a thread that has a run to itself
-_PRIVATE_ENTRIES = 8  # of an array in a larger team
+PRIVATE_ENTRIES = 8  # of an array in a larger team
 _REGISTERS = 112  # of a thread, for distributed arrays
 _WRITTEN_OUT = 64  # points of a thread in a nest, since registers cannot be indexed in a loop
 ALIGNMENT = 16  # bytes, of the widest load
@@ -74,7 +74,7 @@ class Placement:
 
     def _private(self, temporaries: list[Buffer]) -> set[Buffer]:
         if self._layout.threads > 1:
-            return {memory for memory in temporaries if memory.size <= _PRIVATE_ENTRIES}
+            return {memory for memory in temporaries if memory.size <= PRIVATE_ENTRIES}
         small = [m for m in temporaries if m.bytes <= self._layout.costs.local_bytes]
         small.sort(key=lambda memory: memory.bytes)
         totals = itertools.accumulate(memory.bytes for memory in small)

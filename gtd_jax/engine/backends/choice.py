@@ -78,8 +78,8 @@ def _refuse_unless_allowed(backend: Backend, reason: str) -> None:
 
 
 def _reason(error: Exception) -> str:
-    """The user's code was traced before, so an error of the compiler is not theirs."""
-    return unknown(error) if isinstance(error, Unsupported) else f"{_FAILED} to compile: {error!r}"
+    """The user's code was traced before, so an error in compiling or launching is not theirs."""
+    return unknown(error) if isinstance(error, Unsupported) else f"{_FAILED} with {error!r}"
 
 
 def _native(processor: Processor, tile: TileInputs) -> NativeCode | str:
@@ -102,10 +102,9 @@ def _checked(make: Callable[[], NativeCode], tile: TileInputs) -> NativeCode | s
     reference = checking.reference(tile.program)  # XLA compiles it meanwhile
     try:
         code = make()
+        difference = checking.disagreement(code, reference, tile)
     except MemoryError:  # which may pass, and so is not remembered
         raise
     except Exception as error:
         return _reason(error)
-    if difference := checking.disagreement(code, reference, tile):
-        return f"{_FAILED} to agree with JAX: {difference}"
-    return code
+    return f"{_FAILED} to agree with JAX: {difference}" if difference else code

@@ -110,13 +110,14 @@ def test_a_useless_driver_means_xla(start, cause, monkeypatch):
 
 
 @pytest.mark.usefixtures("_jax_on_a_gpu")
-def test_code_that_the_driver_rejects_means_xla_and_a_warning(gpu, monkeypatch):
-    def reject(code):
+@pytest.mark.parametrize("call", ["load", "launch"])
+def test_code_that_the_driver_rejects_means_xla_and_a_warning(call, gpu, monkeypatch):
+    def reject(*_):
         raise devices.DriverError("CUDA_ERROR_INVALID_PTX")
 
-    monkeypatch.setattr(gpu, "load", reject)
+    monkeypatch.setattr(gpu, call, reject)
     batch = counting()
-    with pytest.warns(RuntimeWarning, match="failed to compile.*INVALID_PTX"):
+    with pytest.warns(RuntimeWarning, match="failed with .*INVALID_PTX"):
         assert "INVALID_PTX" in ran_on(batch)
     with pytest.raises(ValueError, match="INVALID_PTX"):
         ran_on(batch, backend="gpu")

@@ -70,7 +70,7 @@ def from_stream(
         >>> stream.predictions, result.return_error_mean.item() < 1
         (2, True)
     """
-    observations, cumulants, headers = _read_tables(observations, cumulants, times)
+    observations, sensors, cumulants, headers = _read_tables(observations, cumulants, times)
     gammas = _read_discounts(discounts, cumulants)
     shape = np.broadcast_shapes(cumulants.shape[1:], gammas.shape)
     cumulants = cumulants[:, 0] if cumulants.shape[1:] not in ((), shape) else cumulants
@@ -97,6 +97,7 @@ def from_stream(
             tag=np.int32(int(digest(data[:2])[:7], 16)),
             feature_function=function,
             names=_names(headers, gammas, shape),
+            sensors=None if sensors is None else tuple(sensors),
             initial_weights=np.broadcast_to(weights, (*shape, size)).copy(),
             errors={},
             missing_errors=tuple(dict.fromkeys(["rmspbe", "rmsbe", "neu"], _NO_MODEL).items()),
@@ -117,8 +118,8 @@ def from_stream(
 
 def _read_tables(
     observations: Any, cumulants: Any, times: Any
-) -> tuple[np.ndarray, np.ndarray, list[str] | None]:
-    """Returns the observations, the cumulants and the latter's headers, with the times checked."""
+) -> tuple[np.ndarray, list[str] | None, np.ndarray, list[str] | None]:
+    """Returns the observations and the cumulants, each with its headers, and checks the times."""
     import pandas as pd  # slow to import, and only needed here
 
     from gtd_jax.problems.streams import columns
@@ -157,13 +158,11 @@ def _read_tables(
         times, times_name = observations.index, "the index"
     if times is not None:
         columns.check_order(times_name, times, len(observations))
-    observed_values, (signals, names) = (
-        columns.read("observations", observations).values,
-        columns.read("cumulants", cumulants),
-    )
+    observed_values, sensors = columns.read("observations", observations)
+    signals, names = columns.read("cumulants", cumulants)
     rows = len(observed_values)
     inputs.shaped("cumulants", signals, (rows,), (rows, None), advice=", a row per observation")
-    return observed_values, signals, names
+    return observed_values, sensors, signals, names
 
 
 def _read_discounts(given: Numbers, cumulants: np.ndarray) -> np.ndarray:

@@ -31,6 +31,7 @@ class Stream(Problem):
         tag: A number that tells this stream from others.
         feature_function: Maps one observation to its features.
         names: A label for each prediction.
+        sensors: The headers of the observations' columns as text, or None for a plain array.
 
     Examples:
         >>> import gtd_jax as gtd, numpy as np
@@ -49,6 +50,7 @@ class Stream(Problem):
     tag: Array
     feature_function: FeatureFunction = static()
     names: tuple[str, ...] = static()
+    sensors: tuple[str, ...] | None = static(None)
 
     @property
     def steps(self) -> int:

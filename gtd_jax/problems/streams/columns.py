@@ -1,93 +1,65 @@
-"""Reads the arrays and tables of a stream, and names the row and the column of any fault."""
+"""Copies readings into arrays, and names the row, the column and the cause of any fault."""
 
+import math
+import re
 import reprlib
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 import pandas as pd
 
-from gtd_jax.checks.machine import aligned_zeros
+from gtd_jax.checks.machine import aligned_zeros, fits_memory
 
-_TIME_HEADERS = "time", "times", "timestamp", "datetime", "date"
-_ROWS_AT_ONCE = 2**14
+Rows: TypeAlias = pd.DataFrame | pd.Series | np.ndarray
+_CELLS_AT_ONCE = 2**20
 
 
 class Columns(NamedTuple):
     """Numbers [T, ...] in JAX's precision, with the headers that they had, if any."""
 
     values: np.ndarray
-    headers: list[str] | None
+    headers: tuple[str, ...] | None
 
 
-def time_header(table: pd.DataFrame) -> Hashable | None:
-    """Finds the first column that holds times, by its dtype or its header."""
-    for header, dtype in table.dtypes.items():
-        if dtype.kind in "mM" or str(header).strip().casefold() in _TIME_HEADERS:
-            return header
-    return None
-
-
-def check_order(name: str, times: Any, rows: int) -> None:
-    """Refuses times that are missing or go back. Equal times pass, as from a coarse clock."""
-    given = pd.Series(times).reset_index(drop=True)
-    if len(given) != rows:
-        raise ValueError(f"{name} has {len(given):,} entries, but observations has {rows:,} rows")
-    times = given
-    if given.dtype.kind not in "iufmM":
-        times = pd.to_numeric(given, errors="coerce")
-        if times.isna().iloc[0]:
-            times = pd.to_datetime(given.astype(str), errors="coerce", format="mixed", utc=True)
-    if (missing := times.isna().to_numpy()).any():
-        row = missing.argmax()
-        raise ValueError(f"row {row} of {name} holds no time, but {reprlib.repr(given[row])}")
-    if (back := (times < times.shift()).to_numpy(bool, na_value=False)).any():
-        row = back.argmax()
-        raise ValueError(
-            f"the rows must be in time order, but row {row} of {name} is {given[row]}, after "
-            f"{given[row - 1]}. Sort the rows by their time"
-        )
-
-
-def read(name: str, data: Any) -> Columns:
+def read(name: str, data: Rows) -> Columns:
     """Copies an array, a Series or a DataFrame, without a second copy on the way."""
     dtype = jax.dtypes.canonicalize_dtype(float)
-    if isinstance(data, pd.Series):
-        values, headers = read(name, data.to_frame())
-        return Columns(values[:, 0], None if data.name is None else headers)
-    if isinstance(data, pd.DataFrame):
-        table, headers = data, [str(header) for header in data.columns]
-        shape = table.shape
-    else:
-        try:
-            array = np.asarray(data)
-        except ValueError:
-            raise ValueError(f"the rows of {name} must all have one shape") from None
-        if not array.ndim:
-            raise ValueError(f"{name} must have a row for each time, got {reprlib.repr(data)}")
-        shape, headers = array.shape, None
-        table = pd.DataFrame(
-            array.reshape(len(array), array.size // max(len(array), 1)), copy=False
-        )
-    if 0 in shape:
-        raise ValueError(f"{name} is empty, with shape {shape}")
-    values = aligned_zeros(table.shape, dtype)
-    for first in range(0, len(table), _ROWS_AT_ONCE):
-        part, block = table.iloc[first : first + _ROWS_AT_ONCE], values[first:][:_ROWS_AT_ONCE]
+    size = math.prod(data.shape) * dtype.itemsize
+    fits_memory(size, f"{name} of shape {data.shape}", "Pass fewer rows or columns")
+    headers = _headers(data)
+    values = aligned_zeros(data.shape, dtype)
+    flat = values.reshape(len(data), -1)
+    rows_at_once = max(1, _CELLS_AT_ONCE // flat.shape[1])
+    for first in range(0, len(data), rows_at_once):
+        part = _as_table(data, slice(first, first + rows_at_once))
+        block = flat[first : first + rows_at_once]
         with np.errstate(over="ignore"):
             block[...] = _as_numbers(part).to_numpy(float, na_value=np.nan)
         if not np.isfinite(block).all():
             row, column = np.argwhere(~np.isfinite(block))[0]
-            label = part.index[row]
-            where = f"row {first + row}" + f" ({label})" * bool(label != first + row)
+            where = f"row {first + row}"
+            if not isinstance(data, np.ndarray) and part.index[row] != first + row:
+                where += f" ({part.index[row]})"
             where += f", column {headers[column]!r}" if headers else f", column {column}"
-            raise ValueError(
-                f"{name} must be finite numbers in {dtype}, but {where} holds "
-                f"{reprlib.repr(part.to_numpy(object)[row, column])}. Fill the gaps first, for "
-                "example with DataFrame.ffill"
-            )
-    return Columns(values.reshape(shape), headers)
+            fault = _fault(part.iloc[:, column], row, at_start=first + row == 0)
+            raise ValueError(f"{name} must be finite numbers in {dtype}, but {where} {fault}")
+    return Columns(values, headers)
+
+
+def _headers(data: Rows) -> tuple[str, ...] | None:
+    if isinstance(data, np.ndarray) or (isinstance(data, pd.Series) and data.name is None):
+        return None
+    return tuple(str(header).strip() for header in pd.DataFrame(data))
+
+
+def _as_table(data: Rows, rows: slice) -> pd.DataFrame:
+    """Returns some rows as a table, in which a masked value is missing."""
+    if not isinstance(data, np.ndarray):
+        return pd.DataFrame(data.iloc[rows])
+    part = data[rows].reshape(len(data[rows]), -1)
+    table = pd.DataFrame(np.ma.getdata(part))
+    return table.astype(object).mask(np.ma.getmask(part), None) if np.ma.is_masked(part) else table
 
 
 def _as_numbers(table: pd.DataFrame) -> pd.DataFrame:
@@ -98,7 +70,38 @@ def _as_numbers(table: pd.DataFrame) -> pd.DataFrame:
     def parsed(column: pd.Series) -> pd.Series:
         if column.dtype.kind in "biuf":
             return column
-        text = column.astype(str).str.strip().str.casefold()
+        text = column.astype(str).str.strip().str.casefold().str.replace("\N{MINUS SIGN}", "-")
         return pd.to_numeric(text.replace({"true": "1", "false": "0"}), errors="coerce")
 
     return table.apply(parsed)
+
+
+def _fault(cells: pd.Series, row: int, at_start: bool) -> str:
+    """Says what is wrong with a cell, and what to do about it."""
+    cell = cells.to_numpy(object)[row]
+    numbers = _as_numbers(cells.to_frame()).to_numpy(float, na_value=np.nan)[:, 0]
+    found = "is masked or missing" if cell is None else f"holds {reprlib.repr(cell)}"
+    if cells.isna().all():
+        remedy = "The column is empty from the start, so drop it or those rows"
+        remedy = remedy if at_start else "Fill the gaps first, for example with DataFrame.ffill"
+    elif cells.isna().iloc[row] or not str(cell).strip():
+        remedy = "Fill the gaps first, for example with DataFrame.ffill"
+        if at_start:
+            remedy = "No reading comes before this gap, so drop the first rows or use bfill"
+    elif np.isinf(numbers[row]):
+        remedy = "Replace that value, or clip the column"
+    elif not np.isnan(numbers[row]):
+        remedy = "Rescale the column"
+    elif re.fullmatch(r"[-+]?[\d.' ]*,[\d,.]+(e[-+]?\d+)?", str(cell).strip(), re.IGNORECASE):
+        remedy = "Tell pandas.read_csv what a comma means, with decimal=',' or thousands=','"
+    elif np.isnan(numbers).all():
+        remedy = (
+            "The column holds no numbers. Leave it out, or turn it into numbers, for example "
+            "with pandas.get_dummies if it holds categories"
+        )
+    else:
+        remedy = (
+            "Correct that cell, or drop its row. If it stands for a gap, pass it to "
+            "pandas.read_csv in na_values=, and fill the gap"
+        )
+    return f"{found}. {remedy}"

@@ -1,7 +1,7 @@
 """`from_stream`."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.checks import inputs
-from gtd_jax.checks.machine import aligned_zeros
+from gtd_jax.checks.machine import aligned_zeros, fits_memory
 from gtd_jax.learner.encoder import LinearEncoder
 from gtd_jax.learner.sparse import NOT_FINITE
 from gtd_jax.problems.arguments import FeatureFunction, features_from, observed
@@ -17,7 +17,7 @@ from gtd_jax.problems.recipe import recorded, with_recipe
 from gtd_jax.problems.remaking import following_edits
 from gtd_jax.problems.sketching import sketch
 from gtd_jax.problems.streams.stream import Stream
-from gtd_jax.tracing.dtypes import abstract
+from gtd_jax.tracing.dtypes import abstract, bytes_of
 from gtd_jax.tracing.fingerprints import digest, fingerprint
 from gtd_jax.tracing.types import Array, Numbers
 
@@ -35,6 +35,7 @@ def from_stream(
     *,
     features: FeatureFunction | None = None,
     times: Any = None,
+    sensors: Sequence[Hashable] | None = None,
     initial_weights: Numbers | None = None,
 ) -> Stream:
     """Makes a problem of predicting signals from T rows that were recorded in time order.
@@ -43,15 +44,17 @@ def from_stream(
     With K cumulants or K discounts, a learner becomes a horde of K predictions.
 
     Args:
-        observations: An array [T, d], or a DataFrame.
-        cumulants: The signals whose discounted sums are predicted, [T] or [T, K]. With a DataFrame,
+        observations: An array [T, d], or a table such as a DataFrame.
+        cumulants: The signals whose discounted sums are predicted, [T] or [T, K]. With a table,
             this may also be the header of a column, or a list of headers.
         discounts: A number below 1, or [K] of them. A discount γ looks about 1/(1 − γ) rows ahead.
         features: A jittable function from one row of observations to its features. Default: the
             row itself.
-        times: The time of each row, or the header of the column that has it. It is only checked to
-            be in order, and is no observation. Default: a DataFrame's column of times, or else its
+        times: The time of each row, or the headers of the columns that have it. It is only checked
+            to be in order, and is no observation. Default: the times in a table's columns and
             index.
+        sensors: The headers of the columns that make up an observation. Default: all but times and
+            row numbers.
         initial_weights: [n], or [K, n]. Default: zeros.
 
     Returns:
@@ -59,7 +62,8 @@ def from_stream(
 
     Raises:
         ValueError: If a value is missing or a time is out of order, naming the row and the column.
-            If the shapes do not fit, or the stream is too short to show any return.
+            If a column may be a time as well as a reading. If the shapes do not fit, or the stream
+            is too short to show any return, or too large for the memory.
 
     Examples:
         >>> import gtd_jax as gtd, numpy as np
@@ -70,12 +74,16 @@ def from_stream(
         >>> stream.predictions, result.return_error_mean.item() < 1
         (2, True)
     """
-    observations, sensors, cumulants, headers = _read_tables(observations, cumulants, times)
-    gammas = _read_discounts(discounts, cumulants)
+    from gtd_jax.problems.streams import tables  # pandas is slow to import
+
+    recording = tables.read(observations, cumulants, times, sensors)
+    observations, cumulants = recording.observations.values, recording.cumulants.values
+    gammas = tables.read_discounts(discounts, recording.cumulants)
     shape = np.broadcast_shapes(cumulants.shape[1:], gammas.shape)
     cumulants = cumulants[:, 0] if cumulants.shape[1:] not in ((), shape) else cumulants
     function = observed if features is None else inputs.function("features", features)
-    returns, example = _returns(cumulants, gammas, shape), abstract(observations[0])
+    example = abstract(observations[0])
+    returns = _returns(cumulants, gammas, shape, held=observations.nbytes + cumulants.nbytes)
     data = [_digest(observations), _digest(cumulants), np.float32(gammas)]
 
     def raw_features(observation: Array) -> Any:
@@ -85,6 +93,11 @@ def from_stream(
     def make() -> Stream:
         encoder = LinearEncoder(len(jax.eval_shape(raw_features, example).shape) > 1)
         size = jax.eval_shape(lambda x: encoder.observe(raw_features(x)), example).shape[-1]
+        fits_memory(
+            observations.nbytes + cumulants.nbytes + returns.nbytes + 8 * math.prod(shape) * size,
+            f"the stream, with initial weights of shape {(*shape, size)},",
+            "Use fewer features, cumulants or discounts",
+        )
         weights = np.zeros(size)
         if initial_weights is not None:
             weights = inputs.numbers("initial_weights", initial_weights)
@@ -96,8 +109,8 @@ def from_stream(
             returns=returns,
             tag=np.int32(int(digest(data[:2])[:7], 16)),
             feature_function=function,
-            names=_names(headers, gammas, shape),
-            sensors=None if sensors is None else tuple(sensors),
+            names=_names(recording.cumulants.headers, gammas, shape),
+            sensors=recording.observations.headers,
             initial_weights=np.broadcast_to(weights, (*shape, size)).copy(),
             errors={},
             missing_errors=tuple(dict.fromkeys(["rmspbe", "rmsbe", "neu"], _NO_MODEL).items()),
@@ -116,68 +129,13 @@ def from_stream(
     return following_edits(make, lambda: fingerprint(raw_features, example))
 
 
-def _read_tables(
-    observations: Any, cumulants: Any, times: Any
-) -> tuple[np.ndarray, list[str] | None, np.ndarray, list[str] | None]:
-    """Returns the observations and the cumulants, each with its headers, and checks the times."""
-    import pandas as pd  # slow to import, and only needed here
+def _returns(
+    cumulants: np.ndarray, discounts: np.ndarray, shape: tuple[int, ...], held: int
+) -> np.ndarray:
+    """Sums the discounted cumulants after each row, as far as the rows show those sums.
 
-    from gtd_jax.problems.streams import columns
-
-    if isinstance(observations, dict):
-        observations = pd.DataFrame(observations)
-    labelled, times_name = pd.DataFrame | pd.Series, "times"
-    both_labelled = isinstance(observations, labelled) and isinstance(cumulants, labelled)
-    if both_labelled and not observations.index.equals(cumulants.index):
-        raise ValueError("observations and cumulants must have the same index")
-    if isinstance(observations, pd.DataFrame):
-        table, headers = observations, dict.fromkeys(observations.columns)
-        if isinstance(cumulants, str):
-            inputs.one_of("cumulants", cumulants, headers)
-            cumulants = table[cumulants]
-        elif isinstance(cumulants, list | tuple) and all(isinstance(k, str) for k in cumulants):
-            for header in cumulants:
-                inputs.one_of("cumulants", header, headers)
-            cumulants = table[list(cumulants)]
-        times = columns.time_header(table) if times is None else times
-        if (
-            times is not None
-            and isinstance(times, Hashable)
-            and not isinstance(times, tuple | range)
-        ):
-            inputs.one_of("times", times, headers)
-            if isinstance(cumulants, pd.DataFrame):
-                cumulants = cumulants.drop(columns=times, errors="ignore")
-            observations, times_name = table.drop(columns=times), f"the column {times!r}"
-            times = table[times]
-    if (
-        times is None
-        and isinstance(observations, labelled)
-        and observations.index.dtype.kind != "O"
-    ):
-        times, times_name = observations.index, "the index"
-    if times is not None:
-        columns.check_order(times_name, times, len(observations))
-    observed_values, sensors = columns.read("observations", observations)
-    signals, names = columns.read("cumulants", cumulants)
-    rows = len(observed_values)
-    inputs.shaped("cumulants", signals, (rows,), (rows, None), advice=", a row per observation")
-    return observed_values, sensors, signals, names
-
-
-def _read_discounts(given: Numbers, cumulants: np.ndarray) -> np.ndarray:
-    discounts = inputs.shaped("discounts", inputs.unit_interval("discounts", given), (), (None,))
-    inputs.refuse("discounts", discounts, discounts >= 1, "must be below 1, since a stream goes on")
-    if cumulants.ndim == 2 and discounts.ndim and cumulants.shape[1] not in (1, len(discounts)):
-        raise ValueError(
-            f"there are {cumulants.shape[1]} cumulants and {len(discounts)} discounts. Each "
-            "prediction has one of each, so repeat a cumulant for each of its discounts"
-        )
-    return discounts
-
-
-def _returns(cumulants: np.ndarray, discounts: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Sums the discounted cumulants after each row, as far as the rows show those sums."""
+    `held` is the number of bytes that the stream takes already.
+    """
     largest = discounts.max()
     unknown = math.ceil(math.log(_UNKNOWN_SHARE, largest)) if largest else 1
     if (known := len(cumulants) - unknown) < 1:
@@ -185,6 +143,12 @@ def _returns(cumulants: np.ndarray, discounts: np.ndarray, shape: tuple[int, ...
             f"the stream has {len(cumulants):,} rows, but a return with discount {largest:g} is "
             f"only known after {unknown:,} further rows. Lower the discount, or pass more rows"
         )
+    blocks = 2 * 8 * min(len(cumulants), _ROWS_AT_ONCE)  # the sums below are in float64
+    fits_memory(
+        held + math.prod(shape) * (known * cumulants.itemsize + blocks),
+        f"the stream, with returns of shape {(known, *shape)},",
+        "Pass fewer rows, cumulants or discounts",
+    )
     returns, following = aligned_zeros((known, *shape), cumulants.dtype), np.zeros(shape)
     for first in reversed(range(0, len(cumulants) - 1, _ROWS_AT_ONCE)):
         paid = cumulants[first + 1 :][:_ROWS_AT_ONCE].astype(float)
@@ -200,7 +164,7 @@ def _returns(cumulants: np.ndarray, discounts: np.ndarray, shape: tuple[int, ...
 
 
 def _names(
-    headers: list[str] | None, discounts: np.ndarray, shape: tuple[int, ...]
+    headers: tuple[str, ...] | None, discounts: np.ndarray, shape: tuple[int, ...]
 ) -> tuple[str, ...]:
     count = math.prod(shape)
     signals = np.broadcast_to(headers or [f"Prediction {k}" for k in range(count)], count)
@@ -219,6 +183,9 @@ def _identified(stream: Stream, data: list[Any], has_function: bool) -> Stream:
     computed = []
     if has_function:
         rows = len(stream.observations)
+        size = bytes_of(jax.eval_shape(Stream.features_at, stream, 0))
+        copies = 8 * _SKETCHED  # a sketch is computed in float64
+        fits_memory(copies * size, "checking the features", "Use fewer features, or sparse ones")
         at_rows = jax.jit(jax.vmap(Stream.features_at, (None, 0)))
         computed = [at_rows(stream, np.linspace(0, rows - 1, _SKETCHED).astype(np.int32))]
         if (bad := ~np.asarray(_finite_rows(stream))).any():

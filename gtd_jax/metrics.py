@@ -21,6 +21,7 @@ from gtd_jax.learner.encoder import NetworkEncoder
 from gtd_jax.learner.network import Network, check_is_network
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem
+from gtd_jax.results.bounds import Bounds, read_bounds
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.types import Array, Key, Scalar, Tree, Weights
 
@@ -36,7 +37,8 @@ class Metric:
     """Tells a run what to measure, and whether lower or higher is better.
 
     `metrics=` also takes a bare name or function. Wrap one in a `Metric` to give it the direction
-    that choosing a best setting needs, or to let it read the whole state or the transition.
+    that choosing a best setting needs, to declare its bounds, or to let it read the whole state or
+    the transition.
 
     Attributes:
         function: `(problem, theta) -> scalar or vector`, or the name of a built-in metric.
@@ -47,14 +49,18 @@ class Metric:
         of_transition: If true, the function is `(params, state, transition) -> scalar or vector`.
             It gets the arguments of every update, so the state is that from before the update. A
             point of its curve is the mean over the steps since the previous point.
+        bounds: The lowest and the highest value that it can have. Either may be infinite. Results
+            keep them for their intervals. With None, a built-in metric keeps the bounds it has.
 
     Raises:
         ValueError: If `better` is not "lower", "higher" or None. If `of_state` and `of_transition`
-            are both true, or if one is and `function` cannot be called.
+            are both true, or if one is and `function` cannot be called. If `bounds` is not an
+            increasing pair.
 
     Examples:
         >>> import gtd_jax as gtd
         >>> balanced = gtd.Metric("episode_length", better="higher")
+        >>> capped = gtd.Metric("episode_return", bounds=(0, 500))
         >>> sparse = gtd.Metric(lambda problem, theta: abs(theta).sum(), better="lower")
         >>> secondary = gtd.Metric(lambda problem, state, step: state.w, of_state=True)
         >>> ratio = gtd.Metric(lambda params, state, t: t.rho, of_transition=True)
@@ -64,8 +70,11 @@ class Metric:
     better: Literal["lower", "higher"] | None = None
     of_state: bool = dataclasses.field(default=False, kw_only=True)
     of_transition: bool = dataclasses.field(default=False, kw_only=True)
+    bounds: Bounds | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        if self.bounds is not None:
+            object.__setattr__(self, "bounds", read_bounds(self.bounds))
         if self.better is not None:
             inputs.one_of("better", self.better, dict.fromkeys(["lower", "higher"]))
         if self.of_state and self.of_transition:

@@ -159,7 +159,8 @@ def tune(
         **run_options,
     )
     per_seed = stats.scores(result)
-    interval = stats.interval(per_seed.mean([name for name in per_seed.dims if name != "seed"]))
+    other_axes = [name for name in per_seed.dims if name != "seed"]
+    interval = stats.interval(per_seed.mean(other_axes, keep_attrs=True))
     history = {"score": sign * scores} | dict(
         zip(starts, np.moveaxis(np.exp(path), -1, 0), strict=True)
     )

@@ -11,10 +11,10 @@ from gtd_jax import stats
 from gtd_jax.plot import bands, frames, legends, looks, wording
 from gtd_jax.plot.frames import Panel
 from gtd_jax.results import naming
+from gtd_jax.results.bounds import Bounds
 from gtd_jax.results.datasets import find_record
 from gtd_jax.results.record import SETTING
 from gtd_jax.stats.choosing import Statistic
-from gtd_jax.stats.uncertainty import Bounds
 
 Results: TypeAlias = xr.Dataset | Sequence[xr.Dataset] | Mapping[str, xr.Dataset]
 Line: TypeAlias = tuple[str, xr.Dataset, xr.DataArray]  # a label, its result, and what is drawn
@@ -42,8 +42,7 @@ def learning_curves(
         metric: The metric to draw and to choose settings by. Default: each result's first.
         legend: Whether to draw a legend beside the axes.
         statistic: "mean", or "iqm" for the interquartile mean over the seeds.
-        bounds: The lowest and the highest possible score, which no band passes. Default: for an
-            agent's episodes, the lowest and the highest that the results hold anywhere.
+        bounds: The lowest and the highest possible score, as in `gtd.stats.interval`.
 
     Returns:
         The matplotlib axes.
@@ -106,8 +105,7 @@ def sensitivity(
         metric: The score to draw; see `gtd.stats.scores`.
         legend: Whether to draw a legend beside the axes.
         statistic: "mean", or "iqm" for the interquartile mean over the seeds.
-        bounds: The lowest and the highest possible score, which no band passes. Default: for an
-            agent's episodes, the lowest and the highest that the results hold anywhere.
+        bounds: The lowest and the highest possible score, as in `gtd.stats.interval`.
 
     Returns:
         The matplotlib axes.
@@ -170,8 +168,7 @@ def problem_axis(
         metric: The score to draw; see `gtd.stats.scores`.
         legend: Whether to draw a legend beside the axes.
         statistic: "mean", or "iqm" for the interquartile mean over the seeds.
-        bounds: The lowest and the highest possible score, which no band passes. Default: for an
-            agent's episodes, the lowest and the highest that the results hold anywhere.
+        bounds: The lowest and the highest possible score, as in `gtd.stats.interval`.
 
     Returns:
         The matplotlib axes.
@@ -250,8 +247,6 @@ def _draw(
     is_curve: bool,
 ) -> Panel:
     example = lines[0][2]
-    if bounds is None:
-        bounds = bands.seen_range([result for _, result, _ in lines], example)
     points = []
     for *_, values in lines:
         values = bands.known(frames.check_axes(values, along), along)
@@ -301,7 +296,7 @@ def _line(
         **style,
     )
     if "low" in band:
-        low, high = (np.where(diverged, np.nan, band[end].values) for end in ("low", "high"))
+        low, high = bands.drawable_ends(band)
         ax.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
     if diverged.any():
         inset = 0.025 + 0.035 * (sum(line.get_gid() == _DIVERGED for line in ax.lines) % 8)
@@ -319,7 +314,8 @@ def _fit_linear_scale(ax: Axes) -> None:
     """Fits the vertical axis to the lines, so the wide bands of few seeds cannot flatten them."""
     heights = np.concatenate(_heights(ax))
     heights = heights[np.isfinite(heights)]
-    if heights.size and (margin := 0.15 * np.ptp(heights)):
+    if heights.size:
+        margin = 0.15 * np.ptp(heights) or abs(heights[0]) or 1
         bottom, top = ax.dataLim.intervaly + np.array([-margin, margin]) / 3
         ax.set_ylim(max(bottom, heights.min() - margin), min(top, heights.max() + margin))
 
@@ -327,6 +323,7 @@ def _fit_linear_scale(ax: Axes) -> None:
 def _fit_log_scale(ax: Axes, is_curve: bool) -> None:
     lines = [y[y > 0] for y in _heights(ax) if (y > 0).any()]
     if not lines:
+        _fit_linear_scale(ax)
         return
     lowest, highest = min(y.min() for y in lines), max(y.max() for y in lines)
     if not is_curve:  # settings on the brink of divergence would flatten all the others

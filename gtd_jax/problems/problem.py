@@ -17,6 +17,7 @@ from gtd_jax.learner.transition import Transition
 from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.problems.recipe import Recipe, with_recipe
 from gtd_jax.problems.sampling import key_bits
+from gtd_jax.results.bounds import UNBOUNDED, Bounds
 from gtd_jax.results.record import ProblemRecord
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.fingerprints import digest
@@ -272,6 +273,21 @@ class Problem:
     def default_metrics(self) -> tuple[str, ...]:
         """The names of the metrics that a learner is measured by if none are asked for."""
         return ("rmspbe",)
+
+    @property
+    def reward_bounds(self) -> tuple[Bounds, Bounds]:
+        """The lowest and highest reward of a step that does not terminate, and of any step."""
+        return UNBOUNDED, UNBOUNDED
+
+    @property
+    def return_bounds(self) -> Bounds:
+        """Bounds on the sum of an episode's rewards, from `reward_bounds` and the time limit."""
+        (low, high), (last_low, last_high) = self.reward_bounds
+        earlier_steps = (self.time_limit or np.inf) - 1
+        return (
+            last_low + (earlier_steps * low if earlier_steps and low < 0 else 0),
+            last_high + (earlier_steps * high if earlier_steps and high > 0 else 0),
+        )
 
     def as_sampled_average_reward(self) -> Self:
         """Returns the problem marked as an average-reward one, with no errors.

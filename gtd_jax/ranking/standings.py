@@ -287,10 +287,10 @@ def _ratio(errors: np.ndarray, baseline_errors: np.ndarray) -> list[float]:
     """
     if np.isinf(errors).any():
         return [np.inf] * 3
-    mean, baseline_mean = (
-        np.maximum(values.mean(axis=1, keepdims=True), 1e-300)
-        for values in (errors, baseline_errors)
-    )
-    log_ratios = np.log(mean / baseline_mean) + errors / mean - baseline_errors / baseline_mean
-    interval = stats.interval(xr.DataArray(log_ratios.mean(axis=0), dims="seed"))
+
+    def log_error(values: np.ndarray) -> xr.DataArray:
+        mean = np.maximum(values.mean(axis=1, keepdims=True), 1e-300)
+        return xr.DataArray((np.log(mean) + values / mean).mean(axis=0), dims="seed")
+
+    interval = stats.compare(log_error(errors), log_error(baseline_errors))
     return [np.exp(interval[name].item()) for name in ("estimate", "low", "high")]

@@ -1,197 +1,208 @@
-"""Intervals from arrays of shape [seeds, cells].
+"""Intervals from the scores of runs.
 
-Each function returns an array [3, cells], whose rows are the estimate, the low end and the high
-end. `tail` is the probability beyond each end, such as 0.025 for a 95% interval.
+`terms` has shape [terms, seeds, cells], and the interval is that of their sum: one term for a
+score, and two for a paired difference. An interval has shape [3, cells], with rows for the
+estimate, the low end and the high end. `tail` is the probability beyond each end, such as 0.025.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import bdtr, stdtrit
+
+from gtd_jax.results.bounds import at_bound
 
 _ENTRIES_AT_ONCE = 2**21
-# From this many seeds on, even skewed scores all lie on one side of the true mean only 1% of the
-# time.
-_ENCLOSING_SEEDS = 10
-# A score is an outlier if it is this many times as far from the mean as Student's interval reaches.
-_OUTLIER = 1.35
 
 
-def _resample_weights(seeds: int, resamples: int) -> Iterator[np.ndarray]:
-    """Yields the share of each seed in each resample, a few resamples at a time."""
-    generator, rows = np.random.default_rng(0), max(1, _ENTRIES_AT_ONCE // seeds)
-    for offset in range(0, resamples, rows):
-        count = min(rows, resamples - offset)
-        yield generator.multinomial(seeds, np.full(seeds, 1 / seeds), count) / seeds
+def of_trimmed_mean(
+    terms: np.ndarray, bounds: np.ndarray, trim: float, tail: float, resamples: int
+) -> np.ndarray:
+    """Estimates the sum of the terms' trimmed means over independent runs, by the bootstrap-t.
+
+    `trim` is the share of the seeds to leave out at each end: 0 for the mean, and 0.25 for the
+    interquartile mean. `bounds` is [2, terms, cells], with each term's lowest and highest value.
+    """
+    seeds, cells = terms.shape[1:]
+    entries_per_cell = resamples * seeds if int(trim * seeds) else max(resamples, seeds)
+    width = max(1, _ENTRIES_AT_ONCE // entries_per_cell)
+    parts = (slice(first, first + width) for first in range(0, cells, width))
+    return np.hstack(
+        [_interval(terms[..., part], bounds[..., part], trim, tail, resamples) for part in parts]
+    )
+
+
+def _interval(
+    terms: np.ndarray, bounds: np.ndarray, trim: float, tail: float, resamples: int
+) -> np.ndarray:
+    seeds = terms.shape[1]
+    cut = int(trim * seeds)
+    with np.errstate(invalid="ignore"):
+        estimate = _trimmed_mean(terms, cut)
+    estimate[np.isnan(estimate)] = 0  # infinities of both signs met, so nothing is known
+    if seeds == 1:
+        return _unbounded(estimate)
+
+    scores = _with_finite_extremes(terms)
+    ends, resampling_failed = _bootstrap_t(scores, cut, tail, resamples)
+    tied = resampling_failed & _mostly_shared(terms)
+    ends[:, tied & (np.ptp(_winsorised(scores, cut), axis=0) == 0)] = [[-np.inf], [np.inf]]
+
+    # Ties and bounds hide from the bootstrap how far other runs may lie, so the bounds must say.
+    totals, total_bounds = scores.sum(axis=0), bounds.sum(axis=1)
+    hidden = tied | at_bound(totals, total_bounds[:, None]).any(axis=(0, 1))
+    for side, sign in enumerate([1, -1]):  # a high end is the low end of the negated scores
+        cells = hidden & np.isfinite(total_bounds[side])
+        if cells.any():
+            floors = sign * bounds[side][:, None, cells]
+            worst = np.where(sign * terms[..., cells] == -np.inf, floors, sign * scores[..., cells])
+            ends[side, cells] = sign * _lowest_mean(worst, floors, trim, tail, resamples)
+
+    centre = _trimmed_mean(scores, cut)
+    low, high = np.minimum(ends[0], centre), np.maximum(ends[1], centre)
+    # The chance that a resample has no more infinite scores of one sign than are trimmed away.
+    escapes_minus_inf, escapes_plus_inf = (
+        bdtr(cut, seeds, (terms == end).mean(axis=1)).min(axis=0) for end in (-np.inf, np.inf)
+    )
+    low = np.select([escapes_minus_inf < 1 - tail, escapes_plus_inf < tail], [-np.inf, np.inf], low)
+    high = np.select(
+        [escapes_plus_inf < 1 - tail, escapes_minus_inf < tail], [np.inf, -np.inf], high
+    )
+    return np.stack([estimate, low, high])
 
 
 def _unbounded(estimate: np.ndarray) -> np.ndarray:
     return np.stack([estimate, np.full_like(estimate, -np.inf), np.full_like(estimate, np.inf)])
 
 
-def of_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.ndarray:
-    """Estimates the mean of the sum of `terms` over independent runs, by the studentised bootstrap.
+def _trimmed_mean(terms: np.ndarray, cut: int) -> np.ndarray:
+    """Sums the terms' means without their `cut` lowest and `cut` highest scores."""
+    return np.sort(terms, axis=1)[:, cut : terms.shape[1] - cut].mean(axis=1).sum(axis=0)
 
-    The percentile bootstrap is far too narrow with few seeds, and so is Student's t with skewed
-    scores. An infinite score makes the mean infinite, and that end of the interval too. Where all
-    seeds tie, there is nothing to resample; see `of_tie`.
+
+def _winsorised(terms: np.ndarray, cut: int) -> np.ndarray:
+    """Sums the terms, with each score that is trimmed away moved to the nearest that is kept."""
+    ordered = np.sort(terms, axis=1)
+    return terms.clip(ordered[:, None, cut], ordered[:, None, -1 - cut]).sum(axis=0)
+
+
+def _with_finite_extremes(terms: np.ndarray) -> np.ndarray:
+    """Moves each infinite score to the nearest finite one, or to 0 if there is none."""
+    finite = np.isfinite(terms)
+    lowest = terms.min(axis=1, keepdims=True, where=finite, initial=np.inf)
+    highest = terms.max(axis=1, keepdims=True, where=finite, initial=-np.inf)
+    return np.where(lowest <= highest, terms.clip(lowest, highest), 0)
+
+
+def _mostly_shared(terms: np.ndarray) -> np.ndarray:
+    """Whether, in some term, at least half of the seeds have the same score as another seed."""
+    ordered = np.sort(terms, axis=1)
+    repeats = np.pad(ordered[:, 1:] == ordered[:, :-1], [(0, 0), (1, 1), (0, 0)])
+    return ((repeats[:, 1:] | repeats[:, :-1]).mean(axis=1) >= 0.5).any(axis=0)
+
+
+def _batches(seeds: int, resamples: int) -> Iterator[slice]:
+    """Splits the resamples, so that memory does not grow with seeds times resamples."""
+    rows = max(1, _ENTRIES_AT_ONCE // seeds)
+    return (slice(first, min(first + rows, resamples)) for first in range(0, resamples, rows))
+
+
+def _bootstrap_t(
+    terms: np.ndarray, cut: int, tail: float, resamples: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Gives the ends [2, cells], and whether the resamples had too little spread to set them.
+
+    The standard error is Yuen's, from the winsorised scores. With no trimming it is the usual one.
     """
-    width = max(1, _ENTRIES_AT_ONCE // max(resamples, len(terms[0])))
-    offsets = range(0, terms[0].shape[1], width)
-    return np.hstack(
-        [_of_mean([term[:, i : i + width] for term in terms], tail, resamples) for i in offsets]
-    )
+    if not cut:
+        terms = terms.sum(axis=0, keepdims=True)
+    # Otherwise the resamples would depend on the order of the seeds.
+    terms = np.take_along_axis(terms, np.lexsort(terms, axis=0)[None], axis=1)
+    seeds, estimate = terms.shape[1], _trimmed_mean(terms, cut)
+    kept, spread = seeds - 2 * cut, np.ptp(_winsorised(terms, cut), axis=0)
+    scale = np.where(spread > 0, spread, 1)
+    terms = (terms - np.median(terms, axis=1, keepdims=True)) / scale
+    centre, variance_factor = _trimmed_mean(terms, cut), seeds / (kept * (kept - 1))
+    standard_error = scale * np.sqrt(_winsorised(terms, cut).var(axis=0) * variance_factor)
 
-
-def _unseen_share(seeds: int, tail: float) -> float:
-    """The largest share of runs that this many seeds could plausibly all miss (Clopper-Pearson)."""
-    return 1 - tail ** (1 / seeds)
-
-
-def of_tie(
-    score: np.ndarray, lowest: np.ndarray, highest: np.ndarray, seeds: int, tail: float
-) -> np.ndarray:
-    """Gives the interval for seeds that all have the same `score`.
-
-    Runs that were not seen may score anywhere from `lowest` to `highest`.
-    """
-    share = _unseen_share(seeds, tail)
-    return np.stack([score, score + share * (lowest - score), score + share * (highest - score)])
-
-
-def _of_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.ndarray:
-    values = np.sum([np.where(np.isinf(term), 0, term) for term in terms], axis=0)
-    values.sort(axis=0)  # or the resamples would depend on the order of the seeds
-    plus_inf, minus_inf = (
-        np.any([term == end for term in terms], axis=0) for end in (np.inf, -np.inf)
-    )
-    seeds, mean = len(values), values.mean(axis=0)
-    any_plus_inf, any_minus_inf = plus_inf.any(axis=0), minus_inf.any(axis=0)
-    # Where infinities of both signs meet, nothing is known.
-    estimate = np.select(
-        [any_plus_inf & any_minus_inf, any_plus_inf, any_minus_inf], [0, np.inf, -np.inf], mean
-    )
-    if seeds == 1:
-        return _unbounded(estimate)
-
-    scale = np.abs(values - mean).max(axis=0)
-    centred = (values - mean) / np.where(scale > 0, scale, 1)
-    standard_error = scale * centred.std(axis=0, ddof=1) / np.sqrt(seeds)
-    pivots = []
-    for weights in _resample_weights(seeds, resamples):
-        shift = weights @ centred
-        variance = weights @ centred**2 - shift**2
+    generator, pivots = np.random.default_rng(0), []
+    for batch in _batches(seeds, resamples):
+        counts = generator.multinomial(seeds, np.full(seeds, 1 / seeds), batch.stop - batch.start)
+        mean, variance = _resampled_moments(terms, counts, cut)
         # A resample of one value has no spread, and so a pivot beyond all the others.
-        pivots.append(shift / np.sqrt(np.maximum(variance, 1e-12) / (seeds - 1)))
-    low_pivot, high_pivot = np.quantile(np.vstack(pivots), [tail, 1 - tail], axis=0)
-    are_scores = len(terms) == 1
-    low = 0 - _upper_end(-values[::-1], standard_error, high_pivot, tail, are_scores)
-    high = _upper_end(values, standard_error, -low_pivot, tail, are_scores)
+        pivots.append((mean - centre) / np.sqrt(np.maximum(variance, 1e-12) * variance_factor))
+    quantiles = np.quantile(np.vstack(pivots), [1 - tail, tail], axis=0) * [[1], [-1]]
 
-    # The other end stays finite as long as a resample could plausibly miss every infinite score.
-    surely_plus_inf, surely_minus_inf = (
-        (1 - is_infinite.mean(axis=0)) ** seeds < tail for is_infinite in (plus_inf, minus_inf)
-    )
-    low = np.select([any_minus_inf, surely_plus_inf], [-np.inf, np.inf], low)
-    return np.stack(
-        [estimate, low, np.select([any_plus_inf, surely_minus_inf], [np.inf, -np.inf], high)]
-    )
+    # Few seeds give erratic quantiles. Student's is right for normal scores, and by Cantelli's
+    # inequality no distribution puts more than `tail` beyond his number of standard deviations.
+    student = stdtrit(kept - 1, 1 - tail)
+    cantelli = np.sqrt(1 / tail - 1) if tail else np.inf
+    reach = quantiles.clip(student, max(student, cantelli)) * standard_error
+    return estimate + reach * [[-1], [1]], (quantiles > cantelli).any(axis=0) | (spread == 0)
 
 
-def _upper_end(
-    values: np.ndarray, standard_error: np.ndarray, pivot: np.ndarray, tail: float, are_scores: bool
-) -> np.ndarray:
-    """Computes the upper end of the interval.
+def _resampled_moments(
+    terms: np.ndarray, counts: np.ndarray, cut: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Gives the trimmed mean and the winsorised variance of each resample, [resamples, cells].
 
-    `values` are sorted scores or differences, and `pivot` is the bootstrap's quantile.
+    `counts` is [resamples, seeds], and says how often each seed was drawn.
     """
-    seeds, mean, lowest, highest = len(values), values.mean(axis=0), values[0], values[-1]
-    t_quantile = stdtrit(seeds - 1, 1 - tail)
-    # One outlier or a tie makes the pivots arbitrarily large. So the end may pass Student's only by
-    # what unseen runs could add, if each were off by the range of the observed ones.
-    furthest = t_quantile * standard_error + _unseen_share(seeds, tail) * (highest - lowest)
-    end = mean + np.clip(pivot * standard_error, t_quantile * standard_error, furthest)
-    # With few seeds, the true mean sometimes lies above every score, so the end may overshoot the
-    # highest. That does not apply if the top scores are close together, or the top one is an
-    # outlier.
-    overshoot = t_quantile * (highest - np.median(values, axis=0))
-    overshoot *= (seeds < _ENCLOSING_SEEDS) & (
-        highest - mean < _OUTLIER * t_quantile * standard_error
-    )
-    # A top score that two seeds share is taken for a cap. A shared top difference is not, since it
-    # also arises when both sides are at their cap.
-    return np.minimum(
-        end, highest + np.where(values[-2] == highest, 0 if are_scores else np.inf, overshoot)
-    )
-
-
-def _trimmed(seeds: int) -> int:
-    """How many scores the interquartile mean leaves out at each end."""
-    return seeds // 4
-
-
-def _interquartile_mean(ordered: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Of resamples [resamples, seeds, cells] that hold each of the sorted scores `counts` times."""
-    seeds, upto = len(ordered), counts.cumsum(axis=1)
-    first, last = _trimmed(seeds), seeds - _trimmed(seeds)
-    kept = upto.clip(first, last) - (upto - counts).clip(first, last)
-    return (kept * np.where(kept > 0, ordered, 0)).sum(axis=1) / (last - first)
-
-
-@np.errstate(invalid="ignore")  # infinities of both signs give NaN, which is replaced
-def of_interquartile_mean(terms: Sequence[np.ndarray], tail: float, resamples: int) -> np.ndarray:
-    """Estimates the sum of the terms' interquartile means, each over the middle half of the seeds.
-
-    The interval is the wider, at each end, of Yuen's and the percentile bootstrap's. The bootstrap
-    is too narrow with few seeds, and Yuen's has no width where the middle half ties.
-    """
-    seeds, cut = len(terms[0]), _trimmed(len(terms[0]))
-    width = max(1, _ENTRIES_AT_ONCE // (resamples * seeds))
-    if terms[0].shape[1] > width:
-        parts = (
-            [term[:, i : i + width] for term in terms] for i in range(0, terms[0].shape[1], width)
+    seeds = counts.shape[1]
+    weights = counts / seeds
+    if not cut:
+        (scores,) = terms
+        mean = weights @ scores
+        return mean, weights @ scores**2 - mean**2
+    mean, winsorised = np.zeros(()), np.zeros(())
+    for scores in terms:
+        ordered = np.sort(scores, axis=0)
+        drawn_so_far = counts[:, scores.argsort(axis=0)].cumsum(axis=1)
+        lowest, highest = (
+            np.take_along_axis(ordered, (drawn_so_far <= rank).sum(axis=1), axis=0)
+            for rank in (cut, seeds - 1 - cut)
         )
-        return np.hstack([of_interquartile_mean(part, tail, resamples) for part in parts])
-    order = np.lexsort(terms, axis=0)  # or the resamples would depend on the order of the seeds
-    terms = [np.take_along_axis(term, order, axis=0) for term in terms]
-    ranks, ordered = [term.argsort(axis=0) for term in terms], np.sort(terms, axis=1)
-    estimate = _zero_for_nan(ordered[:, cut : seeds - cut].mean(axis=1).sum(axis=0))
-    if (kept := seeds - 2 * cut) == 1:
-        return _unbounded(estimate)
-    winsorised = np.clip(terms, ordered[:, None, cut], ordered[:, None, -1 - cut]).sum(axis=0)
-    reach = stdtrit(kept - 1, 1 - tail) * np.sqrt(winsorised.var(0) * seeds / (kept * (kept - 1)))
-    draws = np.vstack(
-        [
-            sum(
-                _interquartile_mean(scores, np.rint(seeds * weights)[:, rank])
-                for scores, rank in zip(ordered, ranks, strict=True)
-            )
-            for weights in _resample_weights(seeds, resamples)
-        ]
-    )
-    low = np.quantile(np.where(np.isnan(draws), -np.inf, draws), tail, 0, method="lower")
-    high = np.quantile(np.where(np.isnan(draws), np.inf, draws), 1 - tail, 0, method="higher")
-    low, high = np.fmin(low, estimate - reach), np.fmax(high, estimate + reach)
-    if len(terms) == 1 and seeds >= _ENCLOSING_SEEDS:
-        low, high = np.maximum(low, ordered[0, 0]), np.minimum(high, ordered[0, -1])
-    return np.stack([estimate, low, high])
+        clipped = scores.clip(lowest[:, None], highest[:, None])
+        total = np.einsum("rs,rsc->rc", counts, clipped) - cut * (lowest + highest)
+        mean = mean + total / (seeds - 2 * cut)
+        winsorised = winsorised + clipped
+    first, second = (np.einsum("rs,rsc->rc", weights, winsorised**power) for power in (1, 2))
+    return mean, second - first**2
 
 
-def _zero_for_nan(values: np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(values), 0, values)
+def _lowest_mean(
+    terms: np.ndarray, floors: np.ndarray, trim: float, tail: float, resamples: int
+) -> np.ndarray:
+    """Gives the low end of Learned-Miller and Thomas (2019), for scores of at least `floors`.
+
+    The quantiles at which n scores lie are n sorted uniform numbers. Given those, the mean is
+    lowest if each score holds up to the next one's quantile, and the floor below the first. On
+    scores of 0 and 1, this is Clopper and Pearson's interval.
+    """
+    if not trim:
+        terms, floors = terms.sum(axis=0, keepdims=True), floors.sum(axis=0, keepdims=True)
+    rises = np.diff(np.sort(terms, axis=1), axis=1, prepend=floors)
+    seeds, generator, means = terms.shape[1], np.random.default_rng(0), []
+    # The first quantile decides the end of a tie, so it is spread evenly, and not drawn.
+    above_first = np.linspace(0, 1, resamples)[:, None] ** (1 / seeds)
+    for batch in _batches(seeds, resamples):
+        uniforms = generator.random((batch.stop - batch.start, seeds))
+        uniforms[:, 0] = 1
+        shares_above = above_first[batch] * -np.sort(-uniforms, axis=1)
+        means.append(floors + ((shares_above - trim) / (1 - 2 * trim)).clip(0, 1) @ rises)
+    # Two trimmed means are bounded one by one, so they share the tail.
+    return np.quantile(np.hstack(means), tail / len(terms), axis=1).sum(axis=0)
 
 
-def of_spread(terms: Sequence[np.ndarray], tail: float) -> np.ndarray:
+def of_spread(terms: np.ndarray, tail: float) -> np.ndarray:
     """Gives the median of the sum of `terms` over resamples of one log, and their spread.
 
     The interval is where a further resample would fall. More resamples estimate it better, but do
     not shrink it. A diverged resample counts as lying beyond both ends.
     """
-    diverged = np.any([np.isinf(term) for term in terms], axis=0)
-    values = np.sum([np.where(diverged, 0, term) for term in terms], axis=0)
-    plus_inf, minus_inf = (
-        np.any([term == end for term in terms], axis=0) for end in (np.inf, -np.inf)
-    )
+    plus_inf, minus_inf = ((terms == end).any(axis=0) for end in (np.inf, -np.inf))
+    diverged = plus_inf | minus_inf
+    values = np.where(diverged, 0, terms).sum(axis=0)
     scores = np.select([plus_inf & minus_inf, plus_inf, minus_inf], [0, np.inf, -np.inf], values)
     seeds, median = len(values), np.quantile(scores, 0.5, axis=0, method="lower")
     if seeds == 1:

@@ -8,7 +8,8 @@ import xarray as xr
 from gtd_jax.results.datasets import find_record
 
 SYMBOLS = {"alpha": "α", "eta": "η", "lam": "λ", "zeta": "ζ", "epsilon": "ε"}
-_ERRORS = ("rmspbe", "rmsve", "rmsbe", "neu", "mspbe", "msve")
+_ACRONYMS = "rmspbe", "rmsve", "rmsbe", "neu", "mspbe", "msve"
+_ERRORS = *_ACRONYMS, "return_error"
 _IN_WORDS = "value", "weights", "average_reward", "objective", "return_error", "predictions"
 ResultType = TypeVar("ResultType", bound=xr.Dataset | xr.DataArray)
 
@@ -52,9 +53,8 @@ def metric_label(values: xr.DataArray, statistic: str = "mean") -> str:
     """Names a variable for an axis or a heading, such as "Mean RMSPBE (estimated)"."""
     metric = values.attrs.get("metric", str(values.name or "Score"))
     is_built_in = metric.startswith("episode_") or metric in _IN_WORDS
-    display_name = (
-        metric.upper() if metric in _ERRORS else metric.replace("_", " ") if is_built_in else metric
-    )
+    words = metric.replace("_", " ") if is_built_in else metric
+    display_name = metric.upper() if metric in _ACRONYMS else words
     prefix = {f"{metric}_mean": "Mean ", f"{metric}_final": "Final "}.get(str(values.name), "")
     label = prefix + display_name if prefix or not is_built_in else display_name.capitalize()
     notes = ["estimated"] * ("estimated" in values.attrs) + ["IQM"] * (statistic == "iqm")
@@ -62,7 +62,7 @@ def metric_label(values: xr.DataArray, statistic: str = "mean") -> str:
 
 
 def is_error(values: xr.DataArray) -> bool:
-    """Whether a variable is a built-in error. Those vary widely in size and get a log scale."""
+    """Whether a variable is a built-in error. Those are never negative, and get a log scale."""
     return values.attrs.get("built_in") in _ERRORS
 
 

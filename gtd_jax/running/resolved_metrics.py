@@ -19,6 +19,7 @@ from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import Index
 from gtd_jax.problems.streams.stream import Stream
+from gtd_jax.results.bounds import UNBOUNDED, Bounds
 from gtd_jax.results.record import Better
 from gtd_jax.running.episodes import Episodes
 from gtd_jax.tracing.closures import call_with_copies
@@ -57,6 +58,7 @@ class ResolvedMetric:
         periodic: It is taken only at the schedule's evaluation times.
         code: The fingerprint of the caller's function.
         shape: The shape of its value.
+        bounds: The lowest and the highest value, if the caller declared them.
     """
 
     name: str
@@ -70,6 +72,17 @@ class ResolvedMetric:
     periodic: bool = False
     code: str = ""
     shape: tuple[int, ...] = ()
+    bounds: Bounds | None = None
+
+    def bounds_on(self, problem: Problem) -> Bounds:
+        """Its bounds as the caller declared them, or else as far as the problem shows them."""
+        if self.bounds is not None:
+            return self.bounds
+        if self.built_in == "episode_return":
+            return problem.return_bounds
+        if self.built_in == "episode_length":
+            return 1, problem.time_limit or np.inf
+        return UNBOUNDED
 
     @property
     def of_state(self) -> bool:
@@ -255,7 +268,9 @@ def _resolve(metric: str | Callable[..., Scalar] | metrics.Metric, name: str) ->
             plain = dataclasses.replace(
                 plain, take=_OfTransition(metric.function), of_transition=True
             )
-        return dataclasses.replace(plain, better=metric.better or plain.better)
+        return dataclasses.replace(
+            plain, better=metric.better or plain.better, bounds=metric.bounds
+        )
     if callable(metric) and metric not in _ERRORS.values():
         function_name = getattr(getattr(metric, "func", metric), "__name__", "metric")
         return ResolvedMetric(

@@ -8,10 +8,11 @@ import xarray as xr
 
 from gtd_jax.checks import inputs
 from gtd_jax.results import naming, rankings, typesetting
+from gtd_jax.results.bounds import Bounds
 from gtd_jax.results.datasets import Result, find_record
 from gtd_jax.results.record import SETTING
 from gtd_jax.stats.choosing import Statistic, scores
-from gtd_jax.stats.uncertainty import Bounds, interval
+from gtd_jax.stats.uncertainty import interval
 
 _FORMATS = {"markdown": typesetting.markdown, "latex": typesetting.latex}
 _MAX_CELLS = 10_000

@@ -1,6 +1,5 @@
 """Intervals over seeds, and paired comparisons."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Literal, TypeAlias, TypedDict, Unpack, overload
 
@@ -8,7 +7,8 @@ import numpy as np
 import xarray as xr
 
 from gtd_jax.checks import inputs
-from gtd_jax.results import intervals, naming
+from gtd_jax.results import intervals
+from gtd_jax.results.bounds import Bounds, bounds_of, read_bounds
 from gtd_jax.results.comparing import differences
 from gtd_jax.results.datasets import (
     Result,
@@ -18,123 +18,74 @@ from gtd_jax.results.datasets import (
 from gtd_jax.stats.choosing import Statistic, scores
 
 Across: TypeAlias = Literal["problems", "steps"]
-Bounds: TypeAlias = tuple[float, float]
-_STATISTICS = {"mean": intervals.of_mean, "iqm": intervals.of_interquartile_mean}
-
-
-class TiedSeedsWarning(UserWarning):
-    """Warns that all seeds have one score, and other runs may lie further from it than assumed."""
+_TRIMMED_SHARES = {"mean": 0.0, "iqm": 0.25}
 
 
 def _interval(
-    terms: Sequence[xr.DataArray],
+    variables: Sequence[xr.DataArray],
     confidence: float,
     resamples: int,
     spread: bool = False,
     bounds: Bounds | None = None,
     statistic: Statistic = "mean",
 ) -> xr.Dataset:
-    """Computes the interval of the sum of `terms`.
+    """Computes the interval of one variable, or of the first of two minus the second.
 
     It describes their spread if `spread` is set or the seeds are resamples of a log, and otherwise
     their `statistic`.
     """
-    of_statistic = inputs.one_of("statistic", statistic, _STATISTICS)
+    trim = inputs.one_of("statistic", statistic, _TRIMMED_SHARES)
     tail = (1 - inputs.fraction("confidence", confidence)) / 2
     resamples = inputs.count("resamples", resamples)
-    if any("seed" not in values.dims for values in terms):
+    if any("seed" not in values.dims for values in variables):
         raise ValueError("an interval needs the seed axis; do not average over it first")
-    terms = [values.transpose(*terms[0].dims).transpose("seed", ...) for values in terms]
-    template = terms[0].isel(seed=0, drop=True)
-    columns = [
-        inputs.numbers(str(term.name or "values"), term.values, infinite=True).reshape(
-            len(term), -1
-        )
-        for term in terms
-    ]
-    use_spread = np.any([_is("resampled", term, template) for term in terms], axis=0) | spread
-    rows = np.empty((3, template.size))
+    cells = variables[0].isel(seed=0, drop=True)
+    terms, limits = _terms(variables, cells, None if bounds is None else read_bounds(bounds))
+
+    use_spread = np.any([_is("resampled", values, cells) for values in variables], axis=0) | spread
+    rows = np.empty((3, cells.size))
     if use_spread.any():
-        rows[:, use_spread] = intervals.of_spread(
-            [column[:, use_spread] for column in columns], tail
-        )
+        rows[:, use_spread] = intervals.of_spread(terms[..., use_spread], tail)
     if not use_spread.all():
-        rows[:, ~use_spread] = of_statistic(
-            [column[:, ~use_spread] for column in columns], tail, resamples
+        rows[:, ~use_spread] = intervals.of_trimmed_mean(
+            terms[..., ~use_spread], limits[..., ~use_spread], trim, tail, resamples
         )
-    tied = np.all([(column == column[0]) & np.isfinite(column) for column in columns], axis=(0, 1))
-    one_run = tied & np.all([_is("deterministic", term, template) for term in terms], axis=0)
-    rows[1:, one_run] = [[-np.inf], [np.inf]]  # as from a single seed
-    tied &= ~one_run & ~use_spread & ~_at_common_start(tied, template) & (len(columns[0]) > 1)
-    if tied.any():
-        tied_scores = np.array([column[0, tied] for column in columns])
-        lowest, highest = _range_of_unseen_runs(tied_scores, len(columns) > 1, bounds)
-        rows[:, tied] = intervals.of_tie(tied_scores.sum(0), lowest, highest, len(columns[0]), tail)
-        if bounds is None and len(columns) == 1:
-            _warn_if_contradicted(columns[0], lowest, highest)
-    if bounds is None and len(terms) == 1 and naming.is_error(terms[0]):
-        bounds = (0, np.inf) if (columns[0] >= 0).all() else None  # arithmetic keeps attributes
-    if bounds is not None:
-        rows[1:] = np.where(np.isinf(rows[0]) | one_run, rows[1:], rows[1:].clip(*bounds))
-    named_rows = zip(("estimate", "low", "high"), rows.reshape(3, *template.shape), strict=True)
-    return xr.Dataset({name: (template.dims, row) for name, row in named_rows}, template.coords)
+
+    tied = ((terms == terms[:, :1]) & np.isfinite(terms)).all(axis=(0, 1))
+    one_run = tied & np.all([_is("deterministic", values, cells) for values in variables], axis=0)
+    rows[1:, one_run | (tied & use_spread)] = [[-np.inf], [np.inf]]  # as from a single seed
+    common_start = tied & ~one_run & _at_start(cells) & (terms.shape[1] > 1)
+    rows[1:, common_start] = rows[0, common_start]
+    lowest, highest = limits.sum(axis=1)
+    # Rounding may have put the estimate just beyond a bound.
+    within_bounds = rows[1:].clip(np.minimum(lowest, rows[0]), np.maximum(highest, rows[0]))
+    rows[1:] = np.where(np.isinf(rows[0]) | one_run, rows[1:], within_bounds)
+    named_rows = zip(("estimate", "low", "high"), rows.reshape(3, *cells.shape), strict=True)
+    return xr.Dataset({name: (cells.dims, row) for name, row in named_rows}, cells.coords)
 
 
-def _at_common_start(tied: np.ndarray, cells: xr.DataArray) -> np.ndarray:
-    """For each cell, whether it is a point of a curve before the runs begin to differ.
-
-    The seeds tie there by construction, so the interval should not be widened.
-    """
-    for unit in {"step", "episode"} & set(cells.coords):
-        if unit in cells.dims:
-            axis = cells.get_axis_num(unit)
-            return np.logical_and.accumulate(tied.reshape(cells.shape), axis).ravel()
-        return (cells[unit] == 0).broadcast_like(cells).values.ravel()
-    return np.zeros_like(tied)
-
-
-def _range_of_unseen_runs(
-    tied_scores: np.ndarray, is_difference: bool, bounds: Bounds | None
+def _terms(
+    variables: Sequence[xr.DataArray], cells: xr.DataArray, bounds: Bounds | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Gives the lowest and the highest sum of terms that runs which were not seen may have.
+    """Gives the scores [terms, seeds, cells] and their bounds [2, terms, cells].
 
-    `tied_scores` has shape [terms, cells]. Without bounds, a positive score is taken for a cap on
-    scores that can fall to 0. A negative one is as often a floor as a cap, so others may lie as far
-    from it as 0 does, on either side.
+    A second variable is negated, so that the sum of the terms is the difference.
     """
-    if bounds is not None:
-        return np.full(tied_scores.shape[1], bounds[0]), np.full(tied_scores.shape[1], bounds[1])
-    signs = np.array([[1], [-1]] if is_difference else [[1]])
-    scores = signs * tied_scores
-    ends = signs * np.stack([np.minimum(2 * scores, 0), np.maximum(scores, 0)])
-    return ends.min(axis=0).sum(axis=0), ends.max(axis=0).sum(axis=0)
+    terms, limits = [], []
+    for sign, values in zip((1, -1), variables, strict=False):
+        by_seed = values.transpose("seed", *cells.dims).values
+        numbers = inputs.numbers(str(values.name or "values"), by_seed, infinite=True)
+        terms.append(sign * numbers.reshape(len(numbers), -1))
+        ends = bounds_of(values, bounds).set_dims({"_end": 2, **cells.sizes}).values
+        limits.append(np.sort(sign * ends.reshape(2, -1), axis=0))
+    return np.stack(terms), np.stack(limits, axis=1)
 
 
-def _warn_if_contradicted(
-    observed_scores: np.ndarray, lowest: np.ndarray, highest: np.ndarray
-) -> None:
-    """Warns if the scores of other cells show that the range assumed for a tie is too narrow."""
-    observed_scores = observed_scores[np.isfinite(observed_scores)]
-    if observed_scores.min() < lowest.max() or observed_scores.max() > highest.min():
-        warnings.warn(
-            "some cells have all their seeds tied, so nothing shows how far other runs may lie, "
-            "and their intervals may be too narrow. Use more seeds, or pass the lowest and the "
-            "highest possible score to gtd.stats.interval as bounds=",
-            TiedSeedsWarning,
-            stacklevel=4,
-        )
-
-
-def _read_bounds(bounds: Bounds, values: xr.DataArray) -> Bounds:
-    ends = inputs.numbers("bounds", bounds, infinite=True)
-    if ends.shape != (2,) or ends[0] >= ends[1]:
-        raise ValueError(f"bounds must be the lowest and the highest possible score, got {bounds}")
-    observed_scores = inputs.floats("scores", values.values)
-    outside = np.isfinite(observed_scores) & (
-        (observed_scores < ends[0]) | (observed_scores > ends[1])
-    )
-    inputs.refuse("scores", observed_scores, outside, f"must lie within bounds={bounds}")
-    return ends[0], ends[1]
+def _at_start(cells: xr.DataArray) -> np.ndarray:
+    """For each cell, whether it is the point of a curve before any step, where no tie is luck."""
+    for unit in {"step", "episode"} & set(cells.coords):
+        return (cells[unit].variable == 0).set_dims(cells.sizes).values.ravel()
+    return np.zeros(cells.size, bool)
 
 
 def _is(fact: str, values: xr.DataArray, cells: xr.DataArray) -> np.ndarray:
@@ -174,22 +125,22 @@ def interval(
     bounds: Bounds | None = None,
     statistic: Statistic = "mean",
 ) -> xr.Dataset | dict[str, xr.Dataset]:
-    """Estimates the mean over seeds, with a confidence interval from the studentised bootstrap.
+    """Estimates the mean over seeds, with a confidence interval from the bootstrap-t.
 
     One seed gives an unbounded interval, and a diverged run makes the estimate infinite. The seeds
     of a log are not independent runs, so there it gives their median and spread, as
     `value_interval` does.
 
-    If all seeds tie and there are no `bounds`, other runs are taken to lie between 0 and a positive
-    tied score, or between 0 and twice a negative one. It warns if other cells contradict that.
+    Where seeds tie or reach a bound, resampling cannot show how far other runs may lie, so the
+    interval allows for them anywhere within the bounds. Without bounds, a tie has no finite end.
 
     Args:
         result: A result of `gtd.sweep`, any variable of it, or a dict of results by name.
         metric: The variable to take from a result; see `scores`.
         confidence: How often the interval should cover the true mean.
         resamples: How many bootstrap resamples to draw. They are the same in every call.
-        bounds: The lowest and the highest score that a run can have. An interval around a finite
-            estimate stays within them, and they decide its width where all seeds tie.
+        bounds: The lowest and the highest score that a run can have. Either may be infinite.
+            Default: those of the metric or the problem, if they have any.
         statistic: "mean", or "iqm" for the interquartile mean, which leaves out the lowest and the
             highest quarter of the seeds. A few diverged runs then leave the estimate finite.
 
@@ -221,7 +172,6 @@ def interval(
             name: interval(named_result, metric, **options) for name, named_result in result.items()
         }
     values = scores(result, metric)
-    bounds = None if bounds is None else _read_bounds(bounds, values)
     return _interval([values], confidence, resamples, bounds=bounds, statistic=statistic)
 
 
@@ -234,6 +184,7 @@ def compare(
     resamples: int = 2000,
     across: Across | Sequence[Across] = (),
     statistic: Statistic = "mean",
+    bounds: Bounds | None = None,
 ) -> xr.Dataset:
     """Estimates the mean of `first` minus `second`, paired by seed, with a confidence interval.
 
@@ -248,6 +199,7 @@ def compare(
         across: What the two may differ in: "problems", "steps" or both. "steps" also stands for
             episodes. Two targets on one log count as two problems.
         statistic: "mean", or "iqm" for the difference of the two interquartile means.
+        bounds: The lowest and the highest score that a run of either can have, as in `interval`.
 
     Returns:
         A Dataset of `estimate`, `low`, `high` and `sign`, with every dimension but `seed`. The sign
@@ -292,7 +244,7 @@ def compare(
             f"cannot compare results that differ in {'; '.join(mismatches)}. If other problems or "
             "lengths are the point, pass across='problems' or across='steps'"
         )
-    result = _interval([a, -b.astype(float)], confidence, resamples, statistic=statistic)
+    result = _interval([a, b], confidence, resamples, bounds=bounds, statistic=statistic)
     result = result.drop_vars([name for name in result.coords if name not in result.dims])
     return result.assign(sign=(result.low > 0).astype(int) - (result.high < 0))
 

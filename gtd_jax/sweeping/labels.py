@@ -9,9 +9,11 @@ import numpy as np
 from gtd_jax import agents
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import ProblemGrid
+from gtd_jax.results import bounds
 from gtd_jax.results.record import Axis, Json, MetricRecord, Past, Record, Runs
 from gtd_jax.results.version import __version__
 from gtd_jax.running.kept import POSITION, STEPS_DONE
+from gtd_jax.running.resolved_metrics import ResolvedMetric
 from gtd_jax.running.start import shapes_of
 from gtd_jax.sweeping import catalogue
 from gtd_jax.sweeping.layout import Layout
@@ -141,6 +143,20 @@ def record(study: Study) -> Record:
     return dataclasses.replace(sweep_record, problems=problems)
 
 
+def _bounds_by_problem(study: Study, metric: ResolvedMetric) -> list[bounds.Bounds]:
+    """A metric's bounds on each problem of the grid.
+
+    A family gives none, since the members of these seeds do not speak for those of others.
+    """
+    by_cell = {
+        cell: metric.bounds_on(problem)
+        for group in study.groups
+        if not group.per_seed
+        for cell, problem in zip(group.cells, group.problems, strict=True)
+    }
+    return [by_cell.get(cell, metric.bounds or bounds.UNBOUNDED) for cell in range(len(study.grid))]
+
+
 def layout(study: Study) -> Layout:
     """Names the axes and the variables of a sweep's result."""
     spec, options = study.groups[0].spec, study.options
@@ -161,6 +177,7 @@ def layout(study: Study) -> Layout:
         attrs["estimated"] = (
             "from samples" if estimated and not (metric.averaged or metric.shape) else None
         )
+        attrs[bounds.BOUNDS] = bounds.as_attribute(_bounds_by_problem(study, metric))
         default_mean_over = (
             "episodes" if spec.by_episode and not metric.of_transition else "updates"
         )

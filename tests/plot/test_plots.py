@@ -95,3 +95,12 @@ def test_trajectories_are_a_line_per_weight():
     assert labels == [f"θ[{i}]" for i in range(8)]
     drawn = np.transpose([line.get_ydata() for line in handles])
     np.testing.assert_allclose(drawn, result.weights.mean("seed"), rtol=1e-5)
+
+
+def test_a_return_error_is_drawn_on_a_log_scale_under_any_name():
+    sensors = np.column_stack([np.sin(np.arange(200) / 5), np.ones(200)])
+    stream = gtd.problems.from_stream(sensors, 20 + sensors[:, 0], 0.5)
+    grid, metrics = {"alpha": [0.03, 0.1]}, {"miss": "return_error"}
+    result = sweep(gtd.td, stream, grid, seeds=1, steps=stream.steps, metrics=metrics)
+    assert plot.learning_curves(result).get_yscale() == "log"
+    assert plot.sensitivity(result).get_yscale() == "log"

@@ -66,12 +66,6 @@ def test_memory_does_not_grow_with_seeds_times_resamples():
     assert peak < 8 * 50_000 * 400 / 2
 
 
-def test_nearly_tied_seeds_give_no_boundless_interval():
-    returns = xr.DataArray([500, 499.9, 500, 499.8, 20.0], dims="seed")
-    interval = gtd.stats.interval(returns)
-    assert 20 <= interval.low < interval.estimate < interval.high <= 500
-
-
 def ends(*scores, **options):
     interval = stats.interval(xr.DataArray(np.array(scores, float), dims="seed"), **options)
     return interval.low.item(), interval.high.item()
@@ -103,28 +97,81 @@ def test_two_sets_of_capped_returns_are_not_told_apart(seeds):
     assert covered(interval, 0.2 * (70 - 30)) > 0.93
 
 
-def test_a_tie_gets_the_exact_binomial_interval():
-    exact = scipy.stats.binomtest(6, 6).proportion_ci().low
-    assert ends(*[1] * 6) == pytest.approx((exact, 1))
-    assert ends(*[0] * 6, bounds=(0, 1)) == pytest.approx((0, 1 - exact))
-    with pytest.raises(ValueError, match="within bounds"):
-        ends(1, 2, bounds=(0, 1))
+@pytest.mark.parametrize("successes", range(9))
+def test_successes_and_failures_get_the_exact_binomial_interval(successes):
+    exact = scipy.stats.binomtest(successes, 8).proportion_ci()
+    found = ends(*np.arange(8) < successes, bounds=(0, 1), resamples=20_000)
+    assert found == pytest.approx(exact, abs=1e-6 if successes in (0, 8) else 0.01)
 
 
-def test_a_tie_warns_where_other_cells_show_that_its_interval_is_too_narrow():
-    successes = xr.DataArray([[0, 0, 0], [0, 1, 0]], dims=["alpha", "seed"])
-    with pytest.warns(UserWarning, match="bounds="):
-        stats.interval(successes)
-    assert stats.interval(successes, bounds=(0, 1)).high[0] > 0.5
+@pytest.mark.parametrize("statistic", ["mean", "iqm"])
+@pytest.mark.parametrize("score", [-200, 0, 0.1, 9])
+def test_a_tie_has_an_end_only_where_it_has_a_bound(statistic, score):
+    tie = [score] * 6
+    assert ends(*tie, statistic=statistic) == (-np.inf, np.inf)
+    low, high = ends(*tie, statistic=statistic, bounds=(score, np.inf))
+    assert (low, high) == (pytest.approx(score), np.inf)
+    low, high = ends(*tie, statistic=statistic, bounds=(score - 1, score + 1))
+    assert score - 1 < low < score - 0.1 < score + 0.1 < high < score + 1
+
+
+def test_the_interquartile_mean_of_a_tie_forgives_a_quarter_of_unseen_failures():
+    unseen = 1 - 0.025 ** (1 / 8)
+    low, _ = ends(*[1] * 8, statistic="iqm", bounds=(0, 1))
+    assert low == pytest.approx(1 - (unseen - 0.25) / 0.5)
+    assert ends(*[1] * 20, statistic="iqm", bounds=(0, 1)) == (1, 1)
+    assert ends(0, *[1] * 6, 2, statistic="iqm") == (-np.inf, np.inf)
+
+
+@pytest.mark.parametrize("statistic", ["mean", "iqm"])
+@pytest.mark.parametrize("seeds", [3, 5, 8, 20, 50])
+@pytest.mark.parametrize("sign", [1, -1], ids=["cap", "floor"])
+def test_a_failure_never_improves_an_end(statistic, seeds, sign):
+    def worse_end(scores, cap):
+        bounds = sorted([0, sign * cap])
+        return min(sign * np.array(ends(*sign * scores, statistic=statistic, bounds=bounds)))
+
+    for failure in 499, 250, 9, -np.inf:
+        ladder = [np.where(np.arange(seeds) < count, failure, 500) for count in range(seeds)]
+        assert worse_end(ladder[0], cap=900) >= worse_end(ladder[1], cap=900)
+        lows = [worse_end(scores, cap=500) for scores in ladder[:8]]
+        assert lows == sorted(lows, reverse=True)
+
+
+@pytest.mark.parametrize("statistic", ["mean", "iqm"])
+def test_two_ties_are_told_apart_only_by_their_bounds(statistic):
+    perfect, failed = (xr.DataArray(np.full(20, score), dims="seed") for score in (500, 9))
+    assert stats.compare(perfect, failed, statistic=statistic).sign == 0
+    assert stats.compare(perfect, failed, statistic=statistic, bounds=(0, 500)).sign == 1
+    level = stats.compare(perfect[:5], perfect[:5], statistic=statistic, bounds=(0, 500))
+    assert -500 < level.low == -level.high < -200
+
+
+def test_successes_that_agree_by_luck_leave_room_for_a_difference():
+    successes = xr.DataArray([1, 0, 1, 1, 0], dims="seed")
+    assert stats.compare(successes, successes).high == np.inf
+    assert stats.compare(successes, successes, bounds=(0, 1)).high == pytest.approx(1 - 0.025**0.2)
 
 
 def test_what_is_equal_by_construction_has_no_width(td):
     errors = td.rmspbe.isel(alpha=0)
     for start in (stats.interval(errors).sel(step=0), stats.interval(errors.sel(step=0))):
         np.testing.assert_allclose(start.low, start.high)
-    final = errors.isel(step=-1)
-    assert not stats.compare(final, final).to_dataarray().any()
-    assert ends(0, 0, 0) == (0, 0)
+    final = errors.isel(step=-1).sel(target=0.5)
+    for statistic in "mean", "iqm":
+        assert not stats.compare(final, final, statistic=statistic).to_dataarray().any()
+
+
+@pytest.mark.parametrize("steps", [[0, 10, 20], [10, 20, 30]])
+def test_a_curve_that_has_not_left_its_floor_is_a_tie_like_any_other(steps):
+    curve = xr.DataArray([[0, 0, 0], [0, 0, 0], [0, 1, 0]], {"step": steps, "seed": range(3)})
+    highs = stats.interval(curve, bounds=(0, 1)).high
+    assert ((highs > 0.5) == (highs.step > 0)).all()
+
+
+def test_resamples_of_a_log_that_tie_have_no_finite_end(on_a_log):
+    spread = stats.interval(0 * on_a_log.value_final)
+    assert (spread.low, spread.high) == (-np.inf, np.inf)
 
 
 def test_the_order_of_the_seeds_plays_no_part():
@@ -135,11 +182,36 @@ def test_the_order_of_the_seeds_plays_no_part():
     xr.testing.assert_equal(stats.compare(a, b), stats.compare(a[order], b))
 
 
-@pytest.mark.parametrize("seeds", [10, 25])
-def test_one_bad_run_among_many_takes_no_end_outside_the_scores(seeds):
-    returns = [*np.linspace(90, 100, seeds - 1), 1]
-    low, high = ends(*returns)
-    assert 1 < low < np.mean(returns) < high <= 100
+@pytest.mark.parametrize("seeds", [5, 10, 25])
+def test_one_bad_run_keeps_the_ends_between_student_and_cantelli(seeds):
+    returns = np.array([*np.linspace(499.8, 500, seeds - 1), 20])
+    reach = np.array([-np.sqrt(39), scipy.stats.t.ppf(0.975, seeds - 1)])
+    assert ends(*returns) == pytest.approx(returns.mean() + reach * scipy.stats.sem(returns))
+
+
+@pytest.mark.parametrize(("statistic", "trim"), [("mean", 0), ("iqm", 0.25)])
+def test_the_ends_are_those_of_a_plain_bootstrap_t(statistic, trim):
+    seeds, rng = 22, np.random.default_rng(0)
+    first = np.sort(np.random.default_rng(1).lognormal(size=seeds, sigma=3))
+    second = first[::-1] * np.cos(np.arange(seeds)) / 4
+    first, second = (scores[np.argsort(-second)] for scores in (first, second))
+    if not trim:
+        first, second = (scores[np.argsort(first - second)] for scores in (first, second))
+    kept = seeds - 2 * int(trim * seeds)
+
+    def estimate_and_error(counts):
+        a, b = np.repeat(first, counts), np.repeat(second, counts)
+        wins_a, wins_b = (scipy.stats.mstats.winsorize(x, (trim, trim)) for x in (a, b))
+        error = np.sqrt(np.var(wins_a - wins_b) * seeds / (kept * (kept - 1)))
+        return scipy.stats.trim_mean(a, trim) - scipy.stats.trim_mean(b, trim), error
+
+    estimate, error = estimate_and_error(1)
+    drawn = rng.multinomial(seeds, np.full(seeds, 1 / seeds), 200)
+    means, errors = np.transpose([estimate_and_error(counts) for counts in drawn])
+    high = estimate - error * np.quantile((means - estimate) / errors, 0.025)
+    assert high > estimate + error * scipy.stats.t.ppf(0.975, kept - 1)
+    pair = (xr.DataArray(scores, dims="seed") for scores in (first, second))
+    assert stats.compare(*pair, statistic=statistic, resamples=200).high == pytest.approx(high)
 
 
 def test_the_interval_of_an_error_is_never_negative():

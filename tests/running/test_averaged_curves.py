@@ -63,12 +63,3 @@ def test_curves_of_single_episodes_are_not_mixed_with_averaged_ones():
     assert np.isfinite(stats.compare(old, new).estimate)
     labels = [line.get_label() for line in gtd.plot.learning_curves({"a": old, "b": new}).lines]
     assert labels == ["a (single episodes)", "b"]
-
-
-def test_a_band_stays_within_the_returns_that_were_seen():
-    result = sweep(gtd.agents.q_learning, PROBLEM, {"alpha": 0.1}, seeds=3, steps=300)
-    for statistic in "mean", "iqm":
-        (band,) = gtd.plot.learning_curves(result, statistic=statistic).collections
-        heights = np.concatenate([path.vertices[:, 1] for path in band.get_paths()])
-        assert result.episode_return.min() <= heights.min() < heights.max() <= 1
-    assert stats.interval(result.episode_return, bounds=(-9, 9)).high.max() > 1

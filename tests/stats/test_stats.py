@@ -47,7 +47,7 @@ def test_comparisons_are_paired():
 def test_no_statistic_is_nan(gq):
     inf, fine = by_seed(*[np.inf] * 5), by_seed(1, 1, 1, 1, 1)
     assert stats.interval(inf).to_dataarray().values.tolist() == [np.inf] * 3
-    assert stats.interval(fine).to_dataarray().values.tolist() == pytest.approx([1, 0.025**0.2, 1])
+    assert stats.interval(fine).to_dataarray().values.tolist() == [1, -np.inf, np.inf]
     assert stats.interval(by_seed(1, 2, np.inf)).high == np.inf
     assert stats.compare(inf, inf).to_dataarray().values.tolist() == [0, -np.inf, np.inf, 0]
     assert stats.compare(fine, inf).sign == -1

@@ -26,6 +26,7 @@ from gtd_jax.problems.acting import (
 )
 from gtd_jax.problems.problem import Step, pytree
 from gtd_jax.problems.sampling import draw
+from gtd_jax.results.bounds import Bounds
 from gtd_jax.tracing.trees import tree_index
 from gtd_jax.tracing.types import Array, Bits, Flag
 
@@ -171,6 +172,15 @@ class FiniteProblem(Interactive):
         if any(root is None for root in roots):
             raise ValueError(f"{self.name} has no TD fixed point: Aθ = b has no solution")
         return np.reshape(roots, np.shape(self.initial_weights))
+
+    @property
+    def reward_bounds(self) -> tuple[Bounds, Bounds]:
+        def extremes(outcomes: np.ndarray) -> Bounds:
+            rewards = np.asarray(self.outcomes.reward)[outcomes]
+            return (float(rewards.min()), float(rewards.max())) if rewards.size else (0, 0)
+
+        possible = np.asarray(self.outcomes.probability) > 0
+        return extremes(possible & ~np.asarray(self.outcomes.terminal)), extremes(possible)
 
     def start_features(self, state: ProblemState) -> Array:
         return self.mean_start_features

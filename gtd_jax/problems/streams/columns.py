@@ -24,7 +24,7 @@ class Columns(NamedTuple):
 
 def read(name: str, data: Rows) -> Columns:
     """Copies an array, a Series or a DataFrame, without a second copy on the way."""
-    dtype = jax.dtypes.canonicalize_dtype(float)
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(float))
     size = math.prod(data.shape) * dtype.itemsize
     fits_memory(size, f"{name} of shape {data.shape}", "Pass fewer rows or columns")
     headers = _headers(data)
@@ -81,19 +81,21 @@ def _fault(cells: pd.Series, row: int, at_start: bool) -> str:
     cell = cells.to_numpy(object)[row]
     numbers = _as_numbers(cells.to_frame()).to_numpy(float, na_value=np.nan)[:, 0]
     found = "is masked or missing" if cell is None else f"holds {reprlib.repr(cell)}"
-    if cells.isna().all():
+    is_gap = cells.isna().iloc[row] or not str(cell).strip()
+    if at_start and cells.isna().all():
         remedy = "The column is empty from the start, so drop it or those rows"
-        remedy = remedy if at_start else "Fill the gaps first, for example with DataFrame.ffill"
-    elif cells.isna().iloc[row] or not str(cell).strip():
+    elif is_gap and at_start:
+        remedy = "No reading comes before this gap, so drop the first rows or use DataFrame.bfill"
+    elif is_gap:
         remedy = "Fill the gaps first, for example with DataFrame.ffill"
-        if at_start:
-            remedy = "No reading comes before this gap, so drop the first rows or use bfill"
     elif np.isinf(numbers[row]):
         remedy = "Replace that value, or clip the column"
     elif not np.isnan(numbers[row]):
         remedy = "Rescale the column"
     elif re.fullmatch(r"[-+]?[\d.' ]*,[\d,.]+(e[-+]?\d+)?", str(cell).strip(), re.IGNORECASE):
         remedy = "Tell pandas.read_csv what a comma means, with decimal=',' or thousands=','"
+    elif re.search(r"\d", str(cell)):
+        remedy = "Write it as a plain number, such as -1234.5, or drop the column if it has none"
     elif np.isnan(numbers).all():
         remedy = (
             "The column holds no numbers. Leave it out, or turn it into numbers, for example "

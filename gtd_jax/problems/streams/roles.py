@@ -21,7 +21,8 @@ _CLOCK_WORDS = {
 }
 _LABEL_WORDS = {"index", "idx", "id", "row", "record", "seq", "sequence"}
 # The headers that pandas, polars and pyarrow give to an index that has no name.
-_SAVED_INDEX = r"(Unnamed: \d+(\.\d+)?|index|level_\d+|__index_level_\d+__|)"
+_SAVED_INDEX = r"(Unnamed: \d+(\.\d+)?|__index_level_\d+__|)"
+_RESET_INDEX = "index", "level_0"  # from reset_index, but a reading may be called so too
 _UNIX_TIME = 10**9  # in seconds, reached in 2001
 
 
@@ -38,6 +39,11 @@ def _names_time(header: Hashable) -> bool:
 
 def _is_saved_index(header: Hashable) -> bool:
     return bool(re.fullmatch(_SAVED_INDEX, str(header).strip()))
+
+
+def _numbers(cells: pd.Series) -> np.ndarray:
+    numbers = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
+    return np.where(np.isinf(numbers), np.nan, numbers)
 
 
 def _is_unix_time(cells: pd.Series) -> bool:
@@ -59,22 +65,25 @@ def _is_time_index(level: pd.Series) -> bool:
     return _is_time_column(level) or _is_unix_time(level)
 
 
-def _is_filler(cells: pd.Series) -> bool:
+def is_filler(cells: pd.Series) -> bool:
     """Whether a column is the row labels of a saved table, or comes from a trailing separator."""
+    if cells.name in _RESET_INDEX and cells.dtype.kind in "iu":
+        is_range = cells.max() - cells.min() == len(cells) - 1
+        return bool(cells.is_unique and cells.notna().all() and is_range)
     if not _is_saved_index(cells.name):
         return False
-    numbers = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
-    return cells.isna().all() or (cells.is_unique and bool((numbers % 1 == 0).all()))
+    return cells.isna().all() or (cells.is_unique and bool((_numbers(cells) % 1 == 0).all()))
 
 
 def _is_doubtful(cells: pd.Series, is_first: bool) -> bool:
     """Whether a column could be a clock or a counter as well as a reading."""
-    if _names_time(cells.name) or _is_saved_index(cells.name):
+    is_reset_index = cells.name in _RESET_INDEX and cells.dtype.kind in "iu"
+    if _names_time(cells.name) or _is_saved_index(cells.name) or is_reset_index:
         return True
     is_named = (_CLOCK_WORDS | _LABEL_WORDS).intersection(_words(cells.name))
     if not (is_named or is_first or _is_unix_time(cells.iloc[:1])):
         return False
-    numbers = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
+    numbers = _numbers(cells)
     steps = np.diff(numbers)
     if not steps.any() or not ((steps >= 0).all() or (steps <= 0).all()):
         return False
@@ -131,7 +140,8 @@ def reading_columns(
     has_calendar = {"year", "month", "day"} <= {"".join(_words(header)) for header in table}
     for position, (header, cells) in enumerate(table.items()):
         is_clock = position in clocks or times.holds_times(cells)
-        if is_clock or _is_filler(cells) or (_names_time(header) and cells.is_monotonic_increasing):
+        is_spare = is_filler(cells) or (_names_time(header) and cells.is_monotonic_increasing)
+        if is_clock or is_spare:
             continue
         kept.append(position)
         in_calendar = has_calendar and "".join(_words(header)) in _CALENDAR

@@ -2,7 +2,7 @@
 
 import os
 import reprlib
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -12,6 +12,8 @@ import xarray as xr
 from gtd_jax.checks import inputs
 from gtd_jax.problems.streams import columns, roles
 from gtd_jax.problems.streams.columns import Columns, Rows
+
+_Labelled = pd.DataFrame | pd.Series
 
 
 @runtime_checkable
@@ -40,39 +42,75 @@ class Recording(NamedTuple):
 def read(observations: object, cumulants: object, times: object, sensors: object) -> Recording:
     """Reads these arguments of `from_stream`, and checks that the rows are in time order."""
     observed = _as_rows("observations", observations)
-    table = observed if isinstance(observed, pd.DataFrame) else None
-    clocks = _positions("times", times, table, len(observed))
-    chosen = _positions("sensors", sensors, table)
-    predicted = _positions("cumulants", cumulants, table, len(observed))
-
-    if times is not None and clocks is None:
-        _check_times(times, len(observed))
-    if table is None:
-        _check_index(observations, times)
+    if isinstance(observations, _Labelled | Mapping) and isinstance(cumulants, _Labelled):
+        _check_same_index(pd.DataFrame(observed).index, cumulants.index)
+    if isinstance(observed, pd.DataFrame):
+        observed, signals = _from_table(observed, cumulants, times, sensors)
     else:
-        if predicted is None and _is_column_of(table, cumulants):
-            predicted = _positions("cumulants", pd.Series(cumulants).name, table)
-        if clocks is None and _is_column_of(table, times):
-            clocks = _positions("times", pd.Series(times).name, table)
-        kept = _sensor_columns(table, times is not None, clocks, chosen, predicted or [])
-        observed = table if kept == list(range(table.shape[1])) else table.iloc[:, kept]
-
-    if table is not None and predicted is not None:
-        if len(predicted) == table.shape[1] > 1:  # all that the table has to predict
-            predicted = [position for position in predicted if position in kept]
-        is_one = isinstance(cumulants, pd.Series) or _is_header(cumulants, table)
-        signals: Rows = table.iloc[:, predicted[0] if is_one else predicted]
-    else:
-        signals = _own_cumulants(cumulants, observed, table, times)
-
+        for name, given in ("cumulants", cumulants), ("times", times), ("sensors", sensors):
+            if isinstance(given, str) or (name == "sensors" and given is not None):
+                raise ValueError(f"{name}={given!r} names columns, but observations is no table")
+        if times is None:
+            _check_index(observations)
+        else:
+            _check_times(times, len(observed))
+        signals = _own_cumulants(cumulants, checked=times is not None)
     recording = Recording(
         columns.read("observations", observed), columns.read("cumulants", signals)
     )
     shapes = (len(observed),), (len(observed), None)
-    inputs.shaped(
-        "cumulants", recording.cumulants.values, *shapes, advice=", a row per observation"
-    )
+    advice = ", a row per observation"
+    inputs.shaped("cumulants", recording.cumulants.values, *shapes, advice=advice)
     return recording
+
+
+def _from_table(
+    table: pd.DataFrame, cumulants: object, times: object, sensors: object
+) -> tuple[Rows, Rows]:
+    """Returns the sensors and the cumulants, where the other arguments may name columns."""
+    chosen = None if sensors is None else _positions("sensors", sensors, table)
+    if isinstance(times, str) and times in table.index.names and times not in table:
+        times = table.index.get_level_values(times)
+    predicted = _named_columns("cumulants", cumulants, table)
+    clocks = _named_columns("times", times, table)
+    if predicted and not isinstance(cumulants, pd.Series) and (times is None or clocks):
+        table = _without_blank_end(table, clocks)
+
+    last = table.iloc[:, -1]
+    if not chosen and last.isna().all() and not roles.is_filler(last):
+        raise ValueError(
+            f"the last column, {last.name!r}, is empty. If a file's rows end in a separator, "
+            "pandas has shifted the columns, so read it with index_col=False. Otherwise drop it"
+        )
+    if times is None:
+        clocks = roles.time_columns(table, chosen or [])
+        roles.check_found_times(table.index, [table.iloc[:, k] for k in clocks])
+    elif clocks:
+        parts = [(f"the column {table.columns[k]!r}", table.iloc[:, k]) for k in clocks]
+        roles.check_given_times(parts)
+    else:
+        _check_times(times, len(table))
+
+    # To predict a column is to call it a reading, unless the whole table is predicted.
+    readings = [] if len(predicted) == table.shape[1] > 1 else predicted
+    kept = chosen or roles.reading_columns("observations", table, clocks, readings)
+    observed = table if kept == list(range(table.shape[1])) else table.iloc[:, kept]
+    if isinstance(cumulants, pd.Series) and predicted:
+        return observed, cumulants
+    if _is_header(cumulants, table):
+        return observed, table.iloc[:, predicted[0]]
+    known = {*observed, *table.columns[[k for k in readings if k not in clocks]]}
+    signals = table.iloc[:, predicted] if predicted else cumulants
+    checked = times is not None or bool(predicted)
+    return observed, _own_cumulants(signals, checked, known, set(table.columns[clocks]))
+
+
+def _check_same_index(observed: pd.Index, predicted: pd.Index) -> None:
+    if len(observed) == len(predicted) and not observed.equals(predicted):
+        raise ValueError(
+            "observations and cumulants must have the same index. If their rows belong together "
+            "as they are, pass the cumulants as an array"
+        )
 
 
 def _as_rows(name: str, data: object) -> Rows:
@@ -80,7 +118,7 @@ def _as_rows(name: str, data: object) -> Rows:
     rows: Rows
     if isinstance(data, str | os.PathLike):
         raise ValueError(f"{name} must be an array or a table, got {data!r}. Use pandas.read_csv")
-    if isinstance(data, pd.DataFrame | pd.Series):
+    if isinstance(data, _Labelled):
         rows = data
     elif isinstance(data, xr.Dataset):
         raise ValueError(f"{name} is an xarray Dataset. Make a table of it with its to_pandas()")
@@ -112,46 +150,41 @@ def _as_array(name: str, data: object) -> np.ndarray:
     return array
 
 
-def _is_header(given: object, table: pd.DataFrame | None) -> bool:
+def _is_header(given: object, table: pd.DataFrame) -> bool:
     if isinstance(given, tuple):
-        return table is not None and any(given == header for header in table)
-    return isinstance(given, str | int | np.integer)
+        return any(isinstance(header, tuple) and given == header for header in table)
+    return np.isscalar(given)
 
 
-def _is_column_of(table: pd.DataFrame, given: object) -> bool:
-    if not isinstance(given, pd.Series):
-        return False
-    return list(table).count(given.name) == 1 and given.equals(table[given.name])
-
-
-def _positions(
-    name: str, given: object, table: pd.DataFrame | None, rows: int | None = None
-) -> list[int] | None:
-    """Finds the columns that an argument names. None means that it has values, for `rows` rows."""
-    if given is None:
-        return None
-    if table is None:
-        if rows is None or isinstance(given, str):
-            raise ValueError(f"{name}={given!r} names columns, but observations is no table")
-        return None
-    if _is_header(given, table) or not isinstance(given, Iterable):
-        return [_position(name, given, table)]
-    if rows is not None and not _lists_headers(given, table):
-        return None
-    if not (positions := [_position(name, header, table) for header in given]):
-        raise ValueError(f"{name} must name at least one column")
-    return positions
+def _named_columns(name: str, given: object, table: pd.DataFrame) -> list[int]:
+    """Finds the columns that an argument names or is. Values of its own name none."""
+    if isinstance(given, pd.Series):
+        is_column = list(table).count(given.name) == 1 and given.equals(table[given.name])
+        return [_position(name, given.name, table)] if is_column else []
+    is_named = _is_header(given, table) or _lists_headers(given, table)
+    return _positions(name, given, table) if is_named else []
 
 
 def _lists_headers(given: object, table: pd.DataFrame) -> bool:
     """Tells a list of headers from a list of values, which has one for each row."""
-    if not isinstance(given, list | tuple | range | pd.Index | np.ndarray) or np.isscalar(given):
+    if not isinstance(given, list | tuple | range | pd.Index | np.ndarray):
+        return False
+    if isinstance(given, np.ndarray) and given.ndim != 1:
         return False
     known = set(table)
     is_known = (isinstance(entry, Hashable) and entry in known for entry in given)
     if len(given) == len(table):
         return isinstance(given[0], str) and all(is_known)
     return all(is_known) or (len(given) <= table.shape[1] and isinstance(given[0], str | int))
+
+
+def _positions(name: str, given: object, table: pd.DataFrame) -> list[int]:
+    if isinstance(given, set | frozenset):
+        raise ValueError(f"{name} must have an order, so pass a list")
+    headers = given if isinstance(given, Iterable) and not _is_header(given, table) else [given]
+    if not (positions := [_position(name, header, table) for header in headers]):
+        raise ValueError(f"{name} must name at least one column")
+    return positions
 
 
 def _position(name: str, header: object, table: pd.DataFrame) -> int:
@@ -172,68 +205,49 @@ def _position(name: str, header: object, table: pd.DataFrame) -> int:
     return found[0]
 
 
+def _without_blank_end(table: pd.DataFrame, clocks: list[int]) -> pd.DataFrame:
+    """Drops the empty rows that a spreadsheet saves below a table. A gap would have a time."""
+    if table.iloc[-1].isna().all() and (clocks or roles.time_columns(table, [])):
+        filled = np.flatnonzero(table.notna().any(axis=1))
+        return table.iloc[: filled.max(initial=0) + 1]
+    return table
+
+
 def _check_times(times: object, rows: int) -> None:
     """Checks times that were given as values, in one column or several."""
-    given = pd.DataFrame(times if isinstance(times, pd.Index) else _as_rows("times", times))
+    if isinstance(times, pd.Index):
+        times = times.to_frame()
+    given = pd.DataFrame(_as_rows("times", times))
     if len(given) != rows:
         raise ValueError(f"times has {len(given):,} entries, but observations has {rows:,} rows")
     roles.check_given_times([("times", cells) for _, cells in given.items()])
 
 
-def _check_index(data: object, times: object) -> None:
-    """Checks the times that label the rows of a Series or a DataArray, unless others are given."""
-    if times is None and isinstance(data, pd.Series):
+def _check_index(data: object) -> None:
+    """Checks any times that label the rows of a Series or a DataArray."""
+    if isinstance(data, pd.Series):
         roles.check_found_times(data.index)
-    if times is None and isinstance(data, xr.DataArray):
+    if isinstance(data, xr.DataArray):
         roles.check_found_times(data.get_index(data.dims[0]))
 
 
-def _sensor_columns(
-    table: pd.DataFrame,
-    has_times: bool,
-    clocks: list[int] | None,
-    chosen: list[int] | None,
-    predicted: list[int],
-) -> list[int]:
-    """Checks the order of a table's rows, and returns the positions of its sensors."""
-    if not has_times:
-        clocks = roles.time_columns(table, chosen or [])
-        roles.check_found_times(table.index, [table.iloc[:, k] for k in clocks])
-    elif clocks:
-        parts = [(f"the column {table.columns[k]!r}", table.iloc[:, k]) for k in clocks]
-        roles.check_given_times(parts)
-    if chosen:
-        return chosen
-    # To predict a column is to call it a reading, unless the whole table is predicted.
-    readings = [] if len(predicted) == table.shape[1] > 1 else predicted
-    return roles.reading_columns("observations", table, clocks or [], readings)
-
-
 def _own_cumulants(
-    cumulants: object, observed: Rows, table: pd.DataFrame | None, times: object
+    cumulants: object,
+    checked: bool,
+    reading_headers: Collection[Hashable] = (),
+    time_headers: Collection[Hashable] = (),
 ) -> Rows:
-    """Reads cumulants that were given as values. They may have times of their own."""
+    """Leaves out the cumulants' own times, and checks those unless the order is `checked`."""
     signals = _as_rows("cumulants", cumulants)
-    if not isinstance(signals, np.ndarray) and not isinstance(observed, np.ndarray):
-        if len(signals) == len(observed) and not signals.index.equals(observed.index):
-            raise ValueError(
-                "observations and cumulants must have the same index. If their rows belong "
-                "together as they are, pass the cumulants as an array"
-            )
-    elif not isinstance(signals, pd.DataFrame):
-        _check_index(cumulants, times)
     if not isinstance(signals, pd.DataFrame):
+        if not checked:
+            _check_index(cumulants)
         return signals
-    sensors = set(observed) if isinstance(observed, pd.DataFrame) else set()
-    readings = [k for k, header in enumerate(signals) if header in sensors]
+    readings = [k for k, header in enumerate(signals) if header in reading_headers]
     clocks = roles.time_columns(signals, readings)
-    if times is None:
+    if not checked:
         roles.check_found_times(signals.index, [signals.iloc[:, k] for k in clocks])
-    elif table is not None:
-        named = table.columns[_positions("times", times, table, len(table)) or []]
-        clocks += [k for k, header in enumerate(signals) if header in named]
-    if signals.shape[1] == 1:
-        return signals
+    clocks += [k for k, header in enumerate(signals) if header in time_headers]
     return signals.iloc[:, roles.reading_columns("cumulants", signals, clocks, readings)]
 
 

@@ -49,7 +49,8 @@ def read(name: str, cells: pd.Series) -> Times:
     cells = cells.reset_index(drop=True)
     if (missing := cells.isna().to_numpy()).any():
         raise ValueError(
-            f"row {missing.argmax()} of {name} holds no time. Fill it in, or drop that row"
+            f"row {missing.argmax()} of {name} holds no time. Fill it in, or drop that row. A "
+            "file's row of units is best left out with the skiprows= of pandas.read_csv"
         )
     values, is_clock = cells, False
     if cells.dtype.kind == "f":
@@ -62,7 +63,7 @@ def read(name: str, cells: pd.Series) -> Times:
         rule = f"no time in the format of row 0, {cells[0]!r}" if row else "no time"
         raise ValueError(
             f"row {row} of {name} holds {reprlib.repr(cells[row])}, which is {rule}. Correct or "
-            "drop that row, or convert the times with pandas.to_datetime and its format="
+            "drop that row, or convert the column with pandas.to_datetime or pandas.to_numeric"
         )
     return Times(name, cells, values, is_clock)
 

@@ -147,6 +147,7 @@ def test_a_saved_index_is_no_sensor():
     for table in once, saved(once, index=True), TABLE.reset_index(), trailing:
         assert_clean(table)
         assert from_stream(table, table.columns, 0.5).predictions == 2
+        assert from_stream(table, table.columns.drop("heat"), 0.5).sensors == ("light", "heat")
         assert from_stream(table, table, 0.5).predictions == 2
     assert_order_is_checked(saved(TABLE.set_axis(WHEN), index=True))
 
@@ -158,6 +159,7 @@ def test_a_saved_index_is_no_sensor():
         {"elapsed_s": COUNT / 10},
         {"sample id": 3 * COUNT},
         {"n": COUNT + 1},
+        {"index": 2 * COUNT},
         {"recorded": COUNT * 0.5 + 1.6e9},
         {"Unnamed: 0": COUNT / 10},
         {"year": WHEN.year, "month": WHEN.month, "day": WHEN.day, "hour": WHEN.hour},
@@ -173,7 +175,9 @@ def test_what_may_be_a_clock_must_be_declared(columns):
 
 
 def test_readings_that_look_a_little_like_clocks_are_sensors():
-    table = TABLE.assign(T=TABLE.heat, hour=WHEN.hour, odometer=COUNT, lap_time=TABLE.light)
+    table = TABLE.assign(
+        T=TABLE.heat, hour=WHEN.hour, odometer=COUNT, lap_time=TABLE.light, index=0.5
+    )
     assert from_stream(table, "light", 0.5).sensors == tuple(table)
     assert from_stream(pd.DataFrame({"level": COUNT}), "level", 0.5).sensors == ("level",)
 
@@ -189,12 +193,18 @@ def test_a_reading_that_is_called_time_is_not_dropped_in_silence():
 def test_a_column_that_is_passed_as_the_times_is_no_sensor():
     table = TABLE.assign(zeit=COUNT / 4)
     assert_clean(table, times=table.zeit)
+    assert from_stream(table, table, 0.5, times=table.zeit).predictions == 2
+    assert from_stream(table, ["zeit", "heat"], 0.5, times="zeit").predictions == 1
+    assert_order_is_checked(table.set_index("zeit"), times="zeit")
     assert_clean(TABLE.assign(time=COUNT / 4), times=COUNT / 4)
 
 
 def test_sensors_choose_and_order_the_columns():
     table = TABLE.assign(remark="fine", power=TABLE.light)[["heat", "remark", "power", "light"]]
     assert_clean(table, "power", sensors=["light", "heat"])
+    stream = from_stream(TABLE, TABLE.columns, 0.5, sensors=["heat"])
+    np.testing.assert_array_equal(stream.observations, CLEAN.observations[:, 1:])
+    np.testing.assert_array_equal(stream.cumulants, CLEAN.observations)
 
 
 def test_any_header_names_a_column():
@@ -260,6 +270,20 @@ def test_a_masked_value_is_missing():
             from_stream(observations, cumulants, 0.5)
 
 
+def test_empty_rows_below_a_table_are_no_gap():
+    text = TABLE.assign(time=WHEN).to_csv(index=False)
+    assert_clean(pd.read_csv(io.StringIO(text + ",,\n,,\n")))
+    with pytest.raises(ValueError, match="row 120, column 'light'"):
+        from_stream(pd.read_csv(io.StringIO(text + ",,2022-01-01\n")), "light", 0.5)
+
+
+def test_rows_that_end_in_a_separator_get_a_remedy_that_works():
+    text = "time,light,heat\n" + "".join(f"{n},{a},{b},\n" for n, a, b in TABLE.itertuples())
+    with pytest.raises(ValueError, match="index_col=False"):
+        from_stream(pd.read_csv(io.StringIO(text)), "light", 0.5)
+    assert_clean(pd.read_csv(io.StringIO(text), index_col=False))
+
+
 def with_heat(cell, row=7):
     return TABLE.assign(heat=TABLE.heat.astype(object).mask(row == COUNT, cell))
 
@@ -270,8 +294,8 @@ def with_heat(cell, row=7):
         (saved(TABLE.assign(time=WHEN)[:0]), "no rows"),
         (TABLE.assign(valve=["on", "off"] * 60), "'valve' holds 'on'. The column holds no numbers"),
         (TABLE.assign(heat="0,5"), "decimal=','"),
-        (TABLE.assign(heat="5 m"), "'heat' holds '5 m'"),
-        (TABLE.assign(spare=np.nan), "column is empty"),
+        (TABLE.assign(heat="5 m"), "'heat' holds '5 m'. Write it as a plain number"),
+        (TABLE.assign(spare=np.nan, power=1), "'spare' holds nan. The column is empty"),
         (with_heat(np.nan, row=0), "drop the first rows"),
         (with_heat("ERR"), "na_values="),
         (with_heat(np.inf), "Replace that value"),

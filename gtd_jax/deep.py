@@ -226,9 +226,9 @@ def stream_ac(
 ) -> ActorCritic:
     """Makes Stream AC(λ), an actor-critic whose steps are bounded (Elsayed et al. 2024).
 
-    It takes discrete or continuous actions. Every hyper-parameter has its published default:
-    α = 1 and λ = 0.8 for both networks, κ = 2 for the critic and 3 for the actor, and
-    `entropy` = 0.01.
+    It takes discrete or continuous actions. Every hyper-parameter has its published default. `lam`
+    is 0.8, and is the λ of both networks unless you set `actor_lam`. The critic has `alpha` = 1 and
+    `kappa` = 2, and the actor has `actor_alpha` = 1, `actor_kappa` = 3 and `entropy` = 0.01.
 
     Args:
         network: The form of the actor and of the critic, which have separate weights.
@@ -250,7 +250,7 @@ def stream_ac(
         stream_td(network), observations=scale_observations, rewards=scale_rewards
     )
     agent = actor_critic(critic, network)
-    defaults = {"actor_alpha": 1.0, "actor_lam": 0.8, "entropy": 0.01, "actor_kappa": 3.0}
+    defaults = {"actor_alpha": 1.0, "actor_lam": None, "entropy": 0.01, "actor_kappa": 3.0}
     published = dataclasses.replace(agent.with_defaults(**defaults), variant=1)
     return published.alias("stream_ac", "Stream AC(λ)")
 

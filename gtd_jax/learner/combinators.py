@@ -92,8 +92,8 @@ def regularize(algorithm: Algorithm) -> Algorithm:
         The algorithm with the penalty, and the new hyper-parameter `reg`, whose default is 1.
 
     Raises:
-        ValueError: If the algorithm is not made of parts, has no secondary weights, or already has
-            `reg`.
+        ValueError: If the algorithm is not made of parts, has no secondary weights, already has
+            `reg`, or keeps statistics of its own steps, as Damped TD does.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -102,11 +102,15 @@ def regularize(algorithm: Algorithm) -> Algorithm:
         ('regularized_gtd2', 1.0)
     """
 
-    parts = _on_secondary(
-        algorithm,
-        "regularize",
-        lambda unpenalised: dataclasses.replace(unpenalised, penalised=True),
-    )
+    def change(parts: Parts) -> Parts:
+        if parts.observe:
+            raise ValueError(
+                f"regularize does not apply to {algorithm.name}: its statistics follow its own "
+                "steps, and would miss those of a penalty"
+            )
+        return dataclasses.replace(parts, penalised=True)
+
+    parts = _on_secondary(algorithm, "regularize", change)
     if "reg" in algorithm.params._fields:
         raise ValueError(f"regularize does not apply to {algorithm.name}: it already has `reg`")
     return rebuilt(

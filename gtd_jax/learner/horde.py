@@ -9,10 +9,10 @@ import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import Algorithm, LearnerState, cached
-from gtd_jax.learner.params import Params
+from gtd_jax.learner.params import Params, build
 from gtd_jax.learner.replay import select_state
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
-from gtd_jax.tracing.types import Numbers
+from gtd_jax.tracing.types import Array, Numbers
 
 
 class Horde(Algorithm):
@@ -34,9 +34,29 @@ def gated(algorithm: Algorithm) -> Algorithm:
     return dataclasses.replace(algorithm, update=update)
 
 
+def _per_prediction(params: Any, predictions: int) -> dict[str, Array]:
+    """Picks the hyper-parameters that are arrays. Shared, they would spread over the features."""
+    arrays = {
+        name: jnp.asarray(value)
+        for name, value in params._asdict().items()
+        if isinstance(value, list | tuple) or np.ndim(value)
+    }
+    for name, array in arrays.items():
+        if len(array) not in (1, predictions):
+            raise ValueError(
+                f"{name} has {len(array)} entries, but a horde reads them as one for each of its "
+                f"{predictions} predictions. To give all of them this whole array, pass [{name}]"
+            )
+    return {k: jnp.broadcast_to(v, (predictions, *v.shape[1:])) for k, v in arrays.items()}
+
+
+def _with(params: Any, own: dict[str, Array]) -> Params:
+    return build(type(params), params._asdict() | own)
+
+
 @cached
 def horde(algorithm: Algorithm) -> Algorithm:
-    """Makes a learner of G general value functions at once, with shared hyper-parameters.
+    """Makes a learner of G general value functions at once.
 
     `gtd.run` and `gtd.sweep` apply this themselves on a problem with many predictions.
 
@@ -46,7 +66,8 @@ def horde(algorithm: Algorithm) -> Algorithm:
     Returns:
         An algorithm whose `init` takes weights of shape [G, n], and whose state has a leading axis
         of length G. In a transition, a field with an extra leading axis of length G has an entry
-        for each prediction, and any other field is shared. `reward` is the cumulant.
+        for each prediction, and any other field is shared. `reward` is the cumulant. A
+        hyper-parameter that is an array has an entry for each prediction along its first axis.
 
     Raises:
         ValueError: If the algorithm is a horde already, or is `seeded`, as one with a network or
@@ -73,17 +94,24 @@ def horde(algorithm: Algorithm) -> Algorithm:
     def init(params: Params, initial_weights: Numbers) -> LearnerState:
         weights = jnp.asarray(initial_weights)
         inputs.shaped("initial_weights", weights, (None, None), advice=", a row per prediction")
-        return jax.vmap(algorithm.init, (None, 0))(params, weights)
+
+        def init_prediction(own: dict[str, Array], row: Array) -> LearnerState:
+            return algorithm.init(_with(params, own), row)
+
+        return jax.vmap(init_prediction)(_per_prediction(params, len(weights)), weights)
 
     def update(params: Params, state: LearnerState, t: Transition) -> LearnerState:
         per_prediction = {k: v for k, v in t.given.items() if np.ndim(v) > (k in FEATURE_FIELDS)}
         for name, value in per_prediction.items():
             inputs.shaped(name, value, (len(state.theta), ...), advice=" in this horde")
 
-        def update_prediction(state: LearnerState, per_prediction: dict[str, Any]) -> LearnerState:
-            return gated(algorithm).update(params, state, t.replace(**per_prediction))
+        def update_prediction(
+            own: dict[str, Array], state: LearnerState, fields: dict[str, Any]
+        ) -> LearnerState:
+            return gated(algorithm).update(_with(params, own), state, t.replace(**fields))
 
-        return jax.vmap(update_prediction)(state, per_prediction)
+        own = _per_prediction(params, len(state.theta))
+        return jax.vmap(update_prediction)(own, state, per_prediction)
 
     fields = {field.name: getattr(algorithm, field.name) for field in dataclasses.fields(algorithm)}
     return dataclasses.replace(Horde(**fields), init=init, update=update, parts=None)

@@ -124,6 +124,7 @@ def test_curvature_tames_the_spiral():
     "combine",
     [
         gtd.with_replay,
+        gtd.regularize,
         gtd.recompute_td_error,
         gtd.with_step_bound,
         lambda rule: gtd.with_optimizer(rule, optax.adam),
@@ -133,6 +134,8 @@ def test_curvature_tames_the_spiral():
 def test_what_would_break_the_identity_is_refused(combine):
     with pytest.raises(ValueError, match="does not apply to damped_td"):
         combine(gtd.damped_td)
+    with pytest.raises(ValueError, match="does not apply to deep_damped_td"):
+        combine(gtd.deep.damped_td(gtd.networks.linear()))
 
 
 @pytest.mark.usefixtures("x64")

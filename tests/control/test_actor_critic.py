@@ -286,3 +286,18 @@ def test_agents_of_every_kind_go_to_other_processes():
         remote = sweep(*arguments, executor=pool, **options)
     for name, result in sweep(*arguments, **options).items():
         np.testing.assert_array_equal(remote[name].episode_return, result.episode_return)
+
+
+def test_lam_is_that_of_both_networks_in_stream_ac():
+    agent = gtd.deep.stream_ac(gtd.networks.linear(), scale_observations=False)
+
+    def actor(**setting):
+        params = agent.params(**setting)
+        state = agent.start(params, jax.random.key(0), np.zeros(3), actions=2)
+        for x in np.eye(3):
+            t = gtd.Transition(phi=x, next_phi=-x, action=0, reward=1.0, discount=0.9)
+            state = jax.jit(agent.update)(params, state, t)
+        return state.actor
+
+    np.testing.assert_array_equal(actor(lam=0.3), actor(lam=0.3, actor_lam=0.3))
+    assert not np.allclose(actor(lam=0.3), actor(lam=0.3, actor_lam=0.8))

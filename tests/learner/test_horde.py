@@ -97,3 +97,30 @@ def test_predict_gives_a_value_for_each_prediction(predictions):
     sparse = gtd.Sparse(np.array([1]), np.array([2.0]), 2)
     for features in ([0, 2], sparse):
         np.testing.assert_array_equal(many.predict(state, features), 2 * weights[:, 1])
+
+
+@pytest.mark.parametrize("algorithm", [gtd.tdc, gtd.lspe])
+def test_an_array_of_hyper_parameters_has_an_entry_for_each_prediction(algorithm):
+    def learned(learner, weights, **setting):
+        params = learner.params(**setting)
+        t = gtd.Transition(phi=[1.0, 2.0], next_phi=[1.0, 0.0], reward=1.0, discount=0.9)
+        state = learner.update(params, learner.init(params, weights), t)
+        return learner.update(params, state, t).theta
+
+    horde, settings = gtd.horde(algorithm), [(0.1, 0.9), (0.5, 0.2)]
+    alone = [learned(algorithm, np.zeros(2), alpha=alpha, lam=lam) for alpha, lam in settings]
+    both = learned(horde, np.zeros((2, 2)), alpha=np.array([0.1, 0.5]), lam=[0.9, 0.2])
+    np.testing.assert_allclose(both, alone, rtol=1e-5)
+    with pytest.raises(ValueError, match="each of its 3 predictions"):
+        learned(horde, np.zeros((3, 2)), alpha=[0.1, 0.5])
+
+
+def test_a_sweep_gives_each_prediction_its_step_size():
+    problem = gtd.problems.many_predictions([gtd.problems.random_walk()] * 2)
+    options = {"seeds": 1, "steps": 50, "weights": True, "progress": False}
+    own = gtd.sweep(gtd.td, problem, {"alpha": gtd.fixed([0.1, 0.5])}, **options).theta[0]
+    shared = gtd.sweep(gtd.td, problem, {"alpha": [0.1, 0.5]}, **options).theta.isel(seed=0)
+    np.testing.assert_allclose(own, [shared[0, 0], shared[1, 1]], rtol=1e-5)
+    per_feature = gtd.fixed([[0.1, 0.1, 0, 0.1, 0.1]])
+    theta = gtd.sweep(gtd.td, problem, {"alpha": per_feature}, **options).theta[0]
+    np.testing.assert_array_equal(theta[:, 2], problem.initial_weights[:, 2])

@@ -36,6 +36,7 @@ from gtd_jax.learner.building import from_parts
 from gtd_jax.learner.combinators import recompute_td_error, regularize, with_trace
 from gtd_jax.learner.horde import horde
 from gtd_jax.learner.network import Network
+from gtd_jax.learner.observations import PerAction
 from gtd_jax.learner.optimizers import with_optimizer
 from gtd_jax.learner.params import Hyper, hyperparameters
 from gtd_jax.learner.replay import with_replay
@@ -73,6 +74,7 @@ __all__ = [
     "Hyper",
     "Metric",
     "Network",
+    "PerAction",
     "Sparse",
     "State",
     "Transition",

@@ -1,15 +1,25 @@
 """Features. Most functions here return a jittable map from one observation to its features."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from gtd_jax.checks import inputs
 from gtd_jax.checks.machine import fits_memory
+from gtd_jax.learner.observations import (
+    ActionFeatureMap,
+    Layout,
+    has_parts,
+    joined,
+    layout_of,
+    unmarked,
+)
 from gtd_jax.learner.sparse import NOT_FINITE, Features, Sparse, densify
 from gtd_jax.numerics.random_bits import scrambled
 from gtd_jax.tracing import flags
@@ -29,30 +39,85 @@ __all__ = [
 ]
 
 FeatureMap: TypeAlias = Callable[[Any], Features]
+Bounds: TypeAlias = Numbers | Mapping[Any, Any]
 _MOST_FEATURES = 2**26
 _LARGEST_DENSE_TABLE = 128
 _UNBOUNDED = 1e30  # Gymnasium and gymnax write "no bound" as float32's largest number, 3.4e38
 
 
-def _unit_box(lowest: Numbers, highest: Numbers) -> tuple[int, Callable[[Numbers], Array]]:
-    """Returns the box's dimension, and a map from it onto [0, 1]ᵈ that clips what is outside."""
-    low = np.ravel(inputs.numbers("low", lowest))
-    high = inputs.shaped("high", np.ravel(inputs.numbers("high", highest)), low.shape)
-    inputs.refuse("high", high, high <= low, "must be above low")
-    for name, bound in {"low": low, "high": high}.items():
-        rule = "must be the range that observations really have, and no stand-in for no bound"
-        inputs.refuse(name, bound, np.abs(bound) > _UNBOUNDED, rule)
-    narrow = high - low < 256 * np.spacing(np.float32(np.maximum(-low, high)))
-    inputs.refuse("high", high, narrow, "is too close to low for float32; centre the observations")
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Box:
+    """The range of each of an observation's numbers, and the names of its parts if it has any."""
 
-    def scale(observation: Numbers) -> Array:
-        # This is always float32, so that x64 cannot move an observation into another tile.
-        point = jnp.ravel(jnp.asarray(observation, jnp.float32))
-        if point.shape != low.shape:
-            raise ValueError(f"an observation has {len(point)} numbers, but low has {len(low)}")
-        return jnp.clip((point - np.float32(low)) / np.float32(high - low), 0, 1)
+    low: np.ndarray
+    high: np.ndarray
+    layout: Layout
 
-    return len(low), scale
+    @classmethod
+    def between(cls, lowest: Bounds, highest: Bounds) -> "_Box":
+        layout = layout_of(lowest) if isinstance(lowest, Mapping) else ()
+        if layout != (layout_of(highest) if isinstance(highest, Mapping) else ()):
+            raise ValueError("low and high must have parts of the same names and shapes")
+        if layout:
+            with jax.core.eval_context(), jax.enable_x64(True):
+                lowest, highest = joined(lowest), joined(highest)
+        low = np.ravel(inputs.numbers("low", lowest))
+        high = inputs.shaped("high", np.ravel(inputs.numbers("high", highest)), low.shape)
+        inputs.refuse("high", high, high <= low, "must be above low")
+        for name, bound in {"low": low, "high": high}.items():
+            rule = "must be the range that observations really have, and no stand-in for no bound"
+            inputs.refuse(name, bound, np.abs(bound) > _UNBOUNDED, rule)
+        box = cls(low, high, layout)
+        rule = "is too close to low for float32; centre the observations"
+        inputs.refuse("high", high, high - low < 256 * box.spacing, rule)
+        return box
+
+    @property
+    def spacing(self) -> np.ndarray:
+        """The widest gap between float32 numbers in the box, [d]."""
+        return np.spacing(np.float32(np.maximum(-self.low, self.high)))
+
+    def point(self, observation: Tree) -> Array:
+        """Returns the numbers, in float32, so that x64 cannot move them into another tile."""
+        if self.layout and not layout_of(observation):
+            raise ValueError("low and high have named parts, so an observation must have them too")
+        if isinstance(observation, Mapping) and not self.layout:
+            raise ValueError(
+                f"an observation has the named parts {list(observation)}, so low and high must be "
+                "dicts with those keys"
+            )
+        numbers = joined(observation, self.layout) if has_parts(observation) else observation
+        point = jnp.ravel(jnp.asarray(numbers, jnp.float32))
+        if point.shape != self.low.shape:
+            raise ValueError(
+                f"an observation has {len(point)} numbers, but low has {len(self.low)}"
+            )
+        return point
+
+    def scaled(self, observation: Tree) -> Array:
+        """Maps an observation onto [0, 1]ᵈ, and clips what is outside."""
+        shifted = self.point(observation) - np.float32(self.low)
+        return jnp.clip(shifted / np.float32(self.high - self.low), 0, 1).astype(float)
+
+    def position(self, point: Array, counts: list[int], tilings: int) -> Array:
+        """Counts how far a point lies from `low`, in whole steps of 1/tilings of a tile, [d].
+
+        Every compiler must find the same tile. So there is no division, no product feeds a sum, and
+        the clip keeps the caller's arithmetic from being merged with this.
+        """
+        last = (np.array(counts) - 1) * tilings
+        per_unit = (last + 1) / (self.high - self.low)
+        # A point that only rounding puts below an edge, such as 0.7 in float32, counts as on it.
+        origin = np.float32(self.low - np.minimum(4 * self.spacing, 1 / (64 * per_unit)))
+        factor = np.nextafter(np.float32(per_unit), np.float32(np.inf))
+        distance = jnp.clip(point, origin, np.float32(self.high)) - origin
+        return jnp.clip((distance * factor).astype(jnp.int32), 0, np.int32(last)).astype(jnp.uint32)
+
+
+def _active(indices: Array, point: Array, size: int) -> Sparse:
+    """Features that are 1 at the indices. A point with NaN lies in no tile, so it gives NaN."""
+    value = jnp.where(jnp.isnan(point).any(), jnp.nan, jnp.ones(()))
+    return Sparse(indices.astype(jnp.int32).ravel(), jnp.full(indices.size, value), size)
 
 
 def _per_dimension(name: str, value: Numbers, dimensions: int) -> list[int]:
@@ -73,14 +138,14 @@ def _lattice(name: str, counts: list[int]) -> np.ndarray:
     return np.indices(counts, float).reshape(len(counts), -1).T
 
 
-def tile_coding(low: Numbers, high: Numbers, *, tiles: Numbers = 8, tilings: int = 8) -> FeatureMap:
+def tile_coding(low: Bounds, high: Bounds, *, tiles: Numbers = 8, tilings: int = 8) -> FeatureMap:
     """Builds tile coding: overlapping grids on a box, with one active feature in each grid.
 
     The grids are offset by odd multiples of a fraction of a tile, so that they do not line up along
-    diagonals.
+    diagonals. A point on an edge lies in the upper tile, and NaN gives NaN features.
 
     Args:
-        low: The lower bound of each of an observation's d numbers, [d].
+        low: The lower bound of each of an observation's d numbers, [d], or a dict for a dict.
         high: The upper bounds, [d]. An observation outside the box is clipped to it.
         tiles: How many tiles a grid has along each dimension: one number, or [d].
         tilings: How many grids there are.
@@ -101,26 +166,26 @@ def tile_coding(low: Numbers, high: Numbers, *, tiles: Numbers = 8, tilings: int
         >>> phi.shape, phi.indices.shape
         ((128,), (8,))
     """
-    dimensions, scale = _unit_box(low, high)
+    box = _Box.between(low, high)
+    dimensions = len(box.low)
     counts, tilings = _per_dimension("tiles", tiles, dimensions), inputs.count("tilings", tilings)
     size = _size("tiles", tilings * math.prod(counts))
-    offsets = np.outer(range(tilings), 2 * np.arange(dimensions) + 1) % tilings / tilings
-    span = np.array(counts) - (tilings - 1) / tilings  # tile widths that the box covers
-    strides = np.cumprod([1, *counts[:-1]]).astype(np.int32)
-    first = np.arange(tilings, dtype=np.int32) * (size // tilings)
+    offsets = np.uint32(np.outer(range(tilings), 2 * np.arange(dimensions) + 1) % tilings)
+    strides = np.cumprod([1, *counts[:-1]]).astype(np.uint32)
+    first = np.uint32(np.arange(tilings) * (size // tilings))
 
     @flags.with_plain_arithmetic
-    def features(observation: Numbers) -> Sparse:
-        cell = (scale(observation) * np.float32(span) + np.float32(offsets)).astype(jnp.int32)
-        cell = jnp.minimum(cell, np.array(counts, np.int32) - 1)
-        return Sparse(first + (cell * strides).sum(-1, dtype=jnp.int32), jnp.ones(tilings), size)
+    def features(observation: Tree) -> Sparse:
+        point = box.point(observation)
+        cells = lax.div(box.position(point, counts, tilings) + offsets, np.uint32(tilings))
+        return _active(first + (cells * strides).sum(-1, dtype=jnp.uint32), point, size)
 
     return features
 
 
 def hashed_tile_coding(
-    low: Numbers,
-    high: Numbers,
+    low: Bounds,
+    high: Bounds,
     *,
     size: int = 4096,
     tiles: Numbers = 8,
@@ -133,7 +198,7 @@ def hashed_tile_coding(
     tiles that are visited. An observation outside the box is clipped to it.
 
     Args:
-        low: The lowest value of each sensor, [d].
+        low: The lowest value of each sensor, [d]. Those of a dict are numbered by its sorted keys.
         high: The highest value of each sensor, [d].
         size: The number of features.
         tiles: How many tiles a tiling has along each sensor: one number, or [d].
@@ -155,7 +220,8 @@ def hashed_tile_coding(
         >>> phi.size, len(phi.indices)
         (4096, 200)
     """
-    dimensions, scale = _unit_box(low, high)
+    box = _Box.between(low, high)
+    dimensions = len(box.low)
     counts, tilings = _per_dimension("tiles", tiles, dimensions), inputs.count("tilings", tilings)
     size = _size("size", inputs.count("size", size))
     listed = [
@@ -167,30 +233,29 @@ def hashed_tile_coding(
     # Shorter groups repeat their sensors. Axes are [place in a group, group, tiling].
     sensors = np.array([np.resize(group, max(map(len, listed))) for group in listed]).T[:, :, None]
     place = np.arange(len(sensors))[:, None, None] % np.array(list(map(len, listed)))[:, None]
-    offsets = np.float32((2 * place + 1) * np.arange(tilings) % tilings / tilings)
-    last = np.array(counts, np.int32)[sensors] - 1
-    span = np.float32(last + 1 / tilings)
+    offsets = np.uint32((2 * place + 1) * np.arange(tilings) % tilings)
+    inputs.count("tiles times tilings", max(counts) * tilings)
     salt = np.arange(len(listed) * tilings, dtype=np.uint32).reshape(-1, tilings)
 
     @flags.with_plain_arithmetic
-    def features(observation: Numbers) -> Sparse:
-        cells = jnp.minimum((scale(observation)[sensors] * span + offsets).astype(jnp.int32), last)
+    def features(observation: Tree) -> Sparse:
+        point = box.point(observation)
+        cells = lax.div(box.position(point, counts, tilings)[sensors] + offsets, np.uint32(tilings))
         hashed = scrambled(salt + np.uint32(1))
         for cell in cells:
-            hashed = scrambled(hashed + cell.astype(jnp.uint32))
-        indices = (hashed % np.uint32(size)).astype(jnp.int32).ravel()
-        return Sparse(indices, jnp.ones(salt.size), size)
+            hashed = scrambled(hashed + cell)
+        return _active(hashed % np.uint32(size), point, size)
 
     return features
 
 
-def fourier(low: Numbers, high: Numbers, *, order: int = 3) -> FeatureMap:
+def fourier(low: Bounds, high: Bounds, *, order: int = 3) -> FeatureMap:
     """Builds the Fourier basis: cos(π c·x) for every c in {0, ..., order}ᵈ.
 
     Here x is the observation, scaled to the unit box.
 
     Args:
-        low: The lower bound of each of an observation's d numbers, [d].
+        low: The lower bound of each of an observation's d numbers, [d], or a dict for a dict.
         high: The upper bounds, [d]. An observation outside the box is clipped to it.
         order: The highest frequency along each dimension.
 
@@ -208,24 +273,25 @@ def fourier(low: Numbers, high: Numbers, *, order: int = 3) -> FeatureMap:
         >>> gtd.features.fourier([0, 0], [1, 1], order=3)([0.3, 0.6]).shape
         (16,)
     """
-    dimensions, scale = _unit_box(low, high)
+    box = _Box.between(low, high)
+    dimensions = len(box.low)
     frequencies = _lattice("order", [inputs.count("order", order, least=0) + 1] * dimensions)
 
     @flags.with_plain_arithmetic
-    def features(observation: Numbers) -> Array:
-        point = scale(observation).astype(float)
+    def features(observation: Tree) -> Array:
+        point = box.scaled(observation)
         return call_with_copies(lambda: jnp.cos(jnp.pi * (frequencies * point).sum(-1)))
 
     return features
 
 
 def radial_basis(
-    low: Numbers, high: Numbers, *, centres: Numbers = 5, width: float = 1.0
+    low: Bounds, high: Bounds, *, centres: Numbers = 5, width: float = 1.0
 ) -> FeatureMap:
     """Builds radial basis functions: Gaussians whose centres form a grid over a box.
 
     Args:
-        low: The lower bound of each of an observation's d numbers, [d].
+        low: The lower bound of each of an observation's d numbers, [d], or a dict for a dict.
         high: The upper bounds, [d]. An observation outside the box is clipped to it.
         centres: How many centres lie along each dimension: one number, or [d]. They reach from
             `low` to `high`, and a single one lies in the middle.
@@ -247,15 +313,16 @@ def radial_basis(
         >>> [round(value, 2) for value in phi.tolist()]
         [0.61, 1.0, 0.61]
     """
-    dimensions, scale = _unit_box(low, high)
+    box = _Box.between(low, high)
+    dimensions = len(box.low)
     counts = _per_dimension("centres", centres, dimensions)
     gaps = np.array(counts) - 1
     grid = np.where(gaps, _lattice("centres", counts) / np.maximum(gaps, 1), 0.5)
     sigma = inputs.positive("width", width) / np.maximum(gaps, 1)
 
     @flags.with_plain_arithmetic
-    def features(observation: Numbers) -> Array:
-        point = scale(observation).astype(float)
+    def features(observation: Tree) -> Array:
+        point = box.scaled(observation)
         return call_with_copies(lambda: jnp.exp(-0.5 * (((point - grid) / sigma) ** 2).sum(-1)))
 
     return features
@@ -328,7 +395,7 @@ def per_action(features: FeatureMap, actions: int) -> FeatureMap:
         indices = phi.indices + phi.size * np.arange(actions, dtype=np.int32)[:, None]
         return Sparse(indices, jnp.broadcast_to(phi.values, indices.shape), actions * phi.size)
 
-    return blocks
+    return ActionFeatureMap(blocks)
 
 
 def dense(features: FeatureMap) -> FeatureMap:
@@ -345,15 +412,24 @@ def dense(features: FeatureMap) -> FeatureMap:
         >>> gtd.features.dense(gtd.features.state_aggregation([0, 0, 1]))(0).tolist()
         [1.0, 0.0]
     """
-    return lambda observation: densify(features(observation))
+
+    def in_full(observation: Tree) -> Features:
+        return densify(features(observation))
+
+    return ActionFeatureMap(in_full) if isinstance(features, ActionFeatureMap) else in_full
 
 
-def table(features: FeatureMap, observations: Numbers) -> Features:
+def _is_column(node: Tree) -> bool:
+    return not isinstance(node, Mapping)
+
+
+def table(features: FeatureMap, observations: Numbers | Mapping[Any, Any]) -> Features:
     """Tabulates a feature map over the states of a finite problem.
 
     Args:
         features: A jittable map from one observation to its features.
-        observations: The observation of each of S states, stacked along the first axis.
+        observations: The observation of each of S states, stacked along the first axis, or a dict
+            of such arrays.
 
     Returns:
         The features of every state, [S, n], or [S, A, n] for action features. They are `Sparse` if
@@ -367,7 +443,8 @@ def table(features: FeatureMap, observations: Numbers) -> Features:
         >>> gtd.features.table(gtd.features.state_aggregation([0, 0, 1]), [0, 1, 2]).shape
         (3, 2)
     """
-    rows = jax.vmap(features)(jnp.asarray(observations))
+    stacked = dict(observations) if isinstance(observations, Mapping) else observations
+    rows = unmarked(jax.vmap(features)(jax.tree.map(jnp.asarray, stacked, is_leaf=_is_column)))
     if not isinstance(values := getattr(rows, "values", rows), jax.core.Tracer):
         inputs.refuse("features", values, ~np.isfinite(values), f"must be finite ({NOT_FINITE})")
     return rows

@@ -25,9 +25,10 @@ from gtd_jax.learner.algorithm import Algorithm, cached, td_error
 from gtd_jax.learner.encoder import LinearEncoder, NetworkEncoder
 from gtd_jax.learner.horde import Horde
 from gtd_jax.learner.network import Network, check_is_network
+from gtd_jax.learner.observations import Layout, is_whole_number, layout_of
 from gtd_jax.learner.params import Params, extended, fraction, non_negative
 from gtd_jax.learner.scaling import scaled
-from gtd_jax.learner.spaces import Box
+from gtd_jax.learner.spaces import Box, read_actions
 from gtd_jax.learner.sparse import Features, Sparse
 from gtd_jax.learner.starting import first_state
 from gtd_jax.learner.step_bound import overshoot
@@ -68,6 +69,7 @@ class ActorCriticState(ReadsThrough):
     actor_memory: ActorMemory
     observation_shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     actions: int | Box = dataclasses.field(metadata={"static": True})
+    layout: Layout = dataclasses.field(default=(), metadata={"static": True})
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -91,6 +93,12 @@ class ActorCritic(Agent):
             object.__setattr__(self, "start", self._start_without_weights)
         super().__post_init__()
 
+    @property
+    def is_linear_in_observation(self) -> bool:
+        """Whether the critic or the actor takes the observation itself for linear features."""
+        critic = self.critic.is_linear and not self.critic_features
+        return critic or bool(self.actor.from_linear and not self.actor_features)
+
     @flags.with_plain_arithmetic
     def _start(
         self,
@@ -108,15 +116,17 @@ class ActorCritic(Agent):
             key: Draws the networks' weights.
             observation: The first one, or any of its shape and dtype.
             actions: Their number for a softmax policy, or a `Box` for a Gaussian one.
+                Gymnasium's `Discrete` and `Box` will do as well.
             weights: The critic's initial weights. Set the actor's by `state._replace(actor=...)`.
         """
-        actions = (
-            actions if isinstance(actions, Box) else arguments.action_count(self.name, actions)
-        )
-        features, (for_critic, for_actor) = (
-            arguments.as_observation(observation),
-            jax.random.split(key),
-        )
+        actions, features = read_actions(actions), arguments.as_observation(observation)
+        if self.is_linear_in_observation and is_whole_number(features):
+            raise ValueError(
+                f"the observation is one whole number, and {self.name} would be linear in it. If "
+                "it numbers a state, make features of it, as gtd.features.state_aggregation does. "
+                "If it is a quantity, pass it as a float"
+            )
+        for_critic, for_actor = jax.random.split(key)
         x, theta = self._critic_input(features), None
         if not self.critic.network:
             weights = arguments.linear_weights(weights, x.shape[-1])
@@ -142,7 +152,9 @@ class ActorCritic(Agent):
             f"the output of the actor {self.actor.name}", shape, (outputs,), advice=advice
         )
         memory = ActorMemory(Vector(zeros_like_weights(actor)), zero, zero)
-        state = ActorCriticState(critic, actor, memory, features.shape, actions)
+        state = ActorCriticState(
+            critic, actor, memory, features.shape, actions, layout_of(observation)
+        )
         return cast(state, dtypes_of(state))  # a weakly typed leaf would make `jit` compile twice
 
     def _start_without_weights(
@@ -167,7 +179,7 @@ class ActorCritic(Agent):
         """
         state = arguments.checked_state(self.name, state, ActorCriticState)
         features = arguments.checked_observation(
-            "the observation", observation, state.observation_shape
+            "the observation", observation, state.observation_shape, state.layout
         )
         return self._policy(state, state.actor, features, available)
 
@@ -234,7 +246,7 @@ class ActorCritic(Agent):
 
     def _predict(self, state: ActorCriticState, x: Any) -> Array:
         """Returns the critic's value of an observation, a scalar."""
-        features = self._critic_input(arguments.as_observation(x))
+        features = self._critic_input(arguments.as_observation(x, state.layout))
         return jnp.reshape(self.critic.predict(state.critic, features), ())
 
     def _checked(self, state: ActorCriticState, t: Transition) -> Transition:
@@ -242,7 +254,7 @@ class ActorCritic(Agent):
             raise ValueError(f"{self.name} needs Transition.action, the action that was taken")
         phi, next_phi = (
             arguments.checked_observation(
-                f"Transition.{name}", t.given[name], state.observation_shape
+                f"Transition.{name}", t.given[name], state.observation_shape, state.layout
             )
             for name in ("phi", "next_phi")
         )

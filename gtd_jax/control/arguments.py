@@ -1,6 +1,5 @@
 """Reads what callers pass to an agent's functions. Each error names the cause."""
 
-from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -10,12 +9,18 @@ import numpy as np
 from gtd_jax.checks import inputs
 from gtd_jax.control.state import AgentState, Setup
 from gtd_jax.learner.algorithm import Algorithm
-from gtd_jax.learner.encoder import as_raw_features
-from gtd_jax.learner.network import PerAction
+from gtd_jax.learner.encoder import as_raw_features, could_be_rows
+from gtd_jax.learner.observations import (
+    ROWS_OR_IMAGE,
+    Layout,
+    PerAction,
+    has_parts,
+    joined,
+    unmarked,
+)
 from gtd_jax.learner.params import Params, build
-from gtd_jax.learner.spaces import Box
+from gtd_jax.learner.spaces import Box, read_actions
 from gtd_jax.learner.sparse import Features, Sparse
-from gtd_jax.problems.arguments import observed
 from gtd_jax.tracing.dtypes import as_floats
 from gtd_jax.tracing.types import Array, Numbers
 
@@ -25,29 +30,30 @@ _ONE_AT_A_TIME = "An agent takes one observation at a time; map over a batch wit
 
 def action_count(agent_name: str, actions: object) -> int:
     """The number of actions, for an agent that needs discrete ones."""
-    if isinstance(actions, Box):
+    if isinstance(count := read_actions(actions), Box):
         raise ValueError(
             f"{agent_name} chooses among action values, so it needs a number of discrete actions, "
             f"but got the continuous {actions!r}"
         )
-    if isinstance(actions, jax.core.Tracer):
-        raise ValueError(
-            "actions sets the size of the state, so it cannot be traced. Call start outside jit, "
-            "or pass static_argnames='actions' to jit"
-        )
-    if hasattr(actions, "sample"):
-        raise ValueError(f"actions must be their number, such as space.n, and not {actions!r}")
-    return inputs.count("actions", actions)
+    return count
 
 
-def as_observation(observation: Any) -> Features:
-    """An observation as one array or `Sparse`. The parts of a dict or a tuple are joined."""
-    if isinstance(observation, PerAction):
-        return observation.rows
-    if isinstance(observation, Mapping | tuple):
-        return observed(observation)
-    features = as_raw_features(observation)
+def as_observation(
+    observation: Any, layout: Layout = (), name: str = "the observation"
+) -> Features:
+    """An observation as one array or `Sparse`. Its parts are joined, as in `layout` if given."""
+    if has_parts(observation):
+        return joined(observation, layout, name)
+    features = as_raw_features(unmarked(observation))
     return features if isinstance(features, Sparse) else jnp.atleast_1d(features)
+
+
+def check_network_input(observation: Any, features: Features, actions: int) -> None:
+    """Refuses an observation whose shape leaves open whether a network is to read all of it."""
+    if isinstance(observation, PerAction):
+        inputs.shaped("the rows of PerAction", features, (actions, None))
+    elif could_be_rows(features, actions):
+        raise ValueError(f"an observation of shape {features.shape} {ROWS_OR_IMAGE}")
 
 
 def check_action_features(agent_name: str, features: Features, actions: int | None) -> None:
@@ -62,9 +68,11 @@ def check_action_features(agent_name: str, features: Features, actions: int | No
     )
 
 
-def checked_observation(name: str, observation: Any, expected: tuple[int, ...] | None) -> Features:
-    """An observation, which must have the shape of the one that `start` got."""
-    features = as_observation(observation)
+def checked_observation(
+    name: str, observation: Any, expected: tuple[int, ...] | None, layout: Layout
+) -> Features:
+    """An observation, which must have the parts and the shape of the one that `start` got."""
+    features = as_observation(observation, layout, name)
     if expected is None or features.shape == expected:
         return features
     is_batch = features.shape[-len(expected) :] == expected

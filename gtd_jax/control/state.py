@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from gtd_jax.learner.encoder import Encoder
+from gtd_jax.learner.observations import Layout
 from gtd_jax.learner.state import is_among
 from gtd_jax.problems.acting import UNDECIDED
 from gtd_jax.tracing.types import Array, Tree
@@ -25,6 +26,7 @@ class Setup(NamedTuple):
         memory: The fields of the learner's state that belong to the running episode.
         dense: The learner cannot take sparse features.
         reads_next_action: The learner reads a′, as Sarsa does, so a′ must be the action taken next.
+        layout: The parts of the first observation, by which later ones are joined.
     """
 
     encoder: Encoder
@@ -32,6 +34,7 @@ class Setup(NamedTuple):
     memory: tuple[str, ...]
     dense: bool = False
     reads_next_action: bool = False
+    layout: Layout = ()
 
 
 class ReadsThrough:

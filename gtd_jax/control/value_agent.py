@@ -12,6 +12,7 @@ from gtd_jax.control.state import MOST_STEPS, AgentState, Setup, around, stored_
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.learner.encoder import Encoder, LinearEncoder, NetworkEncoder, is_image
 from gtd_jax.learner.network import unmasked
+from gtd_jax.learner.observations import layout_of
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import Parts
 from gtd_jax.learner.reads import fields_read, trace_update
@@ -41,7 +42,7 @@ class ValueAgent(Agent):
         behaviour: The policy that acts.
         target: The policy whose values are learned.
         cut_traces: Traces are cut as Watkins has it, and not weighted by ratios.
-        encoder: In a run, the problem's. Otherwise `start` goes by the observation's shape.
+        encoder: In a run, the problem's. Otherwise `start` makes one.
         setup: In a run, what an earlier `start` found out, which saves tracing the learner again.
     """
 
@@ -86,7 +87,7 @@ class ValueAgent(Agent):
             params: From `agent.params(...)`.
             key: Draws a network's weights, and seeds a replay buffer.
             observation: The first one, or any of its shape and dtype.
-            actions: How many there are.
+            actions: How many there are, or Gymnasium's `Discrete`.
             weights: The initial weights. A vector is for linear features, and of the networks
                 only `linear()` reads it. Anything else is a network's pytree.
         """
@@ -97,6 +98,8 @@ class ValueAgent(Agent):
             weights = arguments.linear_weights(weights, features.shape[-1])
         elif not arguments.is_vector(weights):
             weights, theta = None, weights
+        if self.network and not self.encoder:
+            arguments.check_network_input(observation, features, actions)
 
         def started(setup: Setup) -> tuple[AgentState, Transition]:
             example = self.example(setup, features, actions)
@@ -117,9 +120,8 @@ class ValueAgent(Agent):
             return state._replace(setup=setup._replace(reads_next_action=bool(read)))
 
         kind = NetworkEncoder if self.network else LinearEncoder
-        setup = Setup(
-            self.encoder or kind(is_image(features, actions)), features.shape, self.memory
-        )
+        encoder = self.encoder or kind(is_image(features, actions))
+        setup = Setup(encoder, features.shape, self.memory, layout=layout_of(observation))
         try:
             return traced(setup)
         except Exception:  # `Sparse` stands in for an array in only some operations
@@ -213,7 +215,7 @@ class ValueAgent(Agent):
             raise ValueError(f"predict takes (state, observation), but its first is {state!r}")
         setup = state.setup if isinstance(state, AgentState) else None
         if setup and self.network:
-            x = setup.encoder.observe(arguments.as_observation(x))
+            x = setup.encoder.observe(arguments.as_observation(x, setup.layout))
         values = self.learner.predict(stored_part(state), x, theta)
         if available is None:
             return values
@@ -260,12 +262,14 @@ class ValueAgent(Agent):
         """Whether a transition holds observations, and not yet what the learner reads."""
         if t.action is not None:
             return bool(state.setup) or t.next_policy is None
-        if self.network or t.phi.ndim > 1:
+        if self.network or arguments.as_observation(t.phi).ndim > 1:
             raise ValueError(f"{self.name} needs Transition.action, the action that was taken")
         return False
 
     def _checked(self, name: str, observation: Any, setup: Setup) -> Features:
-        features = arguments.checked_observation(name, observation, setup.observation_shape)
+        features = arguments.checked_observation(
+            name, observation, setup.observation_shape, setup.layout
+        )
         if not self.network:
             arguments.check_action_features(self.name, features, None)
         return features

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from gtd_jax.checks import inputs
 from gtd_jax.learner.eligibility import Values
 from gtd_jax.learner.network import Input, Network
+from gtd_jax.learner.observations import has_parts, joined, unmarked
 from gtd_jax.learner.params import Hyper, declarations, extended
 from gtd_jax.learner.sparse import Features, Sparse
 from gtd_jax.learner.transition import Transition
@@ -162,9 +163,11 @@ class Algorithm:
                 or the network does not return one array.
         """
         weights = cast(Weights, state.theta if theta is None else theta)
+        if self.network and has_parts(x):
+            x = joined(x)
         x = jnp.asarray(x) if type(x) in (list, tuple) else x
         if self.network is None:
-            return linear_values(weights, cast(Features, x))
+            return linear_values(weights, joined(x) if has_parts(x) else unmarked(x))
         values = functools.partial(self.network.values, weights)
         scaling = getattr(state, "scaling", None)
         return values(cast(Input, x)) if scaling is None else scaling.raw_values(values, x)
@@ -181,6 +184,11 @@ class Algorithm:
             A copy with the same functions, family and variant.
         """
         return dataclasses.replace(self, name=name, label=label, doc=doc or self.doc)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether its values are linear in the features, as they are with `networks.linear()`."""
+        return self.network is None or self.network.from_linear is not None
 
     @property
     def has_parts(self) -> bool:
@@ -223,6 +231,7 @@ def td_error(theta: chex.Array, t: Transition) -> Array:
         >>> float(gtd.td_error(jnp.array([1.0, 4.0]), t))
         2.0
     """
+    t = t.with_joined_features()
     if t.phi.ndim == 2 and t.action is not None and jnp.ndim(t.reward) == 0:
         raise ValueError(
             "td_error needs one feature vector at each state, but this transition has a row for "

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
-from gtd_jax.learner.network import PerAction
+from gtd_jax.learner.observations import PerAction
 from gtd_jax.learner.sparse import Features, Sparse, as_array, as_features
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.tracing.dtypes import is_float
@@ -19,6 +19,11 @@ def as_raw_features(features: Numbers | Sparse) -> Features:
     if isinstance(features, Sparse) or is_float(array := jnp.asarray(features)):
         return as_features(features)
     return array
+
+
+def could_be_rows(features: Features, actions: int) -> bool:
+    """Whether features have the shape of a row for each action, which an image may have too."""
+    return not isinstance(features, Sparse) and features.shape[:-1] == (actions,)
 
 
 def is_image(features: Features, actions: int | None) -> bool:

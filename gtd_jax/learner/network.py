@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.checks import inputs
+from gtd_jax.learner.observations import PerAction
 from gtd_jax.learner.trainable import as_network_weights
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.dtypes import is_float
@@ -17,14 +18,6 @@ from gtd_jax.tracing.jaxprs import discretises, last_factor
 from gtd_jax.tracing.types import Array, Key, Scalar, Tree
 
 T = TypeVar("T")
-
-
-class PerAction(NamedTuple):
-    """An input per action, as on a problem with action features. The network has one output."""
-
-    rows: Array  # [A, n]
-
-
 Input: TypeAlias = Array | PerAction
 Values: TypeAlias = Callable[[Input], Array]  # [1] for a state's value, or [A]
 

@@ -144,7 +144,7 @@ class Parts:
         """
         as_weights: Callable[..., Weights] = as_network_weights if self.network else as_floats
         theta = as_weights(initial_weights)
-        example = example and self._prepared(theta, example)
+        example = example and self._prepared(theta, example.with_joined_features())
         state = self.start(self, params, theta, seed := Seed(key, example))
         if self.inner:
             state = state._replace(inner=self.inner.init(params, theta, key=key, example=example))
@@ -164,6 +164,7 @@ class Parts:
 
     def update(self, params: Params, state: State, t: Transition) -> State:
         """Learns from one transition."""
+        t = t.with_joined_features()
         if self.network:
             self.network.check(state.theta, t)
         else:

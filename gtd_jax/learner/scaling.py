@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.combinators import parts_of, rebuilt
-from gtd_jax.learner.network import Network, PerAction, Values
+from gtd_jax.learner.network import Network, Values
+from gtd_jax.learner.observations import PerAction
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import Seed, Stage
 from gtd_jax.learner.state import State

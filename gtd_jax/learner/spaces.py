@@ -1,5 +1,7 @@
 """Spaces of actions. A discrete one is just its number of actions."""
 
+from typing import Protocol, runtime_checkable
+
 import jax
 import numpy as np
 
@@ -58,3 +60,50 @@ class Box:
 
     def __repr__(self) -> str:
         return f"Box({self.low.tolist()}, {self.high.tolist()})"
+
+
+@runtime_checkable
+class _Space(Protocol):
+    """A space of Gymnasium or gymnax."""
+
+    shape: tuple[int, ...] | None
+    dtype: np.dtype | None
+
+    def sample(self) -> object: ...
+
+
+@runtime_checkable
+class _Bounded(_Space, Protocol):
+    low: Numbers
+    high: Numbers
+
+
+@runtime_checkable
+class _Discrete(_Space, Protocol):
+    n: int
+
+    def contains(self, action: int) -> bool: ...
+
+
+def read_actions(actions: object) -> int | Box:
+    """Reads a number of actions or a `Box`, either of which may be given as Gymnasium's space."""
+    if isinstance(actions, Box):
+        return actions
+    if isinstance(actions, jax.core.Tracer):
+        raise ValueError(
+            "actions sets the size of the state, so it cannot be traced. Call start outside jit, "
+            "or pass static_argnames='actions' to jit"
+        )
+    if isinstance(actions, _Bounded):
+        shape = actions.shape or ()
+        if len(shape) == 1 and np.dtype(actions.dtype).kind == "f":
+            return Box(np.broadcast_to(actions.low, shape), np.broadcast_to(actions.high, shape))
+    elif isinstance(actions, _Discrete) and actions.shape == ():
+        if actions.contains(0) and actions.contains(actions.n - 1):
+            return int(actions.n)
+    elif not isinstance(actions, _Space):
+        return inputs.count("actions", actions)
+    raise ValueError(
+        "actions must be their number, counted from 0, or a gtd.Box of vectors, but are "
+        f"{actions!r}. Pass one of those, and convert each action for the environment"
+    )

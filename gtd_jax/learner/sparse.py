@@ -122,7 +122,7 @@ class Sparse:
 
 Features: TypeAlias = Array | Sparse
 T = TypeVar("T")
-NOT_FINITE = "state_aggregation gives NaN for a state outside its groups"
+NOT_FINITE = "an observation may be NaN, or be a state outside the groups of state_aggregation"
 
 
 def densify(tree: T) -> T:

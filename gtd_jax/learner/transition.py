@@ -1,8 +1,8 @@
 """One step of experience, as every learner sees it."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Any, Literal, Required, TypedDict, Unpack, cast, overload
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Required, TypeAlias, TypedDict, Unpack, cast, overload
 
 import chex
 import jax
@@ -10,12 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.checks import inputs
+from gtd_jax.learner.observations import (
+    PerAction,
+    as_pytree,
+    has_parts,
+    is_written_array,
+    joined,
+    layout_of,
+)
 from gtd_jax.learner.sparse import Sparse, with_float_values
-from gtd_jax.tracing.types import Array, Flag, Numbers, Scalar
+from gtd_jax.tracing.types import Array, Flag, Numbers, Scalar, Tree
 
 FEATURE_FIELDS = ("phi", "next_phi", "next_phi_behaviour", "next_phi_sampled")
 _PER_ACTION = ("next_policy", "next_behaviour", "available", "next_available", "next_phi_actions")
 _ONE_AT_A_TIME = ". An update takes one transition; go through a batch with lax.scan"
+_Observation: TypeAlias = Numbers | Sparse | PerAction | Mapping[Any, object] | tuple[object, ...]
 
 
 class _Optional(TypedDict, total=False):
@@ -39,17 +48,17 @@ class _Optional(TypedDict, total=False):
 
 
 class _Fields(_Optional, total=False):
-    phi: Required[Numbers | Sparse]
+    phi: Required[_Observation]
     reward: Required[Numbers]
     discount: Required[Numbers]
-    next_phi: Required[Numbers | Sparse]
+    next_phi: Required[_Observation]
 
 
 class _Changes(_Optional, total=False):
-    phi: Numbers | Sparse
+    phi: _Observation
     reward: Numbers
     discount: Numbers
-    next_phi: Numbers | Sparse
+    next_phi: _Observation
 
 
 class _SameAsDiscount:
@@ -72,6 +81,7 @@ class Transition:
 
     For a network, `phi` and `next_phi` are its inputs at s and s′. Action values then need `action`
     and `next_policy`. For an agent, they are the observations, and `action` is all that it needs.
+    An observation may be a tuple or any mapping, as it may be in `act`.
 
     Attributes:
         phi: [n]. φ(s), or φ(s, a) for action values.
@@ -98,7 +108,7 @@ class Transition:
         next_phi_actions: [A, n]. For a linear agent, φ(s′, ·).
 
     Raises:
-        ValueError: If a keyword is no field.
+        ValueError: If a keyword is no field, or a tuple could be either parts or a stack of steps.
         TypeError: If a required field is left out.
 
     Examples:
@@ -136,7 +146,9 @@ class Transition:
         if missing := [name for name in _REQUIRED if fields.get(name) is None]:
             raise TypeError(f"Transition needs the field {missing[0]!r}")
         for name, value in fields.items():
-            if value is not None:
+            if name in FEATURE_FIELDS and has_parts(value) and not _is_array(name, fields):
+                vars(self)[name] = as_pytree(value)
+            elif value is not None:
                 vars(self)[name] = jnp.asarray(value) if type(value) in (list, tuple) else value
 
     @property
@@ -190,6 +202,13 @@ class Transition:
         """
         return Transition(**self.given | dict[str, Any](changes))
 
+    def with_joined_features(self) -> "Transition":
+        """Joins the parts of each observation into one array."""
+        parted = {k: v for k, v in vars(self).items() if k in FEATURE_FIELDS and has_parts(v)}
+        like = layout_of(self.phi)
+        arrays: dict[str, Any] = {k: joined(v, like, f"Transition.{k}") for k, v in parted.items()}
+        return self.replace(**arrays) if arrays else self
+
     def with_float_features(self) -> "Transition":
         """Turns features into floats, as the difference of uint8 or boolean vectors is wrong."""
         names = [name for name in (*FEATURE_FIELDS, "next_phi_actions") if name in vars(self)]
@@ -222,6 +241,28 @@ class Transition:
         pairs = zip(_FIELDS, children, strict=True)
         vars(transition).update({name: value for name, value in pairs if value is not None})
         return transition
+
+
+def _is_array(name: str, fields: Mapping[str, Tree]) -> bool:
+    """Whether a field is a tuple that spells out an array, and not the parts of an observation.
+
+    It is either a learner's vector of features, or a column with an entry for each reward.
+    """
+    value, reward = fields[name], fields["reward"]
+    if type(value) is not tuple or any(isinstance(entry, Mapping) for entry in value):
+        return False
+    if is_written_array(value) and fields.get("action") is None:
+        return True
+    steps = (len(reward),) if isinstance(reward, list | tuple) else np.shape(reward)[:1]
+    if steps != (len(value),) or len(value) == 1:
+        return False
+    shapes = {jnp.asarray(entry).shape for entry in value}
+    if type(reward) is not tuple and len(shapes) == 1 and min(shapes)[:1] == steps:
+        raise ValueError(
+            f"Transition.{name} is a tuple of {len(value)} arrays, which could be one for each "
+            "reward, or the parts of the observations. Write a list for the first, or a dict"
+        )
+    return len(shapes) == 1
 
 
 _REQUIRED = "phi", "reward", "discount", "next_phi"

@@ -12,7 +12,8 @@ from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.combinators import parts_of, rebuilt
 from gtd_jax.learner.lifting import Secondary, lift
-from gtd_jax.learner.network import Network, PerAction, check_is_network
+from gtd_jax.learner.network import Network, check_is_network
+from gtd_jax.learner.observations import PerAction
 from gtd_jax.learner.params import Hyper, Params, build
 from gtd_jax.learner.parts import Parts, Seed
 from gtd_jax.learner.state import State

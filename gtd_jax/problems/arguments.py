@@ -1,18 +1,22 @@
 """Reads the arguments that several kinds of problem share."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast, runtime_checkable
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.errors.quadratic import from_matrix
-from gtd_jax.learner.encoder import as_raw_features, is_image
+from gtd_jax.learner.encoder import as_raw_features, could_be_rows, is_image
+from gtd_jax.learner.observations import (
+    ActionFeatureMap,
+    PerAction,
+    is_whole_number,
+    joined,
+    unmarked,
+)
 from gtd_jax.learner.sparse import Features, Sparse
 from gtd_jax.tracing.closures import call_with_copies
-from gtd_jax.tracing.dtypes import is_float
 from gtd_jax.tracing.types import Array, Numbers, Tree
 
 
@@ -27,28 +31,53 @@ class SparseMatrix(Protocol):
 
 
 FeatureTable: TypeAlias = Numbers | Sparse | SparseMatrix
-FeatureFunction: TypeAlias = Callable[[Any], Numbers | Sparse]
+FeatureFunction: TypeAlias = Callable[[Any], Numbers | Sparse | PerAction]
 PolicyFunction: TypeAlias = Callable[[Any], Numbers]
 
 
-def observed(observation: Tree) -> Array:
-    """Gives the default features: the observation, with a dict's or tuple's arrays joined."""
-    parts = [jnp.atleast_1d(jnp.asarray(leaf)) for leaf in jax.tree.leaves(observation)]
-    if any(map(is_float, parts)):
-        parts = [part.astype(float) for part in parts]
-    return parts[0] if len(parts) == 1 else jnp.concatenate([part.ravel() for part in parts])
+class Meaning(NamedTuple):
+    """How a problem's features are read.
+
+    Attributes:
+        image: Features with several axes are one input.
+        doubt: What they could be taken for, though nothing declares it: "rows" for the actions, or
+            the "number" of a state. A run refuses the algorithms for which that matters.
+    """
+
+    image: bool = False
+    doubt: Literal["rows", "number"] | None = None
+
+
+def observed(observation: Tree) -> Features | PerAction:
+    """Gives the default features: the observation, with the parts of a mapping or tuple joined."""
+    return observation if isinstance(observation, PerAction | Sparse) else joined(observation)
+
+
+def marked_features(function: FeatureFunction, observation: Tree) -> Features | PerAction:
+    """Calls a feature function, and marks the rows for actions if it declares them."""
+    result = function(observation)
+    features = as_raw_features(unmarked(result))
+    declared = isinstance(result, PerAction) or isinstance(function, ActionFeatureMap)
+    return PerAction(cast(Array, features)) if declared else features
 
 
 def features_from(function: FeatureFunction, observation: Tree) -> Features:
     """Calls a feature function, and returns the raw features that an encoder then takes."""
     if function is observed:
-        return observed(observation)
-    return call_with_copies(lambda: as_raw_features(function(observation)))
+        return unmarked(observed(observation))
+    return unmarked(call_with_copies(marked_features, function, observation))
 
 
-def gives_image(function: FeatureFunction, features: Features, actions: int) -> bool:
-    """Whether a function's `features` are an image. Raw observations have no rows for actions."""
-    return is_image(features, None if function is observed else actions)
+def meaning_of(function: FeatureFunction, features: Features | PerAction, actions: int) -> Meaning:
+    """Says how a function's `marked_features` are read. Raw observations are never rows."""
+    if isinstance(features, PerAction):
+        inputs.shaped("the features for each action", features.rows, (actions or None, None))
+        return Meaning()
+    if function is observed:
+        return Meaning(is_image(features, None), "number" if is_whole_number(features) else None)
+    return Meaning(
+        is_image(features, actions), "rows" if could_be_rows(features, actions) else None
+    )
 
 
 def feature_table(features: FeatureTable, *leading: tuple[int, ...]) -> Features:

@@ -11,12 +11,16 @@ from jax.extend.core import ClosedJaxpr
 
 from gtd_jax.checks.inputs import noting
 from gtd_jax.checks.machine import fits_memory
+from gtd_jax.control.actor_critic import ActorCritic
 from gtd_jax.control.agent import Agent
 from gtd_jax.learner.algorithm import DoesNotApply
+from gtd_jax.learner.observations import ROWS_OR_IMAGE
 from gtd_jax.learner.reads import fields_read, trace_update
 from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
+from gtd_jax.problems.logged.replay import LoggedProblem
 from gtd_jax.problems.problem import Problem
+from gtd_jax.problems.simulated.simulator import SimulatedProblem
 from gtd_jax.running import interaction
 from gtd_jax.running.spec import RunSpec, TracedParams
 from gtd_jax.tracing import flags
@@ -78,6 +82,7 @@ class _Update(NamedTuple):
 
 def probe(spec: RunSpec, problem: Problem, traced_params: TracedParams) -> Compatibility:
     """Completes `spec`, or raises a ValueError if its algorithm cannot run on the problem."""
+    _refuse_guess(spec, problem)
     problem, traced_params = abstract((problem, traced_params))
     key: Hashable = signature((problem, traced_params)), flags.current()
     try:
@@ -93,6 +98,26 @@ def probe(spec: RunSpec, problem: Problem, traced_params: TracedParams) -> Compa
                 "as int, or pass gtd.Hyper(default, integer=True)."
             )
         raise
+
+
+def _refuse_guess(spec: RunSpec, problem: Problem) -> None:
+    """Refuses features that have two meanings for this algorithm. A custom agent has its own."""
+    if not isinstance(problem, LoggedProblem | SimulatedProblem):
+        return
+    algorithm, doubt = spec.algorithm, problem.meaning.doubt
+    needs_rows = algorithm.network is None and algorithm.values == "action"
+    if doubt == "rows" and not (needs_rows or spec.custom_agent):
+        raise ValueError(f"for {algorithm.name}, the result of features {ROWS_OR_IMAGE}")
+    if isinstance(algorithm, ActorCritic):
+        linear = algorithm.is_linear_in_observation
+    else:
+        linear = algorithm.is_linear and not spec.custom_agent
+    if doubt == "number" and linear:
+        raise ValueError(
+            f"each observation is one whole number, and {algorithm.name} would be linear in it. If "
+            "it numbers one of S states, pass features=gtd.features.state_aggregation(range(S)). "
+            "If it is a quantity, pass features=lambda x: jnp.ravel(1.0 * x)"
+        )
 
 
 def _first_edit(found: Compatibility) -> Hashable:

@@ -211,7 +211,7 @@ EVERY_KIND = {
     "least squares on sparse features": (gtd.agent(gtd.lstd), None),
     "traces": (gtd.deep.qrc(NETWORK), np.eye(2)),
     "replay of images": (gtd.deep.dqn(NETWORK), np.arange(8, dtype=np.uint8).reshape(2, 2, 2)),
-    "a network on action features": (gtd.deep.replay_qrc(NETWORK), ROWS),
+    "a network on action features": (gtd.deep.replay_qrc(NETWORK), [*map(gtd.PerAction, ROWS)]),
     "parts of a dict": (
         gtd.deep.stream_q(NETWORK),
         [{"a": 1.0, "b": [2, 3]}, {"a": 0.0, "b": [1, 1]}],
@@ -316,7 +316,7 @@ def test_combinators_still_apply_to_an_agent_with_a_network():
         (lambda a, p, s: a.act(p, s, KEY, ROWS[0], available=[1, 1]), "available has shape"),
         (lambda a, p, s: a.act(p, s, KEY, ROWS[0], available=[0, 0, 0]), "at least one action"),
         (lambda a, p, s: a.act(p, s, KEY, ROWS[0], available=[0, 1, 2]), "True and False"),
-        (lambda a, p, s: a.start(p, KEY, ROWS[0], gymnasium.spaces.Discrete(3)), r"space\.n"),
+        (lambda a, p, s: a.start(p, KEY, ROWS[0], gymnasium.spaces.MultiBinary(3)), "their number"),
         (lambda a, p, s: a.predict(p, s, ROWS[0]), r"takes \(state, observation\)"),
         (lambda a, p, s: a.update(p._replace(lam=0.5), s, step_from(0)), "has no trace"),
         (lambda a, p, s: gtd.td_error(s.theta, step_from(0)), "a row for each action"),

@@ -40,7 +40,8 @@ def test_an_earlier_record_from_other_hardware_is_known_by_its_functions_and_arg
 
 
 def test_runs_that_went_on_in_release_0_2_have_the_origin_of_those_that_go_on_today():
-    today = Record.read(sweep(gtd.td, log(), {"alpha": 0.1}, seeds=1, steps=2).attrs)
+    learner = gtd.deep.td(gtd.networks.mlp([2]))
+    today = Record.read(sweep(learner, log(), {"alpha": 0.1}, seeds=1, steps=2).attrs)
 
     def after(digest):
         past = Past([f"2 steps of from_log {digest[:8]}"])

@@ -1,8 +1,12 @@
 """What learners get of an observation: its dtype, its shape, and nothing after a termination."""
 
+import collections
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import gtd_jax as gtd
@@ -113,3 +117,94 @@ def test_nothing_after_a_logs_termination_is_seen(filler, library):
         return stream(log), log.errors, log.identity, log.record.sketch, log.identity
 
     jax.tree.map(np.testing.assert_array_equal, summary(filler), summary([1]))
+
+
+def run(algorithm, problem):
+    return gtd.run(algorithm, {"alpha": 0.1}, problem, jax.random.key(0), steps=6, metrics=[])
+
+
+def made(kind, features, show=jnp.float32):
+    if kind == "environment":
+        return from_environment(TwoSteps(show), discount=0.5, features=features)
+    return two_step_log(show, features=features, target=lambda x: [0.5, 0.5], held_out=0)
+
+
+@pytest.mark.parametrize("kind", ["environment", "log", "NumPy"])
+def test_rows_for_actions_must_be_declared_to_whatever_could_read_an_image(kind):
+    def rows(x):
+        return (np.asarray(x) if kind == "NumPy" else x) + np.eye(2, 3)
+
+    network = gtd.deep.td(gtd.networks.linear())
+    unmarked, marked = made(kind, rows), made(kind, lambda x: gtd.PerAction(rows(x)))
+    for algorithm in gtd.td, network:
+        with pytest.raises(ValueError, match=r"gtd\.PerAction"):
+            run(algorithm, unmarked)
+    expected = run(dataclasses.replace(gtd.td, values="action"), unmarked).state.theta
+    assert expected.any()
+    np.testing.assert_allclose(run(network, marked).state.theta[:, 0], expected, rtol=1e-6)
+
+
+def test_per_action_declares_its_rows():
+    blocks = gtd.features.per_action(gtd.features.state_aggregation([0, 1]), 2)
+    assert run(gtd.td, made("environment", gtd.features.dense(blocks))).state.theta.shape == (4,)
+    with pytest.raises(ValueError, match="features for each action"):
+        made("environment", gtd.features.per_action(jnp.atleast_1d, 3))
+
+
+@pytest.mark.parametrize(
+    ("kind", "show"), [("environment", jnp.int32), ("log", np.int64), ("log", np.float32)]
+)
+def test_no_learner_is_linear_in_the_number_of_a_state(kind, show):
+    for algorithm in gtd.td, gtd.deep.td(gtd.networks.linear()):
+        with pytest.raises(ValueError, match="one whole number"):
+            run(algorithm, made(kind, None, show))
+    remedies = {2: gtd.features.state_aggregation(range(2)), 1: lambda x: jnp.ravel(1.0 * x)}
+    for size, features in remedies.items():
+        assert run(gtd.td, made(kind, features, show)).state.theta.shape == (size,)
+    lookup = gtd.Network(lambda key, x, outputs: jnp.zeros(2), lambda w, x: w[x.astype(int)])
+    assert run(gtd.deep.td(lookup), made(kind, None, show)).state.theta.any()
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_features_cannot_hide_an_observation_that_is_nan(stage):
+    env = TwoSteps(lambda now: jnp.where(now == stage, jnp.nan, jnp.ones(1)))
+    with pytest.raises(ValueError, match="NaN"):
+        run(gtd.td, from_environment(env, discount=0.5, features=lambda x: x > 0))
+
+
+class Named:
+    num_actions = 1
+
+    def __init__(self, first, later):
+        self.first, self.later = first, later
+
+    def reset(self, key):
+        return 0, self.first({"b": 2.0, "a": 1.0})
+
+    def step(self, key, state, action):
+        return state, self.later({"a": 3.0, "b": 4.0}), 0.0, False, False
+
+
+@pytest.mark.parametrize("mapping", [collections.OrderedDict, collections.UserDict])
+def test_an_environments_parts_are_matched_by_name(mapping):
+    for later in mapping, dict:
+        t = stream(from_environment(Named(mapping, later), discount=0.5))
+        assert t.phi[:2].tolist() == [[1, 2], [3, 4]]
+    with pytest.raises(ValueError, match=r"env\.step has the parts"):
+        from_environment(Named(mapping, lambda parts: {"a": 3.0, "c": 4.0}), discount=0.5)
+
+
+def test_a_logs_parts_are_matched_by_name():
+    def log(observations, next_observations, **options):
+        columns = {"actions": 0 * STAGE, "rewards": STAGE, "terminated": STAGE}
+        columns |= {"observations": observations, "next_observations": next_observations}
+        return from_log(**columns, discount=0.5, held_out=0, **options)
+
+    rows = [collections.UserDict({1: 5.0, 0: stage}) for stage in STAGE]
+    following = [collections.OrderedDict({0: 1, 1: 5.0})] * 20
+    assert stream(log(rows, following)).phi[:2].tolist() == [[0, 5], [1, 5]]
+    with pytest.raises(ValueError, match="same keys"):
+        log([*rows[:-1], {0: 1, 1: 5.0, 2: 7.0}], following)
+    table = pd.DataFrame({"x": STAGE, "v": 5.0})
+    problem = log(table, table.assign(x=1)[["v", "x"]], starts=table[["v", "x"]][:1])
+    assert problem.starts.tolist() == [[0, 5]]

@@ -87,6 +87,8 @@ def read(name: str, cells: Any, excused: Container[int] = ()) -> Column:
             if (part_blank != blank).any():  # only part of a cell is empty
                 parts[key] = Column(np.where(part_blank & ~blank, np.nan, values.T).T, part_blank)
         return Column({key: part.values for key, part in parts.items()}, blank)
+    if isinstance(cells, list | tuple) and any(isinstance(cell, Mapping) for cell in cells):
+        return _read_mappings(name, cells, excused)  # NumPy would take some for lists of their keys
     try:
         array = np.atleast_1d(np.asarray(cells))
     except ValueError:  # rows of several shapes, as with None among vectors
@@ -96,11 +98,31 @@ def read(name: str, cells: Any, excused: Container[int] = ()) -> Column:
         array = array.astype(np.float64 if array.dtype.kind == "f" else array.dtype)
         array[blank] = 0
         return Column(array, blank)
-    if template := next((cell for cell in array if isinstance(cell, Mapping)), None):
-        rows = [cell if isinstance(cell, Mapping) else {} for cell in array]
-        return read(name, {key: [row.get(key) for row in rows] for key in template}, excused)
+    if any(isinstance(cell, Mapping) for cell in array):
+        return _read_mappings(name, array, excused)
     parsed = [_cell(name, row, cell, row in excused) for row, cell in enumerate(array.tolist())]
     return _stacked(name, parsed, excused)
+
+
+def _read_mappings(name: str, cells: Iterable[object], excused: Container[int]) -> Column:
+    """Reads cells that hold named parts. A part that some row lacks is empty there."""
+    rows = [cell if isinstance(cell, Mapping) else {} for cell in cells]
+    needed = [row for number, row in enumerate(rows) if row and number not in excused]
+    keys = dict.fromkeys(key for row in needed or rows for key in row)
+    if not keys:
+        return read(name, [None] * len(rows), excused)
+    return read(name, {key: [row.get(key) for row in rows] for key in keys}, excused)
+
+
+def in_order_of(observations: Any, others: Any) -> Any:
+    """Puts a DataFrame's columns in the order of `observations`, if both have the same headers."""
+    import pandas as pd  # slow to import
+
+    if isinstance(observations, pd.DataFrame) and isinstance(others, pd.DataFrame):
+        headers = observations.columns
+        if headers.is_unique and set(headers) == set(others.columns):
+            return others[headers]
+    return others
 
 
 def _cell(name: str, row: int, cell: object, excused: bool) -> np.ndarray | None:

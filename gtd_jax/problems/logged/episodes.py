@@ -88,6 +88,11 @@ def read_log(
 ) -> Log:
     """Reads and checks a log from columns that are named as `from_log`'s arguments."""
     cells.require_columns(columns)
+    following, starts = (
+        cells.in_order_of(columns["observations"], others)
+        for others in (columns["next_observations"], starts)
+    )
+    columns = {**columns, "next_observations": following}
     log, dtypes = _checked_cells(columns, starts, bool(reset_rows))
     if reset_rows is None:
         _refuse_reset_rows(log)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -10,13 +11,17 @@ import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.checks.machine import fits_memory
+from gtd_jax.learner.observations import unmarked
 from gtd_jax.learner.sparse import Features, Sparse, as_features
 from gtd_jax.problems.arguments import (
     FeatureFunction,
     FeatureTable,
+    Meaning,
     PolicyFunction,
     feature_table,
-    gives_image,
+    marked_features,
+    meaning_of,
+    observed,
 )
 from gtd_jax.problems.logged.cells import flat
 from gtd_jax.problems.logged.episodes import Log, whole_as_integers
@@ -52,7 +57,7 @@ class Lookups:
         observations = self.log.rows.observation
         if not self.on_host:
             call_functions = lambda observation: [  # noqa: E731
-                as_features(function(observation)) for function in self.functions
+                as_features(unmarked(function(observation))) for function in self.functions
             ]
             return fingerprint(call_functions, abstract(_row(observations, 0)))
         checked_rows = np.unique(
@@ -66,23 +71,24 @@ class Lookups:
         )
 
     @property
-    def has_images(self) -> bool:
-        """Whether the features are images."""
-        features, target, rows = self.by_name["features"], self.by_name.get("target"), self.log.rows
+    def meaning(self) -> Meaning:
+        """How the features are read."""
+        features, target = self.by_name["features"], self.by_name.get("target")
         if not callable(features):
-            return False
+            return Meaning()
 
-        def first_result(function: Callable[[Any], Any]) -> Features:
-            if self.on_host:
-                return as_features(function(_row(rows.observation, 0)))
-            return jax.eval_shape(
-                lambda observation: as_features(function(observation)), _row(rows.observation, 0)
-            )
+        def first_result(function: Callable[[Any], Any]) -> Any:
+            call = functools.partial(marked_features, function)
+            if function is observed:  # a file may have turned the numbers of states into floats
+                log = self.log.observed_as(whole_as_integers)
+                return jax.eval_shape(call, _row(log.rows.observation, 0))
+            first = _row(self.log.rows.observation, 0)
+            return call(first) if self.on_host else jax.eval_shape(call, first)
 
-        actions = int(rows.action.max()) + 1
+        actions = int(self.log.rows.action.max()) + 1
         if target is not None:
             actions = (first_result(target) if callable(target) else _row(target, 0)).size
-        return gives_image(features, first_result(features), actions)
+        return meaning_of(features, first_result(features), actions)
 
     def traceable(self) -> "Lookups":
         """Returns lookups that JAX can trace.
@@ -131,7 +137,7 @@ def _evaluated(
     """Tabulates a function at some rows of observations. It may fail at the `unused` rows."""
 
     def result_at(row: int) -> Features:
-        result = function(_row(observations, row))
+        result = unmarked(function(_row(observations, row)))
         if isinstance(result, Sparse):
             return Sparse(np.int32(result.indices), np.asarray(result.values, float), result.size)
         numbers, dtype = (

@@ -78,8 +78,9 @@ def from_log(
         truncated: [N] flags for the steps on which one was cut off. The last row always ends one.
         behaviour_prob: [N] probabilities with which the actions were taken. A `target` needs them.
         target: An [S, A] table, or `observation -> [A]`. Default: the policy that made the log.
-        features: An [S, n] or [S, A, n] table, or `observation -> [n]` or `-> [A, n]`.
-            Any other shape from a function is an image. Default: the observation itself.
+        features: An [S, n] or [S, A, n] table, or a function that gives [n], an image or
+            `gtd.PerAction([A, n])`. Default: the observation itself. A linear learner needs
+            features if that is one whole number.
         discount: The discount γ.
         held_out: The share of episodes that is never learned from, and gives the errors.
         starts: [M, ...] observations to average the value over. Default: the first observation of
@@ -158,6 +159,7 @@ def _problem(
     log, rows = lookups.log, lookups.log.rows
     features: Any = lookups.by_name["features"]
     target: Any = lookups.by_name.get("target")
+    meaning = given_lookups.meaning
     problem = LoggedProblem(
         rows=rows,
         first_rows=np.int32(np.flatnonzero(np.append(True, log.ends[:-1]))[~scoring]),
@@ -175,7 +177,8 @@ def _problem(
         values="state",
         episodic=True,
         estimated=True,
-        encoder=LinearEncoder(given_lookups.has_images),
+        meaning=meaning,
+        encoder=LinearEncoder(meaning.image),
         input_dtype=log.dtype if given_lookups.by_name["features"] is observed else None,
     )
     ratio, shape = _checked_ratios(problem, log)

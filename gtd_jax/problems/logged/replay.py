@@ -16,6 +16,7 @@ from gtd_jax.learner.transition import Transition
 from gtd_jax.numerics.random_bits import scrambled
 from gtd_jax.problems.arguments import (
     FeatureFunction,
+    Meaning,
     PolicyFunction,
     features_from,
 )
@@ -68,6 +69,7 @@ class LoggedProblem(Problem):
     actions: int = static()  # how many there are, as far as the log shows
     feature_function: FeatureFunction | None = static()
     target_function: PolicyFunction | None = static()
+    meaning: Meaning = static()
     # The logged dtype of whole-number observations, where those are themselves the features.
     input_dtype: np.dtype | None = static(None)
 

@@ -68,8 +68,8 @@ def from_environment(
     Args:
         env: An object with `num_actions`, `reset(key)` and `step(key, state, action)`.
         discount: The discount γ.
-        features: `observation -> [n]` for state values, or `-> [A, n]` for action values.
-            Any other shape is an image. Default: the observation itself.
+        features: `observation -> [n]` or an image for state values, or `-> gtd.PerAction([A, n])`
+            for action values. Default: the observation itself.
         behaviour: The policy that acts, as `observation -> [A]` probabilities. Default: uniform.
         target: The policy whose values are learned, in the same form. Default: the behaviour.
         time_limit: Episodes are truncated after this many steps. Running by episodes needs one.
@@ -176,7 +176,7 @@ class EnvironmentOptions:
             episodic=self.time_limit is not None,
             time_limit=self.time_limit,
             estimated=True,
-            encoder=LinearEncoder(simulator.has_images),
+            encoder=LinearEncoder(simulator.meaning.image),
             missing_errors=tuple((name, _FOR_CONTROL) for name in ERRORS),
             differential=None if self.discount == 1 else False,
         )
@@ -232,7 +232,8 @@ class EnvironmentOptions:
                 "where the behaviour policy never does"
             )
         _check_finite(samples.transition.phi, samples.transition.next_phi)
-        inputs.numbers("rewards", samples.transition.reward)
+        if not np.isfinite(samples.transition.reward).all():
+            raise ValueError("env gave rewards that are not finite, or an observation that is NaN")
         return samples._replace(behaviour=behaviour, target=target)
 
     def _returns(
@@ -312,7 +313,7 @@ def _first_env_state(simulator: Simulator) -> EnvState:
 
 
 def _feature_shape(simulator: Simulator) -> tuple[int, ...]:
-    observe = LinearEncoder(simulator.has_images).observe
+    observe = LinearEncoder(simulator.meaning.image).observe
     phi, behaviour, target = jax.eval_shape(
         lambda env_state: (
             observe(simulator.features_at(env_state)),

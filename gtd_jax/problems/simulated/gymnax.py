@@ -10,6 +10,7 @@ import numpy as np
 
 from gtd_jax.checks.extras import require
 from gtd_jax.features import dense, state_aggregation
+from gtd_jax.learner.observations import is_whole_number
 from gtd_jax.learner.spaces import Box
 from gtd_jax.problems.arguments import FeatureFunction, PolicyFunction, observed
 from gtd_jax.problems.recipe import brief, with_recipe
@@ -129,8 +130,15 @@ def _tabular(space: Any, observation: Any) -> FeatureFunction | None:
     """
     spaces = require("gymnax").environments.spaces
     if isinstance(space, spaces.Discrete):
-        numbered = getattr(observation, "size", 0) == 1 and observation.dtype.kind in "biu"
-        return state_aggregation(np.arange(space.n)) if numbered else None
+        if getattr(observation, "size", 0) != 1:
+            return None
+        if not is_whole_number(observation):
+            raise ValueError(
+                "the observation space is Discrete, but the observation is a float. If it numbers "
+                f"a state, pass features=gtd.features.state_aggregation(range({space.n})). If it "
+                "is a quantity, pass features=jnp.ravel"
+            )
+        return state_aggregation(np.arange(space.n))
     if isinstance(space, spaces.Dict) and isinstance(observation, Mapping):
         members = {key: space.spaces.get(key) for key in sorted(observation)}
     elif isinstance(space, spaces.Tuple) and isinstance(observation, tuple | list):

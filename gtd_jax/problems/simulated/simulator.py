@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.network import Values, weighted
+from gtd_jax.learner.observations import arranged, as_pytree
 from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
@@ -25,14 +26,17 @@ from gtd_jax.problems.acting import (
 )
 from gtd_jax.problems.arguments import (
     FeatureFunction,
+    Meaning,
     PolicyFunction,
     features_from,
-    gives_image,
+    marked_features,
+    meaning_of,
+    observed,
 )
 from gtd_jax.problems.problem import Step, pytree, static
 from gtd_jax.problems.sampling import as_key, draw_from
 from gtd_jax.tracing.closures import call_with_copies
-from gtd_jax.tracing.dtypes import cast, dtypes_of, settled
+from gtd_jax.tracing.dtypes import cast, dtypes_of, is_float, settled
 from gtd_jax.tracing.fingerprints import fingerprint_of_jaxpr
 from gtd_jax.tracing.jaxprs import equations
 from gtd_jax.tracing.trees import tree_index, tree_where
@@ -132,6 +136,11 @@ def in_32_bits(value: T) -> T:
     return fresh
 
 
+def _has_nan(observations: Tree) -> Flag:
+    leaves = filter(is_float, jax.tree.leaves(observations))
+    return jnp.array([jnp.isnan(leaf).any() for leaf in leaves], bool).any()
+
+
 class EnvState(NamedTuple):
     state: Tree
     observation: Tree
@@ -149,6 +158,21 @@ class Simulator:
     behaviour: PolicyFunction
     target: PolicyFunction
 
+    def _reset(self, key: Key) -> EnvState:
+        state, observation = self.env.reset(key)
+        return EnvState(state, as_pytree(observation))
+
+    def _step(self, key: Key, env_state: EnvState, action: Array) -> tuple[Any, ...]:
+        results = self.env.step(key, env_state.state, action)
+        if len(results) != 5:
+            raise ValueError(
+                "env.step must return (state, observation, reward, terminated, truncated), but "
+                f"returns {len(results)} values"
+            )
+        state, observation, *others = results
+        name, like = "the observation from env.step", env_state.observation
+        return EnvState(state, arranged(name, as_pytree(observation), like)), *others
+
     @functools.cached_property
     def _dtypes(self) -> tuple[DTypeLike, ...]:
         """The dtypes that the environment's state settles on after some steps.
@@ -157,24 +181,18 @@ class Simulator:
         """
 
         def step(env_state: EnvState) -> EnvState:
-            results = self.env.step(key(), env_state.state, any_action(self.env))
-            if len(results) != 5:
-                raise ValueError(
-                    "env.step must return (state, observation, reward, terminated, truncated), but "
-                    f"returns {len(results)} values"
-                )
-            return EnvState(*results[:2])
+            return self._step(key(), env_state, any_action(self.env))[0]
 
         def key() -> Key:
             return as_key(jnp.zeros(2, jnp.uint32))
 
         with jax.enable_x64(False):
-            first = jax.eval_shape(lambda: EnvState(*self.env.reset(key())))
+            first = jax.eval_shape(lambda: self._reset(key()))
             return dtypes_of(settled(functools.partial(jax.eval_shape, step), first))
 
     def reset(self, key: Key) -> EnvState:
         with jax.enable_x64(False):
-            return cast(EnvState(*call_with_copies(self.env.reset, key)), self._dtypes)
+            return cast(call_with_copies(self._reset, key), self._dtypes)
 
     def step(
         self, key: Key, env_state: EnvState, action: Array
@@ -184,22 +202,20 @@ class Simulator:
             # A run reports an action that is not finite, so the environment need not cope with it.
             action = jnp.clip(jnp.nan_to_num(action), box.low, box.high).astype(jnp.float32)
         with jax.enable_x64(False):
-            state, observation, reward, *ends = call_with_copies(
-                self.env.step, key, env_state.state, action
-            )
-            env_state = cast(EnvState(state, observation), self._dtypes)
+            reached, reward, *ends = call_with_copies(self._step, key, env_state, action)
+            env_state = cast(reached, self._dtypes)
         terminated, truncated = (jnp.asarray(flag, bool).reshape(()) for flag in ends)
         return env_state, jnp.asarray(reward, float).reshape(()), terminated, truncated
 
     @functools.cached_property
-    def has_images(self) -> bool:
-        """Whether its features are images."""
+    def meaning(self) -> Meaning:
+        """How its features are read."""
         features = jax.eval_shape(
-            lambda bits: self.features_at(self.reset(as_key(bits))),
+            lambda bits: marked_features(self.features, self.reset(as_key(bits)).observation),
             jax.ShapeDtypeStruct((2,), jnp.uint32),
         )
         actions = actions_of(self.env)
-        return gives_image(self.features, features, 0 if isinstance(actions, Box) else actions)
+        return meaning_of(self.features, features, 0 if isinstance(actions, Box) else actions)
 
     def features_at(self, env_state: EnvState) -> Features:
         """Raw features: [n], an image, or [A, n]."""
@@ -261,6 +277,10 @@ class SimulatedProblem(Interactive):
     def actions(self) -> int | Box:
         return actions_of(self.simulator.env)
 
+    @property
+    def meaning(self) -> Meaning:
+        return self.simulator.meaning
+
     def start_features(self, state: ProblemState) -> Array:
         return self.mean_start_features
 
@@ -283,6 +303,9 @@ class SimulatedProblem(Interactive):
         )
         # After a termination the observation may be anything, even NaN, so the previous one stays.
         observation = tree_where(terminated, env_state.observation, reached.observation)
+        if self.simulator.features is not observed:
+            # A comparison or a cast in the features would hide NaN. A run finds it in the reward.
+            reward = jnp.where(_has_nan((env_state.observation, observation)), jnp.nan, reward)
         discount = jnp.where(terminated, 0.0, self.discount)
         return Outcome(
             EnvState(reached.state, observation), reward, discount, terminated, truncated

@@ -95,10 +95,9 @@ def _with_finite_extremes(terms: np.ndarray) -> np.ndarray:
 
 
 def _mostly_shared(terms: np.ndarray) -> np.ndarray:
-    """Whether, in some term, at least half of the seeds have the same score as another seed."""
-    ordered = np.sort(terms, axis=1)
-    repeats = np.pad(ordered[:, 1:] == ordered[:, :-1], [(0, 0), (1, 1), (0, 0)])
-    return ((repeats[:, 1:] | repeats[:, :-1]).mean(axis=1) >= 0.5).any(axis=0)
+    """Whether, in some term, at least half of the seeds share one score."""
+    ordered, further = np.sort(terms, axis=1), max(1, (terms.shape[1] - 1) // 2)
+    return (ordered[:, further:] == ordered[:, :-further]).any(axis=(0, 1))
 
 
 def _batches(seeds: int, resamples: int) -> Iterator[slice]:

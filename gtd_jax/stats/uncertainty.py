@@ -8,7 +8,7 @@ import xarray as xr
 
 from gtd_jax.checks import inputs
 from gtd_jax.results import intervals
-from gtd_jax.results.bounds import Bounds, bounds_of, read_bounds
+from gtd_jax.results.bounds import Bounds, read_bounds
 from gtd_jax.results.comparing import differences
 from gtd_jax.results.datasets import (
     Result,
@@ -16,6 +16,7 @@ from gtd_jax.results.datasets import (
     problem_indices,
 )
 from gtd_jax.stats.choosing import Statistic, scores
+from gtd_jax.stats.variable_bounds import bounds_of
 
 Across: TypeAlias = Literal["problems", "steps"]
 _TRIMMED_SHARES = {"mean": 0.0, "iqm": 0.25}

@@ -147,6 +147,11 @@ def test_two_ties_are_told_apart_only_by_their_bounds(statistic):
     assert -500 < level.low == -level.high < -200
 
 
+def test_loose_bounds_do_not_widen_scores_that_resampling_can_judge():
+    for scores in [-13, -13, -15, -15, -40], [-13, -14, -15]:
+        assert ends(*scores, bounds=(-10_000, 9)) == ends(*scores)
+
+
 def test_successes_that_agree_by_luck_leave_room_for_a_difference():
     successes = xr.DataArray([1, 0, 1, 1, 0], dims="seed")
     assert stats.compare(successes, successes).high == np.inf

@@ -122,7 +122,7 @@ class Sparse:
 
 Features: TypeAlias = Array | Sparse
 T = TypeVar("T")
-NOT_FINITE = "an observation may be NaN, or be a state outside the groups of state_aggregation"
+NOT_FINITE = "an observation may be NaN, or state_aggregation may have a state outside its groups"
 
 
 def densify(tree: T) -> T:

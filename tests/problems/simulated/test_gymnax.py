@@ -154,3 +154,16 @@ def test_an_environment_that_draws_its_layout_is_the_same_in_64_bits():
     with jax.enable_x64(True):
         double = stream(from_gymnax("DeepSea-bsuite", discount=0.9))
     np.testing.assert_array_equal(single.phi, double.phi)
+
+
+@needs_gymnax
+def test_a_discrete_observation_that_became_a_float_needs_features():
+    import gymnax
+
+    class AsFloat(Forwarding):
+        def reset(self, key, params):
+            cell, state = self.inner.reset(key, params)
+            return 1.0 * cell, state
+
+    with pytest.raises(ValueError, match=r"state_aggregation\(range\(16\)\)"):
+        from_gymnax(AsFloat(gymnax.make("FrozenLake-misc")[0]), discount=0.9)

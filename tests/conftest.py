@@ -54,6 +54,11 @@ def plans(monkeypatch):
     return made
 
 
+@pytest.fixture(autouse=True)
+def _no_fall_back_was_told():
+    choice.told.clear()
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     """A simulated one, on which sweeps with `backend="gpu"` run."""

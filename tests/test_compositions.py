@@ -74,6 +74,8 @@ class Composition:
     acts: bool
     kind: str
     by_action: bool
+    has_actor: bool
+    x64: bool
 
     @classmethod
     def drawn(cls, seed):
@@ -88,25 +90,35 @@ class Composition:
         wrappers += [lambda inner: gtd.with_optimizer(inner, optax.adam)] * random.randint(2)
         wrappers = [wrappers[i] for i in random.permutation(len(wrappers))]
         wrappers += [gtd.with_scaling] * int(has_network and random.uniform() < 0.7)
-        kinds = ["finite", "environment"] + ["log"] * (not acts)
+        kinds = ["finite", "environment"] + ["log", "stream"] * (not acts)
         kind = random.choice(kinds + ["horde"] * (not (acts or has_network or has_replay)))
         by_action = rule.values == "action" or (rule.values == "both" and random.uniform() < 0.4)
         traced = not has_replay and "lam" in rule.hyper and random.uniform() < 0.5
-        return cls(
-            rule, tuple(wrappers), traced, acts, kind, by_action or (acts and not has_network)
-        )
+        has_actor, x64 = random.uniform(size=2) < (0.4 * acts, 0.7)
+        by_action |= acts and not (has_network or has_actor)
+        return cls(rule, tuple(wrappers), traced, acts, kind, by_action, has_actor, bool(x64))
 
     def algorithm(self, wrapped=True):
         algorithm = self.rule
         for wrap in self.wrappers if wrapped else ():
             algorithm = wrap(algorithm)
+        if self.has_actor:
+            return gtd.actor_critic(algorithm, NETWORK)
         return gtd.agent(algorithm) if self.acts else algorithm
 
     @property
     def hyper(self):
-        return {"alpha": 0.01} | ({"lam": 0.5} if self.traced else {})
+        hyper = {"alpha": 0.01} | ({"lam": 0.5} if self.traced else {})
+        return hyper | ({"actor_alpha": 0.01} if self.has_actor else {})
+
+    @property
+    def tolerance(self):
+        return 1e-9 if self.x64 else 1e-5
 
     def problem(self, unit=1.0, pay=1.0, filler=0.0):
+        if self.kind == "stream":
+            rows = np.cos(np.arange(180.0)).reshape(60, 3)
+            return problems.from_stream(unit * rows, pay * rows[:, 0], 0.5)
         if self.kind in ("finite", "horde"):
             arrays = mdp_arrays(action_values=self.by_action, terminal=np.arange(4) == 3)
             arrays |= {"start": 0, "time_limit": 6, "rewards": pay * arrays["rewards"]}
@@ -149,7 +161,7 @@ def refusal(make, hyper, problem):
     return None
 
 
-def check_plain_loop(algorithm, hyper, problem, expected):
+def check_plain_loop(algorithm, hyper, problem, expected, tolerance):
     """From the state of a run that has learned nothing, since a seed draws a network's weights."""
     key, params = jax.random.key(SEED), algorithm.params(**hyper)
     encoded = (
@@ -167,7 +179,7 @@ def check_plain_loop(algorithm, hyper, problem, expected):
     else:
         state = learner.init(params, problem.initial_weights)
     state = jax.lax.scan(lambda s, t: (learner.update(params, s, t), None), state, stream)[0]
-    np.testing.assert_allclose(ravel_pytree(state.theta)[0], expected, atol=1e-9)
+    np.testing.assert_allclose(ravel_pytree(state.theta)[0], expected, atol=tolerance)
 
 
 def check_storage(result):
@@ -180,13 +192,17 @@ def check_storage(result):
 
 def check(seed):
     """Returns what happened, in a word."""
-    drawn = Composition.drawn(seed)
+    with jax.enable_x64((drawn := Composition.drawn(seed)).x64):
+        return verdict(drawn)
+
+
+def verdict(drawn):
     hyper, problem = drawn.hyper, drawn.problem()
     if cause := refusal(drawn.algorithm, hyper, problem):
         assert drawn.rule.name in cause or "Transition." in cause, cause
         return "refused"
     # A network is the one wrapper that gives a rule more to work with: action values from states.
-    if drawn.by_action or not drawn.acts:
+    if drawn.by_action or drawn.has_actor or not drawn.acts:
         assert not refusal(lambda: drawn.algorithm(wrapped=False), hyper, problem)
 
     algorithm = drawn.algorithm()
@@ -194,28 +210,34 @@ def check(seed):
     grid = hyper | {"alpha": [0.02, hyper["alpha"]]}
     kept = {"metrics": [], "weights": True, "keep_state": True}
     result = sweep(algorithm, problem, grid, seeds=[0, SEED], steps=STEPS, **kept)
-    np.testing.assert_allclose(result.theta[1, 1].values.ravel(), expected, atol=1e-9)
+    np.testing.assert_allclose(result.theta[1, 1].values.ravel(), expected, atol=drawn.tolerance)
+    assert result.backend == "native"
     check_storage(result)
     if not drawn.acts:
-        check_plain_loop(algorithm, hyper, problem, expected)
+        check_plain_loop(algorithm, hyper, problem, expected, drawn.tolerance)
     filled = final_weights(algorithm, hyper, drawn.problem(filler=-999.0))
-    np.testing.assert_allclose(filled, expected, atol=1e-9)
+    np.testing.assert_allclose(filled, expected, atol=drawn.tolerance)
     if gtd.with_scaling in drawn.wrappers:
         unit = 1.0 if drawn.by_action else 2.0**-20  # features per action are not scaled
         converted = final_weights(algorithm, hyper, drawn.problem(unit=unit, pay=2.0**20))
-        np.testing.assert_allclose(converted, expected, atol=1e-9)
+        np.testing.assert_allclose(converted, expected, atol=drawn.tolerance)
     return "holds"
 
 
+QUICK = {1: "holds", 7: "refused", 8: "refused", 19: "refused"}
+# Among them are streams, hordes, logs, agents and actor-critics, in both precisions.
+SLOW = dict.fromkeys([2, 3, 5, 6, 14, 21, 37, 47], "holds")
+
+
 @pytest.mark.parametrize(
-    "seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 2, 3, 4, 5))]
+    ("seed", "expected"),
+    [*QUICK.items(), *(pytest.param(*pair, marks=pytest.mark.slow) for pair in SLOW.items())],
 )
-def test_a_composition_holds_or_is_refused_by_name(seed, x64):
-    assert check(seed) in ("holds", "refused")
+def test_a_composition_holds_or_is_refused_by_name(seed, expected):
+    assert check(seed) == expected
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
     for number in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
         print(number, check(number), flush=True)
         jax.clear_caches()

@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 import gtd_jax as gtd
 from gtd_jax import deep, networks, problems
-from tests.helpers import needs_gymnax, run, sweep
+from tests.helpers import needs_gymnax, python, run, sweep
 
 KEY = jax.random.key(0)
 NET = networks.mlp([16])
@@ -43,11 +43,36 @@ def test_agents_learn_in_any_units_and_report_raw_returns(make):
         {} if make is deep.stream_q else {"alpha": 3e-3}
     )
     result = sweep(make(NET), CUE, hyper, seeds=3, steps=2500, metrics=["episode_return", "value"])
+    assert result.backend == "native"
     assert (result.episode_return_final == 5000).all()
     assert result.episode_return.sel(step=slice(200)).mean() < 3500
     np.testing.assert_allclose(
         result.value_final, 1500, rtol=0.35
     )  # a random action, then the best
+
+
+ON_OPTIMISED_XLA = """
+import jax, xarray as xr
+from tests.test_deep_agents import *
+jax.config.update("jax_enable_x64", True)
+chain, critic = problems.random_walk(), gtd.with_replay(deep.tdrc(NET), 20, 4)
+for algorithm in deep.dqn(NET), deep.replay_qrc(NET), deep.qrc(NET), deep.stream_ac(NET), critic:
+    hyper = {"alpha": [1e-3, 1e-2]} if "alpha" in algorithm.hyper else {}
+    options = {"seeds": 2, "steps": 100, "metrics": "value", "weights": True}
+    pair = (sweep(algorithm, chain, hyper, **options, backend=name) for name in ("cpu", "xla"))
+    xr.testing.assert_allclose(*pair, rtol=1e-7, atol=1e-9)
+    print("agree")
+"""
+
+
+@pytest.mark.slow
+def test_replay_and_the_agents_run_natively_and_agree_with_xlas_optimiser():
+    assert python("-c", ON_OPTIMISED_XLA, XLA_FLAGS="").count("agree") == 5
+
+
+@pytest.mark.parametrize("make", [deep.dqn, deep.qrc, deep.replay_qrc])
+def test_dqn_qrc_and_replay_stay_on_the_native_back_end(make):
+    assert sweep(make(NET), CUE, {"alpha": 1e-3}, seeds=1, steps=40).backend == "native"
 
 
 def test_epsilon_falls_in_a_line():

@@ -27,3 +27,11 @@ def as_folder(checkpoint: str | os.PathLike[str]) -> Path:
         raise ValueError(f"checkpoint={str(checkpoint)!r} is a file, but must be a folder")
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def not_ours(path: Path) -> ValueError:
+    """The refusal to write over a file in a checkpoint's folder."""
+    return ValueError(
+        f"the checkpoint would write over {str(path)!r}, which is not its own or is damaged. Use "
+        "another folder, or move that file away"
+    )

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from gtd_jax import policies
-from gtd_jax.choosing.selections import selected_like, settings_of
+from gtd_jax.choosing.selections import holds_functions, selected_like, settings_of
 from gtd_jax.control.actor_critic import ActorCritic
 from gtd_jax.control.agent import Agent
 from gtd_jax.engine.backends.processors import Backend
@@ -21,8 +21,10 @@ from gtd_jax.learner.scaling import Scaling
 from gtd_jax.problems.grid import Family, ProblemGrid, Problems, as_grid
 from gtd_jax.problems.sampling import draw_from
 from gtd_jax.results.datasets import record_of
+from gtd_jax.results.record import Record
 from gtd_jax.running.options import CurvePoints, Options
 from gtd_jax.running.resolved_metrics import Metrics
+from gtd_jax.sweeping import labels
 from gtd_jax.sweeping.cell_state import check_network
 from gtd_jax.sweeping.grid_sweep import run_study
 from gtd_jax.sweeping.several import Folder
@@ -99,11 +101,26 @@ def evaluate(
             agent.fitted(NetworkEncoder(image)) if agent.network else agent, bool(greedy)
         )
         seeds = np.atleast_1d(trained.seed.values)
+        if holds_functions(record):
+            _check_functions(
+                record, Study(agent, grid, settings_of(agent, trained), seeds, options)
+            )
         study = Study(frozen, grid, settings_of(frozen, trained), seeds, options, state=trained)
         result = selected_like(trained, run_study(study, progress, checkpoint, executor, backend))
     if study.start and options.unit in result.coords:  # it does not continue the training's count
         result[options.unit] = result[options.unit] - study.start.past.elapsed
     return result.sel(seed=trained.seed.values)
+
+
+def _check_functions(record: Record, study: Study) -> None:
+    """Refuses an agent whose default functions cannot be shown to be those that were swept."""
+    again = labels.record(study)
+    if record.differences(again, "code") or not record.proves_same_algorithm(again):
+        raise ValueError(
+            f"a hyper-parameter of {record.algorithm} is a function, and nothing shows that this "
+            "agent's default is the one that was swept. Evaluate it with the versions, the "
+            "precision and the functions that it was trained with"
+        )
 
 
 def _over_problem_axes(grid: ProblemGrid, trained: xr.Dataset) -> ProblemGrid:

@@ -7,14 +7,16 @@ import jax
 import numpy as np
 import xarray as xr
 
-from gtd_jax.choosing.selections import selected_like, settings_of
+from gtd_jax.choosing.selections import holds_functions, selected_like, settings_of
 from gtd_jax.control.agent import Agent
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.metrics import Metric
 from gtd_jax.problems.grid import ProblemGrid, Problems, as_grid
+from gtd_jax.results.bounds import BOUNDS, common_bounds
 from gtd_jax.results.datasets import record_of
 from gtd_jax.results.merging import agree
 from gtd_jax.results.record import Record, Runs, named_differences
+from gtd_jax.running.kept import state_names
 from gtd_jax.running.options import Options
 from gtd_jax.running.resolved_metrics import OneMetric
 from gtd_jax.running.start import read_steps_done
@@ -127,7 +129,7 @@ def _study(
         raise ValueError(f"the result is of {record.algorithm}, and not of {algorithm.name}")
     keeps = KeptOutputs(*(bool(changes.pop(name, False)) for name in ("weights", "keep_state")))
     steps_done = read_steps_done(state, changes.pop("steps_done", None))
-    original_options = _options(record.runs, changes)
+    original_options = _options(chosen, record.runs, changes)
     if changes.keys() & {"steps", "episodes"}:
         changes = {"steps": None, "episodes": None} | changes
     settings, fresh_seeds = settings_of(algorithm, chosen), _fresh_seeds(chosen, seeds)
@@ -139,7 +141,7 @@ def _study(
     proven = record.proves_same_algorithm(new_record)
     if not (differences or proven) and isinstance(algorithm, Agent):
         # Rounding can change an action, so an agent need not repeat its numbers.
-        differences, proven = _agent_differences(record, new_record, study), True
+        differences, proven = _agent_differences(chosen, new_record, study)
     if differences:
         raise ValueError(
             "this is not the algorithm and the problem that the result was swept on. They differ "
@@ -150,29 +152,36 @@ def _study(
     return study
 
 
-def _agent_differences(old: Record, new: Record, study: Study) -> list[str]:
-    """Lists how an agent has changed, as far as can be told across precisions or versions."""
+def _agent_differences(chosen: xr.Dataset, new: Record, study: Study) -> tuple[list[str], bool]:
+    """How an agent has changed across precisions or versions, and whether anything was compared."""
+    old = record_of(chosen)
     assert old.runs is not None
     assert new.runs is not None
     if old.versions == new.versions:
         with jax.enable_x64(old.runs.precision == "float64"):
             at_old_precision = labels.record(dataclasses.replace(study, state=None))
-        return old.differences(at_old_precision, "code")
+        return old.differences(at_old_precision, "code"), old.proves_same_algorithm(
+            at_old_precision
+        )
     # Another release of this library may lay out the rest of the state differently.
     same_release = old.versions[0] == new.versions[0]
     kinds = (labels.WEIGHT_SHAPES, *[labels.STATE_SHAPES] * same_release)
-    names = [name for name in old.runs.code if name.startswith(kinds) and name in new.runs.code]
-    return named_differences(*({k: runs.code[k] for k in names} for runs in (old.runs, new.runs)))
+    known = dict(old.runs.code)
+    if weights := [chosen[name] for name in state_names(chosen) if name.startswith("state.theta")]:
+        cell = dict.fromkeys(chosen.diverged.dims, 0)  # release 0.2.0 recorded no shapes
+        known.setdefault(labels.WEIGHT_SHAPES, str(sorted(x.isel(cell).shape for x in weights)))
+    names = [name for name in known if name.startswith(kinds) and name in new.runs.code]
+    shapes = ({name: code[name] for name in names} for code in (known, new.runs.code))
+    return named_differences(*shapes), bool(names) and not holds_functions(old)
 
 
-def _options(runs: Runs, changes: dict[str, Any]) -> Options:
+def _options(chosen: xr.Dataset, runs: Runs, changes: dict[str, Any]) -> Options:
     """Rebuilds the sweep's options, with its built-in metrics. Others must be in `changes`."""
     metrics: dict[str, OneMetric] = {}
     for name, metric in runs.metrics.items():
         if metric.built_in:
-            metrics[name] = (
-                Metric(metric.built_in, metric.better) if metric.better else metric.built_in
-            )
+            bounds = common_bounds(chosen.get(f"{name}_mean", xr.DataArray()).attrs.get(BOUNDS))
+            metrics[name] = Metric(metric.built_in, metric.better, bounds=bounds)
         elif "metrics" not in changes:
             raise ValueError(f"the metric {name!r} is your own function; pass it again in metrics=")
     length = {"steps": None, "episodes": None, f"{runs.unit}s": runs.length}

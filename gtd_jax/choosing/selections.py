@@ -10,16 +10,25 @@ import xarray as xr
 from gtd_jax.checks.axes import fixed, split_axes
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.results.datasets import record_of
-from gtd_jax.results.record import Json
+from gtd_jax.results.record import SETTING, Json, Record
 from gtd_jax.running.options import read_setting
 from gtd_jax.sweeping.settings import Settings, read_list, read_settings
 
 
 def settings_of(algorithm: Algorithm, chosen: xr.Dataset) -> Settings:
-    """Rebuilds the chosen settings. A record only names a function, so that gets its default."""
+    """Rebuilds the chosen settings.
+
+    A record only names a function, so that gets its default, which must have the same name. The
+    caller has to compare the fingerprints.
+    """
 
     def as_fixed(values: Mapping[str, Json]) -> dict[str, object]:
-        return {k: fixed(v) for k, v in values.items() if not isinstance(v, dict)}
+        return {
+            name: _default_function(algorithm, name, value["function"])
+            if isinstance(value, dict)
+            else fixed(value)
+            for name, value in values.items()
+        }
 
     record = record_of(chosen)
     hyper = as_fixed(record.fixed)
@@ -32,6 +41,23 @@ def settings_of(algorithm: Algorithm, chosen: xr.Dataset) -> Settings:
             )
         hyper[name] = values
     return read_settings(algorithm, hyper)
+
+
+def holds_functions(record: Record) -> bool:
+    """Whether any hyper-parameter was a function, which only its fingerprint identifies."""
+    listed = record.swept[SETTING].values if record.listed else []
+    settings = [record.fixed, *(setting for setting in listed if isinstance(setting, dict))]
+    return any(isinstance(value, dict) for setting in settings for value in setting.values())
+
+
+def _default_function(algorithm: Algorithm, name: str, function: Json) -> object:
+    default = algorithm.params._field_defaults.get(name)
+    if getattr(default, "__name__", type(default).__name__) != function:
+        raise ValueError(
+            f"the result was swept with the function {function} as {name}, and a result cannot "
+            f"store a function. Pass an algorithm whose default for {name} is that function"
+        )
+    return default
 
 
 def _listed(

@@ -18,7 +18,7 @@ import filelock
 import jax.numpy as jnp
 import numpy as np
 
-from gtd_jax.checks.files import as_folder, replacing
+from gtd_jax.checks.files import as_folder, not_ours, replacing
 from gtd_jax.engine.chunks import Progress
 from gtd_jax.engine.tiles import Plan
 
@@ -120,36 +120,48 @@ def open_checkpoint(request: Request, platform: str, plans: list[Plan]) -> Itera
     The kind of device and the back end belong to the work, since they round differently.
     """
     folder, name = as_folder(request.path), f"checkpoint={str(request.path)!r}"
+    if (folder / "lock").is_file() and (folder / "lock").stat().st_size:  # locking would empty it
+        raise not_ours(folder / "lock")
     lock = filelock.FileLock(folder / "lock", timeout=0)  # the system frees it if the process dies
     try:
         lock.acquire()
     except filelock.Timeout:
         raise ValueError(f"{name} is in use by another running sweep") from None
     try:
+        if not (path := folder / "sweep.json").exists():
+            yield _begun(folder, request, platform, plans)
+            return
         try:
-            manifest = json.loads((folder / "sweep.json").read_bytes())
+            manifest = json.loads(path.read_bytes())
             differences = _differences(manifest, request, platform, plans)
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            # It is missing or damaged. The checksums then decide which pieces still count.
-            manifest = {
-                "sweep": {"checkpoint format": FORMAT, "platform": platform},
-                "identity": request.identity,
-                "plans": [plan._asdict() for plan in plans],
-            }
-            with replacing(folder / "sweep.json") as scratch:
-                scratch.write_text(json.dumps(manifest))
-        else:
-            if differences:
-                raise ValueError(
-                    f"{name} belongs to a different sweep. They differ in: "
-                    f"{'; '.join(differences)}. "
-                    "Use another folder, or delete this one to start anew"
-                )
+        except (ValueError, KeyError, TypeError):
+            raise not_ours(path) from None
+        if differences:
+            raise ValueError(
+                f"{name} belongs to a different sweep. They differ in: {'; '.join(differences)}. "
+                "Use another folder, or delete this one to start anew"
+            )
         for leftover in folder.glob(".tile-*.partial"):
             leftover.unlink()
         yield Checkpoint.of(folder, manifest)
     finally:
         lock.release()
+
+
+def _begun(folder: Path, request: Request, platform: str, plans: list[Plan]) -> Checkpoint:
+    """Pieces that are there already must be of this very work, as their checksums show."""
+    manifest = {
+        "sweep": {"checkpoint format": FORMAT, "platform": platform},
+        "identity": request.identity,
+        "plans": [plan._asdict() for plan in plans],
+    }
+    checkpoint = Checkpoint.of(folder, manifest)
+    for piece in folder.glob(f"tile-{'[0-9]' * 6}.piece"):
+        if not checkpoint.load(int(piece.stem.removeprefix("tile-"))).steps:
+            raise not_ours(piece)
+    with replacing(folder / "sweep.json") as scratch:
+        scratch.write_text(json.dumps(manifest))
+    return checkpoint
 
 
 def _differences(manifest: Any, request: Request, platform: str, plans: list[Plan]) -> list[str]:

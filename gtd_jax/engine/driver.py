@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -25,7 +26,7 @@ _SAVE_SECONDS = 2.0
 
 
 class Finished(NamedTuple):
-    """The results of a tile, with its three leading axes, and the back end that gave them."""
+    """The results of a tile, with its three leading axes, and the back ends that gave them."""
 
     batch: int
     tile: Tile
@@ -47,6 +48,7 @@ class _Running:
     batch: int
     tile: Tile
     task: Task
+    backends: set[str]  # that have taken some of its steps
     share: float = 0.0
     save_at: float = dataclasses.field(default_factory=lambda: time.monotonic() + _SAVE_SECONDS)
 
@@ -82,12 +84,7 @@ def execute(
                 batch._replace(work=batch.work._replace(plan=plan))
                 for batch, plan in zip(prepared, folder.plans, strict=True)
             ]
-        reported = set[str]()
-        for finished in _drive(prepared, workers, folder, progress, stop):
-            if finished.backend not in reported:
-                reported.add(finished.backend)
-                choice.warn_of_a_fault(finished.backend)
-            yield finished
+        yield from _drive(prepared, workers, folder, progress, stop)
 
 
 def _prepared(batch: Batch, workers: Workers, backend: Backend) -> _Prepared:
@@ -97,6 +94,7 @@ def _prepared(batch: Batch, workers: Workers, backend: Backend) -> _Prepared:
     axes = tuple(map(axes_of, inputs))
     varies = program.variation(axes, KEY_AXES * (batch.shape[1] > 1))
     plan = choice.plan(backend, workers.processor, workers.parallel, batch, program, varies)
+    plan = plan._replace(chaotic=batch.chaotic)
     sizes = batch.width, batch.length, batch.steps
     work = Work(batch.loop, structure, axes, varies.key, *sizes, plan, backend, flags.current())
     return _Prepared(batch.shape, program, work, inputs, batch.keys[None, :, None])
@@ -125,6 +123,7 @@ def _drive(
     stop: Event | None,
 ) -> Iterator[Finished]:
     running: dict[Future[Progress], _Running] = {}
+    warn = functools.cache(choice.warn_of_a_fall_back)
 
     def go_on(tile: _Running, progress: Progress) -> Iterator[Finished]:
         if stop and stop.is_set():
@@ -140,6 +139,9 @@ def _drive(
     def collect() -> Iterator[Finished]:
         for future in wait(running, return_when=FIRST_COMPLETED).done:
             tile, progress = running.pop(future), future.result()
+            warn(progress.backend)
+            tile.backends |= {progress.backend}
+            progress = progress._replace(backend="; ".join(sorted(tile.backends)))
             if checkpoint and ((now := time.monotonic()) > tile.save_at or progress.results):
                 checkpoint.save(tile.number, progress.portable())
                 # A large buffer is slow to save, so saving is held to a twentieth of the time.
@@ -149,7 +151,8 @@ def _drive(
     try:
         for number, task in enumerate(_tasks(batches)):
             saved = checkpoint.load(number) if checkpoint else Progress()
-            yield from go_on(_Running(number, *task), saved)
+            backends = set(saved.backend.split("; ")) - {""}
+            yield from go_on(_Running(number, *task, backends), saved)
             while len(running) >= workers.backlog:
                 yield from collect()
         while running:

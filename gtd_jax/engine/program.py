@@ -15,6 +15,7 @@ from gtd_jax.engine.loop import Loop, first_carry, take_steps
 from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.tracing import dependence, flags
 from gtd_jax.tracing.programs import KEPT
+from gtd_jax.tracing.simplifying import simplified
 from gtd_jax.tracing.types import Array, Bits, Flag
 
 T = TypeVar("T")
@@ -76,7 +77,10 @@ def _replayed(closed: ClosedJaxpr) -> Callable[..., Any]:
 
 
 class Program:
-    """`loop` takes and gives lists of arrays, and each of its functions is traced only once."""
+    """`loop` takes and gives lists of arrays, and each of its functions is traced only once.
+
+    The jaxprs `init`, `step` and `finish` have XLA's simplifications, which `as_written` lacks.
+    """
 
     def __init__(self, loop: Loop, structure: Any, inputs: Leaves, width: int) -> None:
         self.inputs, self.width, trees = list(inputs), width, dict[str, Any]()
@@ -102,11 +106,15 @@ class Program:
 
         bits = scalar("uint32", width)
         with jax.disable_jit(False):
-            self.init = jax.make_jaxpr(jax.jit(init))(self.inputs, bits)
-            self.carry = [scalar(aval.dtype, *aval.shape) for aval in self.init.out_avals]
-            self.step = jax.make_jaxpr(jax.jit(step))(self.inputs, self.carry, bits, scalar(bool))
+            first = jax.make_jaxpr(init)(self.inputs, bits)
+            self.carry = [scalar(aval.dtype, *aval.shape) for aval in first.out_avals]
+            self.as_written = (
+                first,
+                jax.make_jaxpr(step)(self.inputs, self.carry, bits, scalar(bool)),
+                jax.make_jaxpr(finish)(self.inputs, self.carry),
+            )
+            self.init, self.step, self.finish = map(simplified, self.as_written)
             self.done = jax.make_jaxpr(done)(self.carry)
-            self.finish = jax.make_jaxpr(jax.jit(finish))(self.inputs, self.carry)
         self.loop = Loop(_replayed(self.init), _replayed(self.step), done, _replayed(self.finish))
         if flags.eager():  # the caller wants to see values
             self.loop = Loop(init, step, done, finish)

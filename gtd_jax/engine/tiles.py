@@ -19,6 +19,7 @@ class Plan(NamedTuple):
         lanes: The runs that go through a step together on a CPU, as a `Lanes`.
         reason_for_xla: Empty if native code is to be tried.
         drawn_ahead: A GPU draws each seed's random bits once for all of its runs.
+        chaotic: See `Batch`.
     """
 
     shape: tuple[int, ...]
@@ -26,6 +27,7 @@ class Plan(NamedTuple):
     lanes: tuple[int, int, bool] = (2, 1, False)
     reason_for_xla: str = ""
     drawn_ahead: bool = False
+    chaotic: bool = False
 
     def tiles(self, sizes: Sequence[int]) -> Iterator[Tile]:
         first, second, third = (
@@ -89,7 +91,7 @@ class Runs(Protocol):
     """The runs of one tile, as a back end holds them. They start afresh or from a saved carry.
 
     Attributes:
-        backend: "native", or else why it is XLA.
+        backend: What a result's attribute of that name says of them.
         pace: Of its calls.
     """
 

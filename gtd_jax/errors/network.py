@@ -19,6 +19,9 @@ from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.dtypes import bytes_of
 from gtd_jax.tracing.types import Array, Tree
 
+# The estimate of the MSPBE keeps one transition's noise for each weight.
+_SAMPLES_PER_WEIGHT = 20
+
 
 class Gaps(NamedTuple):
     """How far some values lie from their targets.
@@ -85,6 +88,14 @@ class SampleEvaluator(Evaluator):
 
     def squared_error(self, name: str, predict: Predict, theta: Tree) -> Array:
         assert self.held_out is not None  # else the problem has said why it has no such error
+        samples = len(jax.tree.leaves(self.held_out.transitions.phi)[0])
+        size = sum(leaf.size for leaf in jax.tree.leaves(trainable(theta)))
+        if name == "rmspbe" and size > samples / _SAMPLES_PER_WEIGHT:
+            raise ValueError(
+                f"the rmspbe of a network with {size:,} weights cannot be estimated from "
+                f"{samples:,} transitions, since its gradients would fit their noise. Use rmsve or "
+                f"value, or make an environment with samples={_SAMPLES_PER_WEIGHT * size} or more"
+            )
         values, transitions = functools.partial(predict, theta), self.held_out.transitions
 
         def gap(t: Transition, sampled_return: Array | None) -> Array:
@@ -127,10 +138,7 @@ def _projected(features: Array, gaps: Array, sampled: bool) -> Array:
         fit += change @ (coordinates / jnp.where(kept, singular_values, 1) @ right)
         return jnp.maximum(fit @ (2 * gaps - fit), 0)
     # With thousands of samples, a ridge at the level of rounding is far quicker than an SVD.
-    ridge, wide = 8 * epsilon * unit_features.shape[1], unit_features.shape[1] > len(unit_features)
-    gram = unit_features @ unit_features.T if wide else unit_features.T @ unit_features
-    cholesky = jnp.linalg.cholesky(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype))
-    solved = jax.scipy.linalg.solve_triangular(
-        cholesky, gaps if wide else gaps @ unit_features, lower=True
-    )
-    return jnp.maximum(gaps @ gaps - ridge * (solved @ solved), 0) if wide else solved @ solved
+    identity = jnp.eye(size := unit_features.shape[1], dtype=unit_features.dtype)
+    cholesky = jnp.linalg.cholesky(unit_features.T @ unit_features + 8 * epsilon * size * identity)
+    solved = jax.scipy.linalg.solve_triangular(cholesky, gaps @ unit_features, lower=True)
+    return solved @ solved

@@ -72,6 +72,8 @@ def brief(value: object) -> Json:
             return f"sequence of {len(value)}"
         return [brief(entry) for entry in value]
     if hasattr(value, "__array__"):
+        if len(shape := np.shape(value)) > 1 and not hasattr(value, "dtype"):
+            return f"array of shape {shape}"  # a table, whose columns may share no dtype
         array = np.asarray(value)
         small = array.size <= _RECORDED_ENTRIES and array.dtype.kind in "biufU"
         return array.tolist() if small else f"array of shape {array.shape}"

@@ -33,6 +33,12 @@ def as_attribute(by_problem: Sequence[Bounds]) -> str | None:
     return json.dumps(by_problem if len(distinct) > 1 else by_problem[:1])
 
 
+def common_bounds(attribute: str | None) -> Bounds | None:
+    """The recorded bounds, if they are the same range on every problem, as a `Metric`'s are."""
+    (low, high), *others = json.loads(attribute or "[[0, 0]]")
+    return (low, high) if low < high and not others else None
+
+
 def at_bound(scores: np.ndarray, bound: np.ndarray) -> np.ndarray:
     """Whether finite scores equal a bound, up to rounding."""
     return np.isfinite(scores) & np.isclose(scores, bound, rtol=_ROUNDING, atol=0)

@@ -1,7 +1,7 @@
 """The record of a result, and of any variable that was taken from one."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -26,6 +26,12 @@ def with_record(result: xr.Dataset, record: Record) -> xr.Dataset:
     """Returns the result with the record in its attributes."""
     attributes = record.attributes()
     return _with_seed_attributes(result.assign_attrs(attributes), attributes)
+
+
+def with_backends(result: xr.Dataset, backends: Iterable[str]) -> xr.Dataset:
+    """Sets the attribute `backend`, which names each once. Each may itself be such a list."""
+    each = {backend for listed in backends for backend in listed.split("; ") if backend}
+    return result.assign_attrs(backend="; ".join(sorted(each))) if each else result
 
 
 def with_record_on_seeds(result: xr.Dataset) -> xr.Dataset:

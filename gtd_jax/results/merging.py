@@ -7,7 +7,13 @@ from typing import cast, overload
 import numpy as np
 import xarray as xr
 
-from gtd_jax.results.datasets import FINISHED, record_of, require_finished, with_record
+from gtd_jax.results.datasets import (
+    FINISHED,
+    record_of,
+    require_finished,
+    with_backends,
+    with_record,
+)
 from gtd_jax.results.record import SETTING, Axis, Json, Label, Record, Topic, named_differences
 
 _MUST_AGREE: list[Topic] = [
@@ -110,6 +116,8 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
         overlap = xr.DataArray(filled[cells], dims=axes)
         excused = diverged & (proven or bool((overlap & ~diverged).any()))
         for name, variable in merged.data_vars.items():
+            # Older results lack some attributes, such as the bounds.
+            merged.variables[name].attrs = part[name].attrs | variable.attrs
             merged_values = variable.transpose(*axes, ...)
             part_values = part[name].transpose(*merged_values.dims)
             must_agree = np.broadcast_to(filled[cells].T, part_values.shape[::-1]).T
@@ -128,6 +136,7 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
             for axis, i in zip(axes, np.argwhere(~filled)[0], strict=True)
         )
         raise ValueError(f"the results leave {(~filled).sum()} cells missing, such as {example}")
+    merged = with_backends(merged, (part.attrs.get("backend", "") for part in parts))
     return with_record(merged, _joined(records))
 
 

@@ -83,7 +83,7 @@ def _init(spec: RunSpec, inputs: Inputs, bits: Bits) -> Carry:
     def start_values(state: Any) -> Array:
         if spec.algorithm.network or spec.custom_agent:  # they start at about 1 in any units
             observation = example if spec.is_agent else example and example.phi
-            return jnp.abs(_unmasked_values(spec, state, observation)).max(initial=1)
+            return jnp.abs(_values_in_use(spec, problem, state, observation)).max(initial=1)
         phi = as_array(problem.start_features(problem_state))
         return jnp.einsum("...i,...i->...", phi, state.theta)
 
@@ -142,7 +142,7 @@ def _step(spec: RunSpec, inputs: Inputs, carry: Carry, bits: Bits, live: Flag) -
     # Otherwise the problem's scale already allows for every reward that can be learned.
     if spec.is_agent or spec.algorithm.ignores_policy or not problem.known_finite:
         divergence = divergence.raised_by(t, weighted=not spec.algorithm.ignores_policy)
-    values = _checked_values(spec, carry.state, state, t)
+    values = _checked_values(spec, problem, carry.state, state, t)
     divergence = divergence.after(t, values, interaction.actions_of(problem), live)
 
     snapshot = Snapshot(problem, spec.algorithm, state, problem_state, episodes, steps_done, update)
@@ -173,19 +173,27 @@ def _step(spec: RunSpec, inputs: Inputs, carry: Carry, bits: Bits, live: Flag) -
     return with_raw_keys(carry)
 
 
-def _checked_values(spec: RunSpec, old: Any, new: Any, t: Transition) -> Array:
+def _checked_values(spec: RunSpec, problem: Problem, old: Any, new: Any, t: Transition) -> Array:
     """The values at a step's state. A network's are those from before it, which cost nothing."""
     if spec.algorithm.network or spec.custom_agent:
-        return _unmasked_values(spec, old, t.phi)
+        return _values_in_use(spec, problem, old, t.phi, t.action)
     phi = as_features(tree_index(t.phi, t.need("action"))) if spec.acts else t.phi
     return linear_values(lax.stop_gradient(new.theta), phi)
 
 
-def _unmasked_values(spec: RunSpec, state: Any, observation: Tree) -> Array:
+def _values_in_use(
+    spec: RunSpec, problem: Problem, state: Any, observation: Tree, action: Array | None = None
+) -> Array:
+    """Of action values, the highest and that of the action taken. Any other may be a mask."""
     if spec.algorithm.predict is None or observation is None:
         return jnp.zeros(1)
     values = jnp.ravel(call_with_copies(spec.algorithm.predict, state, observation))
-    return jnp.where(values == -jnp.inf, 0, values) if len(values) > 1 else values
+    if len(values) == 1:
+        return values
+    if len(values) == interaction.actions_of(problem):
+        taken = [] if action is None else [tree_index(values, action)]
+        values = jnp.stack([values.max(), *taken])
+    return jnp.where(values == -jnp.inf, 0, values)
 
 
 def _weights_diverged(carry: Carry) -> Array:
@@ -197,7 +205,7 @@ def _weights_diverged(carry: Carry) -> Array:
 
 
 def _finish(spec: RunSpec, inputs: Inputs, carry: Carry) -> Summary:
-    """The run's results, without NaN."""
+    """The run's results. Its scores hold no NaN."""
     schedule, faults = inputs.schedule, carry.divergence.faults
     diverged = carry.divergence.diverged | _weights_diverged(carry)
     if faults.bad_action is not None:  # under `jit` nothing can raise, so it counts as divergence
@@ -205,10 +213,14 @@ def _finish(spec: RunSpec, inputs: Inputs, carry: Carry) -> Summary:
             faults._replace(bad_action=faults.bad_action & ~diverged),
             diverged | faults.bad_action,
         )
-    cleaned = diverged if spec.custom_agent else True  # its NaN may be meant
-    state = jax.tree.map(
-        lambda x: jnp.where(jnp.isnan(x) & cleaned, jnp.inf, x) if is_float(x) else x, carry.state
+    state = jax.tree.map(  # in a healthy state, NaN may be meant
+        lambda x: jnp.where(jnp.isnan(x) & diverged, jnp.inf, x) if is_float(x) else x, carry.state
     )
+    # Only a built-in metric says which of its values count.
+    pairs = zip(spec.metrics, carry.metric_state.counted, strict=True)
+    if totals := [count.total for metric, count in pairs if count and metric.counts]:
+        over = carry.elapsed >= schedule.length
+        faults = faults._replace(nothing_scored=over & (jnp.stack(totals) == 0).any())
     summary = Summary({}, {}, {}, diverged, undecided(with_typed_keys(state)), faults)
     for number, metric in enumerate(spec.metrics):
         name, (latest, (total, _)) = metric.name, carry.metric_state.readings[number]
@@ -222,6 +234,8 @@ def _finish(spec: RunSpec, inputs: Inputs, carry: Carry) -> Summary:
                 metric, carry, schedule.eval_times, counted, total, curve
             )
         mean = total / taken
+        if count and metric.counts:
+            mean = jnp.where(count.total > 0, mean, metric.worst)
         if metric.squared:
             mean, latest, curve = jax.tree.map(root, (mean, latest, curve))
         summary.mean[name] = scored(metric, mean, diverged)

@@ -22,13 +22,20 @@ class Faults(NamedTuple):
 
     bad_experience: Array | None = None  # the problem gave NaN or infinity first
     bad_action: Array | None = None  # the agent chose an action that it may not take
+    nothing_scored: Array | None = None  # no step of the run counted towards a metric
 
     def refuse(self) -> None:
-        """Raises where a fault would otherwise be reported as the algorithm's divergence."""
+        """Raises where a fault would otherwise be reported as a score, or as divergence."""
         if _is_set(self.bad_action):
             raise ValueError(
                 "the agent chose an action that the problem does not have, or that was not "
                 "available. Actions are numbered from 0"
+            )
+        if _is_set(self.nothing_scored):
+            raise ValueError(
+                "no row of this run has a known return, so it has no return_error. The last rows "
+                "of a stream lack one, since too little follows them. Let the run take earlier "
+                "rows too, lower the discount, or pass metrics=[] to learn without a score"
             )
         if _is_set(self.bad_experience):
             raise ValueError(
@@ -91,7 +98,7 @@ class DivergenceCheck(NamedTuple):
         excess = jnp.maximum(self.excess, excess if live is True else jnp.where(live, excess, 0))
         if isinstance(actions, Box):  # an action that is not finite makes this NaN
             excess += jnp.where(live, jnp.sum(0 * t.need("action")), 0)
-        bad_experience, bad_action = self.faults
+        bad_experience, bad_action, _ = self.faults
         if bad_experience is not None:
             leaves = jax.tree.leaves((t.phi, t.next_phi, t.reward, t.rho))
             finite = jnp.isfinite(

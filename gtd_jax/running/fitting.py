@@ -132,10 +132,21 @@ def _holds(fact: Flag) -> bool:
     return not isinstance(fact, jax.core.Tracer) and bool(fact)
 
 
+def _has_no_policy(problem: Problem) -> bool:
+    """Whether its factory took both policies to be uniformly random, for lack of any."""
+    given = problem.recipe.arguments if problem.recipe else {}
+    return all(given.get(name, "") is None for name in ("behaviour", "target"))
+
+
 def _is_costly(name: str, compatibility: Compatibility, problem: Problem) -> bool:
     """Whether an error or the start value is costly. Refuses one that the run cannot give."""
     if name != "value":
         problem.require(name)
+        if compatibility.spec.acts and _has_no_policy(problem):
+            raise ValueError(
+                f"{name} compares an agent's values with those of the problem's target policy, "
+                f"but {problem.name} was given none. Pass it target=, such as an optimal policy"
+            )
     algorithm = compatibility.spec.algorithm
     predict, weights = value_function(algorithm, compatibility.state)
     if isinstance(problem, Interactive) and isinstance(problem.encoder, RawEncoder):

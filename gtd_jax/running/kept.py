@@ -1,6 +1,5 @@
 """Reads the states that a result kept, in the form that the present learners hold them."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeGuard
 
 import jax
@@ -8,9 +7,9 @@ import numpy as np
 
 from gtd_jax.control.state import stored_part
 from gtd_jax.learner.algorithm import LearnerState
-from gtd_jax.learner.scaling import Moments, Scaling
 from gtd_jax.learner.trainable import trainable
-from gtd_jax.numerics.sums import Sum
+from gtd_jax.problems.problem import Problem
+from gtd_jax.problems.streams.stream import Stream
 from gtd_jax.tracing.types import Tree
 
 if TYPE_CHECKING:
@@ -54,6 +53,16 @@ def _require_states(result: "xr.Dataset") -> None:
     require_finished(result, "going on from kept states")
 
 
+def check_columns(result: "xr.Dataset", problem: Problem) -> None:
+    """Refuses a stream whose columns are not those that the kept states were learned on."""
+    from gtd_jax.results.datasets import problem_indices, record_of  # it imports xarray
+
+    if isinstance(problem, Stream):
+        record = record_of(result)
+        numbers = np.unique(problem_indices(record, result))
+        problem.check_goes_on_from([record.problems[number] for number in numbers])
+
+
 def state_names(result: "xr.Dataset") -> list[str]:
     names = map(str, result.data_vars)
     return [name for name in names if f"{name}.".startswith(("state.", "state["))]
@@ -71,7 +80,10 @@ def _with_masks(kept: "xr.Dataset", like: LearnerState) -> "xr.Dataset":
 
 
 def _from_0_2_0(kept: "xr.Dataset", like: LearnerState) -> "xr.Dataset":
-    """Converts states of release 0.2.0, which learned all leaves and stored scaled rows."""
+    """Converts states of release 0.2.0, which learned all leaves and stored scaled rows.
+
+    Each row was scaled by the statistics of its own time, which are lost. So the buffer is emptied.
+    """
     all_paths, weight_paths = (_paths(tree) for tree in (like.theta, trainable(like.theta)))
     if frozen := tuple(all_paths - weight_paths):
         needed = {f"state{path}" for path in _paths(like)}
@@ -80,35 +92,9 @@ def _from_0_2_0(kept: "xr.Dataset", like: LearnerState) -> "xr.Dataset":
         )
     if f"{ROWS}reward" not in kept or getattr(like, "scaling", None) is None:
         return kept
-    kept = kept.transpose(*kept.diverged.dims, ...).copy(deep=True)
-    rows = like.replay.rows.transitions  # type: ignore[attr-defined]
-    for run in np.ndindex(kept.diverged.shape):
-        arrays = {name: kept[name].values[(*run, ...)] for name in state_names(kept)}
-        scaling = Scaling(_moments(arrays, "observations"), _moments(arrays, "returns"), 0, False)
-        arrays[f"{ROWS}reward"] *= np.asarray(scaling.reward_unit)
-        for field in "phi", "next_phi", "next_phi_sampled":
-            if (moments := scaling.observations) and (
-                scaled := arrays.get(ROWS + field)
-            ) is not None:
-                raw = scaled * np.asarray(moments.deviation) + moments.mean.total
-                scaled[...] = _representable(raw, getattr(rows, field).dtype)
-    return kept
+    emptied = [name for name in state_names(kept) if name.startswith((ROWS, "state.replay.count"))]
+    return kept.assign({name: kept[name].copy(data=np.zeros_like(kept[name])) for name in emptied})
 
 
 def _paths(tree: object) -> set[str]:
     return {jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)}
-
-
-def _moments(arrays: Mapping[str, np.ndarray], name: str) -> Moments | None:
-    prefix = f"state.scaling.{name}"
-    if f"{prefix}.count" not in arrays:
-        return None
-    mean, squares = (Sum(arrays[f"{prefix}.{k}.total"], 0) for k in ("mean", "squares"))
-    return Moments(arrays[f"{prefix}.count"], mean, squares)
-
-
-def _representable(raw: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if dtype.kind == "f":
-        return raw
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return np.clip(np.rint(raw), low, high)

@@ -42,7 +42,7 @@ class MetricState(NamedTuple):
     ) -> "MetricState":
         """Takes the metrics before any step. Curves get room for `eval_times` further points."""
         first = [
-            jnp.zeros(metric.shape)
+            jnp.full(metric.shape, metric.worst if metric.counts else 0.0)  # until one counts
             if metric.averaged
             else _without_nan(metric, metric.take(snapshot))
             for metric in metrics

@@ -16,6 +16,7 @@ from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import key_bits
 from gtd_jax.running import fitting
 from gtd_jax.running.build import Inputs, Summary, build
+from gtd_jax.running.kept import check_columns, is_result
 from gtd_jax.running.options import CurvePoints, ErrorsAt, GivenParams, Options, read_setting
 from gtd_jax.running.resolved_metrics import Metrics
 from gtd_jax.running.spec import RunSpec, Schedule, TracedParams
@@ -114,6 +115,8 @@ def run(
     options.check_fits(runs=1, entries=spec.entries)
     start, earlier_steps = None, read_steps_done(state, steps_done)
     if state is not None:
+        if is_result(state):
+            check_columns(state, problem)
         start = single_start(state, earlier_steps, compatibility)
         check_countable(start.steps_done, options.steps)
     summary = summarised_run(

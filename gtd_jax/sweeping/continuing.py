@@ -76,26 +76,24 @@ def read_start(
 def _with_labels_of(settings: Settings, result: xr.Dataset) -> xr.Dataset:
     """Gives the result's listed settings the labels that they have in this sweep's list.
 
-    A label is only an index into a list, so settings are matched by their values. A list of the
-    same length that shares no setting with the result changes each of them, and is matched by
-    position.
+    A label is only an index into a list, so settings are matched by their values.
     """
     if SETTING not in settings.axes or result.sizes.get(SETTING, 1) == 1:
         return result
     labels = settings.axes[SETTING]
     listed = xr.Dataset(coords=settings.coordinates)
-    same = np.ones((len(labels), result.sizes[SETTING]), bool)
-    for name in set(record_of(result).listed) & set(listed.coords):
+    shared = sorted(set(record_of(result).listed) & set(listed.coords))
+    same = np.full((len(labels), result.sizes[SETTING]), bool(shared))
+    for name in shared:
         same &= listed[name].values[:, None] == result[name].values
-    if not same.any() and len(labels) == result.sizes[SETTING]:
-        return result.assign_coords({SETTING: labels})
     same_label = same & (labels[:, None] == result[SETTING].values)
     matches = np.where(same_label.any(axis=1)[:, None], same_label, same)
     if (unclear := matches.sum(axis=1) != 1).any():
         raise ValueError(
             f"each run goes on from the state of its own setting, but setting "
-            f"{labels[unclear.argmax()]} of this list is not one of the result's. Choose the "
-            "states with .isel(setting=...), in the order of the list"
+            f"{labels[unclear.argmax()]} of this list is not one of the result's. Choose one "
+            "state for all with .sel or gtd.stats.best. Or say which setting each state is to go "
+            "on with, as in result.assign_coords(alpha=('setting', [0.1, 0.2]))"
         )
     return result.isel({SETTING: matches.argmax(axis=1)}).assign_coords({SETTING: labels})
 

@@ -16,7 +16,7 @@ from gtd_jax.engine.driver import Finished, execute
 from gtd_jax.engine.loop import Tile
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.problems.grid import Problems, as_grid
-from gtd_jax.results.datasets import with_record
+from gtd_jax.results.datasets import with_backends, with_record
 from gtd_jax.running.options import CurvePoints, ErrorsAt, Options
 from gtd_jax.running.resolved_metrics import Metrics
 from gtd_jax.running.start import read_steps_done
@@ -217,7 +217,7 @@ def run_study(
         )
         with contextlib.closing(tiles):
             result = layout.gather(map(checked, tiles))
-    return with_record(result, record).assign_attrs(backend="; ".join(sorted(backends)))
+    return with_backends(with_record(result, record), backends)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-from gtd_jax.checks.files import as_folder, replacing
+from gtd_jax.checks.files import as_folder, not_ours, replacing
 from gtd_jax.control.value_agent import is_custom_agent
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.sweeping.settings import Grid, as_dict, is_list
@@ -59,31 +59,40 @@ def grids_by_name(algorithms: Mapping[str, Algorithm], hyper: Grid) -> dict[str,
     return grids
 
 
-def _folder_for(checkpoint: Folder, name: str) -> Path | None:
+def _folder_for(checkpoint: Path, name: str) -> Path:
     """Returns one algorithm's folder within a checkpoint.
 
     The hash keeps apart names that a file system would take for the same.
     """
-    if checkpoint is None:
-        return None
     plain = re.sub(r"\W", "_", name, flags=re.ASCII)[:40]
-    return as_folder(checkpoint) / f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return checkpoint / f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
 def note_folders(checkpoint: Folder, names: Iterable[str]) -> dict[str, Path | None]:
     """Returns each algorithm's folder, and adds their names to the checkpoint's list of them."""
-    folders = {name: _folder_for(checkpoint, name) for name in names}
-    if checkpoint is not None:
-        listed = [*noted_folders(as_folder(checkpoint)), *folders]
-        with replacing(as_folder(checkpoint) / _NAMES) as scratch:
-            scratch.write_text(json.dumps(list(dict.fromkeys(listed))))
-    return folders
+    if checkpoint is None:
+        return dict.fromkeys(names)
+    root = as_folder(checkpoint)
+    if (root / _NAMES).exists() and not noted_folders(root):
+        raise not_ours(root / _NAMES)
+    folders = {name: as_folder(_folder_for(root, name)) for name in names}
+    listed = noted_folders(root) | folders
+    with replacing(root / _NAMES) as scratch:
+        scratch.write_text(json.dumps(list(listed)))
+    return dict(folders)
 
 
-def noted_folders(checkpoint: Path) -> dict[str, Path | None]:
-    """Returns the folder of each algorithm that a checkpoint lists, by name."""
-    names = json.loads(path.read_bytes()) if (path := checkpoint / _NAMES).exists() else []
-    return {name: _folder_for(checkpoint, name) for name in names}
+def noted_folders(checkpoint: Path) -> dict[str, Path]:
+    """Returns the folder of each algorithm that a checkpoint lists, by name.
+
+    A list of which no folder exists is somebody else's file.
+    """
+    try:
+        names = json.loads((checkpoint / _NAMES).read_bytes())
+        folders = {name: _folder_for(checkpoint, name) for name in names}
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+    return folders if any(folder.is_dir() for folder in folders.values()) else {}
 
 
 def state_for(state: object, name: str, algorithm: Algorithm) -> object:

@@ -16,6 +16,7 @@ from gtd_jax.problems.grid import Family, ProblemGrid
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import seed_keys
 from gtd_jax.running import fitting
+from gtd_jax.running.kept import check_columns, is_result
 from gtd_jax.running.options import Options
 from gtd_jax.running.probing import Compatibility
 from gtd_jax.running.spec import RunSpec, Schedule
@@ -91,6 +92,9 @@ class Study:
         if self.state is None:
             return None
         self.check_one_shape("going on from a state")
+        if is_result(self.state):
+            for problem in (problem for group in self.groups for problem in group.problems):
+                check_columns(self.state, problem)
         compatibility = self.groups[0].compatibility
         arguments = self.steps_done, self.axes, self.settings, self.options.unit, compatibility
         start = read_start(self.state, *arguments)

@@ -10,7 +10,7 @@ import xarray as xr
 
 from gtd_jax.engine.checkpoints import Checkpoint, peek
 from gtd_jax.engine.loop import Tile
-from gtd_jax.results.datasets import FINISHED, with_record
+from gtd_jax.results.datasets import FINISHED, with_backends, with_record
 from gtd_jax.results.record import Record
 from gtd_jax.sweeping import several
 from gtd_jax.sweeping.layout import Layout
@@ -45,7 +45,7 @@ def load_checkpoint(path: str | os.PathLike[str]) -> Any:
     folder = Path(path).expanduser()
     found: Any
     if folders := several.noted_folders(folder):
-        begun = {k: part for k, part in folders.items() if part and (part / "sweep.json").exists()}
+        begun = {k: part for k, part in folders.items() if (part / "sweep.json").exists()}
         found = {k: result for k, part in begun.items() if (result := _read(part)) is not None}
     else:
         found = _read(folder)
@@ -57,7 +57,8 @@ def load_checkpoint(path: str | os.PathLike[str]) -> Any:
 def _read(folder: Path) -> xr.Dataset | None:
     identity, checkpoint = peek(folder)
     layout, record = Layout.read(identity["layout"]), Record.read(identity["record"])
-    if not (tiles := list(_saved_tiles(checkpoint, layout))):
+    backends: set[str] = set()
+    if not (tiles := list(_saved_tiles(checkpoint, layout, backends))):
         return None
     assert record.runs is not None
     result = layout._replace(variables={**layout.variables, _ELAPSED: ([], {})}).gather(tiles)
@@ -69,12 +70,13 @@ def _read(folder: Path) -> xr.Dataset | None:
             known = (elapsed > 0) & (result[unit].variable <= record.runs.past.elapsed + elapsed)
         if values.dtype.kind == "f":
             result[name] = values.where(known)
-    return with_record(result.assign({FINISHED: finished}), record)
+    return with_backends(with_record(result.assign({FINISHED: finished}), record), backends)
 
 
 def _saved_tiles(
-    checkpoint: Checkpoint, layout: Layout
+    checkpoint: Checkpoint, layout: Layout, backends: set[str]
 ) -> Iterator[tuple[int, Tile, dict[str, np.ndarray]]]:
+    """Adds to `backends` those that ran them."""
     tiles = (
         (batch, tile)
         for batch, (cells, settings) in enumerate(layout.batches)
@@ -86,4 +88,5 @@ def _saved_tiles(
         if leaves := progress.results or progress.preview:
             if any(fault.any() for fault in leaves[len(names) :]):
                 raise ValueError("a run has met a fault. Call the sweep again, which names it")
+            backends.add(progress.backend)
             yield batch, tile, dict(zip(names, leaves, strict=False))

@@ -8,6 +8,7 @@ import pytest
 
 import gtd_jax as gtd
 from gtd_jax import deep, networks
+from tests.algorithms import test_deep
 from tests.helpers import one_state, random_stream, rows, run
 
 KEY = jax.random.key(0)
@@ -95,3 +96,23 @@ def test_an_input_that_is_an_index_or_a_flag_is_not_standardised(apply):
     raw = gtd.with_scaling(learner, observations=False)
     state = raw.update(params, raw.init(params, jnp.zeros(3), example=t), t)
     assert raw.predict(state, [2]) == 0.5
+
+
+def test_with_terminations_it_matches_the_reference_but_for_what_follows_them(x64):
+    """The reference counts the observation after a termination, and adds 10⁻⁸ to variances."""
+    steps, initial = test_deep.stream("control")
+    agent = deep.q_lambda(test_deep.TINY)
+    params = agent.params(alpha=0.1)
+    state = agent.init(params, initial["theta"], example=rows(steps)[0])
+    seen, starting, expected_rewards = [], True, test_deep.DATA["scaling"]["rewards"]
+    assert (steps.discount == 0).any()
+    for number, t in enumerate(rows(steps)):
+        state, scaled = agent.parts.through_stages(params, state, t)
+        seen += [t.phi] * starting + [t.next_phi] * bool(t.discount)
+        starting = bool(t.truncated or not t.discount)
+        if t.discount:
+            standardised = (t.next_phi - np.mean(seen, 0)) / np.std(seen, 0, ddof=1)
+            np.testing.assert_allclose(scaled.next_phi, standardised, atol=1e-9)
+        if number:
+            factor = np.sqrt(1 + 1e-8 / state.scaling.returns.deviation**2)
+            np.testing.assert_allclose(scaled.reward / factor, expected_rewards[number], atol=1e-9)

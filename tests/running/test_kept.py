@@ -26,13 +26,14 @@ def test_each_goes_on_from_where_it_ended(name, old):
         np.testing.assert_allclose(later[array], old[name][array], atol=0.05 * (still is hyper))
 
 
-def test_a_buffer_of_scaled_rows_is_given_back_its_units(old):
+def test_a_buffer_of_scaled_rows_opens_whole_but_no_run_learns_from_it(old):
     learner, problem, _ = SWEEPS["scaled_replay"]
     cell = old["scaled_replay"].sel(alpha=0.01, seed=1)
-    rows = run(learner, {"alpha": 0}, problem, steps=1, state=cell).state.replay.rows.transitions
-    assert abs(cell[ROWS + "phi"]).max() > 1.5  # the features themselves are 0 or ½
-    np.testing.assert_allclose(abs(rows.phi - 0.25), 0.25, atol=0.03)
-    np.testing.assert_allclose(abs(rows.reward[rows.reward != 0]), 1, atol=0.1)
+    buffer = run(learner, {"alpha": 0}, problem, steps=1, state=cell).state.replay
+    assert buffer.count == 1
+    assert set(np.unique(buffer.rows.transitions.phi)) == {0, 0.5}  # the features themselves
+    assert cell["state.replay.count"] > 1
+    assert abs(cell[ROWS + "phi"]).max() > 1.5
 
 
 def test_a_stored_dqn_keeps_the_target_period_that_it_ran_with(old):

@@ -115,7 +115,6 @@ def test_only_missing_and_damaged_pieces_are_computed_again(tmp_path, started):
     pieces[1].write_bytes(b"")
     pieces[2].write_bytes(pieces[3].read_bytes())
     pieces[4].unlink()
-    (tmp_path / "sweep.json").write_text('{"swe')
     started.clear()
     xr.testing.assert_identical(small(tmp_path), first)
     assert started.count(0) == 4
@@ -225,3 +224,23 @@ def test_a_kept_state_comes_out_of_a_checkpoint_in_its_dtypes(tmp_path):
     first, second = (small(tmp_path, learner, 0.1, keep_state=True) for _ in range(2))
     xr.testing.assert_identical(second.astype(float), first.astype(float))
     assert second.dtypes == first.dtypes
+
+
+@pytest.mark.parametrize("name", ["sweep.json", "lock", "tile-000000.piece", "algorithms.json"])
+@pytest.mark.parametrize("text", ['{"notes": "my study"}', '["td", "gq"]', "my notes"])
+def test_no_file_of_the_users_is_written_over(name, text, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=f"would write over .*{name}"):
+        small(tmp_path, [gtd.gq] if name == "algorithms.json" else gtd.gq)
+    assert (tmp_path / name).read_text() == text
+
+
+def test_the_pieces_still_count_once_a_damaged_manifest_is_moved_away(tmp_path, started):
+    first = small(tmp_path)
+    (tmp_path / "sweep.json").write_text('{"swe')
+    with pytest.raises(ValueError, match="is damaged"):
+        small(tmp_path)
+    (tmp_path / "sweep.json").unlink()
+    started.clear()
+    xr.testing.assert_identical(small(tmp_path), first)
+    assert not started

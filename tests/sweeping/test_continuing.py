@@ -190,6 +190,16 @@ def test_listed_settings_find_their_states_by_their_values():
         sweep(gtd.tdc, AFTER, [listed[2], {"alpha": 0.3, "lam": 0.5}], state=first, **SIZES)
 
 
+def test_a_list_that_shares_no_setting_is_never_matched_by_position():
+    first = sweep(gtd.tdc, BEFORE, [{"alpha": 0.01}, {"alpha": 0.1}], keep_state=True, **SIZES)
+    others = [{"alpha": 0.03}, {"alpha": 0.02}]
+    with pytest.raises(ValueError, match="assign_coords"):
+        sweep(gtd.tdc, AFTER, others, state=first, **SIZES)
+    told = first.assign_coords(alpha=("setting", [0.02, 0.03]))
+    later = sweep(gtd.tdc, AFTER, others, state=told, **SIZES)
+    np.testing.assert_array_equal(later.weights.isel(step=0), first.weights_final[[1, 0]])
+
+
 def test_a_run_goes_on_from_one_cell_of_a_sweep(first, single):
     options = {"steps": 50, "metrics": METRICS}
     expected = run(gtd.tdc, SETTING, AFTER, 7, state=single.state, steps_done=50, **options)

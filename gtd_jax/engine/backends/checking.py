@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
+from gtd_jax.checks import machine
 from gtd_jax.engine.backends.xla import host_device
 from gtd_jax.engine.compiler.terms import Shape
 from gtd_jax.engine.program import Leaves, Program
@@ -21,13 +22,15 @@ from gtd_jax.engine.tiles import Runs, TileInputs
 from gtd_jax.numerics.compensated import Compensated, compensated_leaves
 from gtd_jax.numerics.random_bits import random_bits_on_host
 from gtd_jax.tracing import flags
+from gtd_jax.tracing.dtypes import bytes_of
 
 _STEPS = 1, 2, 3, 20, 21  # some come later, when the carry is no longer mostly zeros
 _RUNS = (0, 0, 0), (-1, -1, -1)  # the first lane and the last
 _TOLERANCE = 1e-4  # of the largest change in an array
 _ROUNDINGS = 4  # units in the last place of an entry
 _TRIALS, _NOISE = 12, 16  # a difference may be so many times the largest noise of so many trials
-_QUICKLY_SHAKEN = 2**16  # entries. Half of the trials leave larger arrays as they are
+_PART = 2**16  # entries that are compared at once. Half of the trials shake no larger array
+_COPIES = 8  # of the checked runs' carries, which the check may hold at one time
 
 
 class NativeCode(Protocol):
@@ -63,13 +66,16 @@ def reference(program: Program) -> Reference:
 
     def begin() -> Reference:
         pool = ThreadPoolExecutor(2)
-        step, init, finish = (
-            pool.submit(compiled, closed) for closed in (program.step, program.init, program.finish)
-        )
+        init, step, finish = (pool.submit(compiled, closed) for closed in program.as_written)
         pool.shutdown(wait=False)
         return Reference(init, step, finish)
 
     return program.once(Reference, begin)
+
+
+def fits_memory(tile: TileInputs) -> bool:
+    runs = min(2, math.prod(tile.shape))  # lanes come in larger groups only where they are small
+    return _COPIES * runs * bytes_of(tile.program.carry) <= machine.memory()
 
 
 def disagreement(code: NativeCode, reference: Reference, tile: TileInputs) -> str:
@@ -136,32 +142,40 @@ def _wrong(
     """
     corrections = {mark.total: mark for mark in marks}
 
-    def change(number: int, results: Leaves, arguments: Leaves) -> np.ndarray:
+    def change(number: int, part: slice, results: Leaves, arguments: Leaves) -> np.ndarray:
         """A compensated sum counts as one number."""
-        new = np.asarray(results[number], float)
-        old = 0 if first_updated is None else np.asarray(arguments[first_updated + number], float)
-        total = np.where(np.isfinite(old), new - old, new)
+        total = _entries(results[number], part)
+        if first_updated is not None:
+            old = _entries(arguments[first_updated + number], part)
+            total = np.where(np.isfinite(old), total - old, total)
         if mark := corrections.get(number):
-            return total + mark.sign * change(mark.correction, results, arguments)
+            return total + mark.sign * change(mark.correction, part, results, arguments)
         return total
 
-    def excess(number: int) -> float:
-        exact = expected[number]
-        if exact.dtype.kind != "f":
-            return max(1, _gaps(found[number], exact).max())
-        kind, wanted = np.finfo(exact.dtype), change(number, expected, arguments)
-        digit = kind.eps**2 if number in corrections else kind.eps
-        # A GPU keeps float64's denormal numbers, which XLA flushes.
-        rounding = _ROUNDINGS * (digit * _sizes(exact) + kind.tiny)
-        gaps = _gaps(change(number, found, arguments), wanted) - rounding
-        return gaps.max(initial=0) - _TOLERANCE * _sizes(wanted).max(initial=0)
+    def gap(number: int, results: Leaves, given: Leaves, digit: float = 0) -> float:
+        """The largest from the expected change, beyond so many roundings of each entry."""
+        largest = 0.0
+        for part in _parts(expected[number]):
+            changes = (
+                change(number, part, results, given),
+                change(number, part, expected, arguments),
+            )
+            rounding = digit * _sizes(_entries(expected[number], part))
+            largest = max(largest, (_gaps(*changes) - rounding).max())
+        return largest
 
-    def noise(number: int, results: Leaves, shaken: Leaves) -> float:
-        pair = change(number, results, shaken), change(number, expected, arguments)
-        return _gaps(*pair).max(initial=0)
+    def excess(number: int) -> float:
+        if (dtype := expected[number].dtype).kind != "f":
+            return max(1, gap(number, found, arguments))
+        eps, tiny = float(np.finfo(dtype).eps), float(np.finfo(dtype).tiny)
+        digit = _ROUNDINGS * (eps**2 if number in corrections else eps)
+        changes = (change(number, part, expected, arguments) for part in _parts(expected[number]))
+        # A GPU keeps float64's denormal numbers, which XLA flushes.
+        allowed = _TOLERANCE * max(_sizes(part).max() for part in changes) + _ROUNDINGS * tiny
+        return gap(number, found, arguments, digit) - allowed
 
     expected = list(map(np.asarray, function(*arguments)))
-    differing = {n for n, leaf in enumerate(expected) if leaf.tobytes() != found[n].tobytes()}
+    differing = {n for n, leaf in enumerate(expected) if not np.array_equal(leaf, found[n])}
     differing |= {mark.total for mark in marks if mark.correction in differing}
     differing -= {mark.correction for mark in marks}
     random = np.random.RandomState(0)
@@ -170,25 +184,35 @@ def _wrong(
         wrong = [number for number, size in excesses.items() if size > 0]
         for trial in range(_TRIALS):
             if wrong:
-                largest = _QUICKLY_SHAKEN if trial < _TRIALS // 2 else math.inf
+                largest = _PART if trial < _TRIALS // 2 else math.inf
                 shaken = [_shaken(x, random) if x.size <= largest else x for x in arguments]
-                results = function(*shaken)
-                wrong = [n for n in wrong if _NOISE * noise(n, results, shaken) < excesses[n]]
+                results = list(map(np.asarray, function(*shaken)))
+                wrong = [n for n in wrong if _NOISE * gap(n, results, shaken) < excesses[n]]
     return wrong
+
+
+def _parts(leaf: np.ndarray) -> list[slice]:
+    return [slice(start, start + _PART) for start in range(0, leaf.size, _PART)]
+
+
+def _entries(leaf: np.ndarray, part: slice) -> np.ndarray:
+    return leaf.reshape(-1)[part].astype(float)
 
 
 def _shaken(leaf: np.ndarray, random: np.random.RandomState) -> np.ndarray:
     if leaf.dtype.kind != "f":
         return leaf
-    share = _ROUNDINGS * float(np.finfo(leaf.dtype).eps) * random.uniform(-1, 1, leaf.shape)
-    return np.asarray(leaf * (1 + share), leaf.dtype)
+    entries, most = leaf.flatten(), _ROUNDINGS * float(np.finfo(leaf.dtype).eps)
+    for part in _parts(leaf):
+        entries[part] *= 1 + random.uniform(-most, most, len(entries[part]))
+    return entries.reshape(leaf.shape)
 
 
 def _gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """NaN equals NaN, and is infinitely far from anything else."""
-    gaps = np.where((a == b) | ((a != a) & (b != b)), 0, abs(a.astype(float) - b.astype(float)))
+    gaps = np.where((a == b) | ((a != a) & (b != b)), 0, abs(a - b))
     return np.nan_to_num(gaps, nan=np.inf, posinf=np.inf)
 
 
 def _sizes(x: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(x), abs(x.astype(float)), 0)
+    return np.where(np.isfinite(x), abs(x), 0)

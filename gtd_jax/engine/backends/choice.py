@@ -9,7 +9,7 @@ from gtd_jax.engine.backends import accelerators, checking, cpu, cuda, xla
 from gtd_jax.engine.backends.checking import NativeCode
 from gtd_jax.engine.backends.cuda_kernels import write
 from gtd_jax.engine.backends.lanes import Lanes
-from gtd_jax.engine.backends.processors import Backend, Processor, unknown
+from gtd_jax.engine.backends.processors import CHOSEN, Backend, Processor, unknown
 from gtd_jax.engine.compiler.targets import arm
 from gtd_jax.engine.compiler.terms import Unsupported
 from gtd_jax.engine.loop import Batch
@@ -17,7 +17,8 @@ from gtd_jax.engine.program import Leaves, Program, Variation
 from gtd_jax.engine.tiles import Plan, Runs, TileInputs
 
 _BECAUSE = "XLA, because "
-_FAILED = "the native code failed"  # a fault of ours, so the caller is told
+_FAILED = "the native code failed"
+told: set[str] = set()  # the causes of a fall-back that this process has warned of
 
 
 def plan(
@@ -59,13 +60,19 @@ def runs(backend: Backend, processor: Processor, tile: TileInputs, carry: Leaves
     if not isinstance(code, str):
         return code.runs(tile, carry)
     _refuse_unless_allowed(backend, code)
-    return xla.XlaRuns(tile, carry, processor.platform, _BECAUSE + code)
+    return xla.runs(tile, carry, processor.platform, _BECAUSE + code)
 
 
-def warn_of_a_fault(ran_on: str) -> None:
-    """Given a result's `backend`."""
-    if ran_on.startswith(_BECAUSE + _FAILED):
-        message = f"this sweep runs on {ran_on}. Its results are right, but slower"
+def warn_of_a_fall_back(ran_on: str) -> None:
+    """Given a tile's `backend`. A fault of ours is always told, and any other cause only once."""
+    reason = ran_on.removeprefix(_BECAUSE)
+    if reason != ran_on and reason not in CHOSEN and reason not in told:
+        if not reason.startswith(_FAILED):
+            told.add(reason)
+        message = (
+            f"this sweep runs on {ran_on}. Its results are right, but it may take many times as "
+            'long as native code. With backend="xla" there is no warning'
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
@@ -99,6 +106,8 @@ def _native(processor: Processor, tile: TileInputs) -> NativeCode | str:
 
 
 def _checked(make: Callable[[], NativeCode], tile: TileInputs) -> NativeCode | str:
+    if not checking.fits_memory(tile):
+        return "a run is too large for its native code to be checked in this memory"
     reference = checking.reference(tile.program)  # XLA compiles it meanwhile
     try:
         code = make()

@@ -99,7 +99,7 @@ class CudaCode:
 class CudaRuns:
     """Every run has a whole carry of its own, and goes on by itself until it is over."""
 
-    backend = "native"
+    backend = "native, on a GPU"
 
     def __init__(self, code: CudaCode, tile: TileInputs, carry: Leaves | None) -> None:
         self.pace = Pace(tile.plan.steps_per_call, _CALL_SECONDS)

@@ -10,7 +10,6 @@ from gtd_jax.engine.compiler.target import Target
 from gtd_jax.engine.compiler.targets import cuda
 from gtd_jax.engine.compiler.terms import Unsupported
 
-INSTALL = 'in a clone of gtd_jax, run pip install ".[cuda]"'
 _OLDEST_DRIVER = 12_000  # CUDA 12.0
 
 
@@ -45,10 +44,6 @@ class Unavailable(RuntimeError):
     """Says why no GPU can run native code."""
 
 
-class NotInstalled(Unavailable):
-    """The extra `cuda` is missing."""
-
-
 class DriverError(RuntimeError):
     """A call of the driver has failed."""
 
@@ -65,7 +60,8 @@ def gpus(numbers: list[int] | None = None) -> list[Device]:
 
         cuda.libdevice()
     except (ImportError, RuntimeError) as error:
-        raise NotInstalled(f"the extra cuda is not installed ({INSTALL})") from error
+        remedy = 'in a clone of gtd_jax, run pip install ".[cuda]"'
+        raise Unavailable(f"the extra cuda is not installed ({remedy})") from error
     try:
         _checked(driver.cuInit(0))
         if (version := _checked(driver.cuDriverGetVersion())) < _OLDEST_DRIVER:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gtd_jax.engine.backends import tiling
 from gtd_jax.engine.backends.operations import Operation, operations
 from gtd_jax.engine.compiler.target import Costs, Target
 from gtd_jax.engine.program import Axes, Program, Variation
@@ -77,7 +78,8 @@ def choose(
         groups = math.prod(shape) // shape[lanes.axis] * math.ceil(shape[lanes.axis] / lanes.size)
         return math.ceil(groups / workers) * group_cost(lanes)
 
-    best = min(candidates(shape, width), key=duration)
+    most = tiling.runs_on_a_core(program)
+    best = min((lanes for lanes in candidates(shape, width) if lanes.size <= most), key=duration)
     return best, group_cost(best) / best.size
 
 

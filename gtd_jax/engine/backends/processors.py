@@ -1,23 +1,23 @@
 """Finds what this machine's workers compute on, given the back end that the caller asks for."""
 
-import functools
+import itertools
 import math
 import os
 import typing
-import warnings
 from typing import Literal, NamedTuple, TypeAlias
 
 import chex
 import jax
 
 from gtd_jax.engine.backends import devices, xla
-from gtd_jax.engine.backends.devices import Device, NotInstalled, Unavailable
+from gtd_jax.engine.backends.devices import Device, Unavailable
 from gtd_jax.engine.compiler.target import Target
 from gtd_jax.engine.compiler.targets import host
 from gtd_jax.engine.compiler.terms import Unsupported
 from gtd_jax.tracing import flags
 
 Backend: TypeAlias = Literal["auto", "cpu", "gpu", "xla"]
+CHOSEN = 'backend is "xla"', "GTD_JAX_CPU_TRICKS is 0", "jit is disabled"  # reasons for XLA
 
 
 class Processor(NamedTuple):
@@ -51,11 +51,8 @@ def reason_against_native(backend: Backend) -> str:
     tricks = os.environ.get("GTD_JAX_CPU_TRICKS", "1")
     if tricks not in ("0", "1"):
         raise ValueError(f"the variable GTD_JAX_CPU_TRICKS must be 0 or 1, got {tricks!r}")
-    if backend == "xla":
-        return 'backend is "xla"'
-    if backend == "auto" and tricks == "0":
-        return "GTD_JAX_CPU_TRICKS is 0"
-    return "jit is disabled" if flags.eager() else ""
+    holds = backend == "xla", backend == "auto" and tricks == "0", flags.eager()
+    return next(itertools.compress(CHOSEN, holds), "")
 
 
 def kind(device: chex.Device) -> str:
@@ -75,8 +72,6 @@ def available(backend: Backend, reason_for_xla: str) -> list[Processor]:
             reason_for_xla = unknown(error)
         except Unavailable as error:
             reason_for_xla = str(error)
-            if isinstance(error, NotInstalled) and backend == "auto":
-                advise_the_extra()
     platform = "gpu" if kind(defaults[0]) == "cuda" else kind(defaults[0])
     return [Processor(platform, device, reason_for_xla=reason_for_xla) for device in defaults]
 
@@ -99,10 +94,3 @@ def _native(backend: Backend, defaults: list[chex.Device]) -> list[Processor]:
         Processor("gpu", device, gpu.target, gpu=gpu, free_bytes=gpu.free_bytes())
         for device, gpu in zip(defaults, gpus, strict=True)
     ]
-
-
-@functools.cache
-def advise_the_extra() -> None:
-    """Once in a process."""
-    message = f"sweeps on this GPU run on XLA. For native code, {devices.INSTALL}"
-    warnings.warn(message, RuntimeWarning, stacklevel=1)

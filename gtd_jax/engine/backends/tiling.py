@@ -17,8 +17,7 @@ def for_cores(
     sizes: Shape, program: Program, varies: Variation, units: Shape, workers: int
 ) -> Shape:
     """A tile whose sides are multiples of `units`."""
-    runs = max(1, CPU_BYTES // _run_bytes(program))
-    return _tile_shape(sizes, units, _limits(program, varies), runs, workers)
+    return _tile_shape(sizes, units, _limits(program, varies), runs_on_a_core(program), workers)
 
 
 def widest(sizes: Shape, runs: float, needed: Callable[[Shape], float], room: float) -> Shape:
@@ -51,8 +50,10 @@ def bytes_in_tile(leaves: Leaves, marks: Sequence[Axes], shape: Shape) -> int:
     return sum(bytes_of(leaf) * math.prod(leading_shape(axes, shape)) for leaf, axes in pairs)
 
 
-def _run_bytes(program: Program) -> int:
-    return 16 + bytes_of(program.carry) + max(map(working_bytes, (program.init, program.step)))
+def runs_on_a_core(program: Program) -> int:
+    """The most that a CPU's tile holds."""
+    working = max(map(working_bytes, (program.init, program.step)))
+    return max(1, CPU_BYTES // (16 + bytes_of(program.carry) + working))
 
 
 def _limits(program: Program, varies: Variation) -> list[int]:

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jaxlib import xla_client
 
 from gtd_jax.engine.program import ALL_AXES, Axes, BitSource, Leaves, Program, Variation
-from gtd_jax.engine.tiles import Pace, TileInputs, cropped, padded
+from gtd_jax.engine.tiles import Pace, Runs, TileInputs, cropped, padded
 from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.tracing.flags import BRIEF
 from gtd_jax.tracing.jaxprs import equations
@@ -112,11 +112,18 @@ def host_device() -> chex.Device:
         return client.local_devices()[0]
 
 
+def runs(tile: TileInputs, carry: Leaves | None, platform: str, reason: str) -> Runs:
+    """On JAX's default device. An accelerator is of no use for one run at a time."""
+    if tile.plan.chaotic and platform == "cpu":
+        return SeparateRuns(tile, carry, reason)
+    return XlaRuns(tile, carry, platform, reason)
+
+
 def first_carries(tile: TileInputs) -> list[np.ndarray]:
     """Of a tile whose steps another back end takes."""
-    with _ALONE, jax.default_device(host_device()):
-        start = compiled(tile.program, tile.varies, tile.shape).start
-        return jax.device_get(start(tile.inputs, tile.keys))
+    unpadded = tile._replace(plan=tile.plan._replace(shape=tile.shape))
+    with jax.default_device(host_device()):
+        return runs(unpadded, None, "cpu", "").carry()
 
 
 def _factorises(program: Program) -> bool:
@@ -166,6 +173,55 @@ class XlaRuns:
         with self._lock:
             results = jax.device_get(self._functions.finish(self._inputs, self._carry))
         return [cropped(leaf, ALL_AXES, self._tile.shape) for leaf in results]
+
+    def close(self) -> None:
+        """JAX frees the arrays with this object."""
+
+
+class SeparateRuns:
+    """A tile whose runs each go through the code for a single run.
+
+    The order of XLA's sums depends on the width of a batch, and an agent's course on that order.
+    """
+
+    def __init__(self, tile: TileInputs, carry: Leaves | None, reason: str) -> None:
+        program, leaves = tile.program, [*tile.inputs, tile.keys]
+        alone = tile._replace(
+            varies=program.variation((0,) * len(tile.inputs), 0),
+            plan=tile.plan._replace(shape=(1, 1, 1)),
+            shape=(1, 1, 1),
+        )
+
+        def index(leaf: np.ndarray, place: Sequence[int]) -> tuple[int, ...]:
+            return tuple(min(at, size - 1) for at, size in zip(place, leaf.shape, strict=False))
+
+        @functools.cache  # so that runs share a large input
+        def placed(number: int, at: tuple[int, ...]) -> Array:
+            return jax.device_put(leaves[number][(*at, None, None, None)])
+
+        self._tile = tile
+        self._runs = []
+        for place in np.ndindex(tile.shape):
+            *inputs, keys = (placed(n, index(leaf, place)) for n, leaf in enumerate(leaves))
+            own = carry and [leaf[(*index(leaf, place), None, None, None)] for leaf in carry]
+            self._runs.append(XlaRuns(alone._replace(inputs=inputs, keys=keys), own, "cpu", reason))
+        self.backend = reason
+        self.pace = self._runs[0].pace
+
+    def _joined(self, by_run: list[list[np.ndarray]]) -> list[np.ndarray]:
+        leaves = (np.concatenate(parts) for parts in zip(*by_run, strict=True))
+        return [leaf.reshape(*self._tile.shape, *leaf.shape[3:]) for leaf in leaves]
+
+    def advance(self, taken: int, count: int) -> int:
+        return min([run.advance(taken, count) for run in self._runs])
+
+    def carry(self) -> list[np.ndarray]:
+        leaves = self._joined([run.carry() for run in self._runs])
+        pairs = zip(leaves, self._tile.varies.carry, strict=True)
+        return [cropped(leaf, axes, self._tile.shape) for leaf, axes in pairs]
+
+    def finish(self) -> list[np.ndarray]:
+        return self._joined([run.finish() for run in self._runs])
 
     def close(self) -> None:
         """JAX frees the arrays with this object."""

@@ -1,7 +1,8 @@
 """Prediction from rows that were recorded in time order."""
 
 import dataclasses
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, cast
 
 import jax.numpy as jnp
 from jax import lax
@@ -12,6 +13,7 @@ from gtd_jax.learner.transition import Transition
 from gtd_jax.numerics.sums import Sum
 from gtd_jax.problems.arguments import FeatureFunction, features_from
 from gtd_jax.problems.problem import Problem, Step, pytree, static
+from gtd_jax.results.record import ProblemRecord
 from gtd_jax.tracing.trees import tree_index
 from gtd_jax.tracing.types import Array, Bits, Tree
 
@@ -56,6 +58,33 @@ class Stream(Problem):
     def steps(self) -> int:
         """The number of steps in one pass."""
         return len(self.observations) - 1
+
+    @property
+    def record(self) -> ProblemRecord:
+        """With the headers that its weights belong to, if it has any."""
+        record = super().record
+        headers = (
+            {"sensors": list(self.sensors), "predictions": list(self.names)} if self.sensors else {}
+        )
+        return dataclasses.replace(record, arguments={**record.arguments, **headers})
+
+    def check_goes_on_from(self, earlier: Sequence[ProblemRecord]) -> None:
+        """Refuses weights that were learned for other columns, or for these in another order."""
+        headers = [record.arguments for record in earlier if "sensors" in record.arguments]
+        if not (self.sensors and headers):
+            return
+        if not (same := [given for given in headers if given["sensors"] == list(self.sensors)]):
+            raise ValueError(
+                f"the state was learned on the columns {headers[0]['sensors']}, and this stream "
+                f"has {list(self.sensors)}. Name those headers, in that order, with sensors="
+            )
+        before = [cast(list[str], given["predictions"]) for given in same]
+        moved = [set(self.names) & set(names) - _in_place(self.names, names) for names in before]
+        if all(moved):
+            raise ValueError(
+                f"the state has the prediction {min(moved[0])!r} at another place than this stream "
+                f"does. List the cumulants and discounts in the earlier order: {before[0]}"
+            )
 
     @property
     def default_metrics(self) -> tuple[str, ...]:
@@ -103,6 +132,10 @@ class Stream(Problem):
             truncated=ended,
         )
         return Step(jnp.where(ended, 0, state + 1), transition, ended)
+
+
+def _in_place(new: Sequence[str], old: Sequence[str]) -> set[str]:
+    return {name for name, other in zip(new, old, strict=False) if name == other}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,7 @@ from tests.sweeping.test_any_input import Gamble
 def _accelerator(monkeypatch):
     """The CPU passes for one, except with `backend="cpu"`."""
     available = processors.available
-    tpu = processors.Processor("tpu", jax.devices()[0], reason_for_xla="it is a TPU")
+    tpu = processors.Processor("tpu", jax.devices()[0], reason_for_xla=processors.CHOSEN[0])
     monkeypatch.setattr(
         processors,
         "available",
@@ -34,7 +34,7 @@ def test_loops_of_a_fixed_length_give_the_same_results(length):
     xr.testing.assert_allclose(
         found, sweep(*arguments, seeds=3, backend="cpu", **length), rtol=1e-4
     )
-    assert found.backend == "XLA, because it is a TPU"
+    assert found.backend.startswith("XLA")
 
 
 @pytest.mark.parametrize(("room", "whole"), [(2**30, True), (2**18, False)])

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gtd_jax.engine.backends import lanes
+from gtd_jax.checks import machine
+from gtd_jax.engine.backends import lanes, tiling
 from gtd_jax.engine.backends.lanes import Lanes
 from gtd_jax.engine.compiler import reading, scalars
 from gtd_jax.engine.compiler.arrays import Array, converted, full, pointwise
@@ -37,7 +38,10 @@ def batch(
 
 
 def backends(batch, backend):
-    return {finished.backend for finished in execute([batch], backend=backend)}
+    return {
+        finished.backend.removesuffix(", on a GPU")
+        for finished in execute([batch], backend=backend)
+    }
 
 
 @pytest.fixture
@@ -143,3 +147,25 @@ def cancelling(x, rate):
 )
 def test_rounding_is_no_fault(parts, backend, gpu):
     assert backends(batch(**parts), backend) == {"native"}
+
+
+def test_a_fault_is_found_at_the_end_of_a_large_array(plant):
+    def update(x, rate):
+        return x.at[-1].add(marked(5e-5 * rate))
+
+    plant(times(0))
+    with pytest.raises(ValueError, match="failed to agree"):
+        backends(batch(lambda rate: rate * jnp.ones(200_000), update), "cpu")
+
+
+def test_a_run_that_is_too_large_to_check_is_left_to_xla(monkeypatch):
+    monkeypatch.setattr(machine, "memory", lambda: 2**20)
+    with pytest.warns(RuntimeWarning, match="too large for its native code to be checked"):
+        (backend,) = backends(batch(lambda rate: rate * jnp.ones(100_000)), "auto")
+    assert backend.startswith("XLA")
+
+
+def test_large_runs_do_not_go_in_lanes_that_would_fill_the_memory(plans):
+    large = batch(lambda rate: rate * jnp.ones(tiling.CPU_BYTES // 8), last=jnp.sum)
+    assert backends(large._replace(length=1, steps=1), "cpu") == {"native"}
+    assert (plans[0].lanes.size, plans[0].shape) == (1, (1, 1, 1))

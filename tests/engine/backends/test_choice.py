@@ -1,6 +1,8 @@
 """Which back end runs, and what the caller hears of that."""
 
 import enum
+import functools
+import re
 import sys
 import types
 import warnings
@@ -11,9 +13,11 @@ import pytest
 import xarray as xr
 
 import gtd_jax as gtd
-from gtd_jax.engine.backends import devices, processors, xla
+from experiments.workloads import CartPole
+from gtd_jax.engine.backends import checking, devices, processors, xla
 from gtd_jax.engine.compiler.targets import cuda, host
-from tests.engine.test_engine import EXPECTED, counting, totals
+from tests.engine.backends.test_cuda import interrupted
+from tests.engine.test_engine import EXPECTED, counting, forget_programs, totals
 from tests.helpers import sweep, walk
 
 UNKNOWN = counting(lambda total: total + 0 * jax.lax.digamma(total + 1))
@@ -24,6 +28,11 @@ def ran_on(batch=None, **options):
     found, backend = totals(batch or counting(), **options)
     np.testing.assert_array_equal(found, EXPECTED)
     return backend
+
+
+def fell_back(batch=None):
+    with pytest.warns(RuntimeWarning, match="this sweep runs on XLA"):
+        return ran_on(batch)
 
 
 @pytest.fixture
@@ -47,8 +56,10 @@ def test_what_is_no_back_end_is_refused(monkeypatch):
         ran_on()
 
 
-def test_an_unknown_primitive_runs_on_xla_and_is_named():
-    assert ran_on(UNKNOWN) == "XLA, because the native back end does not know the primitive digamma"
+@pytest.mark.filterwarnings("error")
+def test_an_unknown_primitive_runs_on_xla_and_is_named_in_one_warning():
+    reason = "XLA, because the native back end does not know the primitive digamma"
+    assert fell_back(UNKNOWN) == reason == ran_on(UNKNOWN)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
@@ -62,22 +73,21 @@ def test_a_named_processor_never_falls_back(backend, gpu):
 def test_an_unknown_cpu_runs_on_xla(monkeypatch):
     monkeypatch.setattr(host, "target", host.target.__wrapped__)
     monkeypatch.setattr(host.llvm, "get_process_triple", lambda: "riscv64-unknown-linux-gnu")
-    assert "x86-64 or AArch64" in ran_on()
+    assert "x86-64 or AArch64" in fell_back()
 
 
 @pytest.mark.usefixtures("_jax_on_a_gpu")
 def test_a_default_gpu_runs_native_code_unless_the_cpu_is_named(gpu):
     assert ran_on(backend="cpu") == "native"
     assert not gpu.launches
-    assert ran_on() == "native"
+    assert ran_on() == "native, on a GPU"
     assert gpu.launches
-    assert ran_on(UNKNOWN).endswith("digamma")
+    assert fell_back(UNKNOWN).endswith("digamma")
 
 
 @pytest.mark.usefixtures("_jax_on_a_gpu")
 def test_without_the_extra_a_gpu_uses_xla_and_says_once_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    processors.advise_the_extra.cache_clear()
     batch = counting()
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert "extra cuda is not installed" in ran_on(batch) == ran_on(batch)
@@ -106,7 +116,7 @@ def test_a_useless_driver_means_xla(start, cause, monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "cuda.bindings", types.SimpleNamespace(driver=driver))
     monkeypatch.setattr(cuda, "libdevice", lambda: None)
-    assert ran_on() == f"XLA, because NVIDIA's driver cannot be used: {cause}"
+    assert fell_back() == f"XLA, because NVIDIA's driver cannot be used: {cause}"
 
 
 @pytest.mark.usefixtures("_jax_on_a_gpu")
@@ -132,7 +142,7 @@ def test_the_check_needs_no_cpu_among_jaxs_platforms(gpu, monkeypatch):
     monkeypatch.setattr(jax, "local_devices", only_the_default)
     xla.host_device.cache_clear()
     try:
-        assert ran_on(backend="gpu") == "native"
+        assert ran_on(backend="gpu") == "native, on a GPU"
         assert xla.host_device() not in jax.devices()
     finally:
         xla.host_device.cache_clear()
@@ -158,3 +168,30 @@ def test_a_checkpoint_goes_on_only_where_it_rounds_alike(backend, difference, gp
     )
     with pytest.raises(ValueError, match=difference):
         sweep(*arguments, **options, checkpoint=tmp_path, backend=backend)
+
+
+def test_a_resumed_or_merged_result_names_every_back_end(gpu, tmp_path, monkeypatch):
+    call = functools.partial(sweep, gtd.td, walk(), {"alpha": 0.1}, steps=30)
+    parts = [call(seeds=[k], backend=name) for k, name in enumerate(["cpu", "gpu", "xla"])]
+    assert gtd.merge(parts).backend == 'XLA, because backend is "xla"; native; native, on a GPU'
+
+    interrupted(tmp_path, monkeypatch, functools.partial(call, seeds=1))
+    assert gtd.load_checkpoint(tmp_path).backend == "native"
+    monkeypatch.setattr(checking, "fits_memory", lambda tile: False)
+    forget_programs()
+    with pytest.warns(RuntimeWarning):
+        resumed = call(seeds=1, checkpoint=tmp_path)
+    assert re.fullmatch("XLA, because .*; native", resumed.backend)
+
+
+@pytest.mark.parametrize("length", [{"steps": 60}, {"episodes": 5}])
+def test_on_xla_too_an_agent_does_not_depend_on_its_grid(length, tmp_path, monkeypatch):
+    problem = gtd.problems.from_environment(CartPole(), discount=0.99, time_limit=20)
+    agent, options = gtd.deep.qrc(gtd.networks.mlp([16])), {"weights": True, "backend": "xla"}
+    call = functools.partial(sweep, agent, problem, **options, **length)
+    whole = functools.partial(call, {"alpha": [1e-3, 3e-3, 1e-2], "lam": [0.5, 0.8]}, seeds=5)
+    interrupted(tmp_path, monkeypatch, whole)
+    alone = call({"alpha": [1e-2], "lam": [0.8]}, seeds=[3])
+    xr.testing.assert_equal(
+        whole(checkpoint=tmp_path).sel(alpha=[1e-2], lam=[0.8], seed=[3]), alone
+    )

@@ -47,7 +47,7 @@ def pole():
 def test_each_run_ends_at_its_own_time(chaotic, gpu, plans):
     found, backend = totals(counting()._replace(chaotic=chaotic), backend="gpu")
     np.testing.assert_array_equal(found, EXPECTED)
-    assert (backend, plans[0].drawn_ahead) == ("native", not chaotic)
+    assert (backend, plans[0].drawn_ahead) == ("native, on a GPU", not chaotic)
 
 
 def test_a_long_run_takes_many_short_launches_with_the_same_bits(gpu, plans):

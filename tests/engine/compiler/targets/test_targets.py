@@ -75,5 +75,5 @@ def test_ptxas_accepts_the_ptx(threads, brief, capability, tmp_path):
     assert not ptxas(f"-arch=sm_{capability}", "-o", tmp_path / "layer.cubin", source)
     assert ".extern .func" not in ptx  # which the driver could not resolve
     assert "div.full.ftz.f32" in ptx
-    assert "add.ftz.f32" in ptx  # it flushes denormal numbers, as the CPUs do
+    assert re.search(r"add(\.rn)?\.ftz", ptx)  # it flushes denormal numbers, as the CPUs do
     assert ("shfl.sync" in ptx) == (threads > 1)

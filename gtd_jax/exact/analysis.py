@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from gtd_jax.checks import inputs
-from gtd_jax.exact import memory, moments, spectra
+from gtd_jax.exact import memory, moments, slow_moments, spectra
 from gtd_jax.exact.affine import Linearizer, System
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.problem import Problem
@@ -21,7 +21,8 @@ class Stability:
     """Describes how a learner behaves in the long run. `gtd.exact.stability` returns one.
 
     Each attribute is computed when it is first read. Directions that no update moves, as with
-    dependent features, are neutral: they have eigenvalue 0, and count towards neither verdict.
+    dependent features, are neutral: they have eigenvalue 0, and count towards neither verdict. A
+    verdict that rounding would decide is unknown, and then None.
 
     Attributes:
         eigenvalues: The complex eigenvalues [d] of the expected change per step, to first order in
@@ -35,7 +36,8 @@ class Stability:
         trace_radius: The factor by which the traces' second moments grow per step, or 0 if there
             are no traces.
         trace_variance_finite: Whether every trace has a bounded variance.
-        fixed_point: The θ [n] at which the expected update is 0 for small steps, or None.
+        fixed_point: The θ [n] at which the expected update is 0 for small steps, or None if
+            there is none. It is NaN if that is unknown.
 
     Raises:
         ValueError: On reading `mean_square_radius` or `mean_square_stable`, or on printing, if the
@@ -48,7 +50,15 @@ class Stability:
         (True, True, (5,))
     """
 
-    _system: System
+    _given: System
+
+    @functools.cached_property
+    def _separated(self) -> tuple[System, np.ndarray]:
+        return spectra.separate_unread(self._given)
+
+    @property
+    def _system(self) -> System:
+        return self._separated[0]
 
     @functools.cached_property
     def _directions(self) -> spectra.Directions:
@@ -70,6 +80,15 @@ class Stability:
         """Whether updates move the state in a direction from which nothing pulls it back."""
         return bool(np.count_nonzero(self._modes) < len(self._directions.moved.pivots))
 
+    @functools.cached_property
+    def _may_hide_a_mode(self) -> bool:
+        """Whether weights still drift where terms cancel, whose rounding may hide a pull back."""
+        if self._system.infinite_mean or not self._has_idle_modes:
+            return False
+        if spectra.is_at_rest(self._system, self._directions, self._equilibrium):
+            return False
+        return np.count_nonzero(self._modes) < spectra.most_modes(self._given)
+
     @property
     def eigenvalues(self) -> np.ndarray:
         """The eigenvalues [d] of the expected change per small step, largest real part first."""
@@ -82,10 +101,12 @@ class Stability:
         return float(self._modes.real.max()) if self._modes.size else 0.0
 
     @property
-    def mean_stable(self) -> bool:
+    def mean_stable(self) -> bool | None:
         """Whether, for small steps, no mode grows and the weights do not drift for ever."""
         if self._system.infinite_mean or not spectra.is_stable(self._modes):
             return False
+        if self._may_hide_a_mode:
+            return None
         return not (self._has_idle_modes and self._equilibrium is None)
 
     @property
@@ -105,7 +126,7 @@ class Stability:
             return None
         return moments.mean_square_radius(self._system, self._directions)
 
-    @property
+    @functools.cached_property
     def mean_square_stable(self) -> bool | None:
         """Whether the expected squared error stays bounded at these step sizes."""
         if self.mean_square_radius is None:
@@ -115,15 +136,24 @@ class Stability:
         # A mode can grow too slowly to show in a number that is so close to 1.
         if not spectra.is_stable(self._modes[self._modes.real < _RESOLUTION]):
             return False
+        if self._may_hide_a_mode:
+            return None
         # An idle mode forgets nothing, so any noise that reaches it adds up.
         if self._has_idle_modes:
             return spectra.is_noiseless(self._system, self._directions, self._equilibrium)
-        return True
+        return self.mean_square_radius < 1 - _RESOLUTION or slow_moments.are_bounded(self._system)
 
     @property
     def fixed_point(self) -> np.ndarray | None:
         """The θ [n] at which the expected update is 0 for small steps, or None if none exists."""
-        return None if self._equilibrium is None else self._equilibrium[self._system.theta]
+        unknown = np.full(len(self._given.theta), np.nan)
+        if self._may_hide_a_mode:
+            return unknown
+        if self._equilibrium is None:
+            # Where every mode pulls or pushes there is one, so rounding has hidden it.
+            return None if self._system.infinite_mean or self._has_idle_modes else unknown
+        _, to_given = self._separated
+        return to_given[self._given.theta] @ self._equilibrium
 
     def __repr__(self) -> str:
         second_moments = (
@@ -131,8 +161,9 @@ class Stability:
         )
         if self.mean_square_radius is not None:
             second_moments = f"mean_square_radius={self.mean_square_radius:.6f}"
+        mean_stable = "unknown" if self.mean_stable is None else self.mean_stable
         return (
-            f"Stability(mean_stable={self.mean_stable}, growth_rate={self.growth_rate:.4g}, "
+            f"Stability(mean_stable={mean_stable}, growth_rate={self.growth_rate:.4g}, "
             f"{second_moments})"
         )
 
@@ -297,7 +328,7 @@ def smallest_stable_eta(algorithm: Algorithm, params: GivenParams, problem: Prob
 
     Raises:
         ValueError: If the algorithm has no `eta`, or if the learner, the setting or the problem is
-            one that `gtd.exact.stability` refuses.
+            one that `gtd.exact.stability` refuses. If the verdict at an η that it tries is unknown.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -313,7 +344,14 @@ def smallest_stable_eta(algorithm: Algorithm, params: GivenParams, problem: Prob
         )
 
     def stable(power: float) -> bool:
-        return Stability(linearizer.system(eta=2.0**power)).mean_stable
+        verdict = Stability(linearizer.system(eta=2.0**power)).mean_stable
+        if verdict is None:
+            raise ValueError(
+                f"whether {algorithm.name} is stable at eta={2.0**power:.4g} is unknown: a mode is "
+                "0 to within float64's rounding. Centre or drop features that are nearly "
+                "dependent, or move the discount or the policies off this borderline"
+            )
+        return verdict
 
     low = next((float(power) for power in _ETA_POWERS if not stable(power)), None)
     if low is None or low == _ETA_POWERS[0]:

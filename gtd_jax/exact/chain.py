@@ -50,6 +50,16 @@ class Chain(NamedTuple):
             self.frequency[keep],
         )
 
+    def renumbered(self) -> "Chain":
+        """Numbers the kinds that occur from 0, in their order."""
+        return self._replace(kind=np.unique(self.kind, return_inverse=True)[1])
+
+    def moves(self) -> np.ndarray:
+        """Gives the probabilities [to, from] of a step between nodes, restarts included."""
+        flow = np.zeros((len(self.start) + 1, len(self.start)))
+        np.add.at(flow, (self.destination, self.source), self.probability)
+        return flow[:-1] + np.outer(self.start, flow[-1])
+
 
 def count_kinds(problem: FiniteProblem, sampled: bool) -> int:
     """Bounds the number of distinct transitions from above, without listing them."""

@@ -7,6 +7,7 @@ lose the small ones in the rounding of the large.
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.lapack import dgebal
 from scipy.optimize import linear_sum_assignment
 
 _WINDOW = 1e4  # the spread of the eigenvalues that are taken from one decomposition
@@ -35,6 +36,15 @@ def scales(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(rows > 0, rows, 1), columns
 
 
+def balanced(matrices: np.ndarray) -> np.ndarray:
+    """Changes the units of matrices [k, d, d], so that each row is about as large as its column.
+
+    Beside the identity, a large entry would magnify the rounding of the small one opposite it.
+    """
+    units = dgebal(np.abs(matrices).max(axis=0), scale=1, permute=0)[3]
+    return matrices / units[:, None] * units
+
+
 class Span(NamedTuple):
     """A subspace, in which a vector is determined by its entries at `pivots`.
 
@@ -47,10 +57,13 @@ class Span(NamedTuple):
     pivots: np.ndarray
 
 
-def span(scaled: np.ndarray, rows: np.ndarray, tolerance: float) -> Span:
+def span(
+    scaled: np.ndarray, rows: np.ndarray, tolerance: float, avoided: np.ndarray | bool = False
+) -> Span:
     """Finds the column space of a matrix. `scaled` is that matrix with its rows divided by `rows`.
 
-    Singular values below `tolerance` count as 0, so the entries should be of the order of 1.
+    Singular values below `tolerance` count as 0, so the entries should be of the order of 1. The
+    rows marked in `avoided` become pivots only if no others can.
     """
     triangle = np.asarray(np.linalg.qr(scaled.T, mode="r"))
     _, singular_values, directions = np.linalg.svd(triangle, full_matrices=False)
@@ -60,17 +73,21 @@ def span(scaled: np.ndarray, rows: np.ndarray, tolerance: float) -> Span:
     basis, pivots = directions[kept].T, np.zeros(kept.sum(), int)
     dropped = max(singular_values[~kept].max(initial=0), 1e-15 * singular_values.max(initial=0))
     rounding = min(1e-6, 100 * dropped / singular_values[kept].min(initial=np.inf))
+    floors = np.full((len(rows), 1), rounding)  # A pivot's row holds no rounding.
     for column in range(len(pivots)):
         # Rounding in a large row must not pass for an entry. The largest rows are the pivots.
-        basis[np.abs(basis) < rounding] = 0
+        basis[np.abs(basis) < floors] = 0
         sizes = np.abs(basis[:, column:]) * rows[:, None]
+        if (preferred := np.where(np.reshape(avoided, (-1, 1)), 0, sizes)).any():
+            sizes = preferred
         pivot, other = divmod(int(sizes.argmax()), sizes.shape[1])
         basis[:, [column, column + other]] = basis[:, [column + other, column]]
         vector = basis[:, column] / np.abs(basis[:, column]).max()
         basis -= np.outer(vector / vector[pivot], basis[pivot])
         basis[pivot], basis[:, column], pivots[column] = 0, vector, pivot
         basis /= np.abs(basis).max(axis=0)
-    basis[np.abs(basis) < rounding] = 0
+        floors[pivot] = 0
+    basis[np.abs(basis) < floors] = 0
     basis *= rows[:, None]
     return Span(basis / basis[pivots, range(len(pivots))], pivots)
 

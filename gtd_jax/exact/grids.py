@@ -17,6 +17,7 @@ from gtd_jax.sweeping.labels import grid_record
 from gtd_jax.sweeping.settings import Grid, read_settings
 
 _SQUARES = {"mspbe": "rmspbe", "msve": "rmsve"}
+_VERDICTS = {"mean_stable", "trace_variance_finite", "mean_square_stable"}
 
 
 def sweep(
@@ -47,6 +48,8 @@ def sweep(
         NaN, that verdict is left out, and the attribute `unknown` names both. If all problems have
         the same number of features, it has `fixed_point` over `feature`, which is NaN where there
         is none. With `steps`, it has `<metric>` over `step`, `<metric>_mean` and `<metric>_final`.
+        If rounding leaves a verdict unknown in some cells, its variable holds 1 for True, 0 for
+        False and NaN for unknown. `unknown` then names it, as it does an unknown `fixed_point`.
 
     Raises:
         ValueError: If the problems and the settings share the name of an axis, a metric is unknown
@@ -80,14 +83,10 @@ def sweep(
                 (batch, cell, linearizer, [linearizer.problem.error(root) for root in roots])
             )
 
-    dtypes = {
-        "mean_stable": bool,
-        "growth_rate": float,
-        "trace_radius": float,
-        "trace_variance_finite": bool,
-    }
-    dtypes |= {"mean_square_radius": float, "mean_square_stable": bool} if mean_square else {}
-    tables = {name: np.empty((len(grid), settings.count), dtype) for name, dtype in dtypes.items()}
+    names = ["mean_stable", "growth_rate", "trace_radius", "trace_variance_finite"]
+    names += ["mean_square_radius", "mean_square_stable"] if mean_square else []
+    tables = {name: np.empty((len(grid), settings.count)) for name in names}
+    unknown: set[str] = set()
     sizes = {len(linearizer.problem.initial_weights) for _, _, linearizer, _ in analyses}
     fixed_points = np.full(
         (len(grid), settings.count, sizes.pop() if len(sizes) == 1 else 0), np.nan
@@ -97,12 +96,17 @@ def sweep(
         for index, number in enumerate(batch.numbers):
             verdict = Stability(system := linearizer.system(**batch.one(index).traced_params))
             for name, table in tables.items():
-                table[cell, number] = getattr(verdict, name)
+                table[cell, number] = getattr(verdict, name)  # None becomes NaN.
             if fixed_points.size and verdict.fixed_point is not None:
                 fixed_points[cell, number] = verdict.fixed_point
+                if np.isnan(verdict.fixed_point).any():
+                    unknown.add("fixed_point")
             if metrics:
                 curves[:, cell, number] = expected_errors(system, errors, steps)
 
+    unknown |= {name for name, table in tables.items() if np.isnan(table).any()}
+    for name in _VERDICTS.intersection(names) - unknown:
+        tables[name] = tables[name].astype(bool)
     coords = grid.axes | settings.axes
     variables = {
         name: xr.Variable(tuple(coords), table.reshape(shape)) for name, table in tables.items()
@@ -112,9 +116,10 @@ def sweep(
             (*coords, "feature"), fixed_points.reshape(*shape, -1)
         )
     attributes = grid_record(algorithm, grid, settings).attributes()
-    if mean_square and np.isnan(tables["mean_square_radius"]).any():
+    if "mean_square_radius" in unknown:
         del variables["mean_square_stable"]
-        attributes["unknown"] = "mean_square_radius, mean_square_stable"
+    if unknown:
+        attributes["unknown"] = ", ".join(sorted(unknown))
     for metric, curve in zip(metrics, curves.reshape(len(metrics), *shape, steps), strict=True):
         attrs = {"metric": metric, "built_in": metric, "better": "lower"}
         variables[f"{metric}_mean"] = xr.Variable(

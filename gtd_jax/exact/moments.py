@@ -13,11 +13,12 @@ from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigs
 
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.errors.quadratic import Quadratic
+from gtd_jax.exact import graded
 from gtd_jax.exact.affine import System
 from gtd_jax.exact.chain import Chain
 from gtd_jax.exact.spectra import Directions, drift
 
-_ALWAYS_DENSE, _LARGEST_DENSE = 500, 5000  # unknowns
+_ALWAYS_DENSE, LARGEST_DENSE = 500, 5000  # unknowns
 
 
 def _stepper(
@@ -93,8 +94,8 @@ def mean_square_radius(system: System, directions: Directions) -> float:
     """Computes the spectral radius of a step on the second moments of the active directions."""
     if not directions.active.size:
         return 1.0
-    chain, size = system.chain.recurrent(), directions.active.shape[1]
-    step = _stepper(chain, directions.restricted(_maps(system)))
+    chain, size = system.chain.recurrent().renumbered(), directions.active.shape[1]
+    step = _stepper(chain, np.eye(size) + graded.balanced(directions.restricted(system.changes)))
     rows, columns = np.triu_indices(size)
     nodes = len(chain.start)
     unknowns = nodes * len(rows)
@@ -109,14 +110,14 @@ def mean_square_radius(system: System, directions: Directions) -> float:
     if unknowns > _ALWAYS_DENSE:
         operator = LinearOperator((unknowns, unknowns), apply, dtype=float)
         identity = np.outer(chain.frequency, rows == columns).ravel()
-        restarts = 40 if unknowns <= _LARGEST_DENSE else 500
+        restarts = 40 if unknowns <= LARGEST_DENSE else 500
         try:
             eigenpairs = eigs(
                 operator, 1, which="LR", v0=identity, ncv=80, maxiter=restarts, tol=1e-12
             )
             return float(eigenpairs[0][0].real)
         except ArpackNoConvergence:
-            if unknowns > _LARGEST_DENSE:
+            if unknowns > LARGEST_DENSE:
                 raise ValueError(
                     f"the mean-square radius did not converge, and {unknowns:,} unknowns are too "
                     "large for a dense solver. Larger step sizes separate its modes better"

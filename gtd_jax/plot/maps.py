@@ -97,7 +97,7 @@ def stability_map(
     """Draws a line around the settings that are stable in mean square.
 
     Settings that are unstable even in the mean are hatched. If the result has no verdict on the
-    mean square, only the hatching is drawn.
+    mean square, only the hatching is drawn. A question mark shows where a verdict is unknown.
 
     Args:
         exact: A result of `gtd.exact.sweep`, with one value on every axis but `x` and `y`.
@@ -132,7 +132,7 @@ def stability_map(
         if shown_ticks != [_ticks(mean_stable[x]), _ticks(mean_stable[y])]:
             raise ValueError(f"the heat map on these axes has other values of {x} or {y}")
     ax = _grid(ax, mean_stable, x, y)
-    for number, (row, column) in enumerate(np.argwhere(~mean_stable.values)):
+    for number, (row, column) in enumerate(np.argwhere(mean_stable.values == 0)):
         label = None if number else "unstable at any small α"
         hatching: Any = {
             "hatch": "///",
@@ -141,8 +141,11 @@ def stability_map(
             "edgecolor": _BOUNDARY_COLOUR,
         }
         ax.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, label=label, **hatching))
+    unknown = mean_stable.isnull().values
     if "mean_square_stable" in exact:
-        stable = np.pad(_cells(frames.check_axes(exact.mean_square_stable, x, y), x, y).values, 1)
+        verdicts = _cells(frames.check_axes(exact.mean_square_stable, x, y), x, y)
+        unknown = unknown | verdicts.isnull().values
+        stable = np.pad(verdicts.values == 1, 1)
         edges = [
             [(c - 0.5, r - 1.5), (c - 0.5, r - 0.5)]
             for r, c in np.argwhere(np.diff(stable, axis=1))
@@ -160,6 +163,9 @@ def stability_map(
         ax.add_collection(
             LineCollection(edges, label="stable in mean square", zorder=3, **outline), False
         )
+    if unknown.any():
+        rows, columns = np.nonzero(unknown)
+        ax.plot(columns, rows, linestyle="", marker="$?$", color=_BOUNDARY_COLOUR, label="unknown")
     if legend:
         ax.legend(
             loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize="small", frameon=False

@@ -16,7 +16,8 @@ from gtd_jax.control.actor_critic import ActorCritic
 from gtd_jax.control.agent import Agent
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.learner.encoder import NetworkEncoder
-from gtd_jax.learner.network import Network, PerAction
+from gtd_jax.learner.network import Network
+from gtd_jax.learner.observations import PerAction
 from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.sparse import Sparse
 from gtd_jax.learner.transition import Transition

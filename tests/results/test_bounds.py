@@ -92,6 +92,7 @@ def test_a_result_without_bounds_merges_with_one_that_has_them(lost):
         values.attrs.pop("bounds", None)
     for parts in (old, lost.sel(seed=[2, 3])), (lost.sel(seed=[2, 3]), old):
         xr.testing.assert_equal(gtd.merge(parts).sortby("seed"), lost)
+        assert gtd.merge(parts).episode_length.attrs == lost.episode_length.attrs
 
 
 def test_bounds_that_arithmetic_has_outdated_are_not_used(lost):
@@ -106,6 +107,24 @@ def test_a_metric_declares_its_bounds():
     assert ends(stats.interval(result)) == pytest.approx((0, UNSEEN), abs=1e-5)
     assert ends(stats.interval(result, bounds=(-np.inf, np.inf))) == (-np.inf, np.inf)
     assert json.loads(result.rmspbe.attrs["bounds"]) == [[0, 2]]
+
+
+def test_a_rerun_keeps_the_bounds_of_a_built_in_metric():
+    problem, metric = walk("inverted"), gtd.Metric("rmspbe", bounds=(0, 2))
+    result = sweep(gtd.td, problem, {"alpha": 0.1}, seeds=SEEDS, steps=9, metrics=metric)
+    fresh = gtd.rerun(result, gtd.td, problem, progress=False)
+    assert json.loads(fresh.rmspbe.attrs["bounds"]) == [[0, 2]]
+
+
+def test_only_a_bare_gymnax_environment_has_known_rewards():
+    gymnax = pytest.importorskip("gymnax")
+    for name, bounds in {"CartPole-v1": (0, 500), "MountainCar-v0": (-200, -1)}.items():
+        assert gtd.problems.from_gymnax(name, discount=0.9).return_bounds == bounds
+
+    class Edited(type(gymnax.make("CartPole-v1")[0])):
+        pass
+
+    assert gtd.problems.from_gymnax(Edited(), discount=0.9).return_bounds == (-np.inf, np.inf)
 
 
 def test_a_mean_that_rounding_took_past_its_bound_is_at_that_bound():

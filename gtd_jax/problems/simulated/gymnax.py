@@ -24,8 +24,16 @@ from gtd_jax.problems.simulated.simulator import (
     is_environment,
 )
 from gtd_jax.problems.sketching import joined, sketch
+from gtd_jax.results.bounds import UNBOUNDED, Bounds
 from gtd_jax.tracing.fingerprints import digest
 from gtd_jax.tracing.types import Array, Key, Numbers, Tree
+
+# gymnax declares no range of rewards, so these are from its code, by the module of the class.
+_REWARD_RANGES = {
+    "gymnax.environments.classic_control.acrobot": (-1, 0),
+    "gymnax.environments.classic_control.cartpole": (0, 1),
+    "gymnax.environments.classic_control.mountain_car": (-1, -1),
+}
 
 
 class _Arguments(TypedDict, total=False):
@@ -49,6 +57,11 @@ class _Adapter:
     num_actions: int
     action_space: Box | None = None
     action_shape: tuple[int, ...] = ()
+
+    @property
+    def reward_range(self) -> Bounds:
+        """It is unknown for a wrapper or a subclass, which may change the rewards."""
+        return _REWARD_RANGES.get(type(self.env).__module__, UNBOUNDED)
 
     def reset(self, key: Key) -> tuple[Tree, Tree]:
         observation, state = self.env.reset(key, self.params)

@@ -35,6 +35,7 @@ from gtd_jax.problems.arguments import (
 )
 from gtd_jax.problems.problem import Step, pytree, static
 from gtd_jax.problems.sampling import as_key, draw_from
+from gtd_jax.results.bounds import UNBOUNDED, Bounds
 from gtd_jax.tracing.closures import call_with_copies
 from gtd_jax.tracing.dtypes import cast, dtypes_of, is_float, settled
 from gtd_jax.tracing.fingerprints import fingerprint_of_jaxpr
@@ -50,7 +51,9 @@ class Environment(Protocol):
     """Describes what `from_environment` needs: a jittable environment.
 
     For continuous actions, give it an attribute `action_space`, a `gtd.Box`, in place of
-    `num_actions`. Its `step` then gets a vector that was clipped to the box.
+    `num_actions`. Its `step` then gets a vector that was clipped to the box. An attribute
+    `reward_range`, with the lowest and the highest reward of a step, gives the intervals of an
+    agent's returns their bounds.
 
     Any object with `num_actions`, `reset` and `step` will do, and it need not inherit from this
     class. States and observations are pytrees.
@@ -280,6 +283,14 @@ class SimulatedProblem(Interactive):
     @property
     def meaning(self) -> Meaning:
         return self.simulator.meaning
+
+    @property
+    def reward_bounds(self) -> tuple[Bounds, Bounds]:
+        declared = getattr(self.simulator.env, "reward_range", UNBOUNDED)  # it is optional
+        low, high = inputs.shaped(
+            "reward_range", inputs.numbers("reward_range", declared, infinite=True), (2,)
+        ).tolist()
+        return (low, high), (low, high)
 
     def start_features(self, state: ProblemState) -> Array:
         return self.mean_start_features

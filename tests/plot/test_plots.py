@@ -52,6 +52,15 @@ def test_a_stability_map_fits_on_a_heat_map(gq):
         plot.stability_map(exact.isel(alpha=[0, 1]), ax)
 
 
+def test_a_stability_map_marks_unknown_verdicts_and_hatches_none_of_them():
+    exact = gtd.exact.sweep(gtd.gq, walk("dependent"), HYPER)
+    unknown = exact.assign(mean_stable=exact.mean_stable.where(exact.alpha != HYPER["alpha"][0]))
+    ax = plot.stability_map(unknown)
+    (marks,) = (line for line in ax.lines if line.get_label() == "unknown")
+    assert len(marks.get_xdata()) == len(HYPER["eta"])
+    assert len(ax.patches) == (unknown.mean_stable == 0).sum()
+
+
 def test_users_text_stays_text(td):
     ax = plot.learning_curves({r"_costs $5 or $\bad": td.sel(target=0.5)})
     ax.figure.canvas.draw()

@@ -70,7 +70,7 @@ class Stream(Problem):
 
     def check_goes_on_from(self, earlier: Sequence[ProblemRecord]) -> None:
         """Refuses weights that were learned for other columns, or for these in another order."""
-        headers = [record.arguments for record in earlier if "sensors" in record.arguments]
+        headers = [record.arguments for record in earlier if "predictions" in record.arguments]
         if not (self.sensors and headers):
             return
         if not (same := [given for given in headers if given["sensors"] == list(self.sensors)]):

@@ -37,6 +37,12 @@ def test_weights_never_meet_other_columns_in_silence(table, cumulants, cause, tm
     assert stage(from_stream(TABLE[50:], ["x", "y"], 0.5), state=first).steps_done == 100
 
 
+def test_a_plain_array_has_no_headers_to_disagree_with():
+    table, array = from_stream(TABLE, "x", 0.5), from_stream(TABLE.values, TABLE.x.values, 0.5)
+    later = stage(table, state=stage(array))
+    assert later.steps_done == stage(array, state=stage(table)).steps_done == 100
+
+
 def test_a_run_in_which_no_return_is_known_has_no_score():
     stream = from_stream(TABLE, "x", 0.9)
     first = stage(stream, len(stream.returns))

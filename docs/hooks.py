@@ -20,7 +20,9 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     namespaces = {k: v for k in gtd.__all__ if isinstance(v := getattr(gtd, k), ModuleType)}
     pages = {
         "index.md": (ROOT / "README.md").read_text(encoding="utf-8").replace("](docs/", "]("),
-        "changelog.md": (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"),
+        "changelog.md": (ROOT / "CHANGELOG.md")
+        .read_text(encoding="utf-8")
+        .replace("](docs/", "]("),
         "reference/gtd.md": _reference("gtd", gtd),
         **{f"reference/{k}.md": _reference(f"gtd.{k}", v) for k, v in namespaces.items()},
     }

@@ -19,6 +19,8 @@ from tests.helpers import ROOT, sweep, user_algorithm, walk
 # One run, too long to finish before the test has had its way with it.
 LONG_RUN = """
 import signal, sys, gtd_jax as gtd
+from gtd_jax.engine import driver
+driver._SAVE_SECONDS = 0  # a fast machine would finish before the first save
 signal.signal(signal.SIGINT, signal.default_int_handler)
 gtd.sweep(gtd.gq, gtd.problems.random_walk_with_actions("dependent"), {"alpha": 0.01}, seeds=1,
           steps=int(sys.argv[2]), checkpoint=sys.argv[1], progress=False)

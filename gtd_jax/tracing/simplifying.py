@@ -1,8 +1,8 @@
 """Makes those of XLA's algebraic simplifications that change a result by more than rounding.
 
-JAX gives 0 for `False * nan`, a finite `exp(a) / exp(b)` for large a and b, and `x / 10` as a
-product, whose floor may differ. All of that comes from XLA, and only where it sees the pattern: a
-`vmap` can hide one, and native code never meets XLA. So a sweep makes these changes itself.
+JAX gives 0 for `False * nan`, and `x / 10` as a product, whose floor may differ. Some releases give
+a finite `exp(a) / exp(b)` for large a and b. All of that comes from XLA, where it sees the pattern:
+a `vmap` can hide one, and native code never meets XLA. So a sweep makes these changes itself.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from gtd_jax.tracing.jaxprs import callee, evaluate, rewritten, shape_of
 from gtd_jax.tracing.types import Array
+from gtd_jax.tracing.xla_algebra import simplifies
 
 _MOVING = {  # these change no number
     *("broadcast_in_dim", "reshape", "squeeze", "transpose"),
@@ -90,10 +91,11 @@ class _Simplifier:
         origin = self._origins.get(id(x))
         return origin.constant if origin else not isinstance(x, jax.core.Tracer)
 
-    def _operands(self, x: Array, primitive: str) -> Sequence[Array]:
-        """Of the operation that made it, if that is this primitive."""
+    def _operands(self, x: Array, inner: str, outer: str) -> Sequence[Array]:
+        """Of the operation that made it, if that is `inner` and XLA merges that into `outer`."""
         origin = self._origins.get(id(x))
-        return origin.operands if origin and origin.primitive == primitive else ()
+        merged = origin and origin.primitive == inner and simplifies(outer, inner)
+        return origin.operands if origin and merged else ()
 
     def _is_flag(self, x: Array) -> bool:
         """Whether it is an array of booleans as floats, with no entry repeated."""
@@ -106,9 +108,10 @@ class _Simplifier:
 
     def _folded(self, operation: Callable[..., Array], a: Array, b: Array) -> Array | None:
         """(x ∘ c) ∘ d is x ∘ (c ∘ d), for constants c and d in any order."""
+        name = operation.__name__
         for inner, last in (a, b), (b, a):
-            operands = self._operands(inner, operation.__name__)
-            if operands and self._is_constant(last) and not self._is_constant(inner):
+            candidate = self._is_constant(last) and not self._is_constant(inner)
+            if candidate and (operands := self._operands(inner, name, name)):
                 x, first = sorted(operands, key=self._is_constant)
                 if self._is_constant(first):
                     return self._made(operation, x, self._made(operation, first, last))
@@ -118,9 +121,10 @@ class _Simplifier:
         for x, other in (a, b), (b, a):
             if _is_number(other, 0):
                 return x
-            minuend, subtrahend = self._operands(x, "sub") or (x, x)
-            if self._is_constant(other) and self._is_constant(minuend) and not self._is_constant(x):
-                return self._made(lax.sub, self._made(lax.add, minuend, other), subtrahend)
+            if self._is_constant(other) and not self._is_constant(x):
+                minuend, subtrahend = self._operands(x, "sub", "add") or (x, x)
+                if self._is_constant(minuend):
+                    return self._made(lax.sub, self._made(lax.add, minuend, other), subtrahend)
         return self._folded(lax.add, a, b)
 
     def _subtract(self, a: Array, b: Array) -> Array | None:
@@ -134,7 +138,8 @@ class _Simplifier:
                 return x
             if self._is_flag(x) and np.size(x) >= np.size(other) and np.ndim(x) >= np.ndim(other):
                 return jnp.where(x != 0, other, 0).astype(_dtype(x))
-        if (first := self._operands(a, "exp")) and (second := self._operands(b, "exp")):
+        first, second = (self._operands(x, "exp", "mul") for x in (a, b))
+        if first and second:
             same = np.shape(a) == np.shape(b)
             return self._made(lax.exp, first[0] + second[0]) if same else None
         return self._folded(lax.mul, a, b)
@@ -142,24 +147,25 @@ class _Simplifier:
     def _divide(self, a: Array, b: Array) -> Array | None:
         if self._is_constant(b) and not self._is_constant(a):
             return self._made(lax.mul, a, self._noted(jnp.reciprocal(b), "div", b))
-        if (first := self._operands(a, "exp")) and (second := self._operands(b, "exp")):
+        first, second = (self._operands(x, "exp", "div") for x in (a, b))
+        if first and second:
             same = np.shape(a) == np.shape(b)
             return self._made(lax.exp, first[0] - second[0]) if same else None
         return None
 
     def _log(self, x: Array) -> Array | None:
-        if exponent := self._operands(x, "exp"):
+        if exponent := self._operands(x, "exp", "log"):
             return exponent[0]
-        if power := self._operands(x, "pow"):
+        if power := self._operands(x, "pow", "log"):
             return jnp.where(power[1] == 0, 0, power[1] * jnp.log(jnp.abs(power[0])))
         return None
 
     def _power(self, x: Array, y: Array) -> Array | None:
-        exponent = self._operands(x, "exp")
+        exponent = self._operands(x, "exp", "pow")
         return self._made(lax.exp, exponent[0] * y) if exponent else None
 
     def _sqrt(self, x: Array) -> Array | None:
-        factors = self._operands(x, "mul")
+        factors = self._operands(x, "mul", "sqrt")
         return jnp.abs(factors[0]) if factors and factors[0] is factors[1] else None
 
     def _masked_sum(

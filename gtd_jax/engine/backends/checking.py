@@ -15,7 +15,6 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from gtd_jax.checks import machine
-from gtd_jax.engine.backends.xla import host_device
 from gtd_jax.engine.compiler.terms import Shape
 from gtd_jax.engine.program import Leaves, Program
 from gtd_jax.engine.tiles import Runs, TileInputs
@@ -23,6 +22,7 @@ from gtd_jax.numerics.compensated import Compensated, compensated_leaves
 from gtd_jax.numerics.random_bits import random_bits_on_host
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import bytes_of
+from gtd_jax.tracing.host import host_device
 
 _STEPS = 1, 2, 3, 20, 21  # some come later, when the carry is no longer mostly zeros
 _RUNS = (0, 0, 0), (-1, -1, -1)  # the first lane and the last

@@ -9,12 +9,13 @@ from typing import Literal, NamedTuple, TypeAlias
 import chex
 import jax
 
-from gtd_jax.engine.backends import devices, xla
+from gtd_jax.engine.backends import devices
 from gtd_jax.engine.backends.devices import Device, Unavailable
 from gtd_jax.engine.compiler.target import Target
 from gtd_jax.engine.compiler.targets import host
 from gtd_jax.engine.compiler.terms import Unsupported
 from gtd_jax.tracing import flags
+from gtd_jax.tracing.host import host_device
 
 Backend: TypeAlias = Literal["auto", "cpu", "gpu", "xla"]
 CHOSEN = 'backend is "xla"', "GTD_JAX_CPU_TRICKS is 0", "jit is disabled"  # reasons for XLA
@@ -79,7 +80,7 @@ def available(backend: Backend, reason_for_xla: str) -> list[Processor]:
 def _native(backend: Backend, defaults: list[chex.Device]) -> list[Processor]:
     default_kind = kind(defaults[0])
     if backend == "cpu" or (backend, default_kind) == ("auto", "cpu"):
-        cpus = defaults if default_kind == "cpu" else [xla.host_device()]
+        cpus = defaults if default_kind == "cpu" else [host_device()]
         return [Processor("cpu", device, host.target()) for device in cpus]
     if default_kind == "cuda":
         gpus = devices.gpus([device.local_hardware_id for device in defaults])

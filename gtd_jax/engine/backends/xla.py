@@ -6,17 +6,16 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
-from jaxlib import xla_client
 
 from gtd_jax.engine.program import ALL_AXES, Axes, BitSource, Leaves, Program, Variation
 from gtd_jax.engine.tiles import Pace, Runs, TileInputs, cropped, padded
 from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.tracing.flags import BRIEF
+from gtd_jax.tracing.host import host_device
 from gtd_jax.tracing.jaxprs import equations
 from gtd_jax.tracing.types import Array, Bits
 
@@ -100,16 +99,6 @@ def fixed_steps(steps: int | None) -> int:
         return steps
     counts = range(_MOST_STEPS, _MOST_STEPS // 8, -1)
     return next((count for count in counts if steps % count == 0), _MOST_STEPS)
-
-
-@functools.cache
-def host_device() -> chex.Device:
-    """XLA's CPU, even where `JAX_PLATFORMS` leaves it out."""
-    try:
-        return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
-        client: Any = xla_client.make_cpu_client()
-        return client.local_devices()[0]
 
 
 def runs(tile: TileInputs, carry: Leaves | None, platform: str, reason: str) -> Runs:

@@ -14,8 +14,9 @@ import xarray as xr
 
 import gtd_jax as gtd
 from experiments.workloads import CartPole
-from gtd_jax.engine.backends import checking, devices, processors, xla
+from gtd_jax.engine.backends import checking, devices, processors
 from gtd_jax.engine.compiler.targets import cuda, host
+from gtd_jax.tracing.host import host_device
 from tests.engine.backends.test_cuda import interrupted
 from tests.engine.test_engine import EXPECTED, counting, forget_programs, totals
 from tests.helpers import sweep, walk
@@ -140,12 +141,12 @@ def test_the_check_needs_no_cpu_among_jaxs_platforms(gpu, monkeypatch):
         return jax.devices()
 
     monkeypatch.setattr(jax, "local_devices", only_the_default)
-    xla.host_device.cache_clear()
+    host_device.cache_clear()
     try:
         assert ran_on(backend="gpu") == "native, on a GPU"
-        assert xla.host_device() not in jax.devices()
+        assert host_device() not in jax.devices()
     finally:
-        xla.host_device.cache_clear()
+        host_device.cache_clear()
 
 
 def test_rerun_and_evaluate_take_a_back_end():

@@ -175,7 +175,8 @@ class _Simplifier:
         summed, batched = numbers
         orders = [[*kept, *gone] for kept, gone in zip(batched, summed, strict=True)]
         paired = [len(order) for order in orders] == [np.ndim(a), np.ndim(b)]
-        if not (paired and (self._is_flag(a) or self._is_flag(b))):
+        masked = paired and (self._is_flag(a) or self._is_flag(b))
+        if not (masked and simplifies("dot_general", "flag")):
             return None
         flags, values = (jnp.transpose(x, order) for x, order in zip((a, b), orders, strict=True))
         if not self._is_flag(a):

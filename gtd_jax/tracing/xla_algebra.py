@@ -1,6 +1,6 @@
 """Asks the installed XLA which of its optional simplifications it makes.
 
-They differ from one release of jax to the next: 0.11.0 makes all of these, and 0.12.1 none.
+They differ from one release of jax to the next: 0.11.0 makes all of these, and 0.12.1 only one.
 """
 
 from collections.abc import Callable
@@ -24,6 +24,7 @@ _PROBES: dict[str, Callable[[Array, Array], Array]] = {
     "log of exp": lambda x, y: jnp.log(jnp.exp(x)),
     "log of pow": lambda x, y: jnp.log(x**y),
     "sqrt of mul": lambda x, y: jnp.sqrt(jnp.square(x**10)),
+    "dot_general of flag": lambda x, y: (x > np.array([2000, 0])) @ jnp.exp(y - np.array([0, 999])),
 }
 
 
@@ -33,4 +34,4 @@ def simplifies(outer: str, inner: str) -> bool:
     x = np.full(2, 1000, np.float32)
     with jax.default_device(host_device()), jax.debug_nans(False), jax.debug_infs(False):
         compiled = jax.jit(_PROBES[f"{outer} of {inner}"]).lower(x, x).compile()
-        return bool(0 < np.asarray(compiled(x, x))[0] < np.inf)
+        return bool(0 < np.asarray(compiled(x, x)).flat[0] < np.inf)

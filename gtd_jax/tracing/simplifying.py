@@ -97,6 +97,11 @@ class _Simplifier:
         merged = origin and origin.primitive == inner and simplifies(outer, inner)
         return origin.operands if origin and merged else ()
 
+    def _exponents(self, a: Array, b: Array, outer: str) -> Sequence[Array]:
+        """Of two exponentials of one shape, if XLA merges them into `outer`."""
+        first, second = (self._operands(x, "exp", outer) for x in (a, b))
+        return (*first, *second) if first and second and np.shape(a) == np.shape(b) else ()
+
     def _is_flag(self, x: Array) -> bool:
         """Whether it is an array of booleans as floats, with no entry repeated."""
         if _dtype(x) == np.bool_:
@@ -138,19 +143,15 @@ class _Simplifier:
                 return x
             if self._is_flag(x) and np.size(x) >= np.size(other) and np.ndim(x) >= np.ndim(other):
                 return jnp.where(x != 0, other, 0).astype(_dtype(x))
-        first, second = (self._operands(x, "exp", "mul") for x in (a, b))
-        if first and second:
-            same = np.shape(a) == np.shape(b)
-            return self._made(lax.exp, first[0] + second[0]) if same else None
+        if exponents := self._exponents(a, b, "mul"):
+            return self._made(lax.exp, exponents[0] + exponents[1])
         return self._folded(lax.mul, a, b)
 
     def _divide(self, a: Array, b: Array) -> Array | None:
         if self._is_constant(b) and not self._is_constant(a):
             return self._made(lax.mul, a, self._noted(jnp.reciprocal(b), "div", b))
-        first, second = (self._operands(x, "exp", "div") for x in (a, b))
-        if first and second:
-            same = np.shape(a) == np.shape(b)
-            return self._made(lax.exp, first[0] - second[0]) if same else None
+        if exponents := self._exponents(a, b, "div"):
+            return self._made(lax.exp, exponents[0] - exponents[1])
         return None
 
     def _log(self, x: Array) -> Array | None:

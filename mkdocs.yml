@@ -62,7 +62,7 @@ nav:
       - plots.md
       - ranking.md
       - exact.md
-      - scaling.md
+      - clusters.md
       - performance.md
   - Reference:
       - reference/gtd.md

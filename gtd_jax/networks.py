@@ -25,6 +25,12 @@ class Layer(NamedTuple):
     bias: Array
 
 
+def _built_in(network: Network) -> Network:
+    """Marks a network whose code is all ours or JAX's, so that no run looks for edits to it."""
+    object.__setattr__(network, "built_in", True)
+    return network
+
+
 # Each call traces a rule anew to notice edits. JAX keeps the trace of what is jitted here.
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _layer(key: Key, fan_in: int, units: int, sparsity: float, biased: bool) -> Layer:
@@ -110,7 +116,12 @@ def _mlp(hidden: tuple[int, ...], norms: int, activation: Activation, sparsity: 
     def init(key: Key, x: Array, outputs: int) -> list[Layer]:
         return _layers(key, list(itertools.pairwise([np.size(x), *hidden, outputs])), sparsity)
 
-    return Network(init, lambda layers, x: _forward(layers, jnp.ravel(x), norms, activation), "mlp")
+    def apply(layers: Sequence[Layer], x: Array) -> Array:
+        return _forward(layers, jnp.ravel(x), norms, activation)
+
+    network = Network(init, apply, "mlp")
+    from_jax = any(activation is f for module in (jax.nn, jnp) for f in vars(module).values())
+    return _built_in(network) if from_jax else network
 
 
 def minatar(*, sparsity: float = 0.9) -> Network:
@@ -145,9 +156,10 @@ def _minatar(sparsity: float) -> Network:
         shapes = [(patch_size, _FILTERS), (positions * _FILTERS, _UNITS), (_UNITS, outputs)]
         return _layers(key, shapes, sparsity)
 
-    return Network(
-        init, lambda layers, x: _forward(layers, _patches(x), 2, jax.nn.leaky_relu), "minatar"
-    )
+    def apply(layers: Sequence[Layer], x: Array) -> Array:
+        return _forward(layers, _patches(x), 2, jax.nn.leaky_relu)
+
+    return _built_in(Network(init, apply, "minatar"))
 
 
 def _patches(image: Array) -> Array:
@@ -174,12 +186,13 @@ def linear() -> Network:
         >>> gtd.networks.linear().init(jax.random.key(0), jax.numpy.ones(4), 2).shape
         (4, 2)
     """
-    return Network(
+    network = Network(
         lambda key, x, outputs: jnp.zeros((np.size(x), outputs)),
         lambda weights, x: jnp.ravel(x) @ weights,
         "linear",
         from_linear=lambda weights, outputs: jnp.tile(weights[:, None], outputs),
     )
+    return _built_in(network)
 
 
 @functools.cache
@@ -206,7 +219,7 @@ def spiral() -> Network:
         values = jnp.exp(0.05 * theta) * (a * jnp.cos(omega * theta) - b * jnp.sin(omega * theta))
         return (x @ values)[None]
 
-    return Network(lambda key, x, outputs: jnp.zeros(()), apply, "spiral")
+    return _built_in(Network(lambda key, x, outputs: jnp.zeros(()), apply, "spiral"))
 
 
 @functools.cache
@@ -231,4 +244,7 @@ def aliased() -> Network:
         inputs.shaped("the aliased actor's input", x, (3,), advice=", as in its counterexample")
         return jnp.stack([x[0], x[1] + x[2]]) @ weights
 
-    return Network(lambda key, x, outputs: jnp.array([[math.log(9), 0.0]] * 2), apply, "aliased")
+    def init(key: Key, x: Array, outputs: int) -> Array:
+        return jnp.array([[math.log(9), 0.0]] * 2)
+
+    return _built_in(Network(init, apply, "aliased"))

@@ -36,6 +36,8 @@ class Network:
         name: What it is called in errors.
         from_linear: `(initial_weights[n], outputs) -> weights`, for a network that can start where
             a problem's linear learners do.
+        built_in: Whether it is one of `gtd.networks` and calls no function of yours. It is not an
+            argument.
 
     Raises:
         ValueError: If `init` or `apply` cannot be called.
@@ -53,6 +55,7 @@ class Network:
     apply: Callable[[Any, Array], Array]
     name: str = "network"
     from_linear: Callable[[Array, int], Tree] | None = None
+    built_in: bool = dataclasses.field(default=False, init=False)
 
     def __post_init__(self) -> None:
         inputs.function("init", self.init)

@@ -1,5 +1,7 @@
 """Networks whose pytrees, outputs and optimisers are more than plain float32 arrays."""
 
+import dataclasses
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -145,3 +147,13 @@ def test_what_cannot_run_is_refused_by_its_cause(make, cause):
     problem = problems.from_arrays(np.ones((1, 1, 1)), 1, 0.9, [0], [0], [[1.0, 2.0]], 0)
     with pytest.raises(ValueError, match=cause):
         run(make(), {"alpha": 0.1}, problem, steps=1)
+
+
+def test_a_network_is_built_in_only_if_it_calls_no_function_of_the_users():
+    mlp = gtd.networks.mlp
+    ours = [mlp([4]), mlp([4], activation=jax.nn.relu), mlp([4], activation=jnp.tanh)]
+    ours += [getattr(gtd.networks, name)() for name in ("minatar", "linear", "spiral", "aliased")]
+    assert all(network.built_in for network in ours)
+    assert not mlp([4], activation=lambda x: jnp.tanh(x)).built_in
+    assert not gtd.Network(ours[0].init, ours[0].apply).built_in
+    assert not dataclasses.replace(ours[0], apply=ours[1].apply).built_in

@@ -1,9 +1,11 @@
 """An agent that acts by policies over a learner's action values."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 
 from gtd_jax.control import arguments
@@ -14,7 +16,6 @@ from gtd_jax.learner.encoder import Encoder, LinearEncoder, NetworkEncoder, is_i
 from gtd_jax.learner.network import unmasked
 from gtd_jax.learner.observations import layout_of
 from gtd_jax.learner.params import Params
-from gtd_jax.learner.parts import Parts
 from gtd_jax.learner.reads import fields_read, trace_update
 from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.sparse import Features, densify
@@ -60,15 +61,10 @@ class ValueAgent(Agent):
         init=False, compare=False
     )
     predict: Callable[..., Array] = dataclasses.field(init=False, compare=False)
-    parts: Parts | None = dataclasses.field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         for name in "init", "start", "act", "update", "predict":
             object.__setattr__(self, name, getattr(self, f"_{name}"))
-        parts = self.learner.parts if self.learner.seeded and self.learner.has_parts else None
-        object.__setattr__(
-            self, "parts", parts and dataclasses.replace(parts, retarget=self._retarget)
-        )
         super().__post_init__()
 
     @flags.with_plain_arithmetic
@@ -226,19 +222,6 @@ class ValueAgent(Agent):
     def fitted(self, encoder: Encoder, state: Any = None) -> Self:
         return dataclasses.replace(self, encoder=encoder, setup=state and state.setup)
 
-    @property
-    def has_parts(self) -> bool:
-        return self.parts is not None
-
-    def with_parts(self, parts: Parts, **changes: Any) -> Self:
-        memory = changes.get("memory", self.memory)
-        learner = self.learner.with_parts(
-            dataclasses.replace(parts, retarget=None),
-            params=changes.get("params", self.params),
-            memory=memory,
-        )
-        return dataclasses.replace(self, learner=learner, **changes)
-
     def example(self, setup: Setup, features: Features, actions: int) -> Transition:
         """A transition like those that the learner will get, at one observation."""
         uniform, zero = jnp.full(actions, 1 / actions), jnp.int32(0)
@@ -320,11 +303,13 @@ class ValueAgent(Agent):
         return densify(t) if setup.dense else t
 
     def _learn(self, params: Params, state: Any, t: Transition) -> LearnerState:
-        if self.parts:
-            return self.parts.update(params, state, t)
-        return self.learner.update(
-            arguments.params_of_part(self, self.learner, params), state, self._cut(t)
-        )
+        own = arguments.params_of_part(self, self.learner, params)
+        parts = self.learner.parts
+        if not (parts and self.learner.has_parts and self.seeded):
+            return self.learner.update(own, state, self._cut(t))
+        state, t = parts.through_stages(own, state, t)
+        retarget = functools.partial(self._retarget, params, state)
+        return parts.learn(own, state, (jax.vmap(retarget) if parts.batched else retarget)(t))
 
     def _retarget(self, params: Params, state: State, t: Transition) -> Transition:
         """With the policies at s′ computed anew, since replay and scaling change its values."""

@@ -10,7 +10,7 @@ import numpy as np
 from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import Algorithm, LearnerState, cached
 from gtd_jax.learner.params import Params, build
-from gtd_jax.learner.replay import select_state
+from gtd_jax.learner.state import select_state
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.tracing.types import Array, Numbers
 

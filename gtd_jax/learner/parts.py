@@ -96,7 +96,6 @@ class Parts:
         start: `(parts, params, theta, seed) -> State` with the secondary weights and the trace.
         stages: Each under the name of its field of the state. After "replay", the transition is a
             batch.
-        retarget: `(params, state, transition) -> transition` with an agent's present policies.
     """
 
     directions: Mapping[str, Direction]
@@ -113,7 +112,6 @@ class Parts:
     network: Network | None = None
     start: Callable[["Parts", Params, Weights, Seed], State] = _from_zero
     stages: Mapping[str, Stage] = dataclasses.field(default_factory=dict)
-    retarget: Callable[[Params, State, Transition], Transition] | None = None
 
     @property
     def secondary(self) -> list[str]:
@@ -162,8 +160,26 @@ class Parts:
             state = state._replace(optimizer=states)
         return state._replace(**{k: v.init(params, state, seed) for k, v in self.stages.items()})
 
+    @property
+    def batched(self) -> bool:
+        """Whether the rule gets a batch of transitions."""
+        return "replay" in self.stages
+
     def update(self, params: Params, state: State, t: Transition) -> State:
         """Learns from one transition."""
+        return self.learn(params, *self.through_stages(params, state, t))
+
+    def _prepared(self, theta: Tree, t: Transition) -> Transition:
+        return self.network.prepared(theta, t) if self.network else t.with_float_features()
+
+    @flags.with_plain_arithmetic
+    def through_stages(
+        self, params: Params, state: State, t: Transition
+    ) -> tuple[State, Transition]:
+        """Checks a transition and advances the stages.
+
+        Returns the state, and the transition or the batch for `learn`.
+        """
         t = t.with_joined_features()
         if self.network:
             self.network.check(state.theta, t)
@@ -174,20 +190,9 @@ class Parts:
             state = state.completed(t)
         if state.trace is None and "lam" in self.trace.hyper and params.lam is not None:
             raise ValueError("this state has no trace, since it was made from params without lam")
-        with flags.plain_arithmetic():
-            new, t = self.through_stages(params, state, t)
-            new = self.learn(params, new, t, "replay" in self.stages)
-        # `lax.scan` needs the state to keep its dtypes, whatever those of the transition are.
-        return cast(new, dtypes_of(state))
 
-    def _prepared(self, theta: Tree, t: Transition) -> Transition:
-        return self.network.prepared(theta, t) if self.network else t.with_float_features()
-
-    def through_stages(
-        self, params: Params, state: State, t: Transition
-    ) -> tuple[State, Transition]:
-        """Advances the stages. Returns the state, and the transition or batch for the rule."""
-        new, t, batched = state, self._prepared(state.theta, t), "replay" in self.stages
+        new = state
+        t = self._prepared(state.theta, t)
         stages = {name: self.stages[name] for name in _STAGES if name in self.stages}
         for name, stage in stages.items():
             field, t = stage.step(params, new, t)
@@ -196,13 +201,18 @@ class Parts:
         def presented(t: Transition) -> Transition:
             for stage in stages.values():
                 # A replayed transition did not arrive on this step, so it gets the new state twice.
-                t = stage.present(new if batched else state, new, t) if stage.present else t
-            return self.retarget(params, new, t) if self.retarget else t
+                t = stage.present(new if self.batched else state, new, t) if stage.present else t
+            return t
 
-        return new, (jax.vmap(presented) if batched else presented)(t)
+        return cast(new, dtypes_of(state)), (jax.vmap(presented) if self.batched else presented)(t)
 
-    def learn(self, params: Params, state: State, t: Transition, batched: bool = False) -> State:
+    @flags.with_plain_arithmetic
+    def learn(self, params: Params, state: State, t: Transition) -> State:
         """Steps along the directions of a transition, or along their means over a batch."""
+        # `lax.scan` needs the state to keep its dtypes, whatever those of the transition are.
+        return cast(self._learn(params, state, t, self.batched), dtypes_of(state))
+
+    def _learn(self, params: Params, state: State, t: Transition, batched: bool) -> State:
         start = state
         if not batched:
             e, memory = self.trace.advance(params, state, t)
@@ -211,7 +221,7 @@ class Parts:
             e, statistics = self.observe(params, state, t, e)
             start = start._replace(statistics=statistics)
         if self.inner:
-            start = start._replace(inner=self.inner.learn(params, state.inner, t, batched))
+            start = start._replace(inner=self.inner._learn(params, state.inner, t, batched))
 
         def direction(name: str, at: State) -> AnyDirection:
             direction_of = functools.partial(self.directions[name], params, at)

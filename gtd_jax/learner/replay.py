@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +13,15 @@ from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.combinators import REPLAYED, parts_of, rebuilt
 from gtd_jax.learner.params import Hyper, Params, extended
 from gtd_jax.learner.parts import Seed, Stage
-from gtd_jax.learner.state import State, is_among
+from gtd_jax.learner.state import Rows, State, select_state
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.tracing.dtypes import as_floats, bytes_of, is_float
-from gtd_jax.tracing.types import Array, Flag, Key, Tree
+from gtd_jax.tracing.types import Array, Key, Tree
 
-T = TypeVar("T")
 _SAMPLES = 3  # the `purpose` that `Seed.key` gets for the buffer's key
 _FLAGS_AND_ACTIONS = "action", "next_action", "next_available", "truncated", "active"
 _AS_GIVEN = *FEATURE_FIELDS, "next_phi_actions", *_FLAGS_AND_ACTIONS
 _MAX_COUNT = 2**31 - 1
-
-
-class _Rows(NamedTuple):
-    transitions: Transition
 
 
 @jax.tree_util.register_dataclass
@@ -35,33 +29,10 @@ class _Rows(NamedTuple):
 class Buffer:
     """A ring of the latest transitions. `count` of them have been added."""
 
-    rows: _Rows
+    rows: Rows
     count: Array
     key: Key
     batch_size: int = dataclasses.field(metadata={"static": True})
-
-
-def select_state(condition: Flag, new: T, old: T, but: Iterable[str] = ()) -> T:
-    """Returns the state `new` if `condition` holds, and else `old`.
-
-    The fields named in `but` are new either way. So are a buffer's rows, which would be slow to go
-    through. That is safe, since a row that was written without being counted is written again
-    before anything reads it.
-    """
-
-    def select_leaf(path: tuple[object, ...], new: Array | _Rows, old: Array) -> Array | _Rows:
-        advances = isinstance(new, _Rows) or is_among(path, but)
-        return new if advances else jnp.where(condition, cast(Array, new), old)
-
-    return jax.tree.map_with_path(
-        select_leaf, new, old, is_leaf=lambda node: isinstance(node, _Rows)
-    )
-
-
-def without_rows(state: Tree) -> list[Any]:
-    """Returns a state's leaves but for a buffer's rows, which hold even fields that go unread."""
-    leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _Rows))
-    return [leaf for leaf in leaves if not isinstance(leaf, _Rows)]
 
 
 def _check_sizes(buffer_size: int, batch_size: int) -> None:
@@ -90,7 +61,7 @@ def _empty(name: str, params: Params, state: State, seed: Seed) -> Buffer:
     what = f"a replay buffer of {size:,} transitions, with copies,"
     fits_memory(4 * size * bytes_of(row), what, "Lower buffer_size")
     rows = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), row)
-    return Buffer(_Rows(rows), jnp.int32(0), seed.key(_SAMPLES), batch_size)
+    return Buffer(Rows(rows), jnp.int32(0), seed.key(_SAMPLES), batch_size)
 
 
 def _add_and_sample(params: Params, state: State, t: Transition) -> tuple[Buffer, Transition]:
@@ -130,7 +101,7 @@ def _add_and_sample(params: Params, state: State, t: Transition) -> tuple[Buffer
         ),
         rows,
     )
-    return dataclasses.replace(buffer, rows=_Rows(rows), count=count), batch
+    return dataclasses.replace(buffer, rows=Rows(rows), count=count), batch
 
 
 class Target(NamedTuple):

@@ -2,13 +2,15 @@
 
 import typing
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from gtd_jax.learner.transition import Transition
-from gtd_jax.tracing.types import Weights
+from gtd_jax.tracing.types import Array, Flag, Weights
 
+T = TypeVar("T")
 _UNUSED = typing.cast(Weights, None)  # a rule reads only the weights that it has
 
 
@@ -16,6 +18,30 @@ def is_among(path: tuple[object, ...], fields: Iterable[str]) -> bool:
     """Whether the leaf at a path of a state lies in one of some fields, such as "inner.trace"."""
     name = jax.tree_util.keystr(path, simple=True, separator=".")
     return any(f"{name}.".startswith(f"{field}.") for field in fields)
+
+
+class Rows(NamedTuple):
+    """The transitions in a replay buffer, stacked."""
+
+    transitions: Transition
+
+
+def select_state(condition: Flag, new: T, old: T, but: Iterable[str] = ()) -> T:
+    """Returns the state `new` if `condition` holds, and else `old`.
+
+    The fields named in `but` are new either way. So are a buffer's rows, which would be slow to go
+    through. That is safe, since a row that was written without being counted is written again
+    before anything reads it.
+    """
+
+    def select_leaf(path: tuple[object, ...], new: Array | Rows, old: Array) -> Array | Rows:
+        if isinstance(new, Rows) or is_among(path, but):
+            return new
+        return jnp.where(condition, new, old)
+
+    return jax.tree.map_with_path(
+        select_leaf, new, old, is_leaf=lambda node: isinstance(node, Rows)
+    )
 
 
 class State(NamedTuple):

@@ -72,8 +72,6 @@ def with_network(
             f"{refusal}: its statistics need the gradients themselves. For Damped TD, use "
             "gtd.deep.damped_td(network)"
         )
-    if parts.retarget:
-        raise ValueError(f"{refusal}: it is an agent. Give its learner the network first")
     try_out = functools.cache(functools.partial(_try_out, algorithm, secondary, refusal))
     lifted = lift(parts, network, secondary, try_out(()))
 
@@ -93,9 +91,9 @@ def with_network(
 
 
 def _bare(parts: Parts) -> Parts:
-    """Returns the parts without their stages, optimiser and policies."""
+    """Returns the parts without their stages and optimiser."""
     inner = parts.inner and _bare(parts.inner)
-    return dataclasses.replace(parts, optimizer=None, stages={}, retarget=None, inner=inner)
+    return dataclasses.replace(parts, optimizer=None, stages={}, inner=inner)
 
 
 def _switches(algorithm: Algorithm, params: Params) -> _Switches:

@@ -10,8 +10,8 @@ from jax import lax
 from gtd_jax.control.state import MOST_STEPS, in_new_episode, undecided, with_stored_part
 from gtd_jax.engine.loop import Loop
 from gtd_jax.learner.algorithm import linear_values
-from gtd_jax.learner.replay import select_state
 from gtd_jax.learner.sparse import as_array, as_features
+from gtd_jax.learner.state import select_state
 from gtd_jax.learner.trainable import flattened, trainable
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem

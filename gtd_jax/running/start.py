@@ -1,18 +1,13 @@
 """A state that a run goes on from."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.control.state import MOST_STEPS, AgentState, stored_part
-from gtd_jax.control.value_agent import ValueAgent
-from gtd_jax.learner.state import State
-from gtd_jax.learner.transition import Transition
-from gtd_jax.problems.acting import Interactive
 from gtd_jax.running.kept import (
     POSITION,
     STEPS_DONE,
@@ -60,21 +55,7 @@ def arrays_of(state: object, compatibility: Compatibility) -> dict[str, Array]:
             "state must be a learner's state, such as gtd.run(...).state or "
             f"algorithm.init(params, weights), got {type(state).__name__}"
         )
-    if isinstance(state := stored_part(state), State) and state.pending:
-        state = state.completed(_learners_transition(compatibility))
     return named_arrays(state)
-
-
-def _learners_transition(compatibility: Compatibility) -> Transition:
-    """Makes a transition of zeros, in the shapes that the learner gets."""
-    algorithm, t = (
-        compatibility.spec.algorithm,
-        jax.tree.map(jnp.zeros_like, compatibility.transition),
-    )
-    if isinstance(algorithm, ValueAgent):
-        actions = cast(int, cast(Interactive, compatibility.problem).actions)
-        return algorithm.example(compatibility.state.setup, t.phi, actions)
-    return t
 
 
 def as_state(

@@ -92,14 +92,14 @@ def test_the_replay_agents_match_it_on_a_batch(case, x64):
     make = deep.dqn if case["algorithm"] == "dqn" else deep.replay_qrc
     agent, (batch, initial) = make(TINY, optimizer=None, **RAW), stream("batch")
     params = agent.params(**case["hyper"])
-    state = agent.init(params, initial["theta"], key=KEY, example=first(batch))
+    state = agent.learner.init(params, initial["theta"], key=KEY, example=first(batch))
     if state.target:
         state = state._replace(target=Target(initial["target"], 0))
     else:
         assert not state.w.any()
         state = state._replace(w=initial["head"])
-    batch = jax.vmap(functools.partial(agent.parts.retarget, params, state))(batch)
-    check(jax.jit(agent.parts.learn, static_argnums=3)(params, state, batch, True), case)
+    batch = jax.vmap(functools.partial(agent._retarget, params, state))(batch)
+    check(jax.jit(agent.learner.parts.learn)(params, state, batch), case)
 
 
 def test_scaling_matches_the_reference(x64):
@@ -112,15 +112,15 @@ def test_scaling_matches_the_reference(x64):
     params = agent.params(alpha=0.1)
 
     def step(state, t):
-        acted_on = agent.predict(state, t.phi) / state.scaling.reward_unit
-        state, scaled = agent.parts.through_stages(params, state, t)
+        acted_on = agent.learner.predict(state, t.phi) / state.scaling.reward_unit
+        state, scaled = agent.learner.parts.through_stages(params, state, t)
         observation_factor, reward_factor = (
             jnp.sqrt(1 + 1e-8 / statistics.deviation**2) for statistics in state.scaling[:2]
         )
         gap = acted_on - TINY.apply(state.theta, scaled.phi)
         return state, (scaled.next_phi / observation_factor, scaled.reward / reward_factor, gap)
 
-    state = agent.init(params, initial["theta"], example=first(steps))
+    state = agent.learner.init(params, initial["theta"], example=first(steps))
     observations, rewards, gap = jax.lax.scan(step, state, steps)[1]
     np.testing.assert_allclose(observations, DATA["scaling"]["next_observations"], atol=1e-9)
     np.testing.assert_allclose(rewards[1:], DATA["scaling"]["rewards"][1:], atol=1e-9)

@@ -282,23 +282,9 @@ def test_a_network_can_start_from_given_weights():
     jax.tree.map(np.testing.assert_array_equal, state.theta, weights)
 
 
-def test_a_state_from_init_learns_from_a_learners_transitions_but_cannot_act():
-    agent, t = gtd.agents.qrc, gtd.Transition(phi=[1.0, 0], next_phi=[0.0, 1], reward=1, discount=1)
-    params = agent.params(alpha=0.5)
-    state = agent.update(params, agent.init(params, jnp.zeros(2)), t)
-    alone = gtd.tdrc.params(alpha=0.5)
-    expected = gtd.tdrc.update(alone, gtd.tdrc.init(alone, jnp.zeros(2)), t)
-    np.testing.assert_array_equal((state.theta, state.w), (expected.theta, expected.w))
-    with pytest.raises(ValueError, match="came from init"):
-        agent.act(params, state, KEY, np.eye(2))
-
-
-@pytest.mark.slow
-def test_combinators_still_apply_to_an_agent_with_a_network():
-    agent = gtd.with_replay(gtd.deep.q_lambda(NETWORK), 8, 2)
-    params, state = started(agent, np.ones(2))
-    t = step_from(0, phi=np.ones(2), next_phi=np.zeros(2))
-    assert agent.update(params, state, t).replay.count == 1
+def test_combinators_apply_to_the_learner_and_not_to_the_agent():
+    with pytest.raises(ValueError, match="apply horde or agent last"):
+        gtd.with_replay(gtd.deep.q_lambda(NETWORK), 8, 2)
 
 
 @pytest.mark.parametrize(

@@ -103,11 +103,11 @@ def test_with_terminations_it_matches_the_reference_but_for_what_follows_them(x6
     steps, initial = test_deep.stream("control")
     agent = deep.q_lambda(test_deep.TINY)
     params = agent.params(alpha=0.1)
-    state = agent.init(params, initial["theta"], example=rows(steps)[0])
+    state = agent.learner.init(params, initial["theta"], example=rows(steps)[0])
     seen, starting, expected_rewards = [], True, test_deep.DATA["scaling"]["rewards"]
     assert (steps.discount == 0).any()
     for number, t in enumerate(rows(steps)):
-        state, scaled = agent.parts.through_stages(params, state, t)
+        state, scaled = agent.learner.parts.through_stages(params, state, t)
         seen += [t.phi] * starting + [t.next_phi] * bool(t.discount)
         starting = bool(t.truncated or not t.discount)
         if t.discount:

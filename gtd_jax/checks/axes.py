@@ -46,7 +46,8 @@ class Axis(NamedTuple):
 
 def split_axes(arguments: Mapping[str, object]) -> tuple[dict[str, Axis], dict[str, object]]:
     """Splits arguments into the axes, in the caller's order, and the fixed values."""
-    axes, fixed_values = {}, {}
+    axes = {}
+    fixed_values = {}
     for name, value in arguments.items():
         if isinstance(value, Mapping | list | tuple | range) or getattr(value, "ndim", 0) > 0:
             axes[name] = _axis(name, value)

@@ -119,7 +119,8 @@ def open_checkpoint(request: Request, platform: str, plans: list[Plan]) -> Itera
 
     The kind of device and the back end belong to the work, since they round differently.
     """
-    folder, name = as_folder(request.path), f"checkpoint={str(request.path)!r}"
+    folder = as_folder(request.path)
+    name = f"checkpoint={str(request.path)!r}"
     if (folder / "lock").is_file() and (folder / "lock").stat().st_size:  # locking would empty it
         raise not_ours(folder / "lock")
     lock = filelock.FileLock(folder / "lock", timeout=0)  # the system frees it if the process dies

@@ -97,7 +97,8 @@ class Task:
         return choice.runs(work.backend, processor, tile, saved)
 
     def _advanced(self, runs: Runs, progress: Progress, deadline: float) -> Progress:
-        work, steps = self.work, progress.steps
+        work = self.work
+        steps = progress.steps
         per_call = progress.steps_per_call or runs.pace.first
         while True:
             count = min(per_call, (work.steps or np.inf) - steps)

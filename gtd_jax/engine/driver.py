@@ -92,7 +92,7 @@ def _prepared(batch: Batch, workers: Workers, backend: Backend) -> _Prepared:
     inputs = [np.asarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves]
     program = program_of(batch.loop, structure, inputs, batch.width)
     axes = tuple(map(axes_of, inputs))
-    varies = program.variation(axes, KEY_AXES * (batch.shape[1] > 1))
+    varies = program.variation(axes, KEY_AXES if batch.shape[1] > 1 else 0)
     plan = choice.plan(backend, workers.processor, workers.parallel, batch, program, varies)
     plan = plan._replace(chaotic=batch.chaotic)
     sizes = batch.width, batch.length, batch.steps
@@ -138,7 +138,8 @@ def _drive(
 
     def collect() -> Iterator[Finished]:
         for future in wait(running, return_when=FIRST_COMPLETED).done:
-            tile, progress = running.pop(future), future.result()
+            tile = running.pop(future)
+            progress = future.result()
             warn(progress.backend)
             tile.backends |= {progress.backend}
             progress = progress._replace(backend="; ".join(sorted(tile.backends)))

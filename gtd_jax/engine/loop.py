@@ -98,7 +98,8 @@ def take_steps(
         return running if count is None else running & (state[0] < count)
 
     def take_block(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
-        first, block = state[0], draw_bits(state[0])
+        first = state[0]
+        block = draw_bits(state[0])
 
         def step(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
             taken, carry = state

@@ -83,7 +83,9 @@ class Program:
     """
 
     def __init__(self, loop: Loop, structure: Any, inputs: Leaves, width: int) -> None:
-        self.inputs, self.width, trees = list(inputs), width, dict[str, Any]()
+        self.inputs = list(inputs)
+        self.width = width
+        trees = dict[str, Any]()
 
         def init(inputs: Leaves, bits: Bits) -> Leaves:
             carry = loop.init(structure.unflatten(inputs), bits)

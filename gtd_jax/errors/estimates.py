@@ -59,10 +59,12 @@ def _spectrum(gram: np.ndarray, tolerance: float) -> tuple[np.ndarray, np.ndarra
 
 def _error(factor: np.ndarray, rows: np.ndarray, target: np.ndarray) -> Quadratic:
     """Builds ‖factor (rows θ − target)‖², in the form that is cheaper to evaluate."""
-    offset, bound = factor @ target, max(1, len(factor))
+    offset = factor @ target
+    bound = max(1, len(factor))
     if isinstance(rows, np.ndarray):
         return least_squares(factor @ rows, offset, bound)
-    size, columns = rows.shape[1], _used(rows)
+    size = rows.shape[1]
+    columns = _used(rows)
     if len(columns) > 2 * rows.shape[0]:
         return Quadratic(factor, offset, _ZERO, from_matrix(rows))
     if 2 * len(columns) > size or not len(columns):
@@ -78,7 +80,8 @@ def projected_estimates(t: Transition) -> dict[str, Quadratic]:
     residual = _times(phi - _times(_matrix(t.next_phi), _per_row(t.discount, samples)), weight)
     reward = weight[:, 0] * np.asarray(t.reward, np.float64)
     phi = phi[:, _used(phi)] / np.sqrt(samples)
-    side, lengths = min(phi.shape), column_lengths(phi)
+    side = min(phi.shape)
+    lengths = column_lengths(phi)
     fits_memory(48 * side**2, f"estimates with {phi.shape[1]:,} features", "Lower samples")
     unit_phi = _times(phi, 1 / lengths)
 
@@ -88,15 +91,18 @@ def projected_estimates(t: Transition) -> dict[str, Quadratic]:
         spread = singular_values[:, None] * basis
     else:
         singular_values, basis = _spectrum(unit_phi.T @ unit_phi, RANK_TOLERANCE)
-        projection, spread = basis / singular_values[:, None], np.diag(lengths)
-        residual, reward = _times(unit_phi.T @ residual, np.float64(1)), unit_phi.T @ reward
+        projection = basis / singular_values[:, None]
+        spread = np.diag(lengths)
+        residual = _times(unit_phi.T @ residual, np.float64(1))
+        reward = unit_phi.T @ reward
     return {"rmspbe": _error(projection, residual, reward), "neu": _error(spread, residual, reward)}
 
 
 def value_estimate(phi: Features, returns: np.ndarray) -> Quadratic:
     """Estimates the MSVE from m feature vectors and the target's Monte Carlo returns there."""
     root = np.sqrt(len(returns))
-    rows, target = _matrix(phi) / root, np.asarray(returns, np.float64) / root
+    rows = _matrix(phi) / root
+    target = np.asarray(returns, np.float64) / root
     if isinstance(phi, Sparse) and phi.size**2 > phi.values.size:
         return Quadratic(None, target, _ZERO, from_matrix(rows))
     return least_squares(_array(rows), target, len(returns))

@@ -18,11 +18,14 @@ def exact_errors(
     Each array has a row per state, or per state-action pair. With `differential`, each error is
     minimised over a constant: the offset of the values, or the estimated average reward.
     """
-    rows, visited = len(weights), weights > 0
+    rows = len(weights)
+    visited = weights > 0
     sqrt_weights = np.sqrt(weights[visited])
-    features, reward = sqrt_weights[:, None] * phi[visited], sqrt_weights * reward[visited]
+    features = sqrt_weights[:, None] * phi[visited]
+    reward = sqrt_weights * reward[visited]
     residual = features - sqrt_weights[:, None] * next_phi[visited]
-    spanning, values = features, sqrt_weights * values[visited]
+    spanning = features
+    values = sqrt_weights * values[visited]
     if differential:
 
         def centred(columns: np.ndarray, norms: np.ndarray) -> np.ndarray:
@@ -30,8 +33,10 @@ def exact_errors(
             # Of a constant column only rounding is left, which must count as 0.
             return np.where(np.linalg.norm(columns, axis=0) > 1e-13 * norms, columns, 0)
 
-        spanning, lengths = np.column_stack([sqrt_weights, features]), column_lengths(features)
-        features, residual = centred(features, lengths), centred(residual, lengths)
+        spanning = np.column_stack([sqrt_weights, features])
+        lengths = column_lengths(features)
+        features = centred(features, lengths)
+        residual = centred(residual, lengths)
         reward, values = (centred(vector, np.linalg.norm(vector)) for vector in (reward, values))
     basis, singular_values, _ = np.linalg.svd(
         spanning / column_lengths(spanning), full_matrices=False

@@ -60,7 +60,8 @@ class ModelEvaluator(Evaluator):
     def squared_error(self, name: str, predict: Predict, theta: Tree) -> Array:
         inputs = jax.vmap(self.encoder.observe)(self.features)
         estimates = jax.vmap(functools.partial(predict, theta))(inputs)
-        weights, targets = self.visitation, self.true_values
+        weights = self.visitation
+        targets = self.true_values
         if weights.ndim == 1:
             weights = weights[:, None] * (self.behaviour if self.by_action else 1)
         if name != "rmsve":

@@ -96,7 +96,8 @@ class SampleEvaluator(Evaluator):
                 f"{samples:,} transitions, since its gradients would fit their noise. Use rmsve or "
                 f"value, or make an environment with samples={_SAMPLES_PER_WEIGHT * size} or more"
             )
-        values, transitions = functools.partial(predict, theta), self.held_out.transitions
+        values = functools.partial(predict, theta)
+        transitions = self.held_out.transitions
 
         def gap(t: Transition, sampled_return: Array | None) -> Array:
             value = of_action(values(t.phi), t.action)
@@ -122,10 +123,8 @@ class SampleEvaluator(Evaluator):
 def _projected(features: Array, gaps: Array, sampled: bool) -> Array:
     """The squared length of the part of `gaps` that the columns of `features` can express."""
     lengths = jnp.linalg.norm(lax.stop_gradient(features), axis=0)
-    unit_features, epsilon = (
-        features / jnp.where(lengths > 0, lengths, 1),
-        jnp.finfo(gaps.dtype).eps,
-    )
+    unit_features = features / jnp.where(lengths > 0, lengths, 1)
+    epsilon = jnp.finfo(gaps.dtype).eps
     if not sampled:
         basis, singular_values, right = jnp.linalg.svd(
             lax.stop_gradient(unit_features), full_matrices=False
@@ -134,7 +133,8 @@ def _projected(features: Array, gaps: Array, sampled: bool) -> Array:
         coordinates = jnp.where(kept, lax.stop_gradient(gaps) @ basis, 0)
         # The result is written as the maximum of (2 gaps − fit)·fit over all fits, so that its
         # derivative does not need the derivative of the SVD.
-        fit, change = basis @ coordinates, unit_features - lax.stop_gradient(unit_features)
+        fit = basis @ coordinates
+        change = unit_features - lax.stop_gradient(unit_features)
         fit += change @ (coordinates / jnp.where(kept, singular_values, 1) @ right)
         return jnp.maximum(fit @ (2 * gaps - fit), 0)
     # With thousands of samples, a ridge at the level of rounding is far quicker than an SVD.

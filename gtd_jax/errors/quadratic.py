@@ -116,10 +116,12 @@ def least_squares(matrix: np.ndarray, target: np.ndarray, rows: int) -> Quadrati
     """
     n = matrix.shape[1]
     triangular = n <= _TRIANGULAR_UP_TO or len(matrix) > n
-    augmented, floor = np.column_stack([matrix, target]), 0.0
+    augmented = np.column_stack([matrix, target])
+    floor = 0.0
     if triangular and len(augmented):
         augmented = np.asarray(np.linalg.qr(augmented, mode="r"))
-        augmented, floor = augmented[:n], np.sum(augmented[n:, n] ** 2)
+        floor = np.sum(augmented[n:, n] ** 2)
+        augmented = augmented[:n]
     augmented = np.pad(augmented, ((0, min(rows, n) - len(augmented)), (0, 0)))
     factor, offset = augmented[:, :n].copy(), augmented[:, n].copy()
     return Quadratic(factor, offset, np.float64(floor), triangular=n <= _TRIANGULAR_UP_TO)
@@ -138,7 +140,8 @@ def stacked(errors: Sequence[Quadratic]) -> Quadratic:
         reduced.append(
             (basis.T @ factor, basis.T @ error.offset, error.floor + residual @ residual)
         )
-    rows, inputs = max(1, *(len(offset) for _, offset, _ in reduced)), errors[0].inputs
+    rows = max(1, *(len(offset) for _, offset, _ in reduced))
+    inputs = errors[0].inputs
     members = [
         dataclasses.replace(least_squares(factor, offset, rows), floor=floor, inputs=inputs)
         for factor, offset, floor in reduced

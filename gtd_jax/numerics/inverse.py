@@ -59,7 +59,8 @@ class Inverse(NamedTuple):
         diagonal = jnp.eye(len(squares), dtype=dtype) * entering
         old = self.matrix._replace(rounded=self.matrix.rounded + diagonal)
 
-        column, row = product(old, left), total(times(as_column(right), old), axis=0)
+        column = product(old, left)
+        row = total(times(as_column(right), old), axis=0)
         gain = over(column, plus(single(jnp.ones((), dtype)), total(times(row, left), axis=0)))
         new = plus(old, negative(times(as_column(gain), row)))
         return Inverse(new, jnp.where(squares > 0, 0, self.waiting)), gain.rounded

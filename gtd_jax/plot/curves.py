@@ -127,7 +127,8 @@ def sensitivity(
     swept_values = [result[along] for _, result in labelled_results if along in _varied(result)]
     if not swept_values:
         raise ValueError(f"no result has the axis {along!r}")
-    all_values, lines = np.unique(np.concatenate(swept_values)), []
+    all_values = np.unique(np.concatenate(swept_values))
+    lines = []
     for label, result in labelled_results:
         if along in _varied(result) and along not in result.dims:
             frames.check_axes(stats.scores(result, metric), SETTING)
@@ -252,7 +253,8 @@ def _draw(
         values = bands.known(frames.check_axes(values, along), along)
         values = values.sortby(along) if values[along].dtype.kind in "iuf" else values
         points.append(bands.with_band(values, statistic, bounds))
-    ax, worst_is_low = frames.axes_or_new(ax), example.attrs.get("better") == "higher"
+    ax = frames.axes_or_new(ax)
+    worst_is_low = example.attrs.get("better") == "higher"
     for (label, result, _), band in zip(lines, points, strict=True):
         style = looks.distinct_look(ax, wording.literal(label), result)
         _line(ax, label, band, along, style, is_curve, worst_is_low)

@@ -23,12 +23,11 @@ def beside(ax: Axes) -> None:
         handlelength=3,
         frameon=False,
     )
-    figure, cell = ax.get_figure(root=True), ax.get_subplotspec()
+    figure = ax.get_figure(root=True)
+    cell = ax.get_subplotspec()
     if figure and cell and figure.get_layout_engine() is None:
-        box, legend_width = (
-            cell.get_position(figure),
-            side_legend.get_window_extent().width / ax.figure.bbox.width,
-        )
+        box = cell.get_position(figure)
+        legend_width = side_legend.get_window_extent().width / ax.figure.bbox.width
         ax.set_position((box.x0, box.y0, max(box.width - legend_width, box.width / 4), box.height))
         ax.set_in_layout(True)
 

@@ -73,11 +73,13 @@ def look(result_or_algorithm: xr.Dataset | Styled) -> dict[str, Any]:
     attributes = source.attrs if isinstance(source, xr.Dataset) else getattr(source, "__dict__", {})
     if not {"family", "variant"} <= attributes.keys():
         raise ValueError(f"look needs an algorithm or a result of gtd.sweep, got {type(source)}")
-    family, variant = str(attributes["family"]), int(attributes["variant"])
+    family = str(attributes["family"])
+    variant = int(attributes["variant"])
     colour = _FAMILY_COLOURS.get(family)
     if colour is None:
         shift, spare = divmod(zlib.crc32(family.encode()), len(_SPARE_COLOURS))
-        colour, variant = _SPARE_COLOURS[spare], variant + shift
+        colour = _SPARE_COLOURS[spare]
+        variant = variant + shift
     return _look(colour, variant)
 
 
@@ -100,7 +102,8 @@ def distinct_look(ax: Axes, label: str, result: xr.Dataset) -> dict[str, Any]:
     assigned = _ASSIGNED_LOOKS.setdefault(ax.figure, {})
     key = label, sum(str(line.get_label()).removesuffix(DIVERGED) == label for line in ax.lines)
     if key not in assigned:
-        family, default_look = result.attrs["family"], look(result)
+        family = result.attrs["family"]
+        default_look = look(result)
         taken = [
             (assigned_look["color"], assigned_look["linestyle"])
             for assigned_look, _ in assigned.values()
@@ -115,9 +118,8 @@ def distinct_look(ax: Axes, label: str, result: xr.Dataset) -> dict[str, Any]:
             for colour in colours
         ]
         alternatives.sort(key=lambda candidate: candidate["color"] in dict(taken))
-        candidates = [default_look] * (
-            family in _FAMILY_COLOURS or default_look["color"] not in other_families_colours
-        ) + alternatives
+        may_keep = family in _FAMILY_COLOURS or default_look["color"] not in other_families_colours
+        candidates = [default_look, *alternatives] if may_keep else alternatives
         unused = [
             candidate
             for candidate in candidates

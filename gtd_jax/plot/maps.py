@@ -57,9 +57,12 @@ def heat_map(
     values = stats.scores(stats.best(result, metric, keep=[x, y], allow_diverged=True), metric)
     values = frames.check_axes(values, x, y)
     cells = _cells(values.mean("seed", skipna=False) if "seed" in values.dims else values, x, y)
-    ax, diverged = _grid(ax, cells, x, y), np.isinf(cells.values)
-    finite, higher_is_better = cells.values[~diverged], values.attrs.get("better") == "higher"
-    norm, clipped = Normalize(), False
+    ax = _grid(ax, cells, x, y)
+    diverged = np.isinf(cells.values)
+    finite = cells.values[~diverged]
+    higher_is_better = values.attrs.get("better") == "higher"
+    norm = Normalize()
+    clipped = False
     if naming.is_error(values) and finite.size and finite.min() > 0:
         # Settings on the brink of divergence would take up the whole scale.
         norm = LogNorm(finite.min(), min(finite.max(), 10 * np.median(finite)))

@@ -69,7 +69,9 @@ def _annotate(ax: Axes, row: int, column: int, cell: xr.Dataset) -> None:
     def write(shift: float, text: str, size: float, colour: str = "black") -> None:
         ax.text(column, row + shift, text, ha="center", va="center", size=size, color=colour)
 
-    status, ratio, edge = cell.status.item(), cell.error_ratio.item(), rankings.edge_mark(cell)
+    status = cell.status.item()
+    ratio = cell.error_ratio.item()
+    edge = rankings.edge_mark(cell)
     if status == rankings.DOES_NOT_APPLY:
         write(0, status, 7, "0.35")
     elif status == rankings.NO_BASELINE:

@@ -9,7 +9,8 @@ from gtd_jax.checks import inputs
 from gtd_jax.plot import frames, legends, looks, wording
 from gtd_jax.plot.frames import Panel
 
-_RUNS_DRAWN, _MAX_ENTRIES = 10, 64
+_RUNS_DRAWN = 10
+_MAX_ENTRIES = 64
 
 
 def trajectories(
@@ -64,22 +65,22 @@ def trajectories(
         raise ValueError(
             f"{len(values)} entries are over {_MAX_ENTRIES}; choose with .sel({entry_dim}=)"
         )
-    times, means = values[unit].values, values.values.mean(axis=-1)
+    times = values[unit].values
+    means = values.values.mean(axis=-1)
     if expected is not None:
         if unit != "step":
             raise ValueError("expected weights go by steps; sweep with steps=")
         table = inputs.shaped("expected", inputs.floats("expected", expected), (None, None))
         if table.shape[1] <= values[entry_dim].max():
             raise ValueError(f"expected has {table.shape[1]} entries, and the result has more")
-        times, means = times[0] + np.arange(1, len(table) + 1), table.T[values[entry_dim].values]
+        times = times[0] + np.arange(1, len(table) + 1)
+        means = table.T[values[entry_dim].values]
 
     ax = frames.axes_or_new(ax)
     symbol = "θ" if values.attrs.get("built_in") == "weights" else name
     for number, (entry_runs, mean) in enumerate(zip(values, means, strict=True)):
-        look, label = (
-            looks.entry_look(number),
-            wording.literal(f"{symbol}[{entry_runs[entry_dim].item()}]"),
-        )
+        look = looks.entry_look(number)
+        label = wording.literal(f"{symbol}[{entry_runs[entry_dim].item()}]")
         ax.plot(values[unit], entry_runs[:, :_RUNS_DRAWN], linewidth=0.5, alpha=0.25, **look)
         ax.plot(times, mean, linewidth=1.8, label=label, zorder=3, **look)
     ax.set(xlabel=unit.capitalize(), ylabel=wording.metric_label(values))

@@ -12,7 +12,9 @@ def garnet(seed: int, action_values: bool) -> Problem:
     Its features are strongly correlated, so learning is slow for the sake of conditioning, and not
     of noise. The seed also sets how far the target is from the behaviour.
     """
-    generator, states, size = np.random.RandomState(seed), 30, 8
+    generator = np.random.RandomState(seed)
+    states = 30
+    size = 8
     ring = np.arange(states)
     transitions = np.zeros((states, 2, states))
     reached = np.stack([generator.randint(states, size=(states, 2)) for _ in range(2)], axis=-1)
@@ -48,7 +50,8 @@ def tabular_walk(states: int, target: float) -> Problem:
     rewards = np.zeros((size, 2))
     rewards[1, 0], rewards[-2, 1] = -1, 1
     policies = _going_right(size, 0.5), _going_right(size, target)
-    table, exits = np.eye(size)[:, 1:-1], np.isin(np.arange(size), [0, size - 1])
+    table = np.eye(size)[:, 1:-1]
+    exits = np.isin(np.arange(size), [0, size - 1])
     return problems.from_arrays(_moves(size, False), rewards, 1, *policies, table, size // 2, exits)
 
 

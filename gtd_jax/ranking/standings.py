@@ -43,8 +43,8 @@ _RIVALS = {
     True: (differential_td, differential_gq),
 }
 _SUITES = {False: suite.standard, True: suite.average_reward}
-# For the caller's problems: the length of a run, and how many members to draw from a `Family`.
-_STEPS, _MEMBERS = 1000, 10
+_STEPS = 1000  # of a run on the caller's problems
+_MEMBERS = 10  # that are drawn from a `Family`
 
 
 def rank(
@@ -126,7 +126,8 @@ def rank(
             (learner, lam): read_settings(learner, budget.settings_for(learner, hyper, lam))
             for learner, lam in dict.fromkeys((learner, families[k].lam) for learner, k in jobs)
         }
-        caller_flags, device = flags.current(), jax.default_device.value
+        caller_flags = flags.current()
+        device = jax.default_device.value
     folder = None if checkpoint is None else as_folder(checkpoint)
     gain = 0 if varying(hyper) else suite.EDGE_GAIN  # the caller's ranges may be far too narrow
     stop = Event()  # Ctrl-C and errors reach only this thread, which tells the others
@@ -142,7 +143,8 @@ def rank(
                 return refusal
 
     # Most of the time goes into tracing and compiling, which overlap in threads.
-    pool, outcomes = ThreadPoolExecutor(min(4, cores() + 1)), dict[tuple[Algorithm, str], Outcome]()
+    pool = ThreadPoolExecutor(min(4, cores() + 1))
+    outcomes: dict[tuple[Algorithm, str], Outcome] = {}
     try:
         pending = {job: pool.submit(score_family, job[0], families[job[1]]) for job in jobs}
         with progress_bar("Ranking", len(pending), progress, "sweeps") as report:

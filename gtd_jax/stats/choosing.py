@@ -90,7 +90,8 @@ def _with_metric_attributes(result: xr.Dataset, name: str) -> xr.DataArray:
     """Takes a variable from a result. In format 1, its attributes are mended from the record."""
     if (record := find_record(result)) is None or record.defines_metrics:
         return result[name]
-    values, runs = with_record_on_seeds(result)[name].copy(deep=False), record.runs
+    values = with_record_on_seeds(result)[name].copy(deep=False)
+    runs = record.runs
     if metric := runs and runs.metrics.get(values.attrs.get("metric", "")):
         values.attrs |= {"built_in": metric.built_in} if metric.built_in else {}
         if metric.better is None:
@@ -175,10 +176,8 @@ def _best(
     better: Better | None,
 ) -> xr.Dataset:
     candidates = swept(result)
-    kept, averaged = (
-        _axis_names(result, "keep", keep),
-        ["seed", *_axis_names(result, "average", average)],
-    )
+    kept = _axis_names(result, "keep", keep)
+    averaged = ["seed", *_axis_names(result, "average", average)]
     axes = [name for name in candidates if name not in kept]
     score = scores(result, metric)
     averaged = [name for name in averaged if name in score.dims]
@@ -224,7 +223,8 @@ def lies_on_edge(chosen: xr.Dataset, result: xr.Dataset, axes: Sequence[str]) ->
     on_edge = xr.Variable((), False)
     listed = record_of(result).listed if SETTING in axes else []
     for name in listed or axes:
-        labels, margin = result[name].values, _EDGE if listed else 0
+        labels = result[name].values
+        margin = _EDGE if listed else 0
         if labels.dtype.kind in "iuf" and len(values := np.unique(labels)) > 1:
             low, high = values[[count := int(margin * len(values)), -1 - count]]
             on_edge = on_edge | ((chosen[name] <= low) | (chosen[name] >= high)).variable

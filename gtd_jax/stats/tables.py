@@ -84,7 +84,7 @@ def _setting(cell: Result, names: Sequence[str]) -> str:
 
 
 def _edge_flag(cell: Result) -> str:
-    return " †" * bool(cell.coords.get("on_edge", False))
+    return " †" if cell.coords.get("on_edge", False) else ""
 
 
 def table(
@@ -130,7 +130,8 @@ def table(
         | --- | --- | --- |
         | TDC | α = 0.1 | ... † |
     """
-    typeset, digits = inputs.one_of("format", format, _FORMATS), inputs.count("digits", digits)
+    typeset = inputs.one_of("format", format, _FORMATS)
+    digits = inputs.count("digits", digits)
     if isinstance(result, xr.Dataset) and rankings.is_ranking(result):
         return typeset(_ranking_rows(result, digits))
     rows: dict[tuple[object, ...], dict[str, str]] = {}
@@ -151,8 +152,11 @@ def table(
                 (number, *coordinates.values()), {"Algorithm": label, **coordinates}
             )
             if settings and setting and not columns:
-                row["Setting"], leading_columns["Setting"] = setting, None
-            row[f" {heading}"] = score + f"; {setting}" * bool(settings and setting and columns)
+                row["Setting"] = setting
+                leading_columns["Setting"] = None
+            row[f" {heading}"] = (
+                f"{score}; {setting}" if settings and setting and columns else score
+            )
     names = list(leading_columns | {name: None for row in rows.values() for name in row})
     return typeset([names, *([row.get(name, "") for name in names] for row in rows.values())])
 
@@ -195,7 +199,7 @@ def _ranking_rows(ranking: xr.Dataset, digits: int) -> list[list[str]]:
         else:
             status += f"; error {text(standing.error.item(), digits)}"
         unstable = rankings.instability(standing)
-        return status + rankings.edge_mark(standing) + f"; {unstable}" * bool(unstable)
+        return status + rankings.edge_mark(standing) + (f"; {unstable}" if unstable else "")
 
     ranking = rankings.as_grid(ranking)
     return [[rankings.corner(ranking), *map(str, ranking.label.values)]] + [

@@ -72,7 +72,8 @@ def _terms(
 
     A second variable is negated, so that the sum of the terms is the difference.
     """
-    terms, limits = [], []
+    terms = []
+    limits = []
     for sign, values in zip((1, -1), variables, strict=False):
         by_seed = values.transpose("seed", *cells.dims).values
         numbers = inputs.numbers(str(values.name or "values"), by_seed, infinite=True)

@@ -32,7 +32,8 @@ def estimated_shape(
     batch: Batch, program: Program, varies: Variation, devices: int, device: chex.Device | None
 ) -> Shape:
     """The widest tile that fits by the jaxprs' account, with at least one for each device."""
-    leaves, marks = [*program.inputs, *program.carry], [*varies.inputs, *varies.carry]
+    leaves = [*program.inputs, *program.carry]
+    marks = [*varies.inputs, *varies.carry]
     parts = program.init, program.step, program.finish
     working = program.once(working_bytes, lambda: max(map(working_bytes, parts)))
 
@@ -55,7 +56,8 @@ def tile_shape(
     def needed(shape: Shape) -> int:
         return compiled_bytes(program, varies, shape, xla.fixed_steps(batch.steps), device)
 
-    room, runs = _SHARE * free_bytes(device), math.prod(shape)
+    room = _SHARE * free_bytes(device)
+    runs = math.prod(shape)
     if needed(shape) < room / 2:  # the estimate knows nothing of fusion
         runs = min(math.ceil(math.prod(batch.shape) / devices), int(runs * room / needed(shape)))
     return tiling.widest(batch.shape, runs, needed, room)
@@ -76,7 +78,8 @@ def compiled_bytes(
             for leaf, axes in zip(leaves, marks, strict=True)
         ]
 
-    inputs, carry = in_tile(program.inputs, varies.inputs), in_tile(program.carry, varies.carry)
+    inputs = in_tile(program.inputs, varies.inputs)
+    carry = in_tile(program.carry, varies.carry)
     (keys,) = in_tile([np.zeros(2, np.uint32)], (varies.key,))
     start, advance, finish = xla.compiled(program, varies, shape, for_accelerator=True)
     lowered = [

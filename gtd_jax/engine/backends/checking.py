@@ -28,7 +28,8 @@ _STEPS = 1, 2, 3, 20, 21  # some come later, when the carry is no longer mostly 
 _RUNS = (0, 0, 0), (-1, -1, -1)  # the first lane and the last
 _TOLERANCE = 1e-4  # of the largest change in an array
 _ROUNDINGS = 4  # units in the last place of an entry
-_TRIALS, _NOISE = 12, 16  # a difference may be so many times the largest noise of so many trials
+_TRIALS = 12  # with shaken arguments
+_NOISE = 16  # a difference may be so many times the largest noise of those trials
 _PART = 2**16  # entries that are compared at once. Half of the trials shake no larger array
 _COPIES = 8  # of the checked runs' carries, which the check may hold at one time
 
@@ -80,7 +81,8 @@ def fits_memory(tile: TileInputs) -> bool:
 
 def disagreement(code: NativeCode, reference: Reference, tile: TileInputs) -> str:
     """Where the native code differs by more than rounding explains, if it does."""
-    program, tile = tile.program, tile.corner(_sample(code.group, tile.shape))
+    program = tile.program
+    tile = tile.corner(_sample(code.group, tile.shape))
     marks = compensated_leaves(program.carry_structure)
     places = _RUNS[: math.prod(tile.shape)]
 
@@ -91,7 +93,8 @@ def disagreement(code: NativeCode, reference: Reference, tile: TileInputs) -> st
         return random_bits_on_host(tile.keys[place], step, program.width)
 
     with contextlib.closing(code.runs(tile, None)) as runs:
-        carry, taken = runs.carry(), 0
+        carry = runs.carry()
+        taken = 0
         for place in places if code.start else ():
             arguments = [*of_run(place, tile.inputs), bits(place, 0)]
             if wrong := _wrong(reference.init.result(), arguments, of_run(place, carry), marks):
@@ -101,7 +104,9 @@ def disagreement(code: NativeCode, reference: Reference, tile: TileInputs) -> st
                 runs.advance(taken, step - 1 - taken)
                 carry = runs.carry()
             runs.advance(step - 1, 1)
-            old, carry, taken = carry, runs.carry(), step
+            old = carry
+            carry = runs.carry()
+            taken = step
             for place in places:
                 before, after = of_run(place, old), of_run(place, carry)
                 if program.loop.done(before) >= tile.length:
@@ -167,7 +172,8 @@ def _wrong(
     def excess(number: int) -> float:
         if (dtype := expected[number].dtype).kind != "f":
             return max(1, gap(number, found, arguments))
-        eps, tiny = float(np.finfo(dtype).eps), float(np.finfo(dtype).tiny)
+        eps = float(np.finfo(dtype).eps)
+        tiny = float(np.finfo(dtype).tiny)
         digit = _ROUNDINGS * (eps**2 if number in corrections else eps)
         changes = (change(number, part, expected, arguments) for part in _parts(expected[number]))
         # A GPU keeps float64's denormal numbers, which XLA flushes.
@@ -202,7 +208,8 @@ def _entries(leaf: np.ndarray, part: slice) -> np.ndarray:
 def _shaken(leaf: np.ndarray, random: np.random.RandomState) -> np.ndarray:
     if leaf.dtype.kind != "f":
         return leaf
-    entries, most = leaf.flatten(), _ROUNDINGS * float(np.finfo(leaf.dtype).eps)
+    entries = leaf.flatten()
+    most = _ROUNDINGS * float(np.finfo(leaf.dtype).eps)
     for part in _parts(leaf):
         entries[part] *= 1 + random.uniform(-most, most, len(entries[part]))
     return entries.reshape(leaf.shape)

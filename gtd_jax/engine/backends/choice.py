@@ -30,7 +30,8 @@ def plan(
     varies: Variation,
 ) -> Plan:
     """For so many workers with such a processor."""
-    target, reason = processor.target, processor.reason_for_xla
+    target = processor.target
+    reason = processor.reason_for_xla
     if target and processor.platform == "cpu":
         return cpu.plan(batch.shape, program, varies, workers, target, batch.chaotic)
     if target:
@@ -91,7 +92,8 @@ def _reason(error: Exception) -> str:
 
 def _native(processor: Processor, tile: TileInputs) -> NativeCode | str:
     """Compiled and checked at its first use, on this tile. Or else why XLA has to run."""
-    program, varies = tile.program, tile.varies
+    program = tile.program
+    varies = tile.varies
     key: object
     make: Callable[[], NativeCode]
     if processor.gpu:

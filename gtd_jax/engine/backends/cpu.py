@@ -78,7 +78,9 @@ class CpuRuns:
         self.pace = Pace(tile.plan.steps_per_call)
         self._code = code
         self._tile = tile
-        kernels, varies, shape = code.kernels, tile.varies, tile.shape
+        kernels = code.kernels
+        varies = tile.varies
+        shape = tile.shape
         axis, count, _ = code.lanes
         self._padded = [n + -n % count if k == axis else n for k, n in enumerate(shape)]
         *outer, runs = self._arranged_shape = [*np.delete(self._padded, axis), self._padded[axis]]
@@ -128,7 +130,8 @@ class CpuRuns:
         return int(done.min())
 
     def carry(self) -> list[np.ndarray]:
-        leaves, views = [], self._code.kernels.carry_views(self._memory, self._groups)
+        leaves = []
+        views = self._code.kernels.carry_views(self._memory, self._groups)
         for view, axes in zip(views, self._tile.varies.carry, strict=True):
             every = np.broadcast_to(view, (*self._groups, self._code.lanes.size, *view.shape[4:]))
             arranged = every.reshape(*self._arranged_shape, *view.shape[4:])

@@ -28,7 +28,8 @@ from gtd_jax.tracing.dtypes import bytes_of
 _SHARE = 0.8  # of the free memory, since the driver needs some for the code
 _SHARING_BITS = 16  # runs of one seed, from which its bits are drawn once for all of them
 # Operations a second on a slow GPU, of all its threads and of one. They bound the first launch.
-_SLOW_GPU, _SLOW_THREAD = 1e11, 1e7
+_SLOW_GPU = 1e11
+_SLOW_THREAD = 1e7
 _FIRST_SECONDS = 0.25
 # A desktop's driver ends a kernel after two seconds, and a later step may take far longer than an
 # early one, as when replay begins.
@@ -49,7 +50,8 @@ def plan(
     Raises:
         ValueError: If not even one run fits.
     """
-    codes, layout = written.codes.values(), written.codes["advance"].layout
+    codes = written.codes.values()
+    layout = written.codes["advance"].layout
     fixed = sum(code.constants.nbytes for code in codes)
     if layout.threads == 1:  # the driver reserves local memory for every thread that it could hold
         fixed += layout.target.resident_threads * max(code.private_bytes for code in codes)
@@ -116,7 +118,10 @@ class CudaRuns:
             raise
 
     def _begin(self, code: CudaCode, carry: Leaves | None) -> None:
-        tile, kernels, memory, shape = self._tile, self._kernels, self._memory, self._tile.shape
+        tile = self._tile
+        kernels = self._kernels
+        memory = self._memory
+        shape = self._tile.shape
         self._carry = memory.allocate(shape, kernels.carry_bytes)
         self._progress = memory.allocate((1, 1, 1), bytes_of(scalar("int32", 3)))
         self._done = memory.allocate(shape, INT32.itemsize)
@@ -126,7 +131,8 @@ class CudaRuns:
         def bound(name: str, *more: Pointer) -> Callable[[Shape], None]:
             return code.functions[name].bound(memory, [self._carry, *inputs, *more], shape)
 
-        source, self._draw = keys, None
+        source = keys
+        self._draw = None
         if draw := code.functions.get("draw"):  # its grid has a step in place of a setting
             row = bytes_of(scalar("uint32", tile.program.width))
             source = memory.allocate(tile.keys.shape[:3], DRAWN_STEPS * row)
@@ -154,7 +160,8 @@ class CudaRuns:
             yield self._memory
 
     def advance(self, taken: int, count: int) -> int:
-        shape, length = self._tile.shape, self._tile.length
+        shape = self._tile.shape
+        length = self._tile.length
         with self._open_memory() as memory:
             memory.write(self._progress, np.array([taken, count, length]).astype(INT32))
             if self._draw:

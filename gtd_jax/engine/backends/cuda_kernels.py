@@ -20,7 +20,8 @@ from gtd_jax.tracing.types import Array, Bits
 
 DRAWN_STEPS = 4096  # in a table of bits that are drawn ahead
 _BLOCK = 256  # threads of the largest team
-_THREAD_ENTRIES, _WARP_ENTRIES = 128, 2048  # of the largest operation that each is given
+_THREAD_ENTRIES = 128  # of the largest operation that a lone thread is given
+_WARP_ENTRIES = 2048  # and that a warp is given
 _THREAD_TOTAL = 1024  # entries in all operations on longer arrays, beyond which its registers spill
 _BRANCH_SHARE = 1 / 16  # of the steps are taken to run a branch
 

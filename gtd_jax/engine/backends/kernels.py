@@ -71,9 +71,11 @@ class Kernels:
             layout.last_axis(leaf.shape) - leaf.ndim if leaf.ndim and not table else -1
             for leaf, table in zip(program.inputs, tables(program), strict=True)
         ] + [-1]
-        abstract_key, abstract_progress = scalar("uint32", 2), scalar("int32", 3)
+        abstract_key = scalar("uint32", 2)
+        abstract_progress = scalar("int32", 3)
         free = len(program.inputs) + 2  # the first pointer after the key's
-        leaves, marks = [*program.inputs, abstract_key], [*varies.inputs, varies.key]
+        leaves = [*program.inputs, abstract_key]
+        marks = [*varies.inputs, varies.key]
         *inputs, key = map(given, leaves, marks, range(1, free), self._last_axes)
         abstract_source = scalar("uint32", *bits.shape)
         source = given(abstract_source, varies.key, free - 1)
@@ -89,7 +91,8 @@ class Kernels:
             program.inputs, program.carry, abstract_source, abstract_progress
         )
         start = jax.make_jaxpr(program.start)(program.inputs, abstract_key)
-        finish, state = program.finish, [*inputs, *self.carry]
+        finish = program.finish
+        state = [*inputs, *self.carry]
         self.start = Kernel(start, [*inputs, key], self.carry, free, once(start))
         self.advance = Kernel(
             advance, [*state, source, progress], [*self.carry, done], free + 2, layout
@@ -121,6 +124,7 @@ class Kernels:
             assert buffer.address
             strides = [n * self.carry_bytes for n in row_major(blocks)]
             strides += [n * buffer.dtype.itemsize for n in buffer.strides]
-            shape, offset = (*blocks, *buffer.shape), buffer.address.offset
+            shape = (*blocks, *buffer.shape)
+            offset = buffer.address.offset
             views.append(np.ndarray(shape, buffer.dtype, memory.data, offset, strides))
         return views

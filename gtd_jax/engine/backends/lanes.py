@@ -35,7 +35,8 @@ def vector_width(program: Program, target: Target) -> int:
 
 
 def _instructions(operation: Operation, lanes: Lanes, width: int, costs: Costs) -> float:
-    shape, entries = operation.shape, math.prod(operation.shape)
+    shape = operation.shape
+    entries = math.prod(operation.shape)
     row = max(shape, key=lambda n: min(n, width), default=1) or 1
     alone = (
         operation.each * entries / row * math.ceil(row / width)
@@ -44,7 +45,7 @@ def _instructions(operation: Operation, lanes: Lanes, width: int, costs: Costs) 
     if operation.place_axes is not None and len(shape) < 2 and operation.each > 1:
         alone = operation.each * entries  # a scatter goes entry by entry
     if lanes.size == 1 or not operation.axes >> lanes.axis & 1:
-        return alone + costs.latency * (operation.sums > 0 and lanes.size == 1)
+        return alone + (costs.latency if operation.sums > 0 and lanes.size == 1 else 0)
     if (operation.place_axes or 0) >> lanes.axis & 1 and (lanes.last or entries < width):
         return (operation.each + 1) * entries * lanes.size
     if lanes.last:

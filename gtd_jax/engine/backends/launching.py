@@ -74,7 +74,8 @@ class Function:
     ) -> Callable[[Shape], None]:
         """What runs it for a grid of any shape, up to the `largest`."""
         rows = np.array([[address, *strides] for address, strides in pointers], np.uint64)
-        table, constants = memory.holding(rows), memory.holding(self._code.constants)
+        table = memory.holding(rows)
+        constants = memory.holding(self._code.constants)
         scratch = memory.allocate(largest, self._code.scratch_bytes)
         return functools.partial(self._launch, table.address, scratch.address, constants.address)
 

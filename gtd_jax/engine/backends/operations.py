@@ -51,7 +51,8 @@ def operations(program: Program, varies: Variation) -> list[Operation]:
     def visit(
         equation: JaxprEqn, marks: list[Axes], repeats: int = 1, in_branch: bool = False
     ) -> None:
-        name, axes = equation.primitive.name, dependence.union(marks)
+        name = equation.primitive.name
+        axes = dependence.union(marks)
         if name in ("scan", "while", "cond"):
             times = repeats * (1 if name == "cond" else equation.params.get("length", 4))
             inside = functools.partial(visit, repeats=times, in_branch=in_branch or name == "cond")
@@ -83,7 +84,8 @@ def tables(program: Program) -> list[bool]:
 def _operation(equation: JaxprEqn, marks: list[Axes]) -> Operation:
     name = equation.primitive.name
     shapes: list[tuple[int, ...]] = [getattr(var.aval, "shape", ()) for var in equation.invars]
-    out, axes = shape_of(equation.outvars[0]).shape, dependence.union(marks)
+    out = shape_of(equation.outvars[0]).shape
+    axes = dependence.union(marks)
     plain = Operation(out, axes, None, 0, 1, 1, False)
     if name in _LOOKUPS:
         return plain._replace(place_axes=dependence.union(marks[1:]), each=0.5)

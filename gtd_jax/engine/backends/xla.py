@@ -19,7 +19,8 @@ from gtd_jax.tracing.host import host_device
 from gtd_jax.tracing.jaxprs import equations
 from gtd_jax.tracing.types import Array, Bits
 
-_MOST_STEPS, _STEPS_BY_EPISODE = 1024, 256  # in one call on an accelerator
+_MOST_STEPS = 1024  # in one call on an accelerator
+_STEPS_BY_EPISODE = 256  # in such a call, where runs count episodes
 _BLOCK = 64  # steps whose random bits are drawn together
 # A batch of LAPACK calls waits for XLA's pool from one of its threads. Enough at once deadlock.
 _ALONE = threading.Lock()
@@ -59,7 +60,8 @@ def compiled(
 
     That spares an accelerator a round trip to the host after every step.
     """
-    inputs, carry = list(varies.inputs), list(varies.carry)
+    inputs = list(varies.inputs)
+    carry = list(varies.carry)
 
     def advance(
         leaves: Leaves, state: Leaves, keys: Bits, progress: Array, count: int | None
@@ -125,7 +127,9 @@ class XlaRuns:
     """A tile on JAX's default device. It is padded to the plan's shape, so that all share code."""
 
     def __init__(self, tile: TileInputs, carry: Leaves | None, platform: str, reason: str) -> None:
-        program, varies, plan = tile.program, tile.varies, tile.plan
+        program = tile.program
+        varies = tile.varies
+        plan = tile.plan
 
         def placed(leaves: Leaves, axes: Sequence[Axes]) -> list[Array]:
             pairs = zip(leaves, axes, strict=True)
@@ -174,7 +178,8 @@ class SeparateRuns:
     """
 
     def __init__(self, tile: TileInputs, carry: Leaves | None, reason: str) -> None:
-        program, leaves = tile.program, [*tile.inputs, tile.keys]
+        program = tile.program
+        leaves = [*tile.inputs, tile.keys]
         alone = tile._replace(
             varies=program.variation((0,) * len(tile.inputs), 0),
             plan=tile.plan._replace(shape=(1, 1, 1)),

@@ -171,7 +171,8 @@ def without(axes: Sequence[int], rank: int) -> list[int]:
 
 def reduce(x: Array, axes: Sequence[int], combine: Binary, identity: Any) -> Array:
     kept = without(axes, len(x.shape))
-    out, x = Type(tuple(x.shape[axis] for axis in kept), x.dtype), transposed(x, [*kept, *axes])
+    out = Type(tuple(x.shape[axis] for axis in kept), x.dtype)
+    x = transposed(x, [*kept, *axes])
     if not x.size:
         return full(out, identity)
     if x.size == math.prod(out.shape):  # as in an outer product

@@ -51,10 +51,12 @@ def loop(
 
     The test's answer is one more carry, so that a loop has only one block.
     """
-    body, (first,) = Block(block.depth + 1), test(start, block)
+    body = Block(block.depth + 1)
+    (first,) = test(start, block)
     slots = [copy(x, block=block, batched=flag) for x, flag in zip(start, batched, strict=True)]
     old = [copy(slot, block=body) for slot in slots]
-    new, (running,) = step(old, body), test(old, body)
+    new = step(old, body)
+    (running,) = test(old, body)
     new = _chosen(running, new, old) if running.batched else new
     slots.insert(0, copy(in_any_lane(first, lanes), block=block))
     results = {body: [in_any_lane(test(new, body)[0], lanes), *new]}

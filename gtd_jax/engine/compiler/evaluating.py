@@ -26,15 +26,18 @@ class Point(NamedTuple):
 
     def entry(self, lane: int) -> "Point":
         """One of those places."""
-        return Point([at.plus(lane * (axis == self.vector)) for axis, at in enumerate(self.places)])
+        places = enumerate(self.places)
+        return Point([at.plus(lane) if axis == self.vector else at for axis, at in places])
 
 
 class Evaluator:
     """For one nest. `changing` are the terms that read what the nest itself overwrites."""
 
     def __init__(self, out: Writer, changing: set[Term] | None = None) -> None:
-        self.out, self._changing = out, changing or set()
-        self._known, self._of_this_point = dict[Hashable, Value](), dict[Hashable, Value]()
+        self.out = out
+        self._changing = changing or set()
+        self._known: dict[Hashable, Value] = {}
+        self._of_this_point: dict[Hashable, Value] = {}
 
     def value(self, term: Term, point: Point) -> Value:
         """A vector if the term varies along the point's vector axis, and otherwise a scalar."""
@@ -55,7 +58,8 @@ class Evaluator:
 
     def with_values(self, term: Term, given: dict[Term, Value]) -> Value:
         """Of a term that is made of some others, which vary along axis 0."""
-        width, fresh = next(iter(given.values())).width, Evaluator(self.out)
+        width = next(iter(given.values())).width
+        fresh = Evaluator(self.out)
         fresh._known = {(part, width, Place("", 0)): x for part, x in given.items()}
         return fresh.value(term, Point([Place("", 0)], 0, width))
 
@@ -73,7 +77,10 @@ class Evaluator:
         return self._operation(term, [self.widened(self.value(x, point), width) for x in term.args])
 
     def _operation(self, term: Term, args: list[Value]) -> Value:
-        op, dtype, out, width = term.op, term.dtype, self.out, args[0].width
+        op = term.op
+        dtype = term.dtype
+        out = self.out
+        width = args[0].width
         if op == "intrinsic":
             return out.intrinsic(term.data, args)
         if op == "libm":
@@ -87,7 +94,8 @@ class Evaluator:
 
     def _split(self, index: Affine, point: Point) -> tuple[Value | None, int]:
         """At a point's first place: the part that is known only while running, and the rest."""
-        shift, total = index.shift, None
+        shift = index.shift
+        total = None
         for atom, factor in zip(index.atoms, index.factors, strict=True):
             if atom.op == "axis":
                 name, offset = point.places[atom.data]
@@ -128,7 +136,8 @@ class Evaluator:
             yield from ((*self._split(offset, point.entry(k)), 1) for k in range(point.width))
 
     def _address(self, buffer: Buffer, running: Value | None, shift: int) -> str:
-        address, kind = self.out.address(buffer), f"[{buffer.dtype.itemsize} x i8]"
+        address = self.out.address(buffer)
+        kind = f"[{buffer.dtype.itemsize} x i8]"
         for part in running, literal(shift) if shift else None:
             if part:
                 address = self._once(f"getelementptr {kind}, ptr {address}, {part}").name

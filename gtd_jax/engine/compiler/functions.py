@@ -66,7 +66,8 @@ def _nearest_whole(x: Term, factor: float, plus: float = 0.0) -> tuple[Term, Ter
 
     A large constant pushes the fraction out of the digits, and leaves the integer in the last ones.
     """
-    large, integers = like(x, 1.5 * 2.0 ** np.finfo(x.dtype).nmant), f"i{x.dtype.itemsize}"
+    large = like(x, 1.5 * 2.0 ** np.finfo(x.dtype).nmant)
+    integers = f"i{x.dtype.itemsize}"
     shifted = add(_fma(x, factor, plus), large) if plus else _fma(x, factor, large)
     return sub(shifted, large), sub(bitcast(shifted, integers), bitcast(large, integers))
 
@@ -75,10 +76,8 @@ def _less_multiples(x: Term, count: Term, period: decimal.Decimal, parts: int) -
     """x − count · period, with more digits of the period than one float has."""
     for _ in range(parts):
         part = float(x.dtype.type(float(period)))
-        x, period = (
-            _fma(count, -part, x),
-            decimal.Context(60).subtract(period, decimal.Decimal(part)),
-        )
+        x = _fma(count, -part, x)
+        period = decimal.Context(60).subtract(period, decimal.Decimal(part))
     return x
 
 
@@ -87,7 +86,8 @@ def _exp_parts(x: Term) -> tuple[Term, Term, Term]:
     kind = np.finfo(x.dtype)
     x = clamp(-1.1 * math.log(kind.max), x, 1.1 * math.log(kind.max))
     count, exponent = _nearest_whole(x, 1 / math.log(2))
-    r, half = _less_multiples(x, count, _LN_2, 2), shift("ashr", exponent, 1)
+    r = _less_multiples(x, count, _LN_2, 2)
+    half = shift("ashr", exponent, 1)
     series = [1 / math.factorial(n) for n in range(2, _by_precision(x, 8, 14))]
     a, b = (
         bitcast(shift("shl", add(part, kind.maxexp - 1), int(kind.nmant)), x.dtype)
@@ -115,7 +115,8 @@ def tanh(x: Term) -> Term:
 
 def log(x: Term) -> Term:
     """With x = 2ᵏm and m between √½ and √2, log m is 2 artanh((m − 1) / (m + 1))."""
-    integers, digits = f"i{x.dtype.itemsize}", int(np.finfo(x.dtype).nmant)
+    integers = f"i{x.dtype.itemsize}"
+    digits = int(np.finfo(x.dtype).nmant)
     bits = bitcast(x, integers)
     k = shift("ashr", sub(bits, bitcast(like(x, math.sqrt(0.5)), integers)), digits)
     f = sub(bitcast(sub(bits, shift("shl", k, digits)), x.dtype), 1)
@@ -137,7 +138,7 @@ def log1p(x: Term) -> Term:
 
 def _wave(name: str, x: Term) -> Term:
     """Either is ± the sine of the distance to its nearest zero."""
-    phase = 0.5 * (name == "cos")
+    phase = 0.5 if name == "cos" else 0.0
     count, parity = _nearest_whole(x, 1 / math.pi, phase)
     r = _less_multiples(x, sub(count, phase), _PI, 3)
     series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, _by_precision(x, 7, 11))]
@@ -171,7 +172,8 @@ def erfc(x: Term) -> Term:
     if x.dtype.itemsize == 8:
         return libm("erfc", x)
     size = minimum(absolute(x), 10)
-    t, square = div(like(x, 2), add(size, 2)), _fma(size, size, 0)
+    t = div(like(x, 2), add(size, 2))
+    square = _fma(size, size, 0)
     bell = mul(exp(neg(square)), sub(like(x, 1), _fma(size, size, neg(square))))
     tail = mul(mul(bell, t), _fitted(t, _erfc_factor, 1 / 6, 1, 10))
     return where(lt(x, 0), sub(like(x, 2), tail), tail)

@@ -64,7 +64,8 @@ class _Lookup:
         if mode.name not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS") or not x.size:
             raise Unsupported(f"indexing an array of shape {x.shape} with {mode}")
         window, collapsed, started, batched, batched_indices = numbers
-        self.rank, self.batch_axes = len(x.shape), without(window, len(domain))
+        self.rank = len(x.shape)
+        self.batch_axes = without(window, len(domain))
         self.windows = dict(zip(without([*collapsed, *batched], self.rank), window, strict=True))
         self.batches = dict(zip(batched, batched_indices, strict=True))
         self.starts: dict[int, Array] = {}
@@ -78,7 +79,8 @@ class _Lookup:
         self.in_range = spread(in_range, domain, self.batch_axes)
 
     def place(self, index: Index) -> Index:
-        batch, place = [index[axis] for axis in self.batch_axes], [ZERO] * self.rank
+        batch = [index[axis] for axis in self.batch_axes]
+        place = [ZERO] * self.rank
         for axis, source in self.windows.items():
             place[axis] = index[source]
         for axis, source in self.batches.items():

@@ -117,7 +117,8 @@ class Writer:
             self._constants += values.tobytes().ljust(spaced(values.nbytes), b"\0")
             return self._within("%constants", offset)
         escaped = "".join(f"\\{byte:02X}" for byte in values.tobytes())
-        name, kind = f"@{self.name()}", f"[{values.nbytes} x i8]"
+        name = f"@{self.name()}"
+        kind = f"[{values.nbytes} x i8]"
         self._globals[f'{name} = private constant {kind} c"{escaped}", align {CACHE_LINE}'] = None
         return name
 
@@ -238,7 +239,9 @@ class Writer:
 
     def libm_if(self, name: str, flags: Value, x: Value, otherwise: Value) -> Value:
         """The library's answer where the flags hold. They seldom do, so it is behind a branch."""
-        before, rare, after = self.block, self.name(), self.name()
+        before = self.block
+        rare = self.name()
+        after = self.name()
         bits = self.do(f"bitcast {flags} to i{flags.width}", INT64).name
         raised = self.do(f"icmp ne i{flags.width} {bits}, 0", BOOL)
         self.write(f"br {raised}, label %{rare}, label %{after}")

@@ -77,7 +77,9 @@ def _tasks(kernel: Kernel) -> list[Task]:
         Array(*type_of(aval), buffer=buffer, batched=buffer.shape[0] > 1)
         for aval, buffer in zip(closed.in_avals, inputs, strict=True)
     ]
-    results, ends, fresh = [], {}, []
+    results = []
+    ends = {}
+    fresh = []
     for array, buffer in zip(Reader(layout).read(closed, arguments), outputs, strict=True):
         assert buffer.shape[0] > 1 or not array.batched
         results.append(result := copy(array, batched=buffer.shape[0] > 1, buffer=buffer))

@@ -77,7 +77,8 @@ class Layout(NamedTuple):
                 continue
             window, collapsed, started, *_ = equation.params["dimension_numbers"]
             moved = equation.outvars[0] if name == "gather" else equation.invars[2]
-            table, part = shape_of(equation.invars[0]).shape, shape_of(moved).shape
+            table = shape_of(equation.invars[0]).shape
+            part = shape_of(moved).shape
             picks_columns = len(table) == 2 and len(window) == 1 and started == collapsed == (1,)
             if picks_columns and part[window[0]] >= self.width:
                 chosen |= {table: 0, part: window[0]}

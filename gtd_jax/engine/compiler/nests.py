@@ -128,10 +128,8 @@ def nest(
     axes = {k: loop_axis(number) for number, k in enumerate(long, 1)}
     store = write([axes.get(k, ZERO) for k in range(len(domain))])
     parts = within(store.value, *store.offset.atoms)
-    loads, extents = (
-        {part for part in parts if part.op == "load"},
-        (lanes, *(int(domain[k]) for k in long)),
-    )
+    loads = {part for part in parts if part.op == "load"}
+    extents = (lanes, *(int(domain[k]) for k in long))
     made = Nest(
         loads, {store.buffer}, extents, sum(k >= len(domain) - folded for k in long), [store]
     )
@@ -142,7 +140,9 @@ def nest(
 
 def nests_of(array: Array, layout: Layout) -> Iterator[Nest]:
     """Those that fill an array's buffer."""
-    buffer, element, fold = array.buffer, array.element, array.fold
+    buffer = array.buffer
+    element = array.element
+    fold = array.fold
     assert buffer
     if not array.size:
         return

@@ -23,7 +23,8 @@ from gtd_jax.engine.compiler.terms import (
     row_major,
 )
 
-WORD, KEY = np.dtype(np.uint32), np.dtype(np.uint64)
+WORD = np.dtype(np.uint32)
+KEY = np.dtype(np.uint64)
 _HASH = 8 * DEAR
 
 
@@ -70,7 +71,8 @@ def _split(out: Type, key: Array, *, shape: Shape) -> Array:
 def _bits(out: Type, key: Array, *, shape: Shape, bit_width: int) -> Array:
     if bit_width == 64:
         return _split(out, key, shape=shape)
-    words, counters = Type(out.shape, WORD), _counters(out, shape)
+    words = Type(out.shape, WORD)
+    counters = _counters(out, shape)
     mixed = pointwise(words, lambda *pair: xor(*_threefry(*pair)), key, counters, cost=_HASH)
     return converted(mixed, out.dtype)
 

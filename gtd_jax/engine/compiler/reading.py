@@ -189,8 +189,11 @@ class Reader:
         ft_out: Any = None,
     ) -> list[Array]:
         """A loop whose carries are a count, the scan's own, and its stacked outputs."""
-        (constants, carries), counter = scan_layout(equation), Type((), INT32)
-        fixed, rest, zero = inputs[:constants], inputs[constants:], full(counter, 0)
+        (constants, carries) = scan_layout(equation)
+        counter = Type((), INT32)
+        fixed = inputs[:constants]
+        rest = inputs[constants:]
+        zero = full(counter, 0)
 
         def step(state: Sequence[Array], at: Block) -> list[Array]:
             count, carry, stacks = state[0], state[1 : 1 + carries], state[1 + carries :]
@@ -201,11 +204,13 @@ class Reader:
             )
 
             def read_row(xs: Array) -> Array:
-                one, corner = Type((1, *xs.shape[1:]), xs.dtype), [zero] * (len(xs.shape) - 1)
+                one = Type((1, *xs.shape[1:]), xs.dtype)
+                corner = [zero] * (len(xs.shape) - 1)
                 return shapes.reshaped(indexing.dynamic_slice(one, xs, row, *corner), xs.shape[1:])
 
             def write_row(ys: Array, y: Array) -> Array:
-                one, corner = shapes.reshaped(y, (1, *y.shape)), [zero] * len(y.shape)
+                one = shapes.reshaped(y, (1, *y.shape))
+                corner = [zero] * len(y.shape)
                 return indexing.dynamic_update_slice(ys.type, ys, one, row, *corner)
 
             new = self.read(jaxpr, [*fixed, *carry, *map(read_row, rest[carries:])], at)

@@ -48,7 +48,8 @@ def _reduce(kind: str, out: Type, x: Array, *, axes: Shape) -> Array:
 
 def _position(kind: str, out: Type, x: Array, *, axes: Shape, index_dtype: Any) -> Array:
     """Of the first NaN, or else of the first best entry."""
-    (axis,), whole = axes, Type(x.shape, out.dtype)
+    (axis,) = axes
+    whole = Type(x.shape, out.dtype)
     best = spread(reduced(kind, x, axes), x.shape, without(axes, len(x.shape)))
 
     def candidate(entry: Term, best: Term, place: Term) -> Term:
@@ -71,16 +72,20 @@ def dot(
     """The rule for a product of matrices, once it is given `Costs.turned`."""
     summed, batched = dimension_numbers
     shape = (*out.shape, *(pair[0].shape[axis] for axis in summed[0]))
-    sums, free, factors = range(len(out.shape), len(shape)), itertools.count(len(batched[0])), []
+    sums = range(len(out.shape), len(shape))
+    free = itertools.count(len(batched[0]))
+    factors = []
     for x, its_sums, its_batch in zip(pair, summed, batched, strict=True):
         known = dict(zip([*its_batch, *its_sums], [*range(len(its_batch)), *sums], strict=True))
         axes = [known[axis] if axis in known else next(free) for axis in range(len(x.shape))]
-        x, last = converted(x, out.dtype), len(out.shape) - 1
+        x = converted(x, out.dtype)
+        last = len(out.shape) - 1
         # The result's rows should lie along this factor's, so that no sum crosses a register.
         reused = math.prod(shape) >= turned * x.size and math.prod(shape[last + 1 :]) > 1
         if reused and last in axes[:-1] and shape[last] >= turned:
             order = [*without([axes.index(last)], len(axes)), axes.index(last)]
-            x, axes = copy(transposed(x, order), stored=True, dense=True), [axes[k] for k in order]
+            x = copy(transposed(x, order), stored=True, dense=True)
+            axes = [axes[k] for k in order]
         factors.append(spread(x, shape, axes))
     return _sum_of_products(factors[0], factors[1], len(summed[0]))
 
@@ -111,14 +116,16 @@ def _convolution(
     kernel = transposed(converted(kernel, out.dtype), [*taps, depth, filter_])
     config = [(*ends, gap - 1) for ends, gap in zip(padding, lhs_dilation, strict=True)]
     image = padded(image, full(Type((), out.dtype), 0), [(0, 0, 0), *config, (0, 0, 0)])
-    order, rank = [out_spec[0], *out_spec[2:], out_spec[1]], len(space)
+    order = [out_spec[0], *out_spec[2:], out_spec[1]]
+    rank = len(space)
     *rows, filters = (out.shape[axis] for axis in order)
-    groups, channels = feature_group_count * batch_group_count, kernel.shape[-2]
+    groups = feature_group_count * batch_group_count
+    channels = kernel.shape[-2]
     shape = (*rows, groups, filters // groups, *kernel.shape[:-1])
 
     def in_image(at: Index) -> Index:
-        row = combined([(1, at[0]), (rows[0] * (batch_group_count > 1), at[rank + 1])])
-        depth = combined([(1, at[-1]), (channels * (feature_group_count > 1), at[rank + 1])])
+        row = combined([(1, at[0]), (rows[0] if batch_group_count > 1 else 0, at[rank + 1])])
+        depth = combined([(1, at[-1]), (channels if feature_group_count > 1 else 0, at[rank + 1])])
         return [
             row,
             *_slid(at[1 : rank + 1], at[rank + 3 : -1], window_strides, rhs_dilation),
@@ -145,7 +152,8 @@ def _pool(
     window_dilation: Shape,
 ) -> Array:
     config = [(*ends, gap - 1) for ends, gap in zip(padding, base_dilation, strict=True)]
-    x, rank = padded(x, full(Type((), x.dtype), _identity(kind, x.dtype)), config), len(x.shape)
+    rank = len(x.shape)
+    x = padded(x, full(Type((), x.dtype), _identity(kind, x.dtype)), config)
     windows = view(
         x,
         (*out.shape, *window_dimensions),

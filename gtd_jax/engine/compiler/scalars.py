@@ -21,7 +21,8 @@ def instruction(floats: str, signed: str = "", unsigned: str = "", result: Any =
     """From LLVM's name for each kind of dtype."""
 
     def apply(a: Term, b: Term | float) -> Term:
-        op, b = {"f": floats, "i": signed}.get(a.dtype.kind, unsigned or signed), like(a, b)
+        op = {"f": floats, "i": signed}.get(a.dtype.kind, unsigned or signed)
+        b = like(a, b)
         if not op or a.dtype != b.dtype:
             raise Unsupported(f"{floats or signed} of {a.dtype} and {b.dtype}")
         return term(op, result or a.dtype, a, b)
@@ -63,7 +64,8 @@ def _extreme(beats: Binary, a: Term, b: Term | float) -> Term:
     return chosen if never_nan else where(ne(a, a), a, chosen)
 
 
-maximum, minimum = functools.partial(_extreme, gt), functools.partial(_extreme, lt)
+maximum = functools.partial(_extreme, gt)
+minimum = functools.partial(_extreme, lt)
 
 
 def clamp(low: Term | float, x: Term, high: Term | float) -> Term:
@@ -71,7 +73,9 @@ def clamp(low: Term | float, x: Term, high: Term | float) -> Term:
 
 
 def convert(x: Term, dtype: np.dtype) -> Term:
-    old, new, wider = x.dtype.kind, dtype.kind, dtype.itemsize > x.dtype.itemsize
+    old = x.dtype.kind
+    new = dtype.kind
+    wider = dtype.itemsize > x.dtype.itemsize
     if x.dtype == dtype:
         return x
     if new == "b":
@@ -95,7 +99,8 @@ def _all_ones(x: Term) -> Term:
 
 def _divide(kind: str, a: Term, b: Term | float) -> Term:
     """A CPU would trap on an integer division by 0, and on the one that overflows."""
-    apply, b = instruction(f"f{kind}", f"s{kind}", f"u{kind}"), like(a, b)
+    apply = instruction(f"f{kind}", f"s{kind}", f"u{kind}")
+    b = like(a, b)
     if a.dtype.kind == "f":
         return apply(a, b)
     by_zero = traps = eq(b, 0)
@@ -105,7 +110,8 @@ def _divide(kind: str, a: Term, b: Term | float) -> Term:
     return where(by_zero, a if kind == "rem" else _all_ones(a), quotient)
 
 
-div, rem = functools.partial(_divide, "div"), functools.partial(_divide, "rem")
+div = functools.partial(_divide, "div")
+rem = functools.partial(_divide, "rem")
 
 
 def shift(op: str, a: Term, by: Term | int) -> Term:
@@ -142,12 +148,14 @@ def integer_pow(x: Term, y: int) -> Term:
 
 
 def reduce_precision(x: Term, exponent_bits: int, mantissa_bits: int) -> Term:
-    kind, bits = np.finfo(x.dtype), bitcast(x, f"u{x.dtype.itemsize}")
+    kind = np.finfo(x.dtype)
+    bits = bitcast(x, f"u{x.dtype.itemsize}")
     if exponent_bits < kind.nexp:
         raise Unsupported("reduce_precision to fewer bits of exponent")
     if (cut := int(kind.nmant - mantissa_bits)) < 1:
         return x
-    odd, dropped = both(shift("lshr", bits, cut), 1), like(bits, 2**cut - 1)
+    odd = both(shift("lshr", bits, cut), 1)
+    dropped = like(bits, 2**cut - 1)
     rounded = both(add(add(bits, odd), 2 ** (cut - 1) - 1), xor(dropped, _all_ones(bits)))
     return where(ne(x, x), x, bitcast(rounded, x.dtype))
 

@@ -58,7 +58,8 @@ def _copy(old: Buffer, new: Buffer, layout: Layout) -> Nest:
 
 def _waits_for(tasks: Iterable[Task], other: Task) -> bool:
     """Whether any of these tasks does, however indirectly."""
-    found, waiting = set[Task](), list(tasks)
+    found: set[Task] = set()
+    waiting = list(tasks)
     while waiting and other not in found:
         new = waiting.pop().after - found
         found |= new
@@ -124,17 +125,20 @@ def _reuse_memory(
     tasks: list[Task], ends: dict[Buffer, Buffer], fixed: set[Buffer], copied_bytes: int
 ) -> list[Buffer]:
     """Sets homes. Returns the keys of `ends` whose values could not be computed in place."""
-    users, writers = collections.defaultdict(set), collections.defaultdict(list)
+    users = collections.defaultdict(set)
+    writers = collections.defaultdict(list)
     ordered = _in_order(tasks)
     for task in ordered:
         for buffer in task.reads | task.writes:
             users[buffer].add(task)
         for buffer in task.writes:
             writers[buffer].append(task)
-    heirs, slots = dict[Buffer, Buffer](), {value: slot for slot, value in ends.items()}
+    heirs: dict[Buffer, Buffer] = {}
+    slots = {value: slot for slot, value in ends.items()}
 
     def take_over(old: Buffer, new: Buffer) -> bool:
-        first, readers = writers[new][0], users[old] - {writers[new][0]}
+        first = writers[new][0]
+        readers = users[old] - {writers[new][0]}
         if old.address and old.bytes <= copied_bytes:
             return False
         if first in users[old]:  # then each entry must be read only where it is overwritten
@@ -146,7 +150,8 @@ def _reuse_memory(
         if _waits_for(readers, first):
             return False
         first.after |= readers
-        heirs[old], new.home = new, old
+        heirs[old] = new
+        new.home = old
         return True
 
     for task in ordered:  # a copy is free if the original is not needed afterwards
@@ -168,11 +173,13 @@ def _reuse_memory(
 
 def _in_order(tasks: list[Task]) -> list[Task]:
     """As near to the order given as `after` allows."""
-    missing, waiting = [len(task.after) for task in tasks], collections.defaultdict(list)
+    missing = [len(task.after) for task in tasks]
+    waiting = collections.defaultdict(list)
     for place, task in enumerate(tasks):
         for other in task.after:
             waiting[other].append(place)
-    ready, done = [place for place, count in enumerate(missing) if not count], []
+    ready = [place for place, count in enumerate(missing) if not count]
+    done = []
     while ready:
         done.append(tasks[heapq.heappop(ready)])
         for place in waiting[done[-1]]:

@@ -38,7 +38,8 @@ def reshaped(x: Array, shape: Shape) -> Array:
 
     def element(index: Index) -> Term:
         assert source.buffer
-        step, start = source.buffer.strides[-1], source.buffer.offset([ZERO] * len(x.shape))
+        step = source.buffer.strides[-1]
+        start = source.buffer.offset([ZERO] * len(x.shape))
         parts = zip(row_major(shape), index, strict=True)
         return source.buffer.at(combined([(1, start), *((step * n, i) for n, i in parts)]))
 
@@ -47,7 +48,8 @@ def reshaped(x: Array, shape: Shape) -> Array:
 
 def _split_axes(old: Shape, new: Shape) -> list[list[tuple[int, int]]] | None:
     """For each old axis, the new ones that it is split into, with their strides in it."""
-    groups, axis = [], 0
+    groups = []
+    axis = 0
     for length in old:
         group = []
         while length > 1:
@@ -92,7 +94,7 @@ def padded(x: Array, value: Array, config: Sequence[Sequence[int]]) -> Array:
 
 
 def _along(axis: int, rank: int, value: int) -> list[int]:
-    return [value * (k == axis) for k in range(rank)]
+    return [value if k == axis else 0 for k in range(rank)]
 
 
 def _split(out: Type, x: Array, *, sizes: Shape, axis: int) -> list[Array]:
@@ -109,7 +111,8 @@ def _unstack(out: Type, x: Array, *, axis: int) -> list[Array]:
 
 
 def _concatenate(out: Type, *parts: Array, dimension: int) -> Array:
-    rank, lengths = len(out.shape), (x.shape[dimension] for x in parts)
+    rank = len(out.shape)
+    lengths = (x.shape[dimension] for x in parts)
     pairs = zip(parts, itertools.accumulate(lengths, initial=0), strict=False)
     patches = [_placed(x, _along(dimension, rank, start), [1] * rank) for x, start in pairs]
     return parts[0] if len(parts) == 1 else Array(*out, parts, patches=patches)
@@ -125,7 +128,7 @@ def _reshape(out: Type, x: Array, *, new_sizes: Shape, dimensions: Shape | None)
 
 
 def _rev(out: Type, x: Array, *, dimensions: Shape) -> Array:
-    starts = [(n - 1) * (axis in dimensions) for axis, n in enumerate(x.shape)]
+    starts = [n - 1 if axis in dimensions else 0 for axis, n in enumerate(x.shape)]
     return sliced(x, x.shape, starts, [-1 if start else 1 for start in starts])
 
 

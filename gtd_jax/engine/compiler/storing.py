@@ -10,7 +10,8 @@ _DEEPEST = 40  # lazy arrays in a chain, each of which takes some of Python's st
 
 
 def _live(outputs: Sequence[Array]) -> list[Array]:
-    found, waiting = set(outputs), list(outputs)
+    found = set(outputs)
+    waiting = list(outputs)
     while waiting:
         array = waiting.pop()
         new = {*array.operands, *array.results} - found
@@ -46,11 +47,14 @@ def _lookup_cost(array: Array, layout: Layout) -> int:
 
 def store(outputs: Sequence[Array], layout: Layout) -> dict[Block, list[Array]]:
     """Gives out buffers. Returns what each block writes, in an order that works."""
-    arrays, users = _live(outputs), collections.defaultdict(list)
+    arrays = _live(outputs)
+    users = collections.defaultdict(list)
     for array in arrays:
         for operand in set(array.operands):
             users[operand].append(array)
-    costs, depths, work = dict[Array, int](), dict[Array, int](), collections.defaultdict(list)
+    costs: dict[Array, int] = {}
+    depths: dict[Array, int] = {}
+    work = collections.defaultdict(list)
     for array in arrays:
         lazy = [operand for operand in set(array.operands) if operand in costs]
         cost = array.cost + sum(costs[operand] for operand in lazy)
@@ -64,5 +68,6 @@ def store(outputs: Sequence[Array], layout: Layout) -> dict[Block, list[Array]]:
         if array.buffer or array.control:
             work[array.block].append(array)
         else:
-            costs[array], depths[array] = cost, depth
+            costs[array] = cost
+            depths[array] = depth
     return work

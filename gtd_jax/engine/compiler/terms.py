@@ -116,7 +116,8 @@ def _serial(made: Term) -> int:
 
 def within(*roots: Term) -> set[Term]:
     """These terms, and all that they are made of."""
-    found, waiting = set(roots), list(roots)
+    found = set(roots)
+    waiting = list(roots)
     while waiting:
         for arg in waiting.pop().args:
             if arg not in found:

@@ -10,7 +10,9 @@ class Total:
     """A running reduction, in some parts that take turns and so do not wait for each other."""
 
     def __init__(self, terms: Evaluator, fold: Fold, width: int, parts: int) -> None:
-        self.terms, self.fold, self.width = terms, fold, width
+        self.terms = terms
+        self.fold = fold
+        self.width = width
         self.empty = terms.widened(terms.value(fold.identity, Point()), width)
         self.parts = [terms.out.variable(spelled(self.empty.dtype, width)) for _ in range(parts)]
         for part in self.parts:
@@ -25,7 +27,8 @@ class Total:
     def add(self, x: Value) -> None:
         if x == self.empty:
             return
-        out, part = self.terms.out, self.parts.pop(0)
+        out = self.terms.out
+        part = self.parts.pop(0)
         if x.width == 1 < self.width:  # the end of a row
             x = out.do(f"insertelement {self.empty}, {x}, i32 0", x.dtype, self.width)
         elif x.width < self.width:

@@ -30,7 +30,8 @@ def _shared(nest: Nest, axis: int, cache: int) -> int:
 
 def unrolling(nest: Nest, layout: Layout) -> Unrolling:
     costs = layout.costs
-    vector, kept = nest.vector, nest.kept
+    vector = nest.vector
+    kept = nest.kept
     steps = [math.ceil(n / nest.width) if k == vector else n for k, n in enumerate(nest.extents)]
     tile = [1] * len(steps)
     terms = math.prod(steps[kept:])

@@ -87,7 +87,8 @@ def _points(nest: Nest, tile: Tile, first: int) -> list[Point]:
     along = [axis == nest.vector for axis in range(first, first + len(tile))]
     sizes = [size for _, size in tile]
     ranges = [range(0, n, nest.width if flag else 1) for flag, n in zip(along, sizes, strict=True)]
-    length, points = max(itertools.compress(sizes, along), default=1), []
+    length = max(itertools.compress(sizes, along), default=1)
+    points = []
     for steps in sorted(
         itertools.product(*ranges), key=lambda s: sum(itertools.compress(s, along))
     ):
@@ -142,10 +143,12 @@ def _nest(out: Writer, nest: Nest, layout: Layout) -> None:
 
 def _across(terms: Evaluator, fold: Fold, rows: list[Value]) -> Value:
     """Entry k of the result reduces all of `rows[k]`. Each round merges the rows in pairs."""
-    out, count, width = terms.out, len(rows), rows[0].width
+    out = terms.out
+    count = len(rows)
+    width = rows[0].width
     half = 1
     while half < count:
-        mixed = [lane + width * bool(lane & half) for lane in range(width)]
+        mixed = [lane + width if lane & half else lane for lane in range(width)]
         swapped = [lane ^ half for lane in mixed]
         pairs = itertools.zip_longest(rows[::2], rows[1::2], fillvalue=rows[-1])
         rows = [

@@ -21,7 +21,8 @@ from gtd_jax.engine.compiler.terms import INT64
 from gtd_jax.engine.compiler.totals import Total, folded
 
 # A lone thread's nest is written out up to these sizes, so that its arrays stay in registers.
-_MOST_POINTS, _MOST_OPERATIONS = 256, 8192
+_MOST_POINTS = 256
+_MOST_OPERATIONS = 8192
 _TERMS_IN_A_PART = 8  # the fewest that are worth a partial sum of their own
 
 
@@ -106,7 +107,9 @@ class _NestWriter:
         self.folds = {store: store.fold for store in nest.stores if store.fold}
 
     def write(self) -> None:
-        out, nest, axes = self.out, self.nest, self._axes()
+        out = self.out
+        nest = self.nest
+        axes = self._axes()
         used = partitions.threads_used(self.partition)
         # Spare threads repeat the work of others, unless that would touch the same memory.
         repeated = used == out.layout.threads or all(map(out.placement.in_registers, nest.writes))
@@ -135,7 +138,9 @@ class _NestWriter:
 
     def _unrolled(self) -> list[int]:
         """How many of a thread's points along each axis are written side by side."""
-        nest, layout, placement = self.nest, self.out.layout, self.out.placement
+        nest = self.nest
+        layout = self.out.layout
+        placement = self.out.placement
         points = math.prod(self.steps)
         small = points <= _MOST_POINTS and points * nest.operations <= _MOST_OPERATIONS
         distributed = any(b.memory in placement.distributed for b in nest.reads | nest.writes)
@@ -164,7 +169,8 @@ class _NestWriter:
         self, rows: list[tuple[Place, ...]], block: _Block, totals: dict[Store, list[Total]]
     ) -> None:
         """All loads go before the stores where they may, so that their waits overlap."""
-        stores, delayed = self.nest.stores, []
+        stores = self.nest.stores
+        delayed = []
         with self.terms.only_if(block.flags):
             for column, (number, row) in itertools.product(block.points, enumerate(rows)):
                 point = Point([*row, *column])
@@ -182,7 +188,8 @@ class _NestWriter:
     def _store_results(
         self, rows: list[tuple[Place, ...]], flags: list[Value], totals: dict[Store, list[Total]]
     ) -> None:
-        out, summing = self.out, partitions.threads_summing(self.nest, self.partition)
+        out = self.out
+        summing = partitions.threads_summing(self.nest, self.partition)
         places = list(itertools.product(self.folds, rows))
         parts = [(fold, t.result()) for store, fold in self.folds.items() for t in totals[store]]
         for bit in range(min(summing, WARP).bit_length() - 1):

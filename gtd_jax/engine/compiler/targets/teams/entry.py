@@ -12,10 +12,13 @@ from gtd_jax.engine.compiler.targets.teams.placement import ALIGNMENT
 from gtd_jax.engine.compiler.targets.teams.writing import TeamWriter
 
 _LONE_THREADS = 64  # in a block, where each has a run to itself
-_BLOCK_REGISTERS, _THREAD_REGISTERS = 2**16, 255
+_BLOCK_REGISTERS = 2**16
+_THREAD_REGISTERS = 255
 # With more registers, too few threads fit a multiprocessor to hide each other's waits. A warp with
 # much shared memory is held back by that memory anyway.
-_LONE_REGISTERS, _WARP_REGISTERS, _MUCH_SHARED_BYTES = 128, 168, 2**13
+_LONE_REGISTERS = 128
+_WARP_REGISTERS = 168
+_MUCH_SHARED_BYTES = 2**13
 
 _ENTRY = """
 define ptx_kernel void @entry(ptr addrspace(1) %table, i64 %runs, i64 %rows, i64 %columns,
@@ -90,7 +93,8 @@ def _registers(threads: int, shared_bytes: int) -> int:
 
 def with_entry(out: TeamWriter, kernel: Kernel) -> str:
     """The whole text of a kernel that has been written."""
-    threads, numbers = kernel.layout.threads, range(kernel.pointers)
+    threads = kernel.layout.threads
+    numbers = range(kernel.pointers)
     # With `noalias` on what threads write, LLVM could move its loads across a barrier.
     written = {buffer.address.argument for buffer in kernel.outputs if buffer.address}
     parameters = [f"ptr {'' if n in written else 'noalias readonly '}%a{n}" for n in numbers]

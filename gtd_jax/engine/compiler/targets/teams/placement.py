@@ -96,7 +96,8 @@ class Placement:
             else:
                 for buffer in _own_buffers(task):
                     owners[buffer.memory].add(None)
-        chosen, free = set(), _REGISTERS
+        chosen = set()
+        free = _REGISTERS
         for memory in sorted(candidates, key=lambda memory: memory.size):
             if len(owners[memory]) == 1 and None not in owners[memory]:
                 # Arrays with one entry for each thread are short-lived, and so are not counted.
@@ -195,7 +196,8 @@ def _owners(memory: Buffer, offset: Affine, nest: Nest, partition: Partition) ->
 
 def _first_gap(pointer: str, size: int, taken: list[Span]) -> Span:
     """`taken` is sorted."""
-    start, size = 0, size + -size % ALIGNMENT
+    start = 0
+    size = size + -size % ALIGNMENT
     for span in taken:
         if span.meets(Span(pointer, start, start + size)):
             start = span.end

@@ -72,7 +72,8 @@ class TeamEvaluator(Evaluator):
         if not flags:
             yield
             return
-        out, known = self.out, dict(self._known)
+        out = self.out
+        known = dict(self._known)
         inside, after = out.name(), out.name()
         flag = functools.reduce(lambda a, b: out.do(f"and {a}, {b.name}", BOOL), flags)
         out.write(f"br {flag}, label %{inside}, label %{after}")
@@ -118,11 +119,13 @@ class TeamEvaluator(Evaluator):
         ]
 
     def _loaded(self, buffer: Buffer, offset: Affine, point: Point) -> Value:
-        out, place = self.out, self._unknown_place(buffer, offset, point)
+        out = self.out
+        place = self._unknown_place(buffer, offset, point)
         if place is None:
             return super()._loaded(buffer, offset, self._own(buffer, point))
         # A bit of the place at a time, since LLVM would make branches of a chain of comparisons.
-        entries, bit = [out.load(address, buffer.dtype) for address in self._entries(buffer)], 1
+        entries = [out.load(address, buffer.dtype) for address in self._entries(buffer)]
+        bit = 1
         while len(entries) > 1:
             odd = out.do(f"icmp ne {out.do(f'and {place}, {bit}', INT32)}, 0", BOOL)
             pairs = itertools.zip_longest(entries[1::2], entries[::2], fillvalue=entries[-1])
@@ -131,7 +134,8 @@ class TeamEvaluator(Evaluator):
         return entries[0]
 
     def store(self, buffer: Buffer, offset: Affine, x: Value, point: Point) -> None:
-        out, place = self.out, self._unknown_place(buffer, offset, point)
+        out = self.out
+        place = self._unknown_place(buffer, offset, point)
         if place is None:
             return super().store(buffer, offset, x, self._own(buffer, point))
         for number, address in enumerate(self._entries(buffer)):

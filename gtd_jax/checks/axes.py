@@ -37,14 +37,14 @@ def fixed(value: object) -> Fixed:
     return Fixed(value)
 
 
-class Axis(NamedTuple):
+class AxisValues(NamedTuple):
     """The labels of an axis, as its coordinate, and the values that they stand for."""
 
     labels: np.ndarray
     values: Sequence[object]
 
 
-def split_axes(arguments: Mapping[str, object]) -> tuple[dict[str, Axis], dict[str, object]]:
+def split_axes(arguments: Mapping[str, object]) -> tuple[dict[str, AxisValues], dict[str, object]]:
     """Splits arguments into the axes, in the caller's order, and the fixed values."""
     axes = {}
     fixed_values = {}
@@ -58,12 +58,12 @@ def split_axes(arguments: Mapping[str, object]) -> tuple[dict[str, Axis], dict[s
     return axes, fixed_values
 
 
-def _axis(name: str, argument: Any) -> Axis:
+def _axis(name: str, argument: Any) -> AxisValues:
     if not len(argument):
         raise ValueError(f"the axis {name}={argument!r} is empty")
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(argument)):
         values = list(argument.values()) if isinstance(argument, Mapping) else argument
-        return Axis(np.arange(len(argument)), values)
+        return AxisValues(np.arange(len(argument)), values)
     entries: Any = (
         list(argument) if isinstance(argument, Mapping | list | tuple) else np.asarray(argument)
     )
@@ -77,7 +77,7 @@ def _axis(name: str, argument: Any) -> Axis:
     if len(set(labels)) < len(labels):
         repeated = next(label for i, label in enumerate(labels) if label in labels[:i])
         raise ValueError(f"the axis {name} has the repeated value {repeated!r}")
-    return Axis(
+    return AxisValues(
         np.array(labels), list(argument.values()) if isinstance(argument, Mapping) else labels
     )
 

@@ -12,7 +12,7 @@ from gtd_jax.engine.backends import choice
 from gtd_jax.engine.backends.processors import Backend, Processor
 from gtd_jax.engine.loop import Loop
 from gtd_jax.engine.program import Axes, Leaves, program_of
-from gtd_jax.engine.tiles import Plan, Runs, TileInputs
+from gtd_jax.engine.tiles import Plan, TileInputs, TileRuns
 from gtd_jax.tracing import flags
 
 
@@ -33,13 +33,13 @@ class Progress(NamedTuple):
     steps: int = 0
     share: float = 0.0
     backend: str = ""
-    carry: list[np.ndarray] | Runs | None = None
+    carry: list[np.ndarray] | TileRuns | None = None
     results: list[np.ndarray] | None = None
     steps_per_call: int | None = None
     preview: list[np.ndarray] | None = None
 
     @property
-    def runs(self) -> Runs | None:
+    def runs(self) -> TileRuns | None:
         """Those that a back end holds."""
         return None if isinstance(self.carry, list) else self.carry
 
@@ -86,7 +86,7 @@ class Task:
                     over.pop_all()
                 return progress
 
-    def _runs(self, progress: Progress, processor: Processor) -> Runs:
+    def _runs(self, progress: Progress, processor: Processor) -> TileRuns:
         work = self.work
         program = program_of(work.loop, work.structure, self.inputs, work.width)
         varies = program.variation(work.input_axes, work.key_axes)
@@ -96,7 +96,7 @@ class Task:
         saved = progress.carry if isinstance(progress.carry, list) else None
         return choice.runs(work.backend, processor, tile, saved)
 
-    def _advanced(self, runs: Runs, progress: Progress, deadline: float) -> Progress:
+    def _advanced(self, runs: TileRuns, progress: Progress, deadline: float) -> Progress:
         work = self.work
         steps = progress.steps
         per_call = progress.steps_per_call or runs.pace.first

@@ -87,7 +87,7 @@ class Pace(NamedTuple):
         return max(1, min(fitting, 16 * steps, self.most))
 
 
-class Runs(Protocol):
+class TileRuns(Protocol):
     """The runs of one tile, as a back end holds them. They start afresh or from a saved carry.
 
     Attributes:

@@ -19,7 +19,7 @@ from gtd_jax.checks.machine import cores
 from gtd_jax.engine.backends import processors
 from gtd_jax.engine.backends.processors import Backend, Processor
 from gtd_jax.engine.chunks import Progress, Task, Work
-from gtd_jax.engine.tiles import Runs
+from gtd_jax.engine.tiles import TileRuns
 
 _IMPORTED_BY = os.getpid()
 _VERSIONS = ("gtd_jax:__version__", "jax:__version__", "jaxlib:__version__")
@@ -71,7 +71,7 @@ def _local(available: list[Processor]) -> Iterator[Workers]:
     backlog = 2 * count if on_cpu else count
     idle = collections.deque(itertools.islice(itertools.cycle(available), backlog))
     homes: dict[Task, Processor] = {}
-    unfinished: dict[Task, Runs] = {}
+    unfinished: dict[Task, TileRuns] = {}
     abandoned = threading.Event()
 
     def close_unfinished() -> None:

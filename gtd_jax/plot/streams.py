@@ -17,7 +17,7 @@ from gtd_jax.results.record import even_times
 
 
 @runtime_checkable
-class Stream(Protocol):
+class StreamLike(Protocol):
     """The attributes of a problem from `from_stream` that the plot uses."""
 
     @property
@@ -35,7 +35,7 @@ class Stream(Protocol):
 
 def predictions(
     results: Results,
-    stream: Stream,
+    stream: StreamLike,
     ax: Axes | None = None,
     *,
     entry: int = 0,
@@ -70,7 +70,7 @@ def predictions(
         >>> gtd.plot.predictions(result, stream).get_ylabel()
         'Prediction 0, γ = 0.9'
     """
-    if not isinstance(stream, Stream):
+    if not isinstance(stream, StreamLike):
         raise ValueError(f"stream must be a problem from gtd.problems.from_stream, got {stream!r}")
     entry = inputs.count("entry", entry, least=0, most=len(stream.names) - 1)
     lines = [(k, result, _curve(result, stream, entry)) for k, result in naming.labelled(results)]
@@ -93,7 +93,7 @@ def predictions(
     return ax
 
 
-def _curve(result: xr.Dataset, stream: Stream, entry: int) -> tuple[np.ndarray, ...]:
+def _curve(result: xr.Dataset, stream: StreamLike, entry: int) -> tuple[np.ndarray, ...]:
     """For each point: its first row, the row after its last, and the mean over the seeds."""
     stats.swept(result)
     record = record_of(result)

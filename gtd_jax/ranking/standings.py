@@ -35,7 +35,7 @@ from gtd_jax.sweeping.several import Algorithms, Folder
 from gtd_jax.tracing import flags
 
 Members: TypeAlias = Problems | Sequence[Problem]
-Outcome: TypeAlias = xr.Dataset | DoesNotApply
+ScoresOrRefusal: TypeAlias = xr.Dataset | DoesNotApply
 
 # The key says whether the rules are differential. The first rival is the baseline.
 _RIVALS = {
@@ -132,7 +132,7 @@ def rank(
     gain = 0 if varying(hyper) else suite.EDGE_GAIN  # the caller's ranges may be far too narrow
     stop = Event()  # Ctrl-C and errors reach only this thread, which tells the others
 
-    def score_family(algorithm: Algorithm, family: ProblemSet) -> Outcome:
+    def score_family(algorithm: Algorithm, family: ProblemSet) -> ScoresOrRefusal:
         if family.lam is not None and "lam" not in algorithm.hyper:
             return DoesNotApply(f"{algorithm.name} has no lam, and this family is about traces")
         with flags.applied(caller_flags), jax.default_device(device), flags.quiet_overflow():
@@ -144,7 +144,7 @@ def rank(
 
     # Most of the time goes into tracing and compiling, which overlap in threads.
     pool = ThreadPoolExecutor(min(4, cores() + 1))
-    outcomes: dict[tuple[Algorithm, str], Outcome] = {}
+    outcomes: dict[tuple[Algorithm, str], ScoresOrRefusal] = {}
     try:
         pending = {job: pool.submit(score_family, job[0], families[job[1]]) for job in jobs}
         with progress_bar("Ranking", len(pending), progress, "sweeps") as report:
@@ -260,7 +260,7 @@ _ABSENT: dict[str, object] = {
 }
 
 
-def _cell(outcome: Outcome, baseline: Outcome) -> dict[str, object]:
+def _cell(outcome: ScoresOrRefusal, baseline: ScoresOrRefusal) -> dict[str, object]:
     """Summarises one learner on one family, and compares it with the baseline's outcome there."""
     if isinstance(outcome, DoesNotApply):
         return _ABSENT

@@ -9,7 +9,7 @@ from gtd_jax.algorithms.differential import differential_gq
 from gtd_jax.algorithms.gradient import gtd2
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.problem import Problem
-from gtd_jax.ranking import families
+from gtd_jax.ranking import suite_problems
 from gtd_jax.running.options import ErrorsAt
 from gtd_jax.sweeping.ranges import log_uniform
 
@@ -77,11 +77,17 @@ def standard() -> dict[str, ProblemSet]:
         for target in (0.6, 0.8)
     ]
     targets = 0.5, 0.55, 0.6
-    traced = [families.tabular_walk(states, target) for states in (9, 15) for target in targets]
-    tiled = [
-        families.tiled_ring(states, target) for states in (30, 60) for target in (0.5, 0.7, 0.9)
+    traced = [
+        suite_problems.tabular_walk(states, target) for states in (9, 15) for target in targets
     ]
-    corridors = [families.corridor(states, to) for states in (100, 300) for to in (0.8, 0.9, 1)]
+    tiled = [
+        suite_problems.tiled_ring(states, target)
+        for states in (30, 60)
+        for target in (0.5, 0.7, 0.9)
+    ]
+    corridors = [
+        suite_problems.corridor(states, to) for states in (100, 300) for to in (0.8, 0.9, 1)
+    ]
     tiny = _mdps(200, [1], True, 0.99, states=3, features=4, branching=1)
     tiny_states = _mdps(100, [1], False, 0.99, states=3, features=2, branching=1)
     return {
@@ -91,8 +97,10 @@ def standard() -> dict[str, ProblemSet]:
         "baird": ProblemSet([problems.baird()], 5000, gtd2),
         "baird_actions": ProblemSet([problems.baird(action_values=True)], 5000, gtd2),
         "collision": ProblemSet([problems.collision(seed) for seed in range(10)], 3000),
-        "garnets": ProblemSet([families.garnet(seed, False) for seed in range(20)], 2000),
-        "action_garnets": ProblemSet([families.garnet(seed, True) for seed in range(20)], 2000),
+        "garnets": ProblemSet([suite_problems.garnet(seed, False) for seed in range(20)], 2000),
+        "action_garnets": ProblemSet(
+            [suite_problems.garnet(seed, True) for seed in range(20)], 2000
+        ),
         "traces": ProblemSet(traced, 2000, lam=0.8, errors_at="curve_points"),
         "sparse_features": ProblemSet(tiled, 2000, errors_at="curve_points"),
         "large_values": ProblemSet(corridors, 5000, errors_at="curve_points"),

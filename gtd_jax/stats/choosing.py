@@ -17,7 +17,7 @@ from gtd_jax.results.datasets import (
 from gtd_jax.results.record import SETTING, Better
 
 Statistic: TypeAlias = Literal["mean", "iqm"]
-Results = TypeVar("Results", xr.Dataset, dict[str, xr.Dataset])  # one, or several by name
+ResultOrDict = TypeVar("ResultOrDict", xr.Dataset, dict[str, xr.Dataset])  # one, or several by name
 # In a list of settings, this share of a hyper-parameter's values at either end is its edge.
 _EDGE = 0.05
 
@@ -110,14 +110,14 @@ def _axis_names(result: xr.Dataset, argument: str, names: str | Sequence[str]) -
 
 
 def best(
-    result: Results,
+    result: ResultOrDict,
     metric: str | None = None,
     *,
     average: str | Sequence[str] = (),
     keep: str | Sequence[str] = (),
     allow_diverged: bool = False,
     better: Better | None = None,
-) -> Results:
+) -> ResultOrDict:
     """Selects the setting with the best mean score over seeds, for each problem.
 
     The winner's score is optimistic, since these seeds chose it. `gtd.rerun` scores it on fresh
@@ -231,7 +231,9 @@ def lies_on_edge(chosen: xr.Dataset, result: xr.Dataset, axes: Sequence[str]) ->
     return on_edge
 
 
-def held_out(result: Results, metric: str | None = None, **choice: Unpack[_BestOptions]) -> Results:
+def held_out(
+    result: ResultOrDict, metric: str | None = None, **choice: Unpack[_BestOptions]
+) -> ResultOrDict:
     """Chooses settings on the first half of the seeds, and returns them on the second half.
 
     The scores are then free of the optimism of `best`. It does the work of `best` followed by

@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from gtd_jax.checks import machine
 from gtd_jax.engine.compiler.terms import Shape
 from gtd_jax.engine.program import Leaves, Program
-from gtd_jax.engine.tiles import Runs, TileInputs
+from gtd_jax.engine.tiles import TileInputs, TileRuns
 from gtd_jax.numerics.compensated import Compensated, compensated_leaves
 from gtd_jax.numerics.random_bits import random_bits_on_host
 from gtd_jax.tracing import flags
@@ -45,7 +45,7 @@ class NativeCode(Protocol):
     def start(self) -> object | None:
         """None where XLA makes the first carry."""
 
-    def runs(self, tile: TileInputs, carry: Leaves | None) -> Runs: ...
+    def runs(self, tile: TileInputs, carry: Leaves | None) -> TileRuns: ...
 
 
 class Reference(NamedTuple):

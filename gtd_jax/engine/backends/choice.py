@@ -14,7 +14,7 @@ from gtd_jax.engine.compiler.targets import arm
 from gtd_jax.engine.compiler.terms import Unsupported
 from gtd_jax.engine.loop import Batch
 from gtd_jax.engine.program import Leaves, Program, Variation
-from gtd_jax.engine.tiles import Plan, Runs, TileInputs
+from gtd_jax.engine.tiles import Plan, TileInputs, TileRuns
 
 _BECAUSE = "XLA, because "
 _FAILED = "the native code failed"
@@ -55,7 +55,9 @@ def plan(
     return Plan(shape, xla.fixed_steps(batch.steps), reason_for_xla=reason)
 
 
-def runs(backend: Backend, processor: Processor, tile: TileInputs, carry: Leaves | None) -> Runs:
+def runs(
+    backend: Backend, processor: Processor, tile: TileInputs, carry: Leaves | None
+) -> TileRuns:
     """They start afresh, or from a saved `carry`."""
     code = tile.plan.reason_for_xla or processor.reason_for_xla or _native(processor, tile)
     if not isinstance(code, str):

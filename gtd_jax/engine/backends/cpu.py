@@ -65,8 +65,8 @@ def _is_brief(closed: ClosedJaxpr) -> bool:
     return sum(shape_of(var).size for var in results) < _BRIEF_ENTRIES
 
 
-def _compiled(kernel: Kernel) -> host.Function:
-    return host.Function(written(kernel, vectors.emit))
+def _compiled(kernel: Kernel) -> host.HostFunction:
+    return host.HostFunction(written(kernel, vectors.emit))
 
 
 class CpuRuns:

@@ -17,7 +17,7 @@ from gtd_jax.checks import machine
 from gtd_jax.engine.backends import tiling
 from gtd_jax.engine.backends.cuda_kernels import DRAWN_STEPS, Written, team_size, write
 from gtd_jax.engine.backends.devices import Device
-from gtd_jax.engine.backends.launching import Function, Memory, Pointer
+from gtd_jax.engine.backends.launching import DeviceFunction, DeviceMemory, Pointer
 from gtd_jax.engine.backends.xla import first_carries
 from gtd_jax.engine.compiler.terms import INT32, Shape
 from gtd_jax.engine.loop import Batch
@@ -90,7 +90,7 @@ class CudaCode:
         self.written = write(tile.program, tile.varies, device.target, tile.plan.drawn_ahead)
         codes = self.written.codes
         with ThreadPoolExecutor(3) as pool:  # the driver compiles one while LLVM is at the next
-            loaded = pool.map(functools.partial(Function, device), codes.values())
+            loaded = pool.map(functools.partial(DeviceFunction, device), codes.values())
         self.functions = dict(zip(codes, loaded, strict=True))
         self.start = self.functions.get("start")
 
@@ -110,7 +110,7 @@ class CudaRuns:
         self._tile = tile
         self._kernels = code.written.kernels
         self._lock = threading.Lock()
-        self._memory = Memory(code.device)
+        self._memory = DeviceMemory(code.device)
         try:
             self._begin(code, carry)
         except BaseException:
@@ -152,7 +152,7 @@ class CudaRuns:
         memory.write(self._carry, blocks)
 
     @contextlib.contextmanager
-    def _open_memory(self) -> Iterator[Memory]:
+    def _open_memory(self) -> Iterator[DeviceMemory]:
         """A kernel on freed memory would ruin the context, which JAX shares."""
         with self._lock:
             if not self._memory.close.alive:

@@ -14,7 +14,7 @@ from gtd_jax.engine.backends.operations import tables
 from gtd_jax.engine.compiler.kernel import Kernel
 from gtd_jax.engine.compiler.layout import Layout, strides_with_last
 from gtd_jax.engine.compiler.reading import type_of
-from gtd_jax.engine.compiler.terms import Address, Buffer, Shape, Unsupported, row_major
+from gtd_jax.engine.compiler.terms import Address, ArrayBuffer, Shape, Unsupported, row_major
 from gtd_jax.engine.program import ALL_AXES, Axes, BitSource, Program, Variation, scalar
 from gtd_jax.engine.tiles import TileInputs
 from gtd_jax.tracing import flags
@@ -53,12 +53,14 @@ class Kernels:
         """
         layout = layout.for_lookups_in(program.step.jaxpr)
 
-        def given(leaf: jax.ShapeDtypeStruct, axes: Axes, pointer: int, last: int = -1) -> Buffer:
+        def given(
+            leaf: jax.ShapeDtypeStruct, axes: Axes, pointer: int, last: int = -1
+        ) -> ArrayBuffer:
             shape, dtype = type_of(leaf)
             shape = (layout.lanes if axes & lane_axes else 1, *shape)
-            return Buffer(shape, dtype, strides_with_last(shape, last), Address(pointer))
+            return ArrayBuffer(shape, dtype, strides_with_last(shape, last), Address(pointer))
 
-        self.carry: list[Buffer] = []
+        self.carry: list[ArrayBuffer] = []
         self.carry_bytes = 0
         for leaf, axes in zip(program.carry, varies.carry, strict=True):
             self.carry.append(buffer := layout.buffer(*type_of(leaf), bool(axes & lane_axes)))

@@ -23,7 +23,7 @@ class Pointer(NamedTuple):
     strides: Shape
 
 
-class Memory:
+class DeviceMemory:
     """Allocations that are freed together, by `close` or else with this object."""
 
     def __init__(self, device: Device) -> None:
@@ -60,7 +60,7 @@ class Memory:
         return array
 
 
-class Function:
+class DeviceFunction:
     """Code from the emitter for teams, loaded on a device."""
 
     def __init__(self, device: Device, code: Code) -> None:
@@ -70,7 +70,7 @@ class Function:
         weakref.finalize(self, device.unload, self._module).atexit = False
 
     def bound(
-        self, memory: Memory, pointers: Sequence[Pointer], largest: Shape
+        self, memory: DeviceMemory, pointers: Sequence[Pointer], largest: Shape
     ) -> Callable[[Shape], None]:
         """What runs it for a grid of any shape, up to the `largest`."""
         rows = np.array([[address, *strides] for address, strides in pointers], np.uint64)

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from gtd_jax.engine.program import ALL_AXES, Axes, BitSource, Leaves, Program, Variation
-from gtd_jax.engine.tiles import Pace, Runs, TileInputs, cropped, padded
+from gtd_jax.engine.tiles import Pace, TileInputs, TileRuns, cropped, padded
 from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.tracing.flags import BRIEF
 from gtd_jax.tracing.host import host_device
@@ -103,7 +103,7 @@ def fixed_steps(steps: int | None) -> int:
     return next((count for count in counts if steps % count == 0), _MOST_STEPS)
 
 
-def runs(tile: TileInputs, carry: Leaves | None, platform: str, reason: str) -> Runs:
+def runs(tile: TileInputs, carry: Leaves | None, platform: str, reason: str) -> TileRuns:
     """On JAX's default device. An accelerator is of no use for one run at a time."""
     if tile.plan.chaotic and platform == "cpu":
         return SeparateRuns(tile, carry, reason)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gtd_jax.engine.compiler.scalars import Binary, convert
-from gtd_jax.engine.compiler.terms import SERIALS, ZERO, Buffer, Index, Shape, Term, constant
+from gtd_jax.engine.compiler.terms import SERIALS, ZERO, ArrayBuffer, Index, Shape, Term, constant
 
 DEAR = 8  # the cost of an operation that should never be done twice
 
@@ -54,11 +54,11 @@ class Control(NamedTuple):
 
     bodies: list[Block]
     repeats: bool
-    slots: list["Array"]  # the carries of a loop, or the outputs of branches
+    slots: list["LazyArray"]  # the carries of a loop, or the outputs of branches
 
 
 @dataclasses.dataclass(eq=False)
-class Array:
+class LazyArray:
     """Its entries come from `element` and then `patches`, from a `fold`, or from elsewhere.
 
     Attributes:
@@ -83,20 +83,20 @@ class Array:
 
     shape: Shape
     dtype: np.dtype
-    operands: Sequence["Array"] = ()
+    operands: Sequence["LazyArray"] = ()
     element: Callable[[Index], Term] | None = None
     cost: int = 0
     patches: Sequence[Patch] = ()
     fold: Fold | None = None
     control: Control | None = None
-    results: Sequence["Array"] = ()
+    results: Sequence["LazyArray"] = ()
     batched: bool | None = None
     block: Block = TOP
     stored: bool = False
     dense: bool = False
     indexed: bool = False
     uniform: Any = None
-    buffer: Buffer | None = None
+    buffer: ArrayBuffer | None = None
     serial: int = dataclasses.field(default_factory=SERIALS.__next__)
 
     def __post_init__(self) -> None:
@@ -121,43 +121,49 @@ class Array:
         return self.element([ZERO if n == 1 else i for n, i in zip(self.shape, index, strict=True)])
 
 
-def full(out: Type, value: Any) -> Array:
+def full(out: Type, value: Any) -> LazyArray:
     entry = constant(value, out.dtype)
-    return Array(*out, element=lambda _: entry, uniform=np.asarray(value, out.dtype))
+    return LazyArray(*out, element=lambda _: entry, uniform=np.asarray(value, out.dtype))
 
 
-def iota(out: Type, axis: int) -> Array:
-    return Array(*out, element=lambda index: convert(index[axis].as_term(), out.dtype))
+def iota(out: Type, axis: int) -> LazyArray:
+    return LazyArray(*out, element=lambda index: convert(index[axis].as_term(), out.dtype))
 
 
-def view(x: Array, shape: Shape, place: Callable[[Index], Index], *others: Array) -> Array:
+def view(
+    x: LazyArray, shape: Shape, place: Callable[[Index], Index], *others: LazyArray
+) -> LazyArray:
     """Entries of `x`. `others` are the arrays that `place` reads."""
     if x.uniform is not None:
         return full(Type(shape, x.dtype), x.uniform)
-    return Array(shape, x.dtype, (x, *others), lambda index: x[place(index)], indexed=bool(others))
+    return LazyArray(
+        shape, x.dtype, (x, *others), lambda index: x[place(index)], indexed=bool(others)
+    )
 
 
-def spread(x: Array, shape: Shape, axes: Sequence[int]) -> Array:
+def spread(x: LazyArray, shape: Shape, axes: Sequence[int]) -> LazyArray:
     """A broadcast or a transpose, in which axis k of `x` becomes `axes[k]`."""
     if x.shape == shape and list(axes) == sorted(axes):
         return x
     return view(x, shape, lambda index: [index[axis] for axis in axes])
 
 
-def transposed(x: Array, order: Sequence[int]) -> Array:
+def transposed(x: LazyArray, order: Sequence[int]) -> LazyArray:
     return spread(x, tuple(x.shape[axis] for axis in order), np.argsort(order).tolist())
 
 
-def copy(x: Array, **fields: Any) -> Array:
-    return Array(x.shape, x.dtype, (x,), x.__getitem__, **fields)
+def copy(x: LazyArray, **fields: Any) -> LazyArray:
+    return LazyArray(x.shape, x.dtype, (x,), x.__getitem__, **fields)
 
 
-def pointwise(out: Type, function: Callable[..., Term], *inputs: Array, cost: int = 1) -> Array:
+def pointwise(
+    out: Type, function: Callable[..., Term], *inputs: LazyArray, cost: int = 1
+) -> LazyArray:
     operands = [spread(x, out.shape, range(len(x.shape))) for x in inputs]
-    return Array(*out, operands, lambda index: function(*[x[index] for x in operands]), cost)
+    return LazyArray(*out, operands, lambda index: function(*[x[index] for x in operands]), cost)
 
 
-def converted(x: Array, dtype: np.dtype) -> Array:
+def converted(x: LazyArray, dtype: np.dtype) -> LazyArray:
     if x.dtype == dtype:
         return x
     if x.uniform is not None and np.can_cast(x.dtype, dtype):
@@ -169,7 +175,7 @@ def without(axes: Sequence[int], rank: int) -> list[int]:
     return [axis for axis in range(rank) if axis not in axes]
 
 
-def reduce(x: Array, axes: Sequence[int], combine: Binary, identity: Any) -> Array:
+def reduce(x: LazyArray, axes: Sequence[int], combine: Binary, identity: Any) -> LazyArray:
     kept = without(axes, len(x.shape))
     out = Type(tuple(x.shape[axis] for axis in kept), x.dtype)
     x = transposed(x, [*kept, *axes])
@@ -177,4 +183,4 @@ def reduce(x: Array, axes: Sequence[int], combine: Binary, identity: Any) -> Arr
         return full(out, identity)
     if x.size == math.prod(out.shape):  # as in an outer product
         return view(x, out.shape, lambda index: [*index, *[ZERO] * len(axes)])
-    return Array(*out, (x,), fold=Fold(len(axes), combine, constant(identity, x.dtype)))
+    return LazyArray(*out, (x,), fold=Fold(len(axes), combine, constant(identity, x.dtype)))

@@ -5,9 +5,9 @@ from typing import TypeAlias
 
 from gtd_jax.engine.compiler import scalars
 from gtd_jax.engine.compiler.arrays import (
-    Array,
     Block,
     Control,
+    LazyArray,
     Type,
     copy,
     full,
@@ -17,10 +17,10 @@ from gtd_jax.engine.compiler.arrays import (
 from gtd_jax.engine.compiler.reductions import reduced
 from gtd_jax.engine.compiler.terms import BOOL, Index, Term
 
-Body: TypeAlias = Callable[[Sequence[Array], Block], Sequence[Array]]
+Body: TypeAlias = Callable[[Sequence[LazyArray], Block], Sequence[LazyArray]]
 
 
-def in_any_lane(flag: Array, lanes: int) -> Array:
+def in_any_lane(flag: LazyArray, lanes: int) -> LazyArray:
     if not flag.batched:
         return flag
     stored = copy(flag, stored=True)
@@ -29,10 +29,10 @@ def in_any_lane(flag: Array, lanes: int) -> Array:
         assert stored.buffer
         return stored.buffer.load((), lane=index[0])
 
-    return reduced("or", Array((lanes,), BOOL, (stored,), element, batched=False), [0])
+    return reduced("or", LazyArray((lanes,), BOOL, (stored,), element, batched=False), [0])
 
 
-def _chosen(flag: Array, yes: Sequence[Array], no: Sequence[Array]) -> list[Array]:
+def _chosen(flag: LazyArray, yes: Sequence[LazyArray], no: Sequence[LazyArray]) -> list[LazyArray]:
     return [
         pointwise(new.type, scalars.where, spread(flag, new.shape, ()), new, old)
         for new, old in zip(yes, no, strict=True)
@@ -40,13 +40,13 @@ def _chosen(flag: Array, yes: Sequence[Array], no: Sequence[Array]) -> list[Arra
 
 
 def loop(
-    start: Sequence[Array],
+    start: Sequence[LazyArray],
     batched: Sequence[bool],
     test: Body,
     step: Body,
     block: Block,
     lanes: int,
-) -> list[Array]:
+) -> list[LazyArray]:
     """The carries after the last step. A lane whose test has failed holds still.
 
     The test's answer is one more carry, so that a loop has only one block.
@@ -64,28 +64,30 @@ def loop(
 
 
 def switch(
-    which: Array, branches: Sequence[Body], inputs: Sequence[Array], block: Block
-) -> list[Array]:
+    which: LazyArray, branches: Sequence[Body], inputs: Sequence[LazyArray], block: Block
+) -> list[LazyArray]:
     """The outputs of the branch with that number, in which all lanes agree."""
     results = {}
     for branch in branches:
         body = Block(block.depth + 1)  # the copies keep a branch's work inside it
         results[body] = branch([copy(x, block=body) for x in inputs], body)
     slots = [
-        Array(first.shape, first.dtype, block=block, batched=any(x.batched for x in (first, *rest)))
+        LazyArray(
+            first.shape, first.dtype, block=block, batched=any(x.batched for x in (first, *rest))
+        )
         for first, *rest in zip(*results.values(), strict=True)
     ]
     return _after(which, slots, results, block, repeats=False)
 
 
 def switch_by_lane(
-    which: Array,
+    which: LazyArray,
     branches: Sequence[Body],
-    inputs: Sequence[Array],
+    inputs: Sequence[LazyArray],
     outs: Sequence[Type],
     block: Block,
     lanes: int,
-) -> list[Array]:
+) -> list[LazyArray]:
     """Where lanes disagree, a branch runs for all of them if any needs it."""
     outputs = nothing = [full(out, 0) for out in outs]
     for number, branch in enumerate(branches):
@@ -96,12 +98,12 @@ def switch_by_lane(
 
 
 def _after(
-    selector: Array,
-    slots: list[Array],
-    results: Mapping[Block, Sequence[Array]],
+    selector: LazyArray,
+    slots: list[LazyArray],
+    results: Mapping[Block, Sequence[LazyArray]],
     block: Block,
     repeats: bool,
-) -> list[Array]:
+) -> list[LazyArray]:
     """What the slots hold afterwards. One that nothing reads is never computed."""
     for place, slot in enumerate(slots):
         assert slot.batched or not any(outputs[place].batched for outputs in results.values())
@@ -109,5 +111,7 @@ def _after(
             copy(outputs[place], block=body, batched=slot.batched, stored=True)
             for body, outputs in results.items()
         ]
-    whole = Array((), BOOL, (selector,), control=Control([*results], repeats, slots), block=block)
-    return [Array(*slot.type, (slot, whole), slot.__getitem__) for slot in slots]
+    whole = LazyArray(
+        (), BOOL, (selector,), control=Control([*results], repeats, slots), block=block
+    )
+    return [LazyArray(*slot.type, (slot, whole), slot.__getitem__) for slot in slots]

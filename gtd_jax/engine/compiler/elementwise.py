@@ -5,56 +5,58 @@ from collections.abc import Callable
 from typing import Any
 
 from gtd_jax.engine.compiler import functions, scalars
-from gtd_jax.engine.compiler.arrays import DEAR, Array, Type, converted, pointwise, spread
+from gtd_jax.engine.compiler.arrays import DEAR, LazyArray, Type, converted, pointwise, spread
 from gtd_jax.engine.compiler.shapes import Rules
 from gtd_jax.engine.compiler.terms import BOOL, Term, Unsupported
 
 _FEW = 8  # entries
 
 
-def _rule(function: Callable[..., Term], cost: int) -> Callable[..., Array]:
-    def apply(out: Type, *operands: Array) -> Array:
+def _rule(function: Callable[..., Term], cost: int) -> Callable[..., LazyArray]:
+    def apply(out: Type, *operands: LazyArray) -> LazyArray:
         return pointwise(out, function, *operands, cost=cost)
 
     return apply
 
 
-def _mul(out: Type, a: Array, b: Array) -> Array:
+def _mul(out: Type, a: LazyArray, b: LazyArray) -> LazyArray:
     for factor, other in (a, b), (b, a):
         if factor.uniform == 1 and other.type == out:  # as an importance ratio often is
             return other
     return pointwise(out, scalars.mul, a, b)
 
 
-def _select(out: Type, which: Array, *cases: Array) -> Array:
+def _select(out: Type, which: LazyArray, *cases: LazyArray) -> LazyArray:
     if which.uniform is not None and which.dtype == BOOL:
         return cases[-1] if which.uniform else cases[0]
     return pointwise(out, scalars.select, spread(which, out.shape, range(len(which.shape))), *cases)
 
 
-def _wave(name: str, out: Type, x: Array) -> Array:
+def _wave(name: str, out: Type, x: LazyArray) -> LazyArray:
     """An environment's few angles go through libm as in XLA, so its episodes are those of XLA."""
     few = functools.partial(functions.libm, name)
     return pointwise(out, few if x.size < _FEW else functions.FUNCTIONS[name], x, cost=4 * DEAR)
 
 
-def _bitcast(out: Type, x: Array, *, new_dtype: Any) -> Array:
+def _bitcast(out: Type, x: LazyArray, *, new_dtype: Any) -> LazyArray:
     if x.dtype.itemsize != out.dtype.itemsize or BOOL in (x.dtype, out.dtype):
         raise Unsupported(f"a bitcast from {x.dtype} to {out.dtype}")
     return pointwise(out, lambda entry: scalars.bitcast(entry, out.dtype), x, cost=0)
 
 
-def _integer_pow(out: Type, x: Array, *, y: int) -> Array:
+def _integer_pow(out: Type, x: LazyArray, *, y: int) -> LazyArray:
     cost = 1 if 0 <= y <= 2 else DEAR
     return pointwise(out, functools.partial(scalars.integer_pow, y=y), x, cost=cost)
 
 
-def _round(out: Type, x: Array, *, rounding_method: int) -> Array:
+def _round(out: Type, x: LazyArray, *, rounding_method: int) -> LazyArray:
     name = ("round", "roundeven")[rounding_method]
     return pointwise(out, functools.partial(scalars.intrinsic, name), x)
 
 
-def _reduce_precision(out: Type, x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
+def _reduce_precision(
+    out: Type, x: LazyArray, *, exponent_bits: int, mantissa_bits: int
+) -> LazyArray:
     def rounded(entry: Term) -> Term:
         return scalars.reduce_precision(entry, exponent_bits, mantissa_bits)
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from gtd_jax.engine.compiler.instructions import Value, Writer, literal, spelled
-from gtd_jax.engine.compiler.terms import BOOL, INT64, Affine, Buffer, Term, number, offset_of
+from gtd_jax.engine.compiler.terms import BOOL, INT64, Affine, ArrayBuffer, Term, number, offset_of
 
 
 class Place(NamedTuple):
@@ -30,7 +30,7 @@ class Point(NamedTuple):
         return Point([at.plus(lane) if axis == self.vector else at for axis, at in places])
 
 
-class Evaluator:
+class TermWriter:
     """For one nest. `changing` are the terms that read what the nest itself overwrites."""
 
     def __init__(self, out: Writer, changing: set[Term] | None = None) -> None:
@@ -59,7 +59,7 @@ class Evaluator:
     def with_values(self, term: Term, given: dict[Term, Value]) -> Value:
         """Of a term that is made of some others, which vary along axis 0."""
         width = next(iter(given.values())).width
-        fresh = Evaluator(self.out)
+        fresh = TermWriter(self.out)
         fresh._known = {(part, width, Place("", 0)): x for part, x in given.items()}
         return fresh.value(term, Point([Place("", 0)], 0, width))
 
@@ -135,7 +135,7 @@ class Evaluator:
         else:
             yield from ((*self._split(offset, point.entry(k)), 1) for k in range(point.width))
 
-    def _address(self, buffer: Buffer, running: Value | None, shift: int) -> str:
+    def _address(self, buffer: ArrayBuffer, running: Value | None, shift: int) -> str:
         address = self.out.address(buffer)
         kind = f"[{buffer.dtype.itemsize} x i8]"
         for part in running, literal(shift) if shift else None:
@@ -143,7 +143,7 @@ class Evaluator:
                 address = self._once(f"getelementptr {kind}, ptr {address}, {part}").name
         return address
 
-    def _loaded(self, buffer: Buffer, offset: Affine, point: Point) -> Value:
+    def _loaded(self, buffer: ArrayBuffer, offset: Affine, point: Point) -> Value:
         entries = []
         for running, shift, width in self._parts(offset, point):
             if buffer.values is not None and buffer.dtype == BOOL and not running and width == 1:
@@ -153,7 +153,7 @@ class Evaluator:
                 entries.append(self.out.load(address, buffer.dtype, width))
         return self.out.packed(entries)
 
-    def store(self, buffer: Buffer, offset: Affine, x: Value, point: Point) -> None:
+    def store(self, buffer: ArrayBuffer, offset: Affine, x: Value, point: Point) -> None:
         x = self.widened(x, point.width)
         for lane, (running, shift, width) in enumerate(self._parts(offset, point)):
             address = self._address(buffer, running, shift)

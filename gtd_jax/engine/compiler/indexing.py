@@ -8,7 +8,7 @@ import numpy as np
 
 from gtd_jax.engine.compiler import scalars
 from gtd_jax.engine.compiler.arrays import (
-    Array,
+    LazyArray,
     Patch,
     Type,
     full,
@@ -21,7 +21,7 @@ from gtd_jax.engine.compiler.shapes import Rules, reshaped, sliced
 from gtd_jax.engine.compiler.terms import BOOL, INT64, ZERO, Affine, Index, Shape, Term, Unsupported
 
 
-def _clamped(start: Array, room: int) -> Array:
+def _clamped(start: LazyArray, room: int) -> LazyArray:
     """In [0, room], in memory, so that it is computed once."""
     room = min(room, np.iinfo(start.dtype).max)
     if start.uniform is not None or not room:
@@ -35,23 +35,25 @@ def _as_index(entry: Term) -> Affine:
     return Affine.of(entry if entry.op == "constant" else scalars.convert(entry, INT64))
 
 
-def _window(starts: Sequence[Array], index: Index) -> Index:
+def _window(starts: Sequence[LazyArray], index: Index) -> Index:
     return [i.plus(_as_index(start[()])) for i, start in zip(index, starts, strict=True)]
 
 
-def _corner(x: Array, sizes: Shape, starts: Sequence[Array]) -> list[Array]:
+def _corner(x: LazyArray, sizes: Shape, starts: Sequence[LazyArray]) -> list[LazyArray]:
     return [_clamped(i, n - size) for i, n, size in zip(starts, x.shape, sizes, strict=True)]
 
 
-def dynamic_slice(out: Type, x: Array, *starts: Array, slice_sizes: Shape = ()) -> Array:
+def dynamic_slice(
+    out: Type, x: LazyArray, *starts: LazyArray, slice_sizes: Shape = ()
+) -> LazyArray:
     corner = _corner(x, out.shape, starts)
     return view(x, out.shape, functools.partial(_window, corner), *corner)
 
 
-def dynamic_update_slice(out: Type, x: Array, new: Array, *starts: Array) -> Array:
+def dynamic_update_slice(out: Type, x: LazyArray, new: LazyArray, *starts: LazyArray) -> LazyArray:
     corner = _corner(x, new.shape, starts)
     patch = Patch(new.shape, functools.partial(_window, corner), lambda index, old: new[index])
-    return Array(*out, (x, new, *corner), x.__getitem__, patches=[patch])
+    return LazyArray(*out, (x, new, *corner), x.__getitem__, patches=[patch])
 
 
 class _Lookup:
@@ -60,7 +62,9 @@ class _Lookup:
     The dimension numbers of both have the same five fields, in the same order.
     """
 
-    def __init__(self, x: Array, indices: Array, domain: Shape, numbers: Any, mode: Any) -> None:
+    def __init__(
+        self, x: LazyArray, indices: LazyArray, domain: Shape, numbers: Any, mode: Any
+    ) -> None:
         if mode.name not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS") or not x.size:
             raise Unsupported(f"indexing an array of shape {x.shape} with {mode}")
         window, collapsed, started, batched, batched_indices = numbers
@@ -68,7 +72,7 @@ class _Lookup:
         self.batch_axes = without(window, len(domain))
         self.windows = dict(zip(without([*collapsed, *batched], self.rank), window, strict=True))
         self.batches = dict(zip(batched, batched_indices, strict=True))
-        self.starts: dict[int, Array] = {}
+        self.starts: dict[int, LazyArray] = {}
         rows = indices.shape[:-1]
         in_range = full(Type(rows, BOOL), True)
         for column, axis in enumerate(started):
@@ -96,14 +100,14 @@ def _unmoved(so_far: Term, start: Term, clamped: Term) -> Term:
 
 def _gather(
     out: Type,
-    x: Array,
-    indices: Array,
+    x: LazyArray,
+    indices: LazyArray,
     *,
     dimension_numbers: Any,
     slice_sizes: Shape,
     mode: Any,
     fill_value: Any,
-) -> Array:
+) -> LazyArray:
     lookup = _Lookup(x, indices, out.shape, dimension_numbers, mode)
     found = view(x, out.shape, lookup.place, *lookup.starts.values())
     if mode.name != "FILL_OR_DROP":
@@ -116,15 +120,15 @@ def _gather(
 def _scatter(
     kind: str,
     out: Type,
-    x: Array,
-    indices: Array,
-    new: Array,
+    x: LazyArray,
+    indices: LazyArray,
+    new: LazyArray,
     *,
     dimension_numbers: Any,
     mode: Any,
     update_jaxpr: Any,
     update_consts: Any,
-) -> Array:
+) -> LazyArray:
     combine = scalars.CHEAP.get(kind)
     if not combine and update_jaxpr and list(update_jaxpr.outvars) != list(update_jaxpr.invars[1:]):
         raise Unsupported("a scatter that applies a function")
@@ -139,7 +143,7 @@ def _scatter(
         )
 
     operands = x, new, lookup.in_range, *lookup.starts.values()
-    return Array(*out, operands, x.__getitem__, patches=[Patch(new.shape, lookup.place, value)])
+    return LazyArray(*out, operands, x.__getitem__, patches=[Patch(new.shape, lookup.place, value)])
 
 
 RULES: Rules = {

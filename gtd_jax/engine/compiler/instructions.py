@@ -11,7 +11,7 @@ import numpy as np
 
 from gtd_jax.checks.machine import CACHE_LINE, aligned_zeros
 from gtd_jax.engine.compiler.target import Target
-from gtd_jax.engine.compiler.terms import BOOL, INT64, Buffer
+from gtd_jax.engine.compiler.terms import BOOL, INT64, ArrayBuffer
 
 _BYTE = np.dtype(np.uint8)  # a flag in memory
 _PURE = "attributes #1 = { nounwind willreturn memory(none) }"
@@ -59,7 +59,7 @@ class Writer:
         self._lines: list[str] = []
         self._prologue: list[str] = []
         self._globals: dict[str, None] = {}
-        self._addresses: dict[Buffer, str] = {}
+        self._addresses: dict[ArrayBuffer, str] = {}
         self._constants = bytearray()
         self._names = map("v{}".format, itertools.count())
 
@@ -95,13 +95,13 @@ class Writer:
     def variable(self, kind: str) -> str:
         return self._at_the_start(f"alloca {kind}")
 
-    def address(self, buffer: Buffer) -> str:
+    def address(self, buffer: ArrayBuffer) -> str:
         """A pointer to the start of a buffer's memory."""
         if (memory := buffer.memory) not in self._addresses:
             self._addresses[memory] = self._allocated(memory)
         return self._addresses[memory]
 
-    def _allocated(self, buffer: Buffer) -> str:
+    def _allocated(self, buffer: ArrayBuffer) -> str:
         if buffer.values is not None:
             return self._constant(buffer.values)
         if buffer.address:
@@ -122,14 +122,14 @@ class Writer:
         self._globals[f'{name} = private constant {kind} c"{escaped}", align {CACHE_LINE}'] = None
         return name
 
-    def _temporary(self, buffer: Buffer) -> str:
+    def _temporary(self, buffer: ArrayBuffer) -> str:
         if buffer.bytes <= self.target.costs.local_bytes:
             return self._local(buffer, CACHE_LINE)
         offset = self.scratch_bytes
         self.scratch_bytes += spaced(buffer.bytes)
         return self._within("%scratch", offset)
 
-    def _local(self, buffer: Buffer, alignment: int) -> str:
+    def _local(self, buffer: ArrayBuffer, alignment: int) -> str:
         held = _BYTE if buffer.dtype == BOOL else buffer.dtype
         count = buffer.bytes // held.itemsize
         alignment = min(alignment, 1 << buffer.bytes.bit_length() - 1)

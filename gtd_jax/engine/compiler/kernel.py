@@ -8,13 +8,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from gtd_jax.engine.compiler.arrays import TOP, Array, copy
+from gtd_jax.engine.compiler.arrays import TOP, LazyArray, copy
 from gtd_jax.engine.compiler.layout import Layout
-from gtd_jax.engine.compiler.nests import Branching, Nest, Task
+from gtd_jax.engine.compiler.nests import Branching, Nest, Statement
 from gtd_jax.engine.compiler.reading import Reader, type_of
 from gtd_jax.engine.compiler.scheduling import schedule
 from gtd_jax.engine.compiler.storing import store
-from gtd_jax.engine.compiler.terms import Buffer
+from gtd_jax.engine.compiler.terms import ArrayBuffer
 
 _WRITING = threading.Lock()  # all compilations share one table of terms
 
@@ -31,8 +31,8 @@ class Kernel(NamedTuple):
     """
 
     closed: ClosedJaxpr
-    inputs: Sequence[Buffer]
-    outputs: Sequence[Buffer]
+    inputs: Sequence[ArrayBuffer]
+    outputs: Sequence[ArrayBuffer]
     pointers: int
     layout: Layout
 
@@ -58,7 +58,7 @@ class Code:
     private_bytes: int = 0
 
 
-Emitter: TypeAlias = Callable[[Kernel, list[Task]], Code]
+Emitter: TypeAlias = Callable[[Kernel, list[Statement]], Code]
 
 
 def written(kernel: Kernel, emit: Emitter) -> Code:
@@ -68,13 +68,13 @@ def written(kernel: Kernel, emit: Emitter) -> Code:
         Unsupported: For a primitive, a parameter or a dtype that is not known.
     """
     with _WRITING:
-        return emit(kernel, _tasks(kernel))
+        return emit(kernel, _statements(kernel))
 
 
-def _tasks(kernel: Kernel) -> list[Task]:
+def _statements(kernel: Kernel) -> list[Statement]:
     closed, inputs, outputs, _, layout = kernel
     arguments = [
-        Array(*type_of(aval), buffer=buffer, batched=buffer.shape[0] > 1)
+        LazyArray(*type_of(aval), buffer=buffer, batched=buffer.shape[0] > 1)
         for aval, buffer in zip(closed.in_avals, inputs, strict=True)
     ]
     results = []
@@ -86,13 +86,17 @@ def _tasks(kernel: Kernel) -> list[Task]:
         if buffer not in inputs:
             fresh.append(buffer)
         elif buffer.size:
-            result.buffer = ends[buffer] = Buffer(buffer.shape, buffer.dtype, buffer.strides)
+            result.buffer = ends[buffer] = ArrayBuffer(buffer.shape, buffer.dtype, buffer.strides)
     return _without_idle(schedule(store(results, layout), TOP, layout, ends, fresh))
 
 
-def _without_idle(tasks: list[Task]) -> list[Task]:
+def _without_idle(statements: list[Statement]) -> list[Statement]:
     """Which copies are idle is known only once all blocks are scheduled."""
-    for task in tasks:
-        if isinstance(task, Branching):
-            task.bodies = list(map(_without_idle, task.bodies))
-    return [task for task in tasks if not (isinstance(task, Nest) and task.idle)]
+    for statement in statements:
+        if isinstance(statement, Branching):
+            statement.bodies = list(map(_without_idle, statement.bodies))
+    return [
+        statement
+        for statement in statements
+        if not (isinstance(statement, Nest) and statement.idle)
+    ]

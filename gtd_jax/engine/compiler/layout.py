@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from gtd_jax.engine.compiler.arrays import Array
+from gtd_jax.engine.compiler.arrays import LazyArray
 from gtd_jax.engine.compiler.target import Costs, Target
-from gtd_jax.engine.compiler.terms import Buffer, Shape, row_major
+from gtd_jax.engine.compiler.terms import ArrayBuffer, Shape, row_major
 from gtd_jax.tracing.jaxprs import equations, shape_of
 
 _SHORT_ROW = 8  # entries, which padding would lengthen by too much
@@ -45,16 +45,18 @@ class Layout(NamedTuple):
         """An argument of up to this size is copied to faster memory while a kernel updates it."""
         return self.costs.local_bytes if self.threads == 1 else self.target.shared_bytes // 3
 
-    def buffer(self, shape: Shape, dtype: np.dtype, batched: bool, dense: bool = False) -> Buffer:
+    def buffer(
+        self, shape: Shape, dtype: np.dtype, batched: bool, dense: bool = False
+    ) -> ArrayBuffer:
         lanes = self.lanes if batched else 1
         shape = tuple(map(int, shape))
         if batched and self.lanes_last:
-            return Buffer((lanes, *shape), dtype, (1, *row_major((*shape, lanes))[:-1]))
+            return ArrayBuffer((lanes, *shape), dtype, (1, *row_major((*shape, lanes))[:-1]))
         if dense or not shape:
-            return Buffer((lanes, *shape), dtype, row_major((lanes, *shape)))
+            return ArrayBuffer((lanes, *shape), dtype, row_major((lanes, *shape)))
         last = self.last_axis(shape)
         roomy = (lanes, *shape[:last], self._padded(shape[last], shape), *shape[last + 1 :])
-        return Buffer((lanes, *shape), dtype, strides_with_last(roomy, last + 1))
+        return ArrayBuffer((lanes, *shape), dtype, strides_with_last(roomy, last + 1))
 
     def _padded(self, row: int, shape: Shape) -> int:
         if self.threads > 1:  # with odd rows, a column lies in 32 banks of the shared memory
@@ -84,7 +86,7 @@ class Layout(NamedTuple):
                 chosen |= {table: 0, part: window[0]}
         return self._replace(last_axes=tuple(chosen.items()))
 
-    def entries(self, array: Array) -> int:
+    def entries(self, array: LazyArray) -> int:
         return array.size * (self.lanes if array.batched else 1)
 
 

@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from gtd_jax.engine.compiler.arrays import Array, Fold, Patch
+from gtd_jax.engine.compiler.arrays import Fold, LazyArray, Patch
 from gtd_jax.engine.compiler.layout import Layout
 from gtd_jax.engine.compiler.terms import (
     ZERO,
     Affine,
-    Buffer,
+    ArrayBuffer,
     Index,
     Shape,
     Term,
@@ -21,7 +21,7 @@ from gtd_jax.engine.compiler.terms import (
 
 
 class Store(NamedTuple):
-    buffer: Buffer
+    buffer: ArrayBuffer
     offset: Affine
     value: Term
     fold: Fold | None = None
@@ -33,15 +33,15 @@ class Store(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Task:
-    """Something that a block does, after some other tasks."""
+class Statement:
+    """Something that a block does, after some other statements."""
 
     loads: set[Term]
-    writes: set[Buffer]
-    after: set["Task"] = dataclasses.field(default_factory=set, kw_only=True)
+    writes: set[ArrayBuffer]
+    after: set["Statement"] = dataclasses.field(default_factory=set, kw_only=True)
 
     @property
-    def reads(self) -> set[Buffer]:
+    def reads(self) -> set[ArrayBuffer]:
         return {load.data[0] for load in self.loads}
 
     @property
@@ -52,7 +52,7 @@ class Task:
 
 
 @dataclasses.dataclass(eq=False)
-class Nest(Task):
+class Nest(Statement):
     """At each index, takes the values of all its stores, and only then writes them.
 
     Attributes:
@@ -93,12 +93,12 @@ class Nest(Task):
         return found
 
     @property
-    def copied(self) -> Buffer | None:
+    def copied(self) -> ArrayBuffer | None:
         """The buffer that it merely copies."""
         store = self.stores[0] if len(self.stores) == 1 else None
         if not (store and store.plain and store.value.op == "load"):
             return None
-        source: Buffer = store.value.data[0]
+        source: ArrayBuffer = store.value.data[0]
         alike = (source.shape, source.strides) == (store.buffer.shape, store.buffer.strides)
         return source if alike and offset_of(store.value) == store.offset else None
 
@@ -110,9 +110,9 @@ class Nest(Task):
 
 
 @dataclasses.dataclass(eq=False)
-class Branching(Task):
+class Branching(Statement):
     selector: Term
-    bodies: list[list[Task]]
+    bodies: list[list[Statement]]
     repeats: bool
 
 
@@ -138,7 +138,7 @@ def nest(
     return made
 
 
-def nests_of(array: Array, layout: Layout) -> Iterator[Nest]:
+def nests_of(array: LazyArray, layout: Layout) -> Iterator[Nest]:
     """Those that fill an array's buffer."""
     buffer = array.buffer
     element = array.element

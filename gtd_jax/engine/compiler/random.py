@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from gtd_jax.engine.compiler import scalars
-from gtd_jax.engine.compiler.arrays import DEAR, Array, Type, converted, iota, pointwise, spread
+from gtd_jax.engine.compiler.arrays import DEAR, LazyArray, Type, converted, iota, pointwise, spread
 from gtd_jax.engine.compiler.scalars import add, convert, either, like, shift, xor
 from gtd_jax.engine.compiler.shapes import Rules
 from gtd_jax.engine.compiler.terms import (
@@ -52,7 +52,7 @@ def _hashed(key: Term, counter: Term) -> Term:
     return _joined(*_threefry(key, counter))
 
 
-def _counters(out: Type, shape: Shape) -> Array:
+def _counters(out: Type, shape: Shape) -> LazyArray:
     """The number of each entry within the last axes, which have this shape."""
     if not jax.threefry_partitionable.value or math.prod(shape) >= 2**32:
         raise Unsupported("random numbers without jax_threefry_partitionable, or 2³² at once")
@@ -61,14 +61,16 @@ def _counters(out: Type, shape: Shape) -> Array:
         return convert(combined(zip(row_major(shape), index, strict=True)).as_term(), WORD)
 
     rank = len(out.shape)
-    return spread(Array(shape, WORD, element=element), out.shape, range(rank - len(shape), rank))
+    return spread(
+        LazyArray(shape, WORD, element=element), out.shape, range(rank - len(shape), rank)
+    )
 
 
-def _split(out: Type, key: Array, *, shape: Shape) -> Array:
+def _split(out: Type, key: LazyArray, *, shape: Shape) -> LazyArray:
     return pointwise(Type(out.shape, KEY), _hashed, key, _counters(out, shape), cost=_HASH)
 
 
-def _bits(out: Type, key: Array, *, shape: Shape, bit_width: int) -> Array:
+def _bits(out: Type, key: LazyArray, *, shape: Shape, bit_width: int) -> LazyArray:
     if bit_width == 64:
         return _split(out, key, shape=shape)
     words = Type(out.shape, WORD)
@@ -77,18 +79,18 @@ def _bits(out: Type, key: Array, *, shape: Shape, bit_width: int) -> Array:
     return converted(mixed, out.dtype)
 
 
-def _wrap(out: Type, x: Array, *, impl: Any) -> Array:
-    return Array(*out, (x,), lambda at: _joined(x[[*at, ZERO]], x[[*at, Affine(1)]]), 1)
+def _wrap(out: Type, x: LazyArray, *, impl: Any) -> LazyArray:
+    return LazyArray(*out, (x,), lambda at: _joined(x[[*at, ZERO]], x[[*at, Affine(1)]]), 1)
 
 
-def _unwrap(out: Type, key: Array) -> Array:
+def _unwrap(out: Type, key: LazyArray) -> LazyArray:
     def word(key: Term, place: Term) -> Term:
         return scalars.select(convert(place, BOOL), *_words(key))
 
     return pointwise(out, word, key, iota(out, len(key.shape)))
 
 
-def _seed(out: Type, seed: Array, *, impl: Any) -> Array:
+def _seed(out: Type, seed: LazyArray, *, impl: Any) -> LazyArray:
     if seed.dtype.itemsize == 8:
         return converted(seed, KEY)
     return pointwise(out, lambda entry: _joined(constant(0, WORD), convert(entry, WORD)), seed)

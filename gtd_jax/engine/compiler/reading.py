@@ -18,11 +18,11 @@ from gtd_jax.engine.compiler import (
     scalars,
     shapes,
 )
-from gtd_jax.engine.compiler.arrays import TOP, Array, Block, Type, full, pointwise
+from gtd_jax.engine.compiler.arrays import TOP, Block, LazyArray, Type, full, pointwise
 from gtd_jax.engine.compiler.composites import COMPOSITES
 from gtd_jax.engine.compiler.layout import Layout
 from gtd_jax.engine.compiler.target import Costs
-from gtd_jax.engine.compiler.terms import BOOL, INT32, Buffer, Unsupported, row_major
+from gtd_jax.engine.compiler.terms import BOOL, INT32, ArrayBuffer, Unsupported, row_major
 from gtd_jax.tracing.batching import any_in_batch_p
 from gtd_jax.tracing.dependence import of_equation, scan_layout
 from gtd_jax.tracing.dtypes import is_key
@@ -69,16 +69,16 @@ class Reader:
     def __init__(self, layout: Layout) -> None:
         self.lanes = layout.lanes
         self._rules = _rules(layout.costs)
-        self._made: dict[Hashable, Sequence[Array]] = {}
+        self._made: dict[Hashable, Sequence[LazyArray]] = {}
 
-    def read(self, closed: Any, inputs: Sequence[Array], block: Block = TOP) -> list[Array]:
+    def read(self, closed: Any, inputs: Sequence[LazyArray], block: Block = TOP) -> list[LazyArray]:
         """The outputs of a jaxpr."""
         jaxpr, constants = opened(closed)
         known = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, value in zip(jaxpr.constvars, constants, strict=True):
             known[var] = self._constant(var.aval, value)
 
-        def find(var: Any) -> Array:
+        def find(var: Any) -> LazyArray:
             return self._constant(var.aval, var.val) if isinstance(var, Literal) else known[var]
 
         for equation in jaxpr.eqns:
@@ -89,7 +89,7 @@ class Reader:
             known.update(zip(equation.outvars, outputs, strict=True))
         return [find(var) for var in jaxpr.outvars]
 
-    def _constant(self, aval: Any, value: Any) -> Array:
+    def _constant(self, aval: Any, value: Any) -> LazyArray:
         out = type_of(aval)
         if is_key(value):
             words = np.asarray(jax.random.key_data(value), np.uint64)
@@ -97,15 +97,17 @@ class Reader:
         values = np.array(value, out.dtype).ravel()
         if (key := (out, values.tobytes())) not in self._made:
             shape = (1, *out.shape)
-            table = Array(*out, buffer=Buffer(shape, out.dtype, row_major(shape), values=values))
+            table = LazyArray(
+                *out, buffer=ArrayBuffer(shape, out.dtype, row_major(shape), values=values)
+            )
             self._made[key] = [
                 table if values.size > 1 else full(out, values[0] if values.size else 0)
             ]
         return self._made[key][0]
 
     def _apply(
-        self, equation: JaxprEqn, outs: list[Type], inputs: list[Array], block: Block
-    ) -> Sequence[Array]:
+        self, equation: JaxprEqn, outs: list[Type], inputs: list[LazyArray], block: Block
+    ) -> Sequence[LazyArray]:
         name = equation.primitive.name
         if (inner := callee(equation)) is not None:
             return self.read(inner, inputs, block)
@@ -138,11 +140,11 @@ class Reader:
         self,
         equation: JaxprEqn,
         outs: list[Type],
-        inputs: list[Array],
+        inputs: list[LazyArray],
         block: Block,
         *,
         branches: Sequence[Any],
-    ) -> list[Array]:
+    ) -> list[LazyArray]:
         bodies = [functools.partial(self.read, branch) for branch in branches]
         which, *operands = inputs
         if which.batched:
@@ -153,14 +155,14 @@ class Reader:
         self,
         equation: JaxprEqn,
         outs: list[Type],
-        inputs: list[Array],
+        inputs: list[LazyArray],
         block: Block,
         *,
         cond_jaxpr: Any,
         cond_nconsts: int,
         body_jaxpr: Any,
         body_nconsts: int,
-    ) -> list[Array]:
+    ) -> list[LazyArray]:
         tested, rest = inputs[:cond_nconsts], inputs[cond_nconsts:]
         if cond_jaxpr.out_avals[0].shape:
             raise Unsupported("a while loop under vmap, whose members end at different times")
@@ -177,7 +179,7 @@ class Reader:
         self,
         equation: JaxprEqn,
         outs: list[Type],
-        inputs: list[Array],
+        inputs: list[LazyArray],
         block: Block,
         *,
         jaxpr: Any,
@@ -187,7 +189,7 @@ class Reader:
         num_carry: int = 0,
         ft_in: Any = None,
         ft_out: Any = None,
-    ) -> list[Array]:
+    ) -> list[LazyArray]:
         """A loop whose carries are a count, the scan's own, and its stacked outputs."""
         (constants, carries) = scan_layout(equation)
         counter = Type((), INT32)
@@ -195,7 +197,7 @@ class Reader:
         rest = inputs[constants:]
         zero = full(counter, 0)
 
-        def step(state: Sequence[Array], at: Block) -> list[Array]:
+        def step(state: Sequence[LazyArray], at: Block) -> list[LazyArray]:
             count, carry, stacks = state[0], state[1 : 1 + carries], state[1 + carries :]
             row = (
                 pointwise(counter, scalars.sub, full(counter, length - 1), count)
@@ -203,12 +205,12 @@ class Reader:
                 else count
             )
 
-            def read_row(xs: Array) -> Array:
+            def read_row(xs: LazyArray) -> LazyArray:
                 one = Type((1, *xs.shape[1:]), xs.dtype)
                 corner = [zero] * (len(xs.shape) - 1)
                 return shapes.reshaped(indexing.dynamic_slice(one, xs, row, *corner), xs.shape[1:])
 
-            def write_row(ys: Array, y: Array) -> Array:
+            def write_row(ys: LazyArray, y: LazyArray) -> LazyArray:
                 one = shapes.reshaped(y, (1, *y.shape))
                 corner = [zero] * len(y.shape)
                 return indexing.dynamic_update_slice(ys.type, ys, one, row, *corner)
@@ -217,7 +219,7 @@ class Reader:
             following = pointwise(counter, scalars.add, count, full(counter, 1))
             return [following, *new[:carries], *map(write_row, stacks, new[carries:])]
 
-        def test(state: Sequence[Array], at: Block) -> list[Array]:
+        def test(state: Sequence[LazyArray], at: Block) -> list[LazyArray]:
             return [pointwise(Type((), BOOL), scalars.lt, state[0], full(counter, length))]
 
         start = [zero, *rest[:carries], *(full(out, 0) for out in outs[carries:])]
@@ -233,5 +235,5 @@ _CONTROL: dict[str, Callable[..., Any]] = {
 }
 
 
-def _batched_outputs(equation: JaxprEqn, inputs: Sequence[Array]) -> list[bool]:
+def _batched_outputs(equation: JaxprEqn, inputs: Sequence[LazyArray]) -> list[bool]:
     return [bool(mark) for mark in of_equation(equation, [int(bool(x.batched)) for x in inputs])]

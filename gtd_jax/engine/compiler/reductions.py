@@ -10,7 +10,7 @@ import numpy as np
 
 from gtd_jax.engine.compiler import scalars
 from gtd_jax.engine.compiler.arrays import (
-    Array,
+    LazyArray,
     Type,
     converted,
     copy,
@@ -34,7 +34,7 @@ def _identity(kind: str, dtype: np.dtype) -> Any:
     return {"max": least, "min": most, "mul": 1, "and": np.array(-1).astype(dtype)}.get(kind, 0)
 
 
-def reduced(kind: str, x: Array, axes: Sequence[int]) -> Array:
+def reduced(kind: str, x: LazyArray, axes: Sequence[int]) -> LazyArray:
     """`kind` names the elementwise primitive that combines two entries."""
     if x.dtype == BOOL and kind in ("add", "mul"):
         raise Unsupported("a sum or a product of booleans")
@@ -42,11 +42,11 @@ def reduced(kind: str, x: Array, axes: Sequence[int]) -> Array:
     return reduce(x, axes, combine, _identity(kind, x.dtype))
 
 
-def _reduce(kind: str, out: Type, x: Array, *, axes: Shape) -> Array:
+def _reduce(kind: str, out: Type, x: LazyArray, *, axes: Shape) -> LazyArray:
     return reduced(kind, x, axes)
 
 
-def _position(kind: str, out: Type, x: Array, *, axes: Shape, index_dtype: Any) -> Array:
+def _position(kind: str, out: Type, x: LazyArray, *, axes: Shape, index_dtype: Any) -> LazyArray:
     """Of the first NaN, or else of the first best entry."""
     (axis,) = axes
     whole = Type(x.shape, out.dtype)
@@ -59,7 +59,7 @@ def _position(kind: str, out: Type, x: Array, *, axes: Shape, index_dtype: Any) 
     return reduced("min", pointwise(whole, candidate, x, best, iota(whole, axis)), axes)
 
 
-def _sum_of_products(left: Array, right: Array, summed: int) -> Array:
+def _sum_of_products(left: LazyArray, right: LazyArray, summed: int) -> LazyArray:
     """Of two arrays of one shape, over their last axes."""
     rank = len(left.shape)
     products = pointwise(left.type, scalars.mul, left, right)
@@ -67,8 +67,8 @@ def _sum_of_products(left: Array, right: Array, summed: int) -> Array:
 
 
 def dot(
-    turned: int, out: Type, *pair: Array, dimension_numbers: Any, preferred_element_type: Any
-) -> Array:
+    turned: int, out: Type, *pair: LazyArray, dimension_numbers: Any, preferred_element_type: Any
+) -> LazyArray:
     """The rule for a product of matrices, once it is given `Costs.turned`."""
     summed, batched = dimension_numbers
     shape = (*out.shape, *(pair[0].shape[axis] for axis in summed[0]))
@@ -98,8 +98,8 @@ def _slid(places: Index, taps: Index, strides: Shape, dilations: Shape) -> list[
 
 def _convolution(
     out: Type,
-    image: Array,
-    kernel: Array,
+    image: LazyArray,
+    kernel: LazyArray,
     *,
     window_strides: Shape,
     padding: Sequence[Shape],
@@ -109,7 +109,7 @@ def _convolution(
     feature_group_count: int,
     batch_group_count: int,
     preferred_element_type: Any,
-) -> Array:
+) -> LazyArray:
     """Over [batch, *places, group, filter, *taps, channel]."""
     (batch, channel, *space), (filter_, depth, *taps), out_spec = dimension_numbers
     image = transposed(converted(image, out.dtype), [batch, *space, channel])
@@ -143,14 +143,14 @@ def _convolution(
 def _pool(
     kind: str,
     out: Type,
-    x: Array,
+    x: LazyArray,
     *,
     window_dimensions: Shape,
     window_strides: Shape,
     padding: Sequence[Shape],
     base_dilation: Shape,
     window_dilation: Shape,
-) -> Array:
+) -> LazyArray:
     config = [(*ends, gap - 1) for ends, gap in zip(padding, base_dilation, strict=True)]
     rank = len(x.shape)
     x = padded(x, full(Type((), x.dtype), _identity(kind, x.dtype)), config)

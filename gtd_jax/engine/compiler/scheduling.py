@@ -1,6 +1,6 @@
-"""Puts a block's tasks in order, lets loops share a pass, and reuses memory in place.
+"""Puts a block's statements in order, lets loops share a pass, and reuses memory in place.
 
-Every value starts with a buffer of its own, so any order of the tasks that respects `after` is
+Every value starts with a buffer of its own, so any order of the statements that respects `after` is
 right. A value takes over an older one's memory only if all that read the older one can go first.
 Otherwise it keeps its own and is copied, which is slower but never wrong.
 """
@@ -10,36 +10,48 @@ import heapq
 import itertools
 from collections.abc import Hashable, Iterable
 
-from gtd_jax.engine.compiler.arrays import Array, Block
+from gtd_jax.engine.compiler.arrays import Block, LazyArray
 from gtd_jax.engine.compiler.layout import Layout
-from gtd_jax.engine.compiler.nests import Branching, Nest, Store, Task, loads_in, nest, nests_of
+from gtd_jax.engine.compiler.nests import (
+    Branching,
+    Nest,
+    Statement,
+    Store,
+    loads_in,
+    nest,
+    nests_of,
+)
 from gtd_jax.engine.compiler.target import Costs
-from gtd_jax.engine.compiler.terms import Buffer, offset_of, replaced
+from gtd_jax.engine.compiler.terms import ArrayBuffer, offset_of, replaced
 
 
 def schedule(
-    work: dict[Block, list[Array]],
+    work: dict[Block, list[LazyArray]],
     block: Block,
     layout: Layout,
-    ends: dict[Buffer, Buffer],
-    outputs: Iterable[Buffer] = (),
-) -> list[Task]:
-    """A block's tasks in order. Each key of `ends` holds its value when they are done."""
-    tasks: list[Task] = []
+    ends: dict[ArrayBuffer, ArrayBuffer],
+    outputs: Iterable[ArrayBuffer] = (),
+) -> list[Statement]:
+    """A block's statements in order. Each key of `ends` holds its value when they are done."""
+    statements: list[Statement] = []
     for array in work[block]:
-        tasks += [_branching(array, work, layout)] if array.control else nests_of(array, layout)
-    latest: dict[Buffer, Task] = {}
-    for task in tasks:
-        task.after = {latest[buffer] for buffer in task.reads | task.writes if buffer in latest}
-        latest |= dict.fromkeys(task.writes, task)
+        statements += (
+            [_branching(array, work, layout)] if array.control else nests_of(array, layout)
+        )
+    latest: dict[ArrayBuffer, Statement] = {}
+    for statement in statements:
+        statement.after = {
+            latest[buffer] for buffer in statement.reads | statement.writes if buffer in latest
+        }
+        latest |= dict.fromkeys(statement.writes, statement)
     if not layout.brief:
-        _share_passes(tasks, layout.costs)
-        _drop_unread(tasks, {*outputs, *ends.values()})
-    unplaced = _reuse_memory(tasks, ends, set(outputs), layout.copied_bytes)
-    return [*_in_order(tasks), *(_copy(ends[slot], slot, layout) for slot in unplaced)]
+        _share_passes(statements, layout.costs)
+        _drop_unread(statements, {*outputs, *ends.values()})
+    unplaced = _reuse_memory(statements, ends, set(outputs), layout.copied_bytes)
+    return [*_in_order(statements), *(_copy(ends[slot], slot, layout) for slot in unplaced)]
 
 
-def _branching(array: Array, work: dict[Block, list[Array]], layout: Layout) -> Branching:
+def _branching(array: LazyArray, work: dict[Block, list[LazyArray]], layout: Layout) -> Branching:
     assert array.control
     slots = {slot.buffer: slot.results for slot in array.control.slots if slot.buffer and slot.size}
     bodies = []
@@ -47,19 +59,19 @@ def _branching(array: Array, work: dict[Block, list[Array]], layout: Layout) -> 
         ends = {slot: found for slot, results in slots.items() if (found := results[place].buffer)}
         bodies.append(schedule(work, body, layout, ends))
     selector = array.operands[0][()]
-    loads = loads_in(selector).union(*(task.loads for body in bodies for task in body))
+    loads = loads_in(selector).union(*(statement.loads for body in bodies for statement in body))
     return Branching(loads, set(slots), selector, bodies, array.control.repeats)
 
 
-def _copy(old: Buffer, new: Buffer, layout: Layout) -> Nest:
+def _copy(old: ArrayBuffer, new: ArrayBuffer, layout: Layout) -> Nest:
     lanes, *shape = new.shape
     return nest(lanes, tuple(shape), 0, lambda at: Store(new, new.offset(at), old.load(at)), layout)
 
 
-def _waits_for(tasks: Iterable[Task], other: Task) -> bool:
-    """Whether any of these tasks does, however indirectly."""
-    found: set[Task] = set()
-    waiting = list(tasks)
+def _waits_for(statements: Iterable[Statement], other: Statement) -> bool:
+    """Whether any of these statements does, however indirectly."""
+    found: set[Statement] = set()
+    waiting = list(statements)
     while waiting and other not in found:
         new = waiting.pop().after - found
         found |= new
@@ -67,19 +79,25 @@ def _waits_for(tasks: Iterable[Task], other: Task) -> bool:
     return other in found
 
 
-def _share_passes(tasks: list[Task], costs: Costs) -> None:
+def _share_passes(statements: list[Statement], costs: Costs) -> None:
     """Joins nests over the same axes that touch the same entries: first a writer to its readers."""
     groups = collections.defaultdict[Hashable, list[Nest]](list)
-    for task in tasks:
-        if isinstance(task, Nest) and task.points >= costs.shared_pass and not task.copied:
-            whole = task.stores[0].plain or task.stores[0].fold
-            groups[task.extents, task.vector, task.width] += [task] if whole else []
-    joined = set[Task]()
+    for statement in statements:
+        if (
+            isinstance(statement, Nest)
+            and statement.points >= costs.shared_pass
+            and not statement.copied
+        ):
+            whole = statement.stores[0].plain or statement.stores[0].fold
+            groups[statement.extents, statement.vector, statement.width] += (
+                [statement] if whole else []
+            )
+    joined = set[Statement]()
     for siblings, group in itertools.product((False, True), groups.values()):
         for a, b in itertools.combinations(group, 2):
             first, second = (b, a) if b in a.after else (a, b)
             if not (a in joined or b in joined) and _worth_joining(first, second, siblings, costs):
-                _join(first, second, tasks)
+                _join(first, second, statements)
                 joined.add(second)
 
 
@@ -99,44 +117,47 @@ def _worth_joining(first: Nest, second: Nest, siblings: bool, costs: Costs) -> b
     return not (_waits_for(second.after - {first}, first) or _waits_for([first], second))
 
 
-def _join(first: Nest, second: Nest, tasks: list[Task]) -> None:
+def _join(first: Nest, second: Nest, statements: list[Statement]) -> None:
     values = {store.entry: store.value for store in first.stores if store.plain}
     first.stores += [store._replace(value=replaced(store.value, values)) for store in second.stores]
     first.loads = loads_in(*(store.value for store in first.stores))
     first.writes |= second.writes
     first.after |= second.after - {first}
     first.folded = max(first.folded, second.folded)
-    tasks.remove(second)
-    for task in tasks:
-        if second in task.after:
-            task.after = task.after - {second} | {first}
+    statements.remove(second)
+    for statement in statements:
+        if second in statement.after:
+            statement.after = statement.after - {second} | {first}
 
 
-def _drop_unread(tasks: list[Task], lasting: set[Buffer]) -> None:
+def _drop_unread(statements: list[Statement], lasting: set[ArrayBuffer]) -> None:
     """What only its own pass reads is never written."""
-    needed = lasting | {buffer for task in tasks for buffer in task.reads}
-    for task in tasks:
-        if isinstance(task, Nest) and len(task.stores) > 1:
-            task.stores = [store for store in task.stores if store.buffer in needed]
-            task.writes &= needed
+    needed = lasting | {buffer for statement in statements for buffer in statement.reads}
+    for statement in statements:
+        if isinstance(statement, Nest) and len(statement.stores) > 1:
+            statement.stores = [store for store in statement.stores if store.buffer in needed]
+            statement.writes &= needed
 
 
 def _reuse_memory(
-    tasks: list[Task], ends: dict[Buffer, Buffer], fixed: set[Buffer], copied_bytes: int
-) -> list[Buffer]:
+    statements: list[Statement],
+    ends: dict[ArrayBuffer, ArrayBuffer],
+    fixed: set[ArrayBuffer],
+    copied_bytes: int,
+) -> list[ArrayBuffer]:
     """Sets homes. Returns the keys of `ends` whose values could not be computed in place."""
     users = collections.defaultdict(set)
     writers = collections.defaultdict(list)
-    ordered = _in_order(tasks)
-    for task in ordered:
-        for buffer in task.reads | task.writes:
-            users[buffer].add(task)
-        for buffer in task.writes:
-            writers[buffer].append(task)
-    heirs: dict[Buffer, Buffer] = {}
+    ordered = _in_order(statements)
+    for statement in ordered:
+        for buffer in statement.reads | statement.writes:
+            users[buffer].add(statement)
+        for buffer in statement.writes:
+            writers[buffer].append(statement)
+    heirs: dict[ArrayBuffer, ArrayBuffer] = {}
     slots = {value: slot for slot, value in ends.items()}
 
-    def take_over(old: Buffer, new: Buffer) -> bool:
+    def take_over(old: ArrayBuffer, new: ArrayBuffer) -> bool:
         first = writers[new][0]
         readers = users[old] - {writers[new][0]}
         if old.address and old.bytes <= copied_bytes:
@@ -154,10 +175,10 @@ def _reuse_memory(
         new.home = old
         return True
 
-    for task in ordered:  # a copy is free if the original is not needed afterwards
-        old = task.copied if isinstance(task, Nest) else None
+    for statement in ordered:  # a copy is free if the original is not needed afterwards
+        old = statement.copied if isinstance(statement, Nest) else None
         if old and old not in heirs and old not in slots and (old in ends or writers[old]):
-            (new,) = task.writes
+            (new,) = statement.writes
             astray = new in slots and old.memory in ends and old.memory is not slots[new]
             if not (astray or new in fixed or old in fixed):
                 take_over(old, new)
@@ -171,20 +192,20 @@ def _reuse_memory(
     return unplaced
 
 
-def _in_order(tasks: list[Task]) -> list[Task]:
+def _in_order(statements: list[Statement]) -> list[Statement]:
     """As near to the order given as `after` allows."""
-    missing = [len(task.after) for task in tasks]
+    missing = [len(statement.after) for statement in statements]
     waiting = collections.defaultdict(list)
-    for place, task in enumerate(tasks):
-        for other in task.after:
+    for place, statement in enumerate(statements):
+        for other in statement.after:
             waiting[other].append(place)
     ready = [place for place, count in enumerate(missing) if not count]
     done = []
     while ready:
-        done.append(tasks[heapq.heappop(ready)])
+        done.append(statements[heapq.heappop(ready)])
         for place in waiting[done[-1]]:
             missing[place] -= 1
             if not missing[place]:
                 heapq.heappush(ready, place)
-    assert len(done) == len(tasks), "the tasks wait for each other"
+    assert len(done) == len(statements), "the statements wait for each other"
     return done

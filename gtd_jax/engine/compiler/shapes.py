@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from gtd_jax.engine.compiler.arrays import (
-    Array,
+    LazyArray,
     Patch,
     Type,
     copy,
@@ -23,10 +23,10 @@ from gtd_jax.engine.compiler.arrays import (
 )
 from gtd_jax.engine.compiler.terms import ZERO, Index, Shape, Term, combined, row_major
 
-Rules: TypeAlias = dict[str, Callable[..., Array | list[Array]]]
+Rules: TypeAlias = dict[str, Callable[..., LazyArray | list[LazyArray]]]
 
 
-def reshaped(x: Array, shape: Shape) -> Array:
+def reshaped(x: LazyArray, shape: Shape) -> LazyArray:
     if x.shape == shape:
         return x
     if x.uniform is not None or not x.size:
@@ -43,7 +43,7 @@ def reshaped(x: Array, shape: Shape) -> Array:
         parts = zip(row_major(shape), index, strict=True)
         return source.buffer.at(combined([(1, start), *((step * n, i) for n, i in parts)]))
 
-    return Array(shape, x.dtype, (source,), element)
+    return LazyArray(shape, x.dtype, (source,), element)
 
 
 def _split_axes(old: Shape, new: Shape) -> list[list[tuple[int, int]]] | None:
@@ -63,22 +63,22 @@ def _split_axes(old: Shape, new: Shape) -> list[list[tuple[int, int]]] | None:
 
 
 def sliced(
-    x: Array, shape: Shape, starts: Sequence[int], steps: Sequence[int] | None = None
-) -> Array:
+    x: LazyArray, shape: Shape, starts: Sequence[int], steps: Sequence[int] | None = None
+) -> LazyArray:
     pairs = list(zip(steps or [1] * len(shape), starts, strict=True))
     if shape == x.shape and all(pair == (1, 0) for pair in pairs):
         return x
     return view(x, shape, lambda at: [i.scaled(*pair) for i, pair in zip(at, pairs, strict=True)])
 
 
-def _placed(x: Array, starts: Sequence[int], steps: Sequence[int]) -> Patch:
+def _placed(x: LazyArray, starts: Sequence[int], steps: Sequence[int]) -> Patch:
     def place(index: Index) -> Index:
         return [i.scaled(n, start) for i, n, start in zip(index, steps, starts, strict=True)]
 
     return Patch(x.shape, place, lambda index, old: x[index])
 
 
-def padded(x: Array, value: Array, config: Sequence[Sequence[int]]) -> Array:
+def padded(x: LazyArray, value: LazyArray, config: Sequence[Sequence[int]]) -> LazyArray:
     """`config` has (low, high, interior) for each axis. A negative end is cut off."""
     if not any(map(any, config)):
         return x
@@ -89,7 +89,7 @@ def padded(x: Array, value: Array, config: Sequence[Sequence[int]]) -> Array:
     )
     base = spread(value, grown, ())
     patch = _placed(x, [max(0, low) for low, _, _ in config], [gap + 1 for _, _, gap in config])
-    whole = Array(grown, x.dtype, (base, x), base.__getitem__, patches=[patch])
+    whole = LazyArray(grown, x.dtype, (base, x), base.__getitem__, patches=[patch])
     return sliced(whole, shape, [max(0, -low) for low, _, _ in config])
 
 
@@ -97,52 +97,52 @@ def _along(axis: int, rank: int, value: int) -> list[int]:
     return [value if k == axis else 0 for k in range(rank)]
 
 
-def _split(out: Type, x: Array, *, sizes: Shape, axis: int) -> list[Array]:
-    def part(size: int, start: int) -> Array:
+def _split(out: Type, x: LazyArray, *, sizes: Shape, axis: int) -> list[LazyArray]:
+    def part(size: int, start: int) -> LazyArray:
         shape = (*x.shape[:axis], int(size), *x.shape[axis + 1 :])
         return sliced(x, shape, _along(axis, len(shape), start))
 
     return list(map(part, sizes, itertools.accumulate(sizes, initial=0)))
 
 
-def _unstack(out: Type, x: Array, *, axis: int) -> list[Array]:
+def _unstack(out: Type, x: LazyArray, *, axis: int) -> list[LazyArray]:
     parts = _split(out, x, sizes=(1,) * x.shape[axis], axis=axis)
     return [reshaped(part, out.shape) for part in parts]
 
 
-def _concatenate(out: Type, *parts: Array, dimension: int) -> Array:
+def _concatenate(out: Type, *parts: LazyArray, dimension: int) -> LazyArray:
     rank = len(out.shape)
     lengths = (x.shape[dimension] for x in parts)
     pairs = zip(parts, itertools.accumulate(lengths, initial=0), strict=False)
     patches = [_placed(x, _along(dimension, rank, start), [1] * rank) for x, start in pairs]
-    return parts[0] if len(parts) == 1 else Array(*out, parts, patches=patches)
+    return parts[0] if len(parts) == 1 else LazyArray(*out, parts, patches=patches)
 
 
-def _stack(out: Type, *parts: Array, axis: int) -> Array:
+def _stack(out: Type, *parts: LazyArray, axis: int) -> LazyArray:
     one = (*out.shape[:axis], 1, *out.shape[axis + 1 :])
     return _concatenate(out, *(reshaped(x, one) for x in parts), dimension=axis)
 
 
-def _reshape(out: Type, x: Array, *, new_sizes: Shape, dimensions: Shape | None) -> Array:
+def _reshape(out: Type, x: LazyArray, *, new_sizes: Shape, dimensions: Shape | None) -> LazyArray:
     return reshaped(x if dimensions is None else transposed(x, dimensions), out.shape)
 
 
-def _rev(out: Type, x: Array, *, dimensions: Shape) -> Array:
+def _rev(out: Type, x: LazyArray, *, dimensions: Shape) -> LazyArray:
     starts = [n - 1 if axis in dimensions else 0 for axis, n in enumerate(x.shape)]
     return sliced(x, x.shape, starts, [-1 if start else 1 for start in starts])
 
 
 def _slice(
-    out: Type, x: Array, *, start_indices: Shape, limit_indices: Shape, strides: Any
-) -> Array:
+    out: Type, x: LazyArray, *, start_indices: Shape, limit_indices: Shape, strides: Any
+) -> LazyArray:
     return sliced(x, out.shape, start_indices, strides)
 
 
-def _broadcast(out: Type, x: Array, *, shape: Shape, broadcast_dimensions: Shape) -> Array:
+def _broadcast(out: Type, x: LazyArray, *, shape: Shape, broadcast_dimensions: Shape) -> LazyArray:
     return spread(x, out.shape, broadcast_dimensions)
 
 
-def _tile(out: Type, x: Array, *, reps: Shape) -> Array:
+def _tile(out: Type, x: LazyArray, *, reps: Shape) -> LazyArray:
     pairs = tuple(itertools.chain(*zip(reps, x.shape, strict=True)))
     assert math.prod(pairs) == math.prod(out.shape)
     return reshaped(spread(x, pairs, range(1, len(pairs), 2)), out.shape)

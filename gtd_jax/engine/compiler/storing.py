@@ -3,13 +3,13 @@
 import collections
 from collections.abc import Sequence
 
-from gtd_jax.engine.compiler.arrays import DEAR, TOP, Array, Block
+from gtd_jax.engine.compiler.arrays import DEAR, TOP, Block, LazyArray
 from gtd_jax.engine.compiler.layout import Layout
 
 _DEEPEST = 40  # lazy arrays in a chain, each of which takes some of Python's stack
 
 
-def _live(outputs: Sequence[Array]) -> list[Array]:
+def _live(outputs: Sequence[LazyArray]) -> list[LazyArray]:
     found = set(outputs)
     waiting = list(outputs)
     while waiting:
@@ -20,7 +20,7 @@ def _live(outputs: Sequence[Array]) -> list[Array]:
     return sorted(found, key=lambda array: array.serial)
 
 
-def _too_dear(array: Array, cost: int, users: list[Array], layout: Layout) -> bool:
+def _too_dear(array: LazyArray, cost: int, users: list[LazyArray], layout: Layout) -> bool:
     """Whether it is better stored than computed wherever it is read."""
     if cost > 8 * DEAR or (cost > 1 and len(users) > 1):
         return True
@@ -35,7 +35,7 @@ def _too_dear(array: Array, cost: int, users: list[Array], layout: Layout) -> bo
     )
 
 
-def _lookup_cost(array: Array, layout: Layout) -> int:
+def _lookup_cost(array: LazyArray, layout: Layout) -> int:
     """A whole row of a table is read where it lies. Single entries are fetched one by one."""
     table, *places = array.operands
     by_lane = layout.lanes_last and any(place.batched for place in places)
@@ -45,15 +45,15 @@ def _lookup_cost(array: Array, layout: Layout) -> int:
     return 9 * DEAR if early else 2 if single else 0
 
 
-def store(outputs: Sequence[Array], layout: Layout) -> dict[Block, list[Array]]:
+def store(outputs: Sequence[LazyArray], layout: Layout) -> dict[Block, list[LazyArray]]:
     """Gives out buffers. Returns what each block writes, in an order that works."""
     arrays = _live(outputs)
     users = collections.defaultdict(list)
     for array in arrays:
         for operand in set(array.operands):
             users[operand].append(array)
-    costs: dict[Array, int] = {}
-    depths: dict[Array, int] = {}
+    costs: dict[LazyArray, int] = {}
+    depths: dict[LazyArray, int] = {}
     work = collections.defaultdict(list)
     for array in arrays:
         lazy = [operand for operand in set(array.operands) if operand in costs]

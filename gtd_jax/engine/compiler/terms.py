@@ -140,7 +140,7 @@ class Address(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Buffer:
+class ArrayBuffer:
     """One value of an array in memory.
 
     Attributes:
@@ -157,10 +157,10 @@ class Buffer:
     strides: Shape
     address: Address | None = None
     values: np.ndarray | None = None
-    home: "Buffer | None" = None
+    home: "ArrayBuffer | None" = None
 
     @property
-    def memory(self) -> "Buffer":
+    def memory(self) -> "ArrayBuffer":
         return self.home.memory if self.home else self
 
     @property

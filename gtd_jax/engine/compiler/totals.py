@@ -1,7 +1,7 @@
 """Writes running reductions."""
 
 from gtd_jax.engine.compiler.arrays import Fold
-from gtd_jax.engine.compiler.evaluating import Evaluator, Point
+from gtd_jax.engine.compiler.evaluating import Point, TermWriter
 from gtd_jax.engine.compiler.instructions import Value, spelled
 from gtd_jax.engine.compiler.terms import LANE, term
 
@@ -9,7 +9,7 @@ from gtd_jax.engine.compiler.terms import LANE, term
 class Total:
     """A running reduction, in some parts that take turns and so do not wait for each other."""
 
-    def __init__(self, terms: Evaluator, fold: Fold, width: int, parts: int) -> None:
+    def __init__(self, terms: TermWriter, fold: Fold, width: int, parts: int) -> None:
         self.terms = terms
         self.fold = fold
         self.width = width
@@ -41,7 +41,7 @@ class Total:
         return folded(self.terms, self.fold, *map(self._read, self.parts))
 
 
-def folded(terms: Evaluator, fold: Fold, *values: Value) -> Value:
+def folded(terms: TermWriter, fold: Fold, *values: Value) -> Value:
     """The reduction of some values, in pairs."""
     while len(values) > 1:
         holes = {term("hole", x.dtype, *LANE.atoms, data=k): x for k, x in enumerate(values[:2])}

@@ -5,12 +5,12 @@ import functools
 import jax
 import numpy as np
 
-from gtd_jax.engine.backends.launching import Function, Memory
+from gtd_jax.engine.backends.launching import DeviceFunction, DeviceMemory
 from gtd_jax.engine.compiler.kernel import Kernel, written
 from gtd_jax.engine.compiler.layout import Layout
 from gtd_jax.engine.compiler.targets import host, vectors
 from gtd_jax.engine.compiler.targets.teams import emitting
-from gtd_jax.engine.compiler.terms import Address, Buffer, row_major
+from gtd_jax.engine.compiler.terms import Address, ArrayBuffer, row_major
 from tests.engine.simulator import H100, Simulator
 
 CPU = host.target()
@@ -38,7 +38,7 @@ def kernel_of(function, arguments, layout):
     shapes = [(x.shape, x.dtype) for x in arguments]
     shapes += [((layout.lanes, *aval.shape), aval.dtype) for aval in closed.out_avals]
     buffers = [
-        Buffer(shape, dtype, row_major(shape), Address(n))
+        ArrayBuffer(shape, dtype, row_major(shape), Address(n))
         for n, (shape, dtype) in enumerate(shapes)
     ]
     count = len(arguments)
@@ -63,7 +63,7 @@ def guarded(array):
 def on_cpu(kernel, arguments):
     results = [np.zeros(buffer.shape, buffer.dtype) for buffer in kernel.outputs]
     arrays, memories = zip(*map(guarded, [*arguments, *results]), strict=True)
-    function = host.Function(written(kernel, vectors.emit))
+    function = host.HostFunction(written(kernel, vectors.emit))
     function(np.array([[memory.ctypes.data + GUARD for memory in memories]]))
     assert all((m[:GUARD] == 0xA5).all() and (m[-GUARD:] == 0xA5).all() for m in memories)
     return arrays
@@ -76,10 +76,10 @@ def simulator():
 
 def on_gpu(kernel, arguments, change=lambda code: code):
     code, one = change(written(kernel, emitting.emit)), (1, 1, 1)
-    memory = Memory(simulator())
+    memory = DeviceMemory(simulator())
     pointers = [memory.holding(x) for x in arguments]
     pointers += [memory.allocate(one, x.size * x.dtype.itemsize) for x in kernel.outputs]
-    Function(simulator(), code).bound(memory, pointers, one)(one)
+    DeviceFunction(simulator(), code).bound(memory, pointers, one)(one)
     buffers = [*kernel.inputs, *kernel.outputs]
     return [memory.read(at, x.shape, x.dtype) for at, x in zip(pointers, buffers, strict=True)]
 

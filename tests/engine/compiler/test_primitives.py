@@ -184,7 +184,9 @@ def test_what_is_not_known_is_never_guessed(function, cause):
 
 
 def test_code_is_freed_safely_when_only_a_cycle_holds_it():
-    function = host.Function(written(kernel_of(jnp.sin, [np.float32([0])], ALONE), vectors.emit))
+    function = host.HostFunction(
+        written(kernel_of(jnp.sin, [np.float32([0])], ALONE), vectors.emit)
+    )
     function.itself, alive = function, weakref.ref(function)
     del function
     gc.collect()

@@ -41,7 +41,7 @@ def _allowed_features() -> dict[str, bool]:
     return {name: present and not name.startswith(forbidden) for name, present in features.items()}
 
 
-class Function:
+class HostFunction:
     """Code from the emitter `vectors`. Threads may call it at once, and it releases the GIL."""
 
     def __init__(self, code: Code) -> None:

@@ -1,4 +1,4 @@
-"""The emitter for CPUs. It writes tasks as loops over unrolled blocks of vectors."""
+"""The emitter for CPUs. It writes statements as loops over unrolled blocks of vectors."""
 
 import functools
 import itertools
@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from gtd_jax.engine.compiler.arrays import Fold
-from gtd_jax.engine.compiler.evaluating import Evaluator, Place, Point
+from gtd_jax.engine.compiler.evaluating import Place, Point, TermWriter
 from gtd_jax.engine.compiler.instructions import Value, Writer
 from gtd_jax.engine.compiler.kernel import Code, Kernel
 from gtd_jax.engine.compiler.layout import Layout
-from gtd_jax.engine.compiler.nests import Branching, Nest, Task
+from gtd_jax.engine.compiler.nests import Branching, Nest, Statement
 from gtd_jax.engine.compiler.targets.unrolling import unrolling
 from gtd_jax.engine.compiler.totals import Total, folded
 
-Tile: TypeAlias = list[tuple[Place, int]]  # a start and a size along each axis
+RegisterTile: TypeAlias = list[tuple[Place, int]]  # a start and a size along each axis
 
 # XLA flushes denormal numbers to zero. Without that, a decaying trace is many times slower.
 _ENTRY = """
@@ -37,10 +37,10 @@ _POINTER = """  %p{0} = getelementptr [{1} x ptr], ptr %table, i64 %row, i64 {0}
   %a{0} = load ptr, ptr %p{0}"""
 
 
-def emit(kernel: Kernel, tasks: list[Task]) -> Code:
+def emit(kernel: Kernel, statements: list[Statement]) -> Code:
     """Its entry calls the kernel with each row of a table of pointers."""
     out = Writer(kernel.layout.target)
-    _tasks(out, tasks, kernel.layout)
+    _statements(out, statements, kernel.layout)
     numbers = range(kernel.pointers)
     names = [*(f"%a{number}" for number in numbers), "%scratch", "%constants"]
     text = out.text([f"ptr noalias {name}" for name in names], "noinline")
@@ -51,17 +51,17 @@ def emit(kernel: Kernel, tasks: list[Task]) -> Code:
     return Code(text + entry, kernel.layout, out.constants(), out.scratch_bytes)
 
 
-def _tasks(out: Writer, tasks: list[Task], layout: Layout) -> None:
-    for task in tasks:
-        if isinstance(task, Branching):
-            selector = functools.partial(Evaluator(out).value, task.selector, Point())
-            for number in out.branches(selector, len(task.bodies), task.repeats):
-                _tasks(out, task.bodies[number], layout)
-        elif isinstance(task, Nest):
-            _nest(out, task, layout)
+def _statements(out: Writer, statements: list[Statement], layout: Layout) -> None:
+    for statement in statements:
+        if isinstance(statement, Branching):
+            selector = functools.partial(TermWriter(out).value, statement.selector, Point())
+            for number in out.branches(selector, len(statement.bodies), statement.repeats):
+                _statements(out, statement.bodies[number], layout)
+        elif isinstance(statement, Nest):
+            _nest(out, statement, layout)
 
 
-def _tiles(out: Writer, axes: Sequence[tuple[int, int, bool]]) -> Iterator[Tile]:
+def _tiles(out: Writer, axes: Sequence[tuple[int, int, bool]]) -> Iterator[RegisterTile]:
     """Writes loops around what the caller writes for a tile. What is left over is a smaller tile.
 
     Each axis has its extent, the size of a tile, and whether it is written out without a loop.
@@ -70,7 +70,7 @@ def _tiles(out: Writer, axes: Sequence[tuple[int, int, bool]]) -> Iterator[Tile]
         yield []
         return
 
-    def inner(start: Place, size: int) -> Iterator[Tile]:
+    def inner(start: Place, size: int) -> Iterator[RegisterTile]:
         return ([(start, size), *rest] for rest in _tiles(out, axes[1:]))
 
     extent, size, written_out = axes[0]
@@ -82,7 +82,7 @@ def _tiles(out: Writer, axes: Sequence[tuple[int, int, bool]]) -> Iterator[Tile]
         yield from inner(Place("", first), min(size, extent - first))
 
 
-def _points(nest: Nest, tile: Tile, first: int) -> list[Point]:
+def _points(nest: Nest, tile: RegisterTile, first: int) -> list[Point]:
     """Those of a tile over the axes from `first` on. Rows come side by side, to share loads."""
     along = [axis == nest.vector for axis in range(first, first + len(tile))]
     sizes = [size for _, size in tile]
@@ -100,7 +100,7 @@ def _points(nest: Nest, tile: Tile, first: int) -> list[Point]:
 
 def _nest(out: Writer, nest: Nest, layout: Layout) -> None:
     tile, partials, written_out = unrolling(nest, layout)
-    terms = Evaluator(out, nest.changing)
+    terms = TermWriter(out, nest.changing)
     axes = [
         (extent, steps * (nest.width if axis == nest.vector else 1), axis in written_out)
         for axis, (extent, steps) in enumerate(zip(nest.extents, tile, strict=True))
@@ -141,7 +141,7 @@ def _nest(out: Writer, nest: Nest, layout: Layout) -> None:
                     terms.store(store.buffer, store.offset, result, row)
 
 
-def _across(terms: Evaluator, fold: Fold, rows: list[Value]) -> Value:
+def _across(terms: TermWriter, fold: Fold, rows: list[Value]) -> Value:
     """Entry k of the result reduces all of `rows[k]`. Each round merges the rows in pairs."""
     out = terms.out
     count = len(rows)

@@ -1,4 +1,4 @@
-"""Writes tasks as the loops of one thread, and reductions across the threads."""
+"""Writes statements as the loops of one thread, and reductions across the threads."""
 
 import functools
 import itertools
@@ -10,13 +10,13 @@ from gtd_jax.engine.compiler.arrays import Fold
 from gtd_jax.engine.compiler.evaluating import Place, Point
 from gtd_jax.engine.compiler.instructions import Value, literal
 from gtd_jax.engine.compiler.kernel import Code, Kernel
-from gtd_jax.engine.compiler.nests import Branching, Nest, Store, Task
+from gtd_jax.engine.compiler.nests import Branching, Nest, Statement, Store
 from gtd_jax.engine.compiler.targets.teams import partitions
 from gtd_jax.engine.compiler.targets.teams.barriers import Barriers
 from gtd_jax.engine.compiler.targets.teams.entry import with_entry
 from gtd_jax.engine.compiler.targets.teams.partitions import WARP
 from gtd_jax.engine.compiler.targets.teams.placement import Placement
-from gtd_jax.engine.compiler.targets.teams.writing import THREAD, TeamEvaluator, TeamWriter
+from gtd_jax.engine.compiler.targets.teams.writing import THREAD, TeamTermWriter, TeamWriter
 from gtd_jax.engine.compiler.terms import INT64
 from gtd_jax.engine.compiler.totals import Total, folded
 
@@ -26,10 +26,10 @@ _MOST_OPERATIONS = 8192
 _TERMS_IN_A_PART = 8  # the fewest that are worth a partial sum of their own
 
 
-def emit(kernel: Kernel, tasks: list[Task]) -> Code:
-    placement = Placement(tasks, kernel.layout)
+def emit(kernel: Kernel, statements: list[Statement]) -> Code:
+    placement = Placement(statements, kernel.layout)
     out = TeamWriter(kernel.layout, placement)
-    _tasks(out, tasks, Barriers(tasks, placement))
+    _statements(out, statements, Barriers(statements, placement))
     return Code(
         with_entry(out, kernel),
         kernel.layout,
@@ -40,21 +40,21 @@ def emit(kernel: Kernel, tasks: list[Task]) -> Code:
     )
 
 
-def _tasks(out: TeamWriter, tasks: list[Task], barriers: Barriers) -> None:
-    def selector(task: Branching) -> Value:
-        if task in barriers.before_selector:
+def _statements(out: TeamWriter, statements: list[Statement], barriers: Barriers) -> None:
+    def selector(statement: Branching) -> Value:
+        if statement in barriers.before_selector:
             out.barrier()
-        return TeamEvaluator(out).value(task.selector, Point())
+        return TeamTermWriter(out).value(statement.selector, Point())
 
-    for task in tasks:
-        if task in barriers.before:
+    for statement in statements:
+        if statement in barriers.before:
             out.barrier()
-        if isinstance(task, Branching):
-            choose = functools.partial(selector, task)
-            for number in out.branches(choose, len(task.bodies), task.repeats):
-                _tasks(out, task.bodies[number], barriers)
-        elif isinstance(task, Nest):
-            _NestWriter(out, task).write()
+        if isinstance(statement, Branching):
+            choose = functools.partial(selector, statement)
+            for number in out.branches(choose, len(statement.bodies), statement.repeats):
+                _statements(out, statement.bodies[number], barriers)
+        elif isinstance(statement, Nest):
+            _NestWriter(out, statement).write()
 
 
 class _Axis(NamedTuple):
@@ -101,7 +101,7 @@ class _NestWriter:
     def __init__(self, out: TeamWriter, nest: Nest) -> None:
         self.out = out
         self.nest = nest
-        self.terms = TeamEvaluator(out, nest.changing)
+        self.terms = TeamTermWriter(out, nest.changing)
         self.partition = out.placement.partitions[nest]
         self.steps = partitions.steps(nest, self.partition)
         self.folds = {store: store.fold for store in nest.stores if store.fold}

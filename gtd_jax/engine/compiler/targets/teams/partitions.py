@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple, TypeAlias
 
 from gtd_jax.engine.compiler.nests import Nest, Store
-from gtd_jax.engine.compiler.terms import Buffer
+from gtd_jax.engine.compiler.terms import ArrayBuffer
 
 WARP = 32  # threads, which can exchange numbers without memory
 _FEW_TERMS = 8  # which every thread adds up by itself
@@ -39,7 +39,7 @@ def steps(nest: Nest, partition: Partition) -> list[int]:
     return [math.ceil(extent / count) for extent, count in zip(nest.extents, counts, strict=True)]
 
 
-def partition(nest: Nest, threads: int, private: Container[Buffer]) -> Partition:
+def partition(nest: Nest, threads: int, private: Container[ArrayBuffer]) -> Partition:
     """Every thread must end with all entries of the `private` arrays that the nest writes."""
     if threads == 1:
         return {}

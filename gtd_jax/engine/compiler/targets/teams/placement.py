@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gtd_jax.engine.compiler.layout import Layout
-from gtd_jax.engine.compiler.nests import Branching, Nest, Task
+from gtd_jax.engine.compiler.nests import Branching, Nest, Statement
 from gtd_jax.engine.compiler.targets.teams import partitions
 from gtd_jax.engine.compiler.targets.teams.partitions import WARP, Partition
-from gtd_jax.engine.compiler.terms import Affine, Buffer, offset_of
+from gtd_jax.engine.compiler.terms import Affine, ArrayBuffer, offset_of
 
 # The driver reserves local memory for every thread that the GPU could hold.
 _LOCAL_BYTES = 2**13  # of all private arrays of a thread that has a run to itself
@@ -27,14 +27,14 @@ _WRITTEN_OUT = 64  # points of a thread in a nest, since registers cannot be ind
 ALIGNMENT = 16  # bytes, of the widest load
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     """Some bytes behind one of the kernel's pointers."""
 
     pointer: str
     start: int
     end: int
 
-    def meets(self, other: "Span") -> bool:
+    def meets(self, other: "ByteRange") -> bool:
         return self.pointer == other.pointer and self.start < other.end and other.start < self.end
 
 
@@ -49,30 +49,30 @@ class Placement:
         spans: Where those arrays lie that are neither in registers, arguments nor constants.
     """
 
-    def __init__(self, tasks: list[Task], layout: Layout) -> None:
+    def __init__(self, statements: list[Statement], layout: Layout) -> None:
         self._layout = layout
-        every = list(_walk(tasks))
-        used = (buffer for task in every for buffer in _own_buffers(task))
+        every = list(_walk(statements))
+        used = (buffer for statement in every for buffer in _own_buffers(statement))
         temporaries = [m for m in _memories(used) if not m.address and m.values is None]
         self.private = self._private(temporaries)
         self.partitions = {
-            task: partitions.partition(task, layout.threads, self.private)
-            for task in every
-            if isinstance(task, Nest)
+            statement: partitions.partition(statement, layout.threads, self.private)
+            for statement in every
+            if isinstance(statement, Nest)
         }
         others = [memory for memory in temporaries if memory not in self.private]
         self.distributed = self._distributed(others, every)
         self.exchanges = dict(self._exchanges())
         others = [memory for memory in others if memory not in self.distributed]
-        self.spans = self._spans([*others, *self.exchanges.values()], self._lifetimes(tasks))
+        self.spans = self._spans([*others, *self.exchanges.values()], self._lifetimes(statements))
 
-    def in_registers(self, buffer: Buffer) -> bool:
+    def in_registers(self, buffer: ArrayBuffer) -> bool:
         return buffer.memory in self.private or buffer.memory in self.distributed
 
     def bytes_behind(self, pointer: str) -> int:
         return max((span.end for span in self.spans.values() if span.pointer == pointer), default=0)
 
-    def _private(self, temporaries: list[Buffer]) -> set[Buffer]:
+    def _private(self, temporaries: list[ArrayBuffer]) -> set[ArrayBuffer]:
         if self._layout.threads > 1:
             return {memory for memory in temporaries if memory.size <= PRIVATE_ENTRIES}
         small = [m for m in temporaries if m.bytes <= self._layout.costs.local_bytes]
@@ -82,19 +82,21 @@ class Placement:
             memory for memory, total in zip(small, totals, strict=True) if total <= _LOCAL_BYTES
         }
 
-    def _distributed(self, candidates: list[Buffer], tasks: list[Task]) -> set[Buffer]:
-        """The smallest of those whose entries belong to the same threads in every task."""
+    def _distributed(
+        self, candidates: list[ArrayBuffer], statements: list[Statement]
+    ) -> set[ArrayBuffer]:
+        """The smallest of those whose entries belong to the same threads in every statement."""
         if self._layout.brief:
             return set()
-        owners = collections.defaultdict[Buffer, set[Hashable]](set)
-        shares: dict[Buffer, int] = {}
-        for task in tasks:
-            if isinstance(task, Nest):
-                for memory, owned_by, share in self._accesses(task):
+        owners = collections.defaultdict[ArrayBuffer, set[Hashable]](set)
+        shares: dict[ArrayBuffer, int] = {}
+        for statement in statements:
+            if isinstance(statement, Nest):
+                for memory, owned_by, share in self._accesses(statement):
                     owners[memory].add(owned_by)
                     shares[memory] = share
             else:
-                for buffer in _own_buffers(task):
+                for buffer in _own_buffers(statement):
                     owners[buffer.memory].add(None)
         chosen = set()
         free = _REGISTERS
@@ -108,7 +110,7 @@ class Placement:
                     free -= registers
         return chosen
 
-    def _accesses(self, nest: Nest) -> Iterator[tuple[Buffer, Hashable, int]]:
+    def _accesses(self, nest: Nest) -> Iterator[tuple[ArrayBuffer, Hashable, int]]:
         """Each array that it uses, which threads have which entries, and how many a thread has."""
         partition = self.partitions[nest]
         steps = partitions.steps(nest, partition)
@@ -121,38 +123,40 @@ class Placement:
             owned_by = _owners(buffer.memory, offset, nest, partition) if possible else None
             yield buffer.memory, owned_by, share
 
-    def _exchanges(self) -> Iterator[tuple[Nest, Buffer]]:
+    def _exchanges(self) -> Iterator[tuple[Nest, ArrayBuffer]]:
         for nest, partition in self.partitions.items():
             if (warps := partitions.threads_summing(nest, partition) // WARP) > 1:
                 count = warps * sum(store.buffer.size for store in nest.stores if store.fold)
-                yield nest, Buffer((1, count), np.dtype(np.uint64), (count, 1))
+                yield nest, ArrayBuffer((1, count), np.dtype(np.uint64), (count, 1))
 
-    def _lifetimes(self, tasks: list[Task]) -> dict[Buffer, range]:
+    def _lifetimes(self, statements: list[Statement]) -> dict[ArrayBuffer, range]:
         """From the first use of each array to its last. Any that enters a loop outlives it."""
-        lives: dict[Buffer, range] = {}
+        lives: dict[ArrayBuffer, range] = {}
         clock = itertools.count()
 
-        def visit(task: Task) -> None:
+        def visit(statement: Statement) -> None:
             now = next(clock)
-            exchange = [self.exchanges[task]] if task in self.exchanges else []
-            for memory in _memories([*_own_buffers(task), *exchange]):
+            exchange = [self.exchanges[statement]] if statement in self.exchanges else []
+            for memory in _memories([*_own_buffers(statement), *exchange]):
                 lives[memory] = range(lives[memory].start if memory in lives else now, now + 1)
-            if isinstance(task, Branching):
-                for inner in itertools.chain(*task.bodies):
+            if isinstance(statement, Branching):
+                for inner in itertools.chain(*statement.bodies):
                     visit(inner)
                 end = next(clock)
-                for memory, life in lives.items() if task.repeats else ():
+                for memory, life in lives.items() if statement.repeats else ():
                     if life.start <= now < life.stop:
                         lives[memory] = range(life.start, end)
 
-        for task in tasks:
-            visit(task)
+        for statement in statements:
+            visit(statement)
         return lives
 
-    def _spans(self, memories: list[Buffer], lives: dict[Buffer, range]) -> dict[Buffer, Span]:
+    def _spans(
+        self, memories: list[ArrayBuffer], lives: dict[ArrayBuffer, range]
+    ) -> dict[ArrayBuffer, ByteRange]:
         """Arrays that are never alive together may overlap. Large ones choose last."""
         room = self._layout.target.shared_bytes if self._layout.threads > 1 else 0
-        spans: dict[Buffer, Span] = {}
+        spans: dict[ArrayBuffer, ByteRange] = {}
         for memory in sorted(memories, key=lambda m: (m.bytes > room // 8, -len(lives[m]))):
             life = lives[memory]
             taken = sorted(
@@ -166,24 +170,24 @@ class Placement:
         return spans
 
 
-def _walk(tasks: list[Task]) -> Iterator[Task]:
-    for task in tasks:
-        yield task
-        if isinstance(task, Branching):
-            yield from _walk(list(itertools.chain(*task.bodies)))
+def _walk(statements: list[Statement]) -> Iterator[Statement]:
+    for statement in statements:
+        yield statement
+        if isinstance(statement, Branching):
+            yield from _walk(list(itertools.chain(*statement.bodies)))
 
 
-def _own_buffers(task: Task) -> list[Buffer]:
+def _own_buffers(statement: Statement) -> list[ArrayBuffer]:
     """Without those of its bodies, and in an order that is the same in every process."""
-    written = [store.buffer for store in task.stores] if isinstance(task, Nest) else []
-    return [*written, *(load.data[0] for load in task.own_loads)]
+    written = [store.buffer for store in statement.stores] if isinstance(statement, Nest) else []
+    return [*written, *(load.data[0] for load in statement.own_loads)]
 
 
-def _memories(buffers: Iterable[Buffer]) -> list[Buffer]:
+def _memories(buffers: Iterable[ArrayBuffer]) -> list[ArrayBuffer]:
     return list(dict.fromkeys(buffer.memory for buffer in buffers))
 
 
-def _owners(memory: Buffer, offset: Affine, nest: Nest, partition: Partition) -> Hashable:
+def _owners(memory: ArrayBuffer, offset: Affine, nest: Nest, partition: Partition) -> Hashable:
     """The split of each of the array's axes, or None unless the nest goes along all of them."""
     if offset.shift or any(atom.op != "axis" for atom in offset.atoms):
         return None
@@ -194,11 +198,11 @@ def _owners(memory: Buffer, offset: Affine, nest: Nest, partition: Partition) ->
     return splits if splits and walked == whole else None
 
 
-def _first_gap(pointer: str, size: int, taken: list[Span]) -> Span:
+def _first_gap(pointer: str, size: int, taken: list[ByteRange]) -> ByteRange:
     """`taken` is sorted."""
     start = 0
     size = size + -size % ALIGNMENT
     for span in taken:
-        if span.meets(Span(pointer, start, start + size)):
+        if span.meets(ByteRange(pointer, start, start + size)):
             start = span.end
-    return Span(pointer, start, start + size)
+    return ByteRange(pointer, start, start + size)

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gtd_jax.engine.compiler.evaluating import Evaluator, Place, Point
+from gtd_jax.engine.compiler.evaluating import Place, Point, TermWriter
 from gtd_jax.engine.compiler.instructions import Value, Writer, spelled
 from gtd_jax.engine.compiler.layout import Layout
 from gtd_jax.engine.compiler.targets.teams.partitions import WARP
 from gtd_jax.engine.compiler.targets.teams.placement import Placement
-from gtd_jax.engine.compiler.terms import BOOL, INT32, INT64, Affine, Buffer, Term
+from gtd_jax.engine.compiler.terms import BOOL, INT32, INT64, Affine, ArrayBuffer, Term
 
 THREAD = Value("%thread", INT64)  # its number in the team
 _SELECTED = 16  # entries of the largest private array that selects index
@@ -26,7 +26,7 @@ class TeamWriter(Writer):
         self.layout = layout
         self.placement = placement
 
-    def _temporary(self, buffer: Buffer) -> str:
+    def _temporary(self, buffer: ArrayBuffer) -> str:
         if self.placement.in_registers(buffer):  # LLVM drops the entries that are never used
             return self._local(buffer, buffer.dtype.itemsize)
         pointer, start, _ = self.placement.spans[buffer]
@@ -61,7 +61,7 @@ class TeamWriter(Writer):
         return self.do(f"bitcast {words} to {kind}", x.dtype)
 
 
-class TeamEvaluator(Evaluator):
+class TeamTermWriter(TermWriter):
     """Its points are single places."""
 
     out: TeamWriter
@@ -94,13 +94,13 @@ class TeamEvaluator(Evaluator):
             return self.out.call("quick_sqrt", args)
         return super()._operation(term, args)
 
-    def _own(self, buffer: Buffer, point: Point) -> Point:
+    def _own(self, buffer: ArrayBuffer, point: Point) -> Point:
         """A thread keeps its entries of a distributed array where the first thread's would be."""
         if buffer.memory in self.out.placement.distributed:
             return Point([Place("", place.offset) for place in point.places])
         return point
 
-    def _unknown_place(self, buffer: Buffer, offset: Affine, point: Point) -> Value | None:
+    def _unknown_place(self, buffer: ArrayBuffer, offset: Affine, point: Point) -> Value | None:
         """In a small private array, if it is known only while running.
 
         Selects then stand in for an address, with which the array would leave the registers.
@@ -112,13 +112,13 @@ class TeamEvaluator(Evaluator):
             return None
         return self.out.do(f"trunc {self.out.do(f'add {running}, {shift}', INT64)} to i32", INT32)
 
-    def _entries(self, buffer: Buffer) -> list[str]:
+    def _entries(self, buffer: ArrayBuffer) -> list[str]:
         """The address of each."""
         return [
             self._address(buffer, None, k) for k in range(buffer.bytes // buffer.dtype.itemsize)
         ]
 
-    def _loaded(self, buffer: Buffer, offset: Affine, point: Point) -> Value:
+    def _loaded(self, buffer: ArrayBuffer, offset: Affine, point: Point) -> Value:
         out = self.out
         place = self._unknown_place(buffer, offset, point)
         if place is None:
@@ -133,7 +133,7 @@ class TeamEvaluator(Evaluator):
             bit *= 2
         return entries[0]
 
-    def store(self, buffer: Buffer, offset: Affine, x: Value, point: Point) -> None:
+    def store(self, buffer: ArrayBuffer, offset: Affine, x: Value, point: Point) -> None:
         out = self.out
         place = self._unknown_place(buffer, offset, point)
         if place is None:

@@ -1,8 +1,8 @@
 """The axes of a grid: a sequence is an axis, a dict labels its values, a scalar is fixed."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -51,20 +51,22 @@ def split_axes(arguments: Mapping[str, object]) -> tuple[dict[str, AxisValues], 
     for name, value in arguments.items():
         if isinstance(value, Mapping | list | tuple | range) or getattr(value, "ndim", 0) > 0:
             axes[name] = _axis(name, value)
-        elif isinstance(value, set | frozenset) or hasattr(value, "__next__"):
+        elif isinstance(value, set | frozenset | Iterator):
             raise ValueError(f"{name}={value!r} has no fixed order; pass a list")
         else:
             fixed_values[name] = value.value if isinstance(value, Fixed) else value
     return axes, fixed_values
 
 
-def _axis(name: str, argument: Any) -> AxisValues:
+def _axis(
+    name: str, argument: Mapping[object, object] | Sequence[object] | np.ndarray
+) -> AxisValues:
     if not len(argument):
         raise ValueError(f"the axis {name}={argument!r} is empty")
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(argument)):
         values = list(argument.values()) if isinstance(argument, Mapping) else argument
         return AxisValues(np.arange(len(argument)), values)
-    entries: Any = (
+    entries = (
         list(argument) if isinstance(argument, Mapping | list | tuple) else np.asarray(argument)
     )
     if isinstance(entries, np.ndarray) and entries.dtype in (np.int64, np.float64):

@@ -12,7 +12,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import filelock
 import jax.numpy as jnp
@@ -23,7 +23,6 @@ from gtd_jax.engine.chunks import Progress
 from gtd_jax.engine.tiles import Plan
 
 FORMAT = 4
-_PARTS = "carry", "results", "preview"
 
 
 class Request(NamedTuple):
@@ -37,8 +36,16 @@ class Request(NamedTuple):
     """
 
     path: str | os.PathLike[str]
-    identity: Any
+    identity: object
     differences: Callable[[Any], list[str]]
+
+
+class _Manifest(TypedDict):
+    """What `sweep.json` holds."""
+
+    sweep: dict[str, int | str]
+    identity: object
+    plans: list[dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +64,8 @@ class Checkpoint:
 
     def save(self, tile: int, progress: Progress) -> None:
         """Of a progress that is `portable`."""
-        parts = {part: leaves for part in _PARTS if (leaves := getattr(progress, part)) is not None}
+        held = {"carry": progress.carry, "results": progress.results, "preview": progress.preview}
+        parts = {part: leaves for part, leaves in held.items() if isinstance(leaves, list)}
         dtypes = {part: [leaf.dtype.name for leaf in leaves] for part, leaves in parts.items()}
         # As plain bytes, since NumPy's files know neither bfloat16 nor float8.
         arrays = {
@@ -77,19 +85,26 @@ class Checkpoint:
             return Progress()
         archive = np.load(io.BytesIO(content))
         steps, share, backend, dtypes = json.loads(archive["facts"].item())
-        parts: dict[str, Any] = {
+        parts = {
             part: [archive[f"{part}_{n}"].view(jnp.dtype(name)) for n, name in enumerate(names)]
             for part, names in dtypes.items()
         }
-        return Progress(steps, share, backend, **parts)
+        return Progress(
+            steps,
+            share,
+            backend,
+            parts.get("carry"),
+            parts.get("results"),
+            preview=parts.get("preview"),
+        )
 
     @classmethod
-    def of(cls, folder: Path, manifest: Any) -> "Checkpoint":
+    def of(cls, folder: Path, manifest: _Manifest) -> "Checkpoint":
         tag = hashlib.sha256(json.dumps(manifest).encode()).digest()
         return cls(folder, _plans(manifest), tag)
 
 
-def _plans(manifest: Any) -> list[Plan]:
+def _plans(manifest: _Manifest) -> list[Plan]:
     """Another release may have stored other fields."""
     known = (
         {k: v for k, v in dict(plan).items() if k in Plan._fields} for plan in manifest["plans"]
@@ -151,7 +166,7 @@ def open_checkpoint(request: Request, platform: str, plans: list[Plan]) -> Itera
 
 def _begun(folder: Path, request: Request, platform: str, plans: list[Plan]) -> Checkpoint:
     """Pieces that are there already must be of this very work, as their checksums show."""
-    manifest = {
+    manifest: _Manifest = {
         "sweep": {"checkpoint format": FORMAT, "platform": platform},
         "identity": request.identity,
         "plans": [plan._asdict() for plan in plans],
@@ -165,7 +180,9 @@ def _begun(folder: Path, request: Request, platform: str, plans: list[Plan]) -> 
     return checkpoint
 
 
-def _differences(manifest: Any, request: Request, platform: str, plans: list[Plan]) -> list[str]:
+def _differences(
+    manifest: _Manifest, request: Request, platform: str, plans: list[Plan]
+) -> list[str]:
     stored = manifest["sweep"]
     if (version := stored["checkpoint format"]) != FORMAT:
         return [f"checkpoint format (was {version}, is {FORMAT})"]

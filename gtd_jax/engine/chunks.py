@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from gtd_jax.engine.backends import choice
 from gtd_jax.engine.backends.processors import Backend, Processor
@@ -54,7 +55,7 @@ class Work(NamedTuple):
     """What all tiles of a batch have in common. See `Batch`."""
 
     loop: Loop
-    structure: Any  # of the inputs
+    structure: PyTreeDef  # of the inputs
     input_axes: tuple[Axes, ...]
     key_axes: Axes
     width: int

@@ -1,7 +1,7 @@
 """What the engine runs, and how one run takes its steps in JAX."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +11,14 @@ from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.tracing.batching import any_in_batch
 from gtd_jax.tracing.types import Array, Bits, Flag, Tree
 
+Inputs = TypeVar("Inputs")
 Carry = TypeVar("Carry")
+Outputs = TypeVar("Outputs")
 Tile: TypeAlias = tuple[range, range, range]  # a part of a batch's grid
 _SCANNED_STEPS = 4096  # random bits are drawn for so many at a time
 
 
-class Loop(NamedTuple):
+class Loop(NamedTuple, Generic[Inputs, Carry, Outputs]):
     """One run, as pure and unbatched functions on pytrees of plain arrays.
 
     Attributes:
@@ -28,10 +30,10 @@ class Loop(NamedTuple):
         finish: `(inputs, carry) -> results`.
     """
 
-    init: Callable[[Any, Bits], Any]
-    step: Callable[[Any, Any, Bits, Flag], Any]
-    done: Callable[[Any], Array]
-    finish: Callable[[Any, Any], Tree]
+    init: Callable[[Inputs, Bits], Carry]
+    step: Callable[[Inputs, Carry, Bits, Flag], Carry]
+    done: Callable[[Carry], Array]
+    finish: Callable[[Inputs, Carry], Outputs]
 
 
 class Batch(NamedTuple):
@@ -59,11 +61,13 @@ class Batch(NamedTuple):
     chaotic: bool = False
 
 
-def first_carry(loop: Loop, inputs: Tree, key: Bits, width: int) -> Any:
+def first_carry(loop: Loop[Inputs, Carry, Outputs], inputs: Inputs, key: Bits, width: int) -> Carry:
     return loop.init(inputs, random_bits(key, 0, 1, width)[:, 0])
 
 
-def scan_steps(loop: Loop, inputs: Tree, carry: Carry, bits: Bits) -> Carry:
+def scan_steps(
+    loop: Loop[Inputs, Carry, Outputs], inputs: Inputs, carry: Carry, bits: Bits
+) -> Carry:
     """A step for each column of `bits`."""
 
     def step(carry: Carry, bits: Bits) -> tuple[Carry, None]:
@@ -73,8 +77,8 @@ def scan_steps(loop: Loop, inputs: Tree, carry: Carry, bits: Bits) -> Carry:
 
 
 def take_steps(
-    loop: Loop,
-    inputs: Tree,
+    loop: Loop[Inputs, Carry, Outputs],
+    inputs: Inputs,
     carry: Carry,
     draw_bits: Callable[[Array], Bits],
     count: Array | None,
@@ -117,8 +121,13 @@ def take_steps(
 
 
 def whole_run(
-    loop: Loop, inputs: Tree, key: Bits, width: int, length: int, steps: int | None
-) -> Any:
+    loop: Loop[Inputs, Carry, Outputs],
+    inputs: Inputs,
+    key: Bits,
+    width: int,
+    length: int,
+    steps: int | None,
+) -> Outputs:
     """The results of one run. With a known number of `steps`, it has a reverse derivative."""
     carry = first_carry(loop, inputs, key, width)
     if steps is None:

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.tree_util import PyTreeDef
+from jax.typing import DTypeLike
 
 from gtd_jax.engine.loop import Loop, first_carry, take_steps
 from gtd_jax.numerics.random_bits import random_bits
@@ -19,13 +21,13 @@ from gtd_jax.tracing.simplifying import simplified
 from gtd_jax.tracing.types import Array, Bits, Flag
 
 T = TypeVar("T")
-Leaves: TypeAlias = Sequence[Any]
+Leaves: TypeAlias = Sequence[Array | np.ndarray]
 Axes: TypeAlias = int  # a bit for each axis of the grid along which something varies
 KEY_AXES: Axes = 1 << 1
 ALL_AXES: Axes = 0b111
 
 
-def scalar(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
+def scalar(dtype: DTypeLike, *shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
@@ -71,7 +73,7 @@ class BitSource(NamedTuple):
         return cls((steps, width), row)
 
 
-def _replayed(closed: ClosedJaxpr) -> Callable[..., Any]:
+def _replayed(closed: ClosedJaxpr) -> Callable[..., Leaves]:
     """`jit` alone would trace a function again in a thread with another default device."""
     return lambda *arguments: jaxpr_as_fun(closed)(*jax.tree.leaves(arguments))
 
@@ -82,10 +84,12 @@ class Program:
     The jaxprs `init`, `step` and `finish` have XLA's simplifications, which `as_written` lacks.
     """
 
-    def __init__(self, loop: Loop, structure: Any, inputs: Leaves, width: int) -> None:
+    def __init__(
+        self, loop: Loop, structure: PyTreeDef, inputs: Sequence[jax.ShapeDtypeStruct], width: int
+    ) -> None:
         self.inputs = list(inputs)
         self.width = width
-        trees = dict[str, Any]()
+        trees: dict[str, PyTreeDef] = {}
 
         def init(inputs: Leaves, bits: Bits) -> Leaves:
             carry = loop.init(structure.unflatten(inputs), bits)
@@ -168,12 +172,18 @@ class Program:
         return Variation(inputs, key, tuple(carry), done)
 
 
-def program_of(loop: Loop, structure: Any, inputs: Leaves, width: int) -> Program:
+def program_of(loop: Loop, structure: PyTreeDef, inputs: Leaves, width: int) -> Program:
     """`inputs` are the leaves of a batch or of a tile."""
     shapes = tuple((leaf.shape[3:], leaf.dtype) for leaf in inputs)
     return _program(loop, structure, shapes, width, flags.current())
 
 
 @functools.lru_cache(maxsize=KEPT)
-def _program(loop: Loop, structure: Any, shapes: Leaves, width: int, _: flags.Flags) -> Program:
+def _program(
+    loop: Loop,
+    structure: PyTreeDef,
+    shapes: Sequence[tuple[tuple[int, ...], np.dtype]],
+    width: int,
+    _: flags.Flags,
+) -> Program:
     return Program(loop, structure, [scalar(dtype, *shape) for shape, dtype in shapes], width)

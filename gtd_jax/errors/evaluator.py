@@ -52,7 +52,7 @@ class LinearEvaluator(Evaluator):
 
     errors: Mapping[str, Quadratic]
     shape: tuple[int, ...]
-    start_features: Callable[[Any], Array]
+    start_features: Callable[[Tree], Array]
     start_columns: Array | None
 
     def squared_error(self, name: str, predict: Predict, theta: Tree) -> Array:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -84,7 +84,7 @@ class SampleEvaluator(Evaluator):
     """
 
     held_out: HeldOut | None
-    mean_at_starts: Callable[[Values, Any], Array]
+    mean_at_starts: Callable[[Values, Tree], Array]
 
     def squared_error(self, name: str, predict: Predict, theta: Tree) -> Array:
         assert self.held_out is not None  # else the problem has said why it has no such error

@@ -1,7 +1,7 @@
 """Line plots: a mean over seeds with its 95% interval, a line per algorithm."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import xarray as xr
@@ -276,7 +276,7 @@ def _line(
     label: str,
     band: xr.Dataset,
     along: str,
-    style: dict[str, Any],
+    style: looks.Look,
     is_curve: bool,
     worst_is_low: bool,
 ) -> None:
@@ -286,15 +286,13 @@ def _line(
     suffix = looks.DIVERGED if diverged.all() or (is_curve and diverged.any()) else ""
     # On a curve, a few markers tell similar dashes apart. They are staggered from line to line.
     marker_spacing = max(1, len(x) // 6) if is_curve else 1
-    style = style | {
-        "markersize": 3.5,
-        "markevery": (marker_spacing * len(ax.lines) * 2 // 7 % marker_spacing, marker_spacing),
-    }
     ax.plot(
         x,
         np.where(diverged, np.nan, y),
         label=wording.literal(label) + suffix,
         linewidth=1.5,
+        markersize=3.5,
+        markevery=(marker_spacing * len(ax.lines) * 2 // 7 % marker_spacing, marker_spacing),
         **style,
     )
     if "low" in band:
@@ -304,8 +302,10 @@ def _line(
         inset = 0.025 + 0.035 * (sum(line.get_gid() == _DIVERGED for line in ax.lines) % 8)
         cross_xs = x[diverged][:1] if is_curve else x[diverged]
         cross_ys = np.full(len(cross_xs), inset if worst_is_low else 1 - inset)
-        cross_style: Any = {"color": style["color"], "markersize": 5, "gid": _DIVERGED}
-        ax.plot(cross_xs, cross_ys, "x", transform=ax.get_xaxis_transform(), **cross_style)
+        (crosses,) = ax.plot(
+            cross_xs, cross_ys, "x", color=style["color"], transform=ax.get_xaxis_transform()
+        )
+        crosses.set(markersize=5, gid=_DIVERGED)
 
 
 def _heights(ax: Axes) -> list[np.ndarray]:

@@ -1,7 +1,7 @@
 """The colour, line style and marker of each algorithm, which together are its look."""
 
 import zlib
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict, runtime_checkable
 from weakref import WeakKeyDictionary
 
 import xarray as xr
@@ -39,6 +39,15 @@ _MARKERS = "os^vDP<>p*h"
 DIVERGED = " (diverged)"  # the suffix of a diverged line's label
 
 
+class Look(TypedDict):
+    """Keywords for matplotlib's `plot`."""
+
+    color: str
+    linestyle: str | tuple[int, tuple[float, ...]]
+    marker: str | None
+
+
+@runtime_checkable
 class Styled(Protocol):
     """The attributes of an algorithm that plots use."""
 
@@ -69,12 +78,18 @@ def look(result_or_algorithm: xr.Dataset | Styled) -> dict[str, Any]:
         >>> list(look), look["color"]
         (['color', 'linestyle', 'marker'], '#0072B2')
     """
-    source = result_or_algorithm
-    attributes = source.attrs if isinstance(source, xr.Dataset) else getattr(source, "__dict__", {})
-    if not {"family", "variant"} <= attributes.keys():
+    return dict(_own_look(result_or_algorithm))
+
+
+def _own_look(source: xr.Dataset | Styled) -> Look:
+    if isinstance(source, xr.Dataset) and {"family", "variant"} <= source.attrs.keys():
+        family = str(source.attrs["family"])
+        variant = int(source.attrs["variant"])
+    elif isinstance(source, Styled) and not isinstance(source, xr.Dataset | xr.DataArray):
+        family = source.family
+        variant = source.variant
+    else:
         raise ValueError(f"look needs an algorithm or a result of gtd.sweep, got {type(source)}")
-    family = str(attributes["family"])
-    variant = int(attributes["variant"])
     colour = _FAMILY_COLOURS.get(family)
     if colour is None:
         shift, spare = divmod(zlib.crc32(family.encode()), len(_SPARE_COLOURS))
@@ -83,18 +98,18 @@ def look(result_or_algorithm: xr.Dataset | Styled) -> dict[str, Any]:
     return _look(colour, variant)
 
 
-def _look(colour: str, variant: int) -> dict[str, Any]:
+def _look(colour: str, variant: int) -> Look:
     dashes = _DASHES[variant % len(_DASHES)]
     marker = _MARKERS[variant % len(_MARKERS)]
     return {"color": colour, "linestyle": (0, dashes) if dashes else "-", "marker": marker}
 
 
 # For each figure, the look that was assigned to each label, and the family of its algorithm.
-_ASSIGNED_LOOKS: "WeakKeyDictionary[object, dict[tuple[str, int], tuple[dict[str, Any], str]]]"
+_ASSIGNED_LOOKS: "WeakKeyDictionary[object, dict[tuple[str, int], tuple[Look, str]]]"
 _ASSIGNED_LOOKS = WeakKeyDictionary()
 
 
-def distinct_look(ax: Axes, label: str, result: xr.Dataset) -> dict[str, Any]:
+def distinct_look(ax: Axes, label: str, result: xr.Dataset) -> Look:
     """Gives the algorithm's look, or an unused one if another line of the figure has taken it.
 
     A label keeps its look from panel to panel, so that one legend can serve them all.
@@ -103,7 +118,7 @@ def distinct_look(ax: Axes, label: str, result: xr.Dataset) -> dict[str, Any]:
     key = label, sum(str(line.get_label()).removesuffix(DIVERGED) == label for line in ax.lines)
     if key not in assigned:
         family = result.attrs["family"]
-        default_look = look(result)
+        default_look = _own_look(result)
         taken = [
             (assigned_look["color"], assigned_look["linestyle"])
             for assigned_look, _ in assigned.values()
@@ -129,7 +144,7 @@ def distinct_look(ax: Axes, label: str, result: xr.Dataset) -> dict[str, Any]:
     return assigned[key][0]
 
 
-def entry_look(number: int) -> dict[str, Any]:
+def entry_look(number: int) -> Look:
     """Gives the look of one entry of a vector."""
     line, colour = divmod(number, len(colours := [*_FAMILY_COLOURS.values(), *_SPARE_COLOURS]))
     return _look(colours[colour], line) | {"marker": None}

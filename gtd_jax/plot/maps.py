@@ -1,7 +1,5 @@
 """Maps over two hyper-parameters, a cell per setting."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 from matplotlib import colormaps
@@ -137,13 +135,9 @@ def stability_map(
     ax = _grid(ax, mean_stable, x, y)
     for number, (row, column) in enumerate(np.argwhere(mean_stable.values == 0)):
         label = None if number else "unstable at any small α"
-        hatching: Any = {
-            "hatch": "///",
-            "fill": False,
-            "linewidth": 0,
-            "edgecolor": _BOUNDARY_COLOUR,
-        }
-        ax.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, label=label, **hatching))
+        cell = Rectangle((column - 0.5, row - 0.5), 1, 1, label=label)
+        cell.set(hatch="///", fill=False, linewidth=0, edgecolor=_BOUNDARY_COLOUR)
+        ax.add_patch(cell)
     unknown = mean_stable.isnull().values
     if "mean_square_stable" in exact:
         verdicts = _cells(frames.check_axes(exact.mean_square_stable, x, y), x, y)
@@ -157,15 +151,9 @@ def stability_map(
             [(c - 1.5, r - 0.5), (c - 0.5, r - 0.5)]
             for r, c in np.argwhere(np.diff(stable, axis=0))
         ]
-        outline: Any = {
-            "colors": _BOUNDARY_COLOUR,
-            "linewidths": 2.5,
-            "clip_on": False,
-            "capstyle": "round",
-        }
-        ax.add_collection(
-            LineCollection(edges, label="stable in mean square", zorder=3, **outline), False
-        )
+        outline = LineCollection(edges, colors=_BOUNDARY_COLOUR, linewidths=2.5, capstyle="round")
+        outline.set(label="stable in mean square", zorder=3, clip_on=False)
+        ax.add_collection(outline, autolim=False)
     if unknown.any():
         rows, columns = np.nonzero(unknown)
         ax.plot(columns, rows, linestyle="", marker="$?$", color=_BOUNDARY_COLOUR, label="unknown")

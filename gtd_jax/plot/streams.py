@@ -1,6 +1,6 @@
 """Predictions of a stream, over the returns that followed."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import xarray as xr
@@ -21,7 +21,7 @@ class StreamLike(Protocol):
     """The attributes of a problem from `from_stream` that the plot uses."""
 
     @property
-    def returns(self) -> Any: ...
+    def returns(self) -> np.ndarray: ...
 
     @property
     def names(self) -> tuple[str, ...]: ...

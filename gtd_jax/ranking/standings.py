@@ -126,16 +126,17 @@ def rank(
             (learner, lam): read_settings(learner, budget.settings_for(learner, hyper, lam))
             for learner, lam in dict.fromkeys((learner, families[k].lam) for learner, k in jobs)
         }
-        caller_flags = flags.current()
-        device = jax.default_device.value
     folder = None if checkpoint is None else as_folder(checkpoint)
     gain = 0 if varying(hyper) else suite.EDGE_GAIN  # the caller's ranges may be far too narrow
     stop = Event()  # Ctrl-C and errors reach only this thread, which tells the others
+    device = jax.default_device.value
 
+    @flags.inheriting
+    @flags.with_plain_arithmetic
     def score_family(algorithm: Algorithm, family: ProblemSet) -> ScoresOrRefusal:
         if family.lam is not None and "lam" not in algorithm.hyper:
             return DoesNotApply(f"{algorithm.name} has no lam, and this family is about traces")
-        with flags.applied(caller_flags), jax.default_device(device), flags.quiet_overflow():
+        with jax.default_device(device), flags.quiet_overflow():
             try:
                 chosen_from = settings[algorithm, family.lam]
                 return scoring.score(algorithm, chosen_from, family, metric, gain, folder, stop)
@@ -237,9 +238,9 @@ def _families(
     }
 
 
-def _members(family: Members) -> list[Problem]:
+def _members(members: Members) -> list[Problem]:
     problems: list[Problem] = []
-    grid = as_grid(dict(enumerate(family)) if isinstance(family, Sequence) else family)
+    grid = as_grid(dict(enumerate(members)) if isinstance(members, Sequence) else members)
     for problem in grid.problems:
         problems += (
             map(problem.member, range(_MEMBERS)) if isinstance(problem, Family) else [problem]

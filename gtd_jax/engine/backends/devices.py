@@ -1,7 +1,8 @@
 """What the back end for CUDA needs of a GPU, and NVIDIA's driver, which provides it."""
 
 import functools
-from typing import Any, Protocol
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from gtd_jax.engine.compiler.targets import cuda
 from gtd_jax.engine.compiler.terms import Unsupported
 
 _OLDEST_DRIVER = 12_000  # CUDA 12.0
+Module = TypeVar("Module")  # code that a device has loaded
 
 
-class Device(Protocol):
+class Device(Protocol[Module]):
     """Each call returns when its work is done, and any thread may make it."""
 
     target: Target
@@ -31,12 +33,11 @@ class Device(Protocol):
     def read(self, address: int, array: np.ndarray) -> None:
         """Into a contiguous array."""
 
-    def load(self, code: Code) -> Any:
-        """Returns a module."""
+    def load(self, code: Code) -> Module: ...
 
-    def unload(self, module: Any) -> None: ...
+    def unload(self, module: Module) -> None: ...
 
-    def launch(self, module: Any, blocks: int, threads: int, parameters: np.ndarray) -> None:
+    def launch(self, module: Module, blocks: int, threads: int, parameters: np.ndarray) -> None:
         """Runs a module's entry in blocks of so many threads. Each parameter has 64 bits."""
 
 
@@ -84,10 +85,16 @@ def _checked(answer: tuple[Any, ...]) -> Any:
     return results[0] if results else None
 
 
+class _Loaded(NamedTuple):
+    handle: object
+    entry: object
+    shared_bytes: int
+
+
 class Gpu:
     """A `Device`. It uses the primary context, as JAX does, and so works with and without it."""
 
-    def __init__(self, driver: Any, number: int) -> None:
+    def __init__(self, driver: ModuleType, number: int) -> None:
         self._driver = driver
         device = _checked(driver.cuDeviceGet(number))
 
@@ -125,22 +132,21 @@ class Gpu:
     def read(self, address: int, array: np.ndarray) -> None:
         self._call("cuMemcpyDtoH", array.ctypes.data, address, array.nbytes)
 
-    def load(self, code: Code) -> Any:
+    def load(self, code: Code) -> _Loaded:
         text = np.frombuffer(cuda.ptx(code).encode() + b"\0", np.uint8)
         module = self._call("cuModuleLoadData", text.ctypes.data)
         entry = self._call("cuModuleGetFunction", module, b"entry")
         limit = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self._call("cuFuncSetAttribute", entry, limit, code.shared_bytes)
-        return module, entry, code.shared_bytes
+        return _Loaded(module, entry, code.shared_bytes)
 
-    def unload(self, module: Any) -> None:
-        self._call("cuModuleUnload", module[0])
+    def unload(self, module: _Loaded) -> None:
+        self._call("cuModuleUnload", module.handle)
 
-    def launch(self, module: Any, blocks: int, threads: int, parameters: np.ndarray) -> None:
-        _, entry, shared_bytes = module
+    def launch(self, module: _Loaded, blocks: int, threads: int, parameters: np.ndarray) -> None:
         addresses = parameters.ctypes.data + 8 * np.arange(len(parameters), dtype=np.uint64)
-        sizes = blocks, 1, 1, threads, 1, 1, shared_bytes
-        self._call("cuLaunchKernel", entry, *sizes, 0, addresses.ctypes.data, 0)
+        sizes = blocks, 1, 1, threads, 1, 1, module.shared_bytes
+        self._call("cuLaunchKernel", module.entry, *sizes, 0, addresses.ctypes.data, 0)
         self._call("cuCtxSynchronize")
 
 

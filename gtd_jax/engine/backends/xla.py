@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -17,8 +17,9 @@ from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.tracing.flags import BRIEF
 from gtd_jax.tracing.host import host_device
 from gtd_jax.tracing.jaxprs import equations
-from gtd_jax.tracing.types import Array, Bits
+from gtd_jax.tracing.types import Array, Bits, Tree
 
+T = TypeVar("T")
 _MOST_STEPS = 1024  # in one call on an accelerator
 _STEPS_BY_EPISODE = 256  # in such a call, where runs count episodes
 _BLOCK = 64  # steps whose random bits are drawn together
@@ -27,8 +28,8 @@ _ALONE = threading.Lock()
 
 
 def _over_tile(
-    function: Callable[..., Any], axes: Any, shape: Sequence[int], out: Any
-) -> Callable[..., Any]:
+    function: Callable[..., T], axes: Sequence[Tree], shape: Sequence[int], out: Tree
+) -> Callable[..., T]:
     """Maps a function of one run. `axes` and `out` are trees like its arguments and its results."""
     mapped = function
     for axis in 2, 1, 0:
@@ -40,7 +41,7 @@ def _over_tile(
     def without_shared(leaf_axes: Axes, leaf: Array) -> Array:
         return leaf.squeeze([axis for axis in range(3) if not leaf_axes >> axis & 1])
 
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Tree) -> T:
         results = mapped(*jax.tree.map(without_shared, axes, arguments))
         return jax.tree.map(lambda leaf_axes, leaf: cropped(leaf, leaf_axes, shape), out, results)
 
@@ -65,7 +66,7 @@ def compiled(
 
     def advance(
         leaves: Leaves, state: Leaves, keys: Bits, progress: Array, count: int | None
-    ) -> Any:
+    ) -> tuple[Leaves, Array]:
         def one(leaves: Leaves, state: Leaves, key: Bits) -> tuple[Leaves, Array]:
             if count is None:
                 source = BitSource.key(program.width, _BLOCK)

@@ -13,7 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gtd_jax.engine.compiler.scalars import Binary, convert
-from gtd_jax.engine.compiler.terms import SERIALS, ZERO, ArrayBuffer, Index, Shape, Term, constant
+from gtd_jax.engine.compiler.terms import (
+    SERIALS,
+    ZERO,
+    ArrayBuffer,
+    Index,
+    Number,
+    Shape,
+    Term,
+    constant,
+)
 
 DEAR = 8  # the cost of an operation that should never be done twice
 
@@ -95,7 +104,7 @@ class LazyArray:
     stored: bool = False
     dense: bool = False
     indexed: bool = False
-    uniform: Any = None
+    uniform: np.ndarray | None = None
     buffer: ArrayBuffer | None = None
     serial: int = dataclasses.field(default_factory=SERIALS.__next__)
 
@@ -121,7 +130,7 @@ class LazyArray:
         return self.element([ZERO if n == 1 else i for n, i in zip(self.shape, index, strict=True)])
 
 
-def full(out: Type, value: Any) -> LazyArray:
+def full(out: Type, value: Number) -> LazyArray:
     entry = constant(value, out.dtype)
     return LazyArray(*out, element=lambda _: entry, uniform=np.asarray(value, out.dtype))
 
@@ -175,7 +184,7 @@ def without(axes: Sequence[int], rank: int) -> list[int]:
     return [axis for axis in range(rank) if axis not in axes]
 
 
-def reduce(x: LazyArray, axes: Sequence[int], combine: Binary, identity: Any) -> LazyArray:
+def reduce(x: LazyArray, axes: Sequence[int], combine: Binary, identity: Number) -> LazyArray:
     kept = without(axes, len(x.shape))
     out = Type(tuple(x.shape[axis] for axis in kept), x.dtype)
     x = transposed(x, [*kept, *axes])

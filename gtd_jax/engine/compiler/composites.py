@@ -3,15 +3,16 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
 
 from gtd_jax.engine.compiler.terms import Shape, Unsupported
-from gtd_jax.tracing.types import Array
+from gtd_jax.tracing.types import Array, Tree
 
 _LONGEST_SORT = 2048  # every entry is compared with every other
 _CUMULATIVE = {"sum": lax.add, "prod": lax.mul, "max": lax.max, "min": lax.min}
@@ -68,7 +69,7 @@ def _top_k(x: Array, *, k: int, axis: int = -1, is_stable: bool = True) -> list[
 
 
 def _chosen_in_windows(
-    x: Array, select: Any, window: Shape, strides: Shape, padding: Sequence[Shape]
+    x: Array, select: Primitive, window: Shape, strides: Shape, padding: Sequence[Shape]
 ) -> tuple[Array, list[tuple[tuple[slice, ...], Array]]]:
     """The padded array, and for each entry of a window its slice and where pooling chose it."""
     if select not in (lax.ge_p, lax.le_p):
@@ -92,7 +93,7 @@ def _pooling_gradient(
     source: Array,
     x: Array,
     *,
-    select_prim: Any,
+    select_prim: Primitive,
     window_dimensions: Shape,
     window_strides: Shape,
     padding: Sequence[Shape],
@@ -108,7 +109,7 @@ def _pooling_tangent(
     tangent: Array,
     x: Array,
     *,
-    select_prim: Any,
+    select_prim: Primitive,
     window_dimensions: Shape,
     window_strides: Shape,
     padding: Sequence[Shape],
@@ -128,12 +129,18 @@ def _compare(compare: Callable[..., Array], a: Array, b: Array) -> Array:
     return compare(_in_total_order(a), _in_total_order(b))
 
 
-def _expanded(*args: Array, _prim: Any) -> list[Array]:
+class _HighPrimitive(Protocol):
+    in_tree: jax.tree_util.PyTreeDef
+
+    def expand(self, *args: Tree) -> Tree: ...
+
+
+def _expanded(*args: Array, _prim: _HighPrimitive) -> list[Array]:
     """From jax 0.12, a function such as `searchsorted` is one primitive that holds its own code."""
     return jax.tree.leaves(_prim.expand(*jax.tree.unflatten(_prim.in_tree, args)))
 
 
-COMPOSITES: dict[str, Callable[..., Any]] = {
+COMPOSITES: dict[str, Callable[..., Array | list[Array]]] = {
     "call_hi_primitive": _expanded,
     **{f"cum{name}": functools.partial(_cumulative, step) for name, step in _CUMULATIVE.items()},
     "cumlogsumexp": functools.partial(_cumulative, jax.numpy.logaddexp),

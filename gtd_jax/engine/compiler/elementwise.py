@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from gtd_jax.engine.compiler import functions, scalars
 from gtd_jax.engine.compiler.arrays import DEAR, LazyArray, Type, converted, pointwise, spread
@@ -38,7 +37,7 @@ def _wave(name: str, out: Type, x: LazyArray) -> LazyArray:
     return pointwise(out, few if x.size < _FEW else functions.FUNCTIONS[name], x, cost=4 * DEAR)
 
 
-def _bitcast(out: Type, x: LazyArray, *, new_dtype: Any) -> LazyArray:
+def _bitcast(out: Type, x: LazyArray, *, new_dtype: object) -> LazyArray:
     if x.dtype.itemsize != out.dtype.itemsize or BOOL in (x.dtype, out.dtype):
         raise Unsupported(f"a bitcast from {x.dtype} to {out.dtype}")
     return pointwise(out, lambda entry: scalars.bitcast(entry, out.dtype), x, cost=0)

@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from jax import lax
+from jax.extend.core import Jaxpr
 
 from gtd_jax.engine.compiler import scalars
 from gtd_jax.engine.compiler.arrays import (
@@ -63,7 +64,12 @@ class _Lookup:
     """
 
     def __init__(
-        self, x: LazyArray, indices: LazyArray, domain: Shape, numbers: Any, mode: Any
+        self,
+        x: LazyArray,
+        indices: LazyArray,
+        domain: Shape,
+        numbers: lax.GatherDimensionNumbers | lax.ScatterDimensionNumbers,
+        mode: lax.GatherScatterMode,
     ) -> None:
         if mode.name not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS") or not x.size:
             raise Unsupported(f"indexing an array of shape {x.shape} with {mode}")
@@ -103,10 +109,10 @@ def _gather(
     x: LazyArray,
     indices: LazyArray,
     *,
-    dimension_numbers: Any,
+    dimension_numbers: lax.GatherDimensionNumbers,
     slice_sizes: Shape,
-    mode: Any,
-    fill_value: Any,
+    mode: lax.GatherScatterMode,
+    fill_value: object,
 ) -> LazyArray:
     lookup = _Lookup(x, indices, out.shape, dimension_numbers, mode)
     found = view(x, out.shape, lookup.place, *lookup.starts.values())
@@ -124,10 +130,10 @@ def _scatter(
     indices: LazyArray,
     new: LazyArray,
     *,
-    dimension_numbers: Any,
-    mode: Any,
-    update_jaxpr: Any,
-    update_consts: Any,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    mode: lax.GatherScatterMode,
+    update_jaxpr: Jaxpr | None,
+    update_consts: Sequence[object],
 ) -> LazyArray:
     combine = scalars.CHEAP.get(kind)
     if not combine and update_jaxpr and list(update_jaxpr.outvars) != list(update_jaxpr.invars[1:]):

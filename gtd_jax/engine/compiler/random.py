@@ -1,7 +1,6 @@
 """JAX's default random numbers. A key is its two words in one uint64."""
 
 import math
-from typing import Any
 
 import jax
 import numpy as np
@@ -79,7 +78,7 @@ def _bits(out: Type, key: LazyArray, *, shape: Shape, bit_width: int) -> LazyArr
     return converted(mixed, out.dtype)
 
 
-def _wrap(out: Type, x: LazyArray, *, impl: Any) -> LazyArray:
+def _wrap(out: Type, x: LazyArray, *, impl: object) -> LazyArray:
     return LazyArray(*out, (x,), lambda at: _joined(x[[*at, ZERO]], x[[*at, Affine(1)]]), 1)
 
 
@@ -90,7 +89,7 @@ def _unwrap(out: Type, key: LazyArray) -> LazyArray:
     return pointwise(out, word, key, iota(out, len(key.shape)))
 
 
-def _seed(out: Type, seed: LazyArray, *, impl: Any) -> LazyArray:
+def _seed(out: Type, seed: LazyArray, *, impl: object) -> LazyArray:
     if seed.dtype.itemsize == 8:
         return converted(seed, KEY)
     return pointwise(out, lambda entry: _joined(constant(0, WORD), convert(entry, WORD)), seed)

@@ -3,11 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.core import AbstractValue
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.typing import ArrayLike
 
 from gtd_jax.engine.compiler import (
     control,
@@ -39,7 +40,7 @@ _NAMES = "bool", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n i
 _DTYPES = {name: np.dtype(name) for name in _NAMES} | {"key<fry>": random.KEY}
 
 
-def type_of(aval: Any) -> Type:
+def type_of(aval: AbstractValue | jax.ShapeDtypeStruct) -> Type:
     return Type(tuple(map(int, getattr(aval, "shape", ()))), _dtype(getattr(aval, "dtype", None)))
 
 
@@ -55,7 +56,7 @@ def _rules(costs: Costs) -> shapes.Rules:
 
 
 @functools.lru_cache(maxsize=1024)
-def _check_parameters(name: str, rule: Callable[..., Any], *given: str) -> None:
+def _check_parameters(name: str, rule: Callable[..., object], *given: str) -> None:
     known = inspect.signature(rule).parameters.values()
     keywords = {p.name: p.default is p.empty for p in known if p.kind is p.KEYWORD_ONLY}
     required = {keyword for keyword, needed in keywords.items() if needed}
@@ -71,14 +72,16 @@ class Reader:
         self._rules = _rules(layout.costs)
         self._made: dict[Hashable, Sequence[LazyArray]] = {}
 
-    def read(self, closed: Any, inputs: Sequence[LazyArray], block: Block = TOP) -> list[LazyArray]:
+    def read(
+        self, closed: Jaxpr | ClosedJaxpr, inputs: Sequence[LazyArray], block: Block = TOP
+    ) -> list[LazyArray]:
         """The outputs of a jaxpr."""
         jaxpr, constants = opened(closed)
         known = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, value in zip(jaxpr.constvars, constants, strict=True):
             known[var] = self._constant(var.aval, value)
 
-        def find(var: Any) -> LazyArray:
+        def find(var: Var | Literal) -> LazyArray:
             return self._constant(var.aval, var.val) if isinstance(var, Literal) else known[var]
 
         for equation in jaxpr.eqns:
@@ -89,7 +92,7 @@ class Reader:
             known.update(zip(equation.outvars, outputs, strict=True))
         return [find(var) for var in jaxpr.outvars]
 
-    def _constant(self, aval: Any, value: Any) -> LazyArray:
+    def _constant(self, aval: AbstractValue, value: ArrayLike) -> LazyArray:
         out = type_of(aval)
         if is_key(value):
             words = np.asarray(jax.random.key_data(value), np.uint64)
@@ -118,9 +121,9 @@ class Reader:
             for key, value in equation.params.items()
             if key not in _HINTS and not (key in _DEFAULTS and value == _DEFAULTS[key])
         }
-        if rule := _CONTROL.get(name):
-            _check_parameters(name, rule, *params)
-            return rule(self, equation, outs, inputs, block, **params)
+        if method := _CONTROL.get(name):
+            _check_parameters(name, method, *params)
+            return method(self, equation, outs, inputs, block, **params)
         if not (rule := self._rules.get(name) or COMPOSITES.get(name)) or equation.effects:
             raise Unsupported(f"the primitive {name}")
         _check_parameters(name, rule, *params)
@@ -143,7 +146,7 @@ class Reader:
         inputs: list[LazyArray],
         block: Block,
         *,
-        branches: Sequence[Any],
+        branches: Sequence[ClosedJaxpr],
     ) -> list[LazyArray]:
         bodies = [functools.partial(self.read, branch) for branch in branches]
         which, *operands = inputs
@@ -158,9 +161,9 @@ class Reader:
         inputs: list[LazyArray],
         block: Block,
         *,
-        cond_jaxpr: Any,
+        cond_jaxpr: ClosedJaxpr,
         cond_nconsts: int,
-        body_jaxpr: Any,
+        body_jaxpr: ClosedJaxpr,
         body_nconsts: int,
     ) -> list[LazyArray]:
         tested, rest = inputs[:cond_nconsts], inputs[cond_nconsts:]
@@ -182,13 +185,13 @@ class Reader:
         inputs: list[LazyArray],
         block: Block,
         *,
-        jaxpr: Any,
+        jaxpr: ClosedJaxpr,
         length: int,
         reverse: bool,
         num_consts: int = 0,
         num_carry: int = 0,
-        ft_in: Any = None,
-        ft_out: Any = None,
+        ft_in: object = None,
+        ft_out: object = None,
     ) -> list[LazyArray]:
         """A loop whose carries are a count, the scan's own, and its stacked outputs."""
         (constants, carries) = scan_layout(equation)
@@ -228,7 +231,7 @@ class Reader:
         return end[1:]
 
 
-_CONTROL: dict[str, Callable[..., Any]] = {
+_CONTROL: dict[str, Callable[..., list[LazyArray]]] = {
     "while": Reader._while,
     "scan": Reader._scan,
     "cond": Reader._cond,

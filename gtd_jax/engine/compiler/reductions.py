@@ -4,9 +4,9 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from jax import lax
 
 from gtd_jax.engine.compiler import scalars
 from gtd_jax.engine.compiler.arrays import (
@@ -24,10 +24,19 @@ from gtd_jax.engine.compiler.arrays import (
     without,
 )
 from gtd_jax.engine.compiler.shapes import Rules, padded, reshaped
-from gtd_jax.engine.compiler.terms import BOOL, Affine, Index, Shape, Term, Unsupported, combined
+from gtd_jax.engine.compiler.terms import (
+    BOOL,
+    Affine,
+    Index,
+    Number,
+    Shape,
+    Term,
+    Unsupported,
+    combined,
+)
 
 
-def _identity(kind: str, dtype: np.dtype) -> Any:
+def _identity(kind: str, dtype: np.dtype) -> Number:
     least, most = (-np.inf, np.inf) if dtype.kind == "f" else (False, True)
     if dtype.kind in "iu":
         least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -46,7 +55,9 @@ def _reduce(kind: str, out: Type, x: LazyArray, *, axes: Shape) -> LazyArray:
     return reduced(kind, x, axes)
 
 
-def _position(kind: str, out: Type, x: LazyArray, *, axes: Shape, index_dtype: Any) -> LazyArray:
+def _position(
+    kind: str, out: Type, x: LazyArray, *, axes: Shape, index_dtype: np.dtype
+) -> LazyArray:
     """Of the first NaN, or else of the first best entry."""
     (axis,) = axes
     whole = Type(x.shape, out.dtype)
@@ -67,7 +78,11 @@ def _sum_of_products(left: LazyArray, right: LazyArray, summed: int) -> LazyArra
 
 
 def dot(
-    turned: int, out: Type, *pair: LazyArray, dimension_numbers: Any, preferred_element_type: Any
+    turned: int,
+    out: Type,
+    *pair: LazyArray,
+    dimension_numbers: lax.DotDimensionNumbers,
+    preferred_element_type: np.dtype | None,
 ) -> LazyArray:
     """The rule for a product of matrices, once it is given `Costs.turned`."""
     summed, batched = dimension_numbers
@@ -105,10 +120,10 @@ def _convolution(
     padding: Sequence[Shape],
     lhs_dilation: Shape,
     rhs_dilation: Shape,
-    dimension_numbers: Any,
+    dimension_numbers: lax.ConvDimensionNumbers,
     feature_group_count: int,
     batch_group_count: int,
-    preferred_element_type: Any,
+    preferred_element_type: np.dtype | None,
 ) -> LazyArray:
     """Over [batch, *places, group, filter, *taps, channel]."""
     (batch, channel, *space), (filter_, depth, *taps), out_spec = dimension_numbers

@@ -3,21 +3,23 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from gtd_jax.engine.compiler.terms import BOOL, Term, Unsupported, constant, number, term
+from gtd_jax.engine.compiler.terms import BOOL, Number, Term, Unsupported, constant, number, term
 
 Binary: TypeAlias = Callable[[Term, Term | float], Term]
 
 
-def like(x: Term, value: Any) -> Term:
+def like(x: Term, value: Term | Number) -> Term:
     """A number as a term of the dtype of `x`."""
     return value if isinstance(value, Term) else constant(value, x.dtype)
 
 
-def instruction(floats: str, signed: str = "", unsigned: str = "", result: Any = None) -> Binary:
+def instruction(
+    floats: str, signed: str = "", unsigned: str = "", result: np.dtype | None = None
+) -> Binary:
     """From LLVM's name for each kind of dtype."""
 
     def apply(a: Term, b: Term | float) -> Term:
@@ -52,7 +54,7 @@ def intrinsic(name: str, *args: Term) -> Term:
     return term("intrinsic", args[0].dtype, *args, data=name)
 
 
-def bitcast(x: Term, dtype: Any) -> Term:
+def bitcast(x: Term, dtype: np.dtype | str) -> Term:
     return term("bitcast", np.dtype(dtype), x)
 
 

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from gtd_jax.engine.compiler.arrays import (
     LazyArray,
@@ -133,7 +133,7 @@ def _rev(out: Type, x: LazyArray, *, dimensions: Shape) -> LazyArray:
 
 
 def _slice(
-    out: Type, x: LazyArray, *, start_indices: Shape, limit_indices: Shape, strides: Any
+    out: Type, x: LazyArray, *, start_indices: Shape, limit_indices: Shape, strides: Shape | None
 ) -> LazyArray:
     return sliced(x, out.shape, start_indices, strides)
 

@@ -12,6 +12,7 @@ import numpy as np
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 SERIALS = itertools.count()  # what is made from something has a higher number
 Shape: TypeAlias = tuple[int, ...]
+Number: TypeAlias = float | np.generic | np.ndarray  # a scalar of Python or NumPy
 
 
 class Unsupported(NotImplementedError):
@@ -43,11 +44,11 @@ def term(op: str, dtype: np.dtype, *args: Term, data: Any = None) -> Term:
     return made
 
 
-def constant(value: Any, dtype: np.dtype) -> Term:
+def constant(value: Number, dtype: np.dtype) -> Term:
     return term("constant", dtype, data=np.asarray(value, dtype).tobytes())
 
 
-def number(fixed: Term) -> Any:
+def number(fixed: Term) -> float:
     """The value of a constant."""
     return np.frombuffer(fixed.data, fixed.dtype).item()
 
@@ -61,7 +62,7 @@ class Affine(NamedTuple):
 
     @classmethod
     def of(cls, atom: Term) -> "Affine":
-        return cls(number(atom)) if atom.op == "constant" else cls(0, (atom,), (1,))
+        return cls(int(number(atom))) if atom.op == "constant" else cls(0, (atom,), (1,))
 
     def scaled(self, factor: int, shift: int = 0) -> "Affine":
         return combined([(factor, self)], shift)

@@ -65,6 +65,7 @@ nav:
       - clusters.md
       - performance.md
   - Reference:
+      - formats.md
       - reference/gtd.md
       - reference/agents.md
       - reference/deep.md

@@ -9,7 +9,7 @@ from gtd_jax.checks import machine
 from gtd_jax.engine.backends import lanes, tiling
 from gtd_jax.engine.backends.lanes import Lanes
 from gtd_jax.engine.compiler import reading, scalars
-from gtd_jax.engine.compiler.arrays import Array, converted, full, pointwise
+from gtd_jax.engine.compiler.arrays import LazyArray, converted, full, pointwise
 from gtd_jax.engine.compiler.terms import LANE
 from gtd_jax.engine.driver import execute
 from gtd_jax.engine.loop import Batch, Loop
@@ -103,7 +103,7 @@ def test_a_planted_fault_is_found(parts, factor, where, backend, plant, gpu):
 def test_a_fault_in_one_lane_is_found(lane, plant, monkeypatch):
     def in_other_lanes(x):
         flag = scalars.ne(LANE.as_term(), lane)
-        factor = converted(Array((), flag.dtype, element=lambda _: flag, batched=True), x.dtype)
+        factor = converted(LazyArray((), flag.dtype, element=lambda _: flag, batched=True), x.dtype)
         return pointwise(x.type, scalars.mul, x, factor)
 
     monkeypatch.setattr(lanes, "candidates", lambda *_: [Lanes(2, SETTINGS, True)])

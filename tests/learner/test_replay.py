@@ -44,7 +44,7 @@ def test_a_step_follows_the_mean_direction_of_its_batch(x64):
     state = gtd.State(np.arange(4.0), np.linspace(1, 0, 4))
     stepped = jax.vmap(lambda t: gtd.tdrc.update(plain, state, t))(steps)
     expected = jax.tree.map(lambda leaf: leaf.mean(axis=0), stepped)
-    chex.assert_trees_all_close(gtd.with_replay(learner).parts.learn(params, state, steps), expected)
+    chex.assert_trees_all_close(learner.parts.learn(params, state, steps), expected)
 
 
 def test_a_first_reward_that_is_whole_does_not_round_the_later_ones():

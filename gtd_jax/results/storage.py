@@ -16,16 +16,19 @@ from gtd_jax.checks.files import replacing
 from gtd_jax.results import checksums
 from gtd_jax.results.datasets import find_record, with_record_on_seeds
 
-FORMAT = 3
-_VERSION, _RESULTS, _RENAMED = "gtd_jax_format", "gtd_jax_results", "gtd_jax_renamed"
-_CHECKSUM, _DTYPE = "gtd_jax_checksum", "gtd_jax_dtype"
+FORMAT = 4
+_VERSION = "gtd_jax_format"
+_RESULTS = "gtd_jax_results"
+_RENAMED = "gtd_jax_renamed"
+_CHECKSUM = "gtd_jax_checksum"
+_DTYPE = "gtd_jax_dtype"
 _ALLOWED_NAME = re.compile(r"\w([^/\x00-\x1f\x7f]*[^/\x00-\x20\x7f])?")
 
 
 def save(
     result: xr.Dataset | Mapping[str, xr.Dataset] | xr.DataTree, path: str | os.PathLike[str]
 ) -> None:
-    """Writes a result, or a dict of named results, to a NetCDF file that ends in a checksum.
+    """Writes a result, or a dict of named results, to a NetCDF file that holds its checksum.
 
     An existing file is replaced whole or not at all. Plain xarray can read the file too: a single
     result is its root, for `xarray.open_dataset`, and named results are its groups, for
@@ -50,7 +53,7 @@ def save(
         >>> list(gtd.load("results.nc"))
         ['tdc']
     """
-    contents: Any = _contents(result) if isinstance(result, xr.DataTree) else result
+    contents: object = _contents(result) if isinstance(result, xr.DataTree) else result
     if isinstance(contents, xr.Dataset):
         groups = {"/": _storable(contents)}
     elif (
@@ -63,13 +66,13 @@ def save(
         groups |= {group: _storable(contents[name]) for name, group in names.items()}
     else:
         raise ValueError(f"result must be a Dataset or a dict of them by name, got {type(result)}")
-    groups["/"] = groups["/"].assign_attrs({_VERSION: FORMAT, _CHECKSUM: "sha256"})
+    groups["/"] = groups["/"].assign_attrs({_VERSION: FORMAT, _CHECKSUM: checksums.BLANK})
     # HDF5 handles a full disk badly, so it writes to memory, and the file is written plainly.
     file_bytes = bytes(xr.DataTree.from_dict(groups).to_netcdf(engine="h5netcdf"))
     path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
-        scratch.write_bytes(checksums.with_checksum(file_bytes))
+        scratch.write_bytes(checksums.filled_in(file_bytes))
 
 
 def _storable(result: xr.Dataset) -> xr.Dataset:
@@ -135,10 +138,13 @@ def load(path: str | os.PathLike[str]) -> Any:
     if not path.exists():
         raise FileNotFoundError(f"there is no file {str(path)!r}")
     content = path.read_bytes()
-    damage_message = f"{str(path)!r} is damaged, or was changed after gtd.save wrote it"
-    has_checksum = checksums.has_checksum(content)
-    if has_checksum and not checksums.checksum_holds(content):
-        raise ValueError(f"{damage_message}: its checksum is wrong")
+    changed = ValueError(
+        f"{str(path)!r} is damaged, or was changed after gtd.save wrote it: its checksum is wrong "
+        "or missing. If you changed it on purpose, pass xarray.load_datatree(path) to gtd.save"
+    )
+    verdicts = checksums.verdicts(content)
+    if (verdicts or _CHECKSUM.encode() in content) and not any(verdicts):
+        raise changed
     try:
         with xr.open_datatree(io.BytesIO(content), engine="h5netcdf") as tree:
             tree.load()
@@ -153,14 +159,11 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise ValueError(
             f"{str(path)!r} has format {version}; upgrade gtd_jax, which reads {FORMAT}"
         )
-    # A file without this attribute had its checksum beyond the length that HDF5 states, so merely
-    # opening it for writing cuts the checksum off.
-    checksum_cut_off = _CHECKSUM not in tree.attrs and checksums.has_stated_length(content)
-    if version > 1 and not (has_checksum or checksum_cut_off):
-        raise ValueError(
-            f"{damage_message}: its checksum is missing. If you changed it on purpose, pass "
-            "xarray.load_datatree(path) to gtd.save"
-        )
+    # HDF5 cuts off format 2's checksum when it merely opens the file for writing. The file is then
+    # exactly as long as these bytes of its superblock say.
+    cut_off = version == 2 and int.from_bytes(content[40:48], "little") == len(content)
+    if version > 1 and not (verdicts or cut_off):
+        raise changed
     return _contents(tree)
 
 
@@ -177,15 +180,13 @@ def _contents(tree: xr.DataTree) -> xr.Dataset | dict[str, xr.Dataset]:
 
 def _restored(stored: xr.Dataset) -> xr.Dataset:
     """Undoes `_storable`, and drops the file's attributes. `stored` may be part of a result."""
-    renamed, stored_names = (
-        json.loads(stored.attrs.get(_RENAMED, "{}")),
-        {*stored.variables, *stored.dims},
-    )
+    renamed = json.loads(stored.attrs.get(_RENAMED, "{}"))
+    stored_names = {*stored.variables, *stored.dims}
     result = stored.drop_encoding().rename({v: k for k, v in renamed.items() if v in stored_names})
     widened = [name for name, values in result.data_vars.items() if _DTYPE in values.attrs]
     result = result.assign({name: _narrowed(result[name].variable) for name in widened})
     attrs = {k: v for k, v in result.attrs.items() if k not in (_RENAMED, _VERSION, _CHECKSUM)}
-    result.attrs = {k: v.item() if getattr(v, "ndim", 1) == 0 else v for k, v in attrs.items()}
+    result.attrs = {k: v.item() if isinstance(v, np.generic) else v for k, v in attrs.items()}
     record = find_record(result)
     is_format_1 = record and "swept" in result.attrs and not record.defines_metrics
     if record and is_format_1 and any(problem.resampled for problem in record.problems):

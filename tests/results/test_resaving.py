@@ -84,6 +84,15 @@ def test_opening_for_writing_keeps_the_checksum_which_notices_a_write(tmp_path):
         file["diverged"][0] = 1
     with pytest.raises(ValueError, match="checksum"):
         gtd.load(path)
+    gtd.save(xr.load_datatree(path), path)
+    assert gtd.load(path).diverged[0]
+
+
+def test_the_checksum_is_an_attribute_that_covers_all_other_bytes(tmp_path):
+    gtd.save(td(), path := tmp_path / "td.nc")
+    checksum = xr.load_dataset(path).attrs["gtd_jax_checksum"]
+    others = path.read_bytes().replace(checksum.encode(), b"")
+    assert checksum == f"gtd_jax sha256 {hashlib.sha256(others).hexdigest()}"
 
 
 def test_a_file_with_its_checksum_beyond_the_end_loads_after_hdf5_cut_that_off(tmp_path):

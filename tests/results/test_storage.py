@@ -31,7 +31,7 @@ def test_a_result_comes_back_identical_and_plain_xarray_opens_it(tmp_path):
     assert (loaded.diverged.dtype, loaded.rmspbe.dtype) == (bool, np.float32)
     with xr.open_dataset(path) as plain:
         xr.testing.assert_equal(plain, result)
-        assert plain.attrs["gtd_jax_format"] == 3
+        assert plain.attrs["gtd_jax_format"] == 4
         assert json.loads(plain.attrs["problems"])[1]["arguments"]["features"] == "inverted"
 
 
@@ -75,17 +75,19 @@ def test_foreign_damaged_and_newer_files_are_refused(tmp_path):
         gtd.load(path)
 
 
-def test_no_damage_is_read_as_other_numbers(tmp_path):
-    gtd.save(run(), path := tmp_path / "gq.nc")
-    whole = path.read_bytes()
+@pytest.mark.parametrize("name", ["format_2_states.nc", "format_3.nc", "format_4.nc"])
+def test_no_damage_is_read_as_other_numbers(name, tmp_path):
+    path = tmp_path / name
+    whole = (DATA / name).read_bytes()
+    checksum = whole.index(b"gtd_jax sha256 ")
     zeroed = [
         whole[:offset] + bytes(512) + whole[offset + 512 :] for offset in range(0, len(whole), 512)
     ]
     flipped = [
         whole[:offset] + bytes([whole[offset] ^ 1]) + whole[offset + 1 :]
-        for offset in range(0, len(whole), 97)
+        for offset in [*range(0, len(whole), 997), checksum, checksum + 20]
     ]
-    for content in {*zeroed, *flipped, whole[:-1], whole[:-79], whole + b"0"} - {whole}:
+    for content in {*zeroed, *flipped, whole[:-1], whole[:-80], whole + b"0"} - {whole}:
         path.write_bytes(content)
         with pytest.raises(ValueError, match="damaged"):
             gtd.load(path)
@@ -113,6 +115,11 @@ def test_format_1_opens_whole():
     assert json.loads(json.dumps(single.to_dict())) == contents
     assert gtd.stats.best(single).alpha.values.tolist() == [0.1, 0.1]
     assert single.rmspbe.sel(features="tabular", step=0).mean() == near(1 / 6, rel=1e-5)
+
+
+def test_format_4_opens_whole():
+    """It is `format_1.nc`, loaded and saved again, and is never written again."""
+    xr.testing.assert_identical(gtd.load(DATA / "format_4.nc"), gtd.load(DATA / "format_1.nc"))
 
 
 def test_further_seeds_and_step_sizes_merge(tmp_path):

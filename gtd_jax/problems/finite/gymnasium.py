@@ -32,8 +32,7 @@ def from_gymnasium(
     """Makes a problem with exact errors from a Gymnasium environment with a transition table.
 
     The table is `env.unwrapped.P`, as in FrozenLake and Taxi. States and actions keep Gymnasium's
-    order, counted from 0. What wrappers and subclasses do to rewards, actions and episode ends is
-    part of the problem.
+    order, counted from 0. A `RewardWrapper` or an `ActionWrapper` is applied to the table.
 
     Args:
         env: A Gymnasium environment, or its id.
@@ -51,8 +50,9 @@ def from_gymnasium(
     Raises:
         ImportError: If Gymnasium is not installed.
         ValueError: If `env` is not a Gymnasium environment with discrete actions and a transition
-            table, or no table can describe what its wrappers or subclasses do. Also if
-            `from_arrays` would refuse the table or one of the other arguments.
+            table. If a wrapper has a `step` or a `reset` of its own, or an environment's own code
+            departs from its table. Also if `from_arrays` would refuse the table or one of the
+            other arguments.
 
     Examples:
         >>> import gtd_jax as gtd

@@ -1,24 +1,22 @@
-"""Reads the transition table of a Gymnasium environment, with the effects of its wrappers.
+"""Reads the transition table of a Gymnasium environment, and refuses code that departs from it."""
 
-`P` belongs to the innermost environment. Where a wrapper or a subclass stands between it and the
-caller, each outcome in `P` is forced through that code. The table that results is then checked on
-random play.
-"""
-
+import contextlib
 import copy
-from collections.abc import Iterator
-from typing import Any, NoReturn
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NoReturn, Protocol, SupportsFloat, runtime_checkable
 
 import gymnasium
 import numpy as np
-from gymnasium import Env, Wrapper, wrappers
+from gymnasium import ActionWrapper, Env, RewardWrapper, Wrapper, wrappers
 
 from gtd_jax.problems.finite.model import check_size
 
-Outcome = tuple[float, int, float, bool]  # probability, state, reward, terminated
-
-# These wrappers change nothing in the table. The time limit is read separately.
-_BYSTANDERS = (
+# Their `step` and `reset` leave the table as it is, or apply a declared `action` or `reward`.
+_KNOWN_WRAPPERS = (
+    Wrapper,
+    ActionWrapper,
+    RewardWrapper,
     wrappers.HumanRendering,
     wrappers.OrderEnforcing,
     wrappers.PassiveEnvChecker,
@@ -27,7 +25,21 @@ _BYSTANDERS = (
     wrappers.RenderCollection,
     wrappers.TimeLimit,
 )
-_PLAYED_STEPS, _PLAYED_STARTS = 5000, 500
+_KNOWN_METHODS = {method for kind in _KNOWN_WRAPPERS for method in (kind.step, kind.reset)}
+_TRIALS = 5000
+_STARTS = 500
+
+
+@runtime_checkable
+class _Tabular(Protocol):
+    """An environment whose `P[state][action]` lists (probability, state, reward, terminated)."""
+
+    P: Mapping[int, Mapping[int, Sequence[tuple[float, int, float, bool]]]]
+    initial_state_distrib: Sequence[float]
+
+    def reset(self, *, seed: int | None = None) -> tuple[int, object]: ...
+
+    def step(self, action: int) -> tuple[int, SupportsFloat, bool, bool, object]: ...
 
 
 def _wrappers(env: Env) -> Iterator[Wrapper]:
@@ -48,128 +60,101 @@ def read(env: Env) -> np.ndarray:
     The last axis holds the probability, the next state, the reward and whether the episode
     terminated. Outcomes are not merged, even where they lead to the same state.
     """
-    core: Any = env.unwrapped
+    core = env.unwrapped
     name = env.spec.id if env.spec else type(core).__name__
     if not isinstance(space := env.action_space, gymnasium.spaces.Discrete):
         raise ValueError(f"{name} has continuous actions, {space}; they must be discrete")
-    if not (hasattr(core, "P") and hasattr(core, "initial_state_distrib")):
+    if not isinstance(core, _Tabular):
         raise ValueError(
             f"{name} has no transition table (P and initial_state_distrib); use from_gymnax or "
             "from_environment, or record its transitions for from_log"
         )
     if getattr(core, "fickle_passenger", False):
         raise ValueError(f"the transition table of {name} leaves out fickle_passenger=True")
+    check_size(len(core.P), int(space.n))
     first_state = int(getattr(core.observation_space, "start", 0))
-    states, actions = (
-        range(first_state, first_state + len(core.P)),
-        range(space.start, space.start + space.n),
-    )
-    check_size(len(states), len(actions))
+    states = range(first_state, first_state + len(core.P))
 
-    layer_names = [
-        type(wrapper).__name__ for wrapper in _wrappers(env) if type(wrapper) not in _BYSTANDERS
-    ]
-    if not all(method.__module__.startswith("gymnasium.") for method in (core.step, core.reset)):
-        layer_names.append(type(core).__name__)
-    if layer_names and type(core).step is not Env.step:
-        rows = _Player(env, " or ".join(layer_names), states, actions).table()
-    else:
-        rows = {(s, a): core.P[s][a] for s in states for a in actions}
-    table = np.zeros((len(states), len(actions), max(map(len, rows.values())), 4))
-    for (s, a), outcomes in rows.items():
-        table[s - first_state, a - actions.start, : len(outcomes)] = outcomes
+    actions = list(range(space.start, space.start + space.n))
+    for wrapper in _wrappers(env):
+        if {getattr(f, "__func__", f) for f in (wrapper.step, wrapper.reset)} - _KNOWN_METHODS:
+            _refuse(wrapper, "it has a step or a reset of its own")
+        if isinstance(wrapper, ActionWrapper):
+            actions = _mapped(wrapper, "action", actions)
+    is_own = not all(f.__module__.startswith("gymnasium.") for f in (core.step, core.reset))
+    if is_own and type(core).step is not Env.step:
+        _check_against_table(copy.deepcopy(core), states, actions)
+
+    rows = [core.P[state][action] for state in states for action in actions]
+    table = np.zeros((len(rows), max(map(len, rows)), 4))
+    for padded, outcomes in zip(table, rows, strict=True):
+        padded[: len(outcomes)] = outcomes
     table[..., 1] -= first_state
-    return table
+    possible = table[..., 0] > 0
+    for wrapper in reversed(list(_wrappers(env))):
+        if isinstance(wrapper, RewardWrapper):
+            table[possible, 2] = _mapped(wrapper, "reward", table[possible, 2].tolist())
+    return table.reshape(len(states), len(actions), -1, 4)
 
 
-class _Forced:
-    """Replaces a state's row of `P`, so that any action has its k-th outcome for certain."""
-
-    def __init__(self, row: dict[int, list[Outcome]], k: int):
-        self.row, self.k = row, k
-        self.asked: list[Outcome] | None = None
-
-    def __getitem__(self, action: int) -> list[Outcome]:
-        self.asked = self.row[action]
-        return [(1.0, *self.asked[min(self.k, len(self.asked) - 1)][1:])]
+def _refuse(layer: object, finding: str) -> NoReturn:
+    raise ValueError(
+        f"the transition table may not describe {type(layer).__name__}: {finding}. Leave that code "
+        "out, and write its changes into env.unwrapped.P and initial_state_distrib, or pass "
+        "time_limit=. If they depend on more than the state, record transitions for from_log"
+    )
 
 
-class _Player:
-    """Steps a copy of an environment, to find its table and to check it."""
+def _mapped(wrapper: Wrapper, method: str, values: list[int]) -> list[int]:
+    """Applies a wrapper's `action` or `reward`, which must depend on its argument alone."""
+    inner = [*_wrappers(wrapper.env), wrapper.unwrapped]
+    with contextlib.suppress(AttributeError):  # it reads the environment, which the copy lacks
+        function = getattr(copy.deepcopy(wrapper, dict.fromkeys(map(id, inner))), method)
+        results = {value: np.asarray(function(value)).item() for value in values}
+        again = itertools.islice(itertools.cycle(reversed(results)), _TRIALS)
+        if all(function(value) == results[value] for value in again):
+            return [results[value] for value in values]
+    _refuse(wrapper, f"its {method} depends on more than the {method} that it is given")
 
-    def __init__(self, env: Env, layer_names: str, states: range, actions: range):
-        layers = [wrapper for wrapper in _wrappers(env) if type(wrapper) not in _BYSTANDERS]
-        bypassed = {id(wrapper): None for wrapper in _wrappers(env) if type(wrapper) in _BYSTANDERS}
-        self.core: Any = copy.deepcopy(env.unwrapped)
-        self.core.render_mode, self.env = None, self.core
-        for layer in reversed(layers):
-            inner = {id(layer.env): self.env, id(env.unwrapped): self.core}
-            self.env = copy.deepcopy(layer, bypassed | inner)
-        self.layer_names, self.states, self.actions = layer_names, states, actions
 
-    def table(self) -> dict[tuple[int, int], list[Outcome]]:
-        self._state(self.env.reset(seed=0)[0])
-        if hasattr(self.core, "s"):
-            rows = {(s, a): self._outcomes(s, a) for s in self.states for a in self.actions}
-        else:  # its state cannot be set, so P must hold as it is
-            rows = {(s, a): self.core.P[s][a] for s in self.states for a in self.actions}
-        self._check_starts()
-        self._check_steps(rows)
-        return rows
+def _check_against_table(core: _Tabular, states: range, actions: list[int]) -> None:
+    """Refuses an environment whose own `reset` or `step` gives what its table does not list."""
+    vars(core)["render_mode"] = None
+    core.reset(seed=0)
+    probabilities = np.asarray(core.initial_state_distrib, float)
+    starts = [core.reset()[0] for _ in range(_STARTS)]
+    if any(np.ndim(start) or start not in states for start in starts):
+        _refuse(core, "its observations are not the numbers of its states")
+    expected = _STARTS * probabilities
+    gaps = np.abs([starts.count(state) for state in states] - expected)
+    if (gaps > 6 * np.sqrt(expected * (1 - probabilities)) + 6 * (probabilities > 0)).any():
+        _refuse(core, "reset does not follow initial_state_distrib")
 
-    def _refuse(self, finding: str) -> NoReturn:
-        raise ValueError(
-            f"no transition table describes the environment with the wrapper or step of "
-            f"{self.layer_names}: {finding}. Record its transitions for from_log, or remove that"
-        )
+    def listed(state: int, action: int) -> list[tuple[int, float, bool]]:
+        return [(to, pay, end) for chance, to, pay, end in core.P[state][action] if chance > 0]
 
-    def _state(self, observation: Any) -> int:
-        state = getattr(self.core, "s", observation)
-        if not np.array_equal(observation, state) or np.ndim(state) or state not in self.states:
-            self._refuse("its observations are not the numbers of its states")
-        return int(state)
-
-    def _step(self, action: int) -> tuple[int, float, bool]:
-        observation, reward, terminated, truncated, _ = self.env.step(action)
+    def step(state: int, action: int) -> tuple[int, SupportsFloat, bool]:
+        observation, reward, terminated, truncated, _ = core.step(action)
         if truncated:
-            self._refuse("it truncates episodes by a rule of its own; pass time_limit instead")
-        return self._state(observation), float(reward), bool(terminated)
+            _refuse(core, "it truncates episodes by a rule of its own")
+        if (result := (observation, reward, terminated)) not in listed(state, action):
+            _refuse(core, f"action {action} in state {state} gave {result}, which P does not list")
+        return result
 
-    def _outcomes(self, state: int, action: int) -> list[Outcome]:
-        row, outcomes = self.core.P[state], list[Outcome]()
-        asked = None
-        while not outcomes or len(outcomes) < len(asked or ()):
-            self.env.reset()
-            forced = self.core.P[state] = _Forced(row, len(outcomes))
-            self.core.s = state
-            result = self._step(action)
-            if outcomes and forced.asked is not asked:
-                self._refuse(f"action {action} in state {state} does not always mean the same")
-            asked = forced.asked
-            outcomes.append((asked[len(outcomes)][0] if asked else 1.0, *result))
-        self.core.P[state] = row
-        return outcomes
-
-    def _check_starts(self) -> None:
-        probabilities = np.asarray(self.core.initial_state_distrib, float)
-        starts = [
-            self._state(self.env.reset()[0]) - self.states.start for _ in range(_PLAYED_STARTS)
-        ]
-        expected = _PLAYED_STARTS * probabilities
-        gaps = np.abs(np.bincount(starts, minlength=len(probabilities)) - expected)
-        if (gaps > 6 * np.sqrt(expected * (1 - probabilities)) + 6 * (probabilities > 0)).any():
-            self._refuse("reset does not follow initial_state_distrib")
-
-    def _check_steps(self, rows: dict[tuple[int, int], list[Outcome]]) -> None:
-        state = self._state(self.env.reset()[0])
-        for action in np.random.RandomState(0).choice(self.actions, _PLAYED_STEPS).tolist():
-            result = self._step(action)
-            if not any(
-                probability > 0 and tuple(outcome) == result
-                for probability, *outcome in rows[state, action]
-            ):
-                self._refuse(
-                    f"action {action} in state {state} gave (state, reward, terminated) = "
-                    f"{result}, which depends on more than the state"
-                )
-            state = self._state(self.env.reset()[0]) if result[2] else result[0]
+    state = core.reset()[0]
+    for action in np.random.RandomState(0).choice(actions, _TRIALS).tolist():
+        state, _, terminated = step(state, action)
+        state = core.reset()[0] if terminated else state
+    if not hasattr(core, "s"):
+        return
+    # Random play seldom gets far, so where the state can be set, wait for each outcome.
+    reached = [states[index] for index in np.flatnonzero(probabilities)]
+    for state, action in ((state, action) for state in reached for action in actions):
+        unseen = listed(state, action)
+        reached += {to for to, _, end in unseen if not end}.difference(reached)
+        for _ in range(_TRIALS):
+            core.reset()
+            core.s = state
+            result = step(state, action)
+            if not (unseen := [outcome for outcome in unseen if outcome != result]):
+                break

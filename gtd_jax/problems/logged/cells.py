@@ -1,6 +1,7 @@
 """Reads the columns of a log from a table's headers, and from cells as people write them."""
 
 import difflib
+import os
 import re
 import reprlib
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
@@ -36,11 +37,11 @@ def _plain(header: object) -> str:
     return re.sub(r"[\W_]", "", str(header)).casefold()
 
 
-def known_columns(table: Any, keyword_columns: Collection[str]) -> dict[str, Tree]:
+def known_columns(table: object, keyword_columns: Collection[str]) -> dict[str, Tree]:
     """Returns a table's columns by their proper names. It must not repeat `keyword_columns`."""
     import pandas as pd  # slow to import, and only needed here
 
-    if isinstance(table, str | bytes) or hasattr(table, "__fspath__"):
+    if isinstance(table, str | bytes | os.PathLike):
         raise ValueError(f"table must be a table, got {table!r}; read a file with pandas.read_csv")
     pairs = list((table if isinstance(table, Mapping) else pd.DataFrame(table)).items())
     proper_names = {_plain(name): name for name in COLUMNS}
@@ -73,7 +74,7 @@ def require_columns(names: Collection[str], other_headers: Collection[object] = 
         raise ValueError(message)
 
 
-def read(name: str, cells: Any, excused: Container[int] = ()) -> Column:
+def read(name: str, cells: object, excused: Container[int] = ()) -> Column:
     """Reads a column as numbers. Integers keep their dtype, and empty cells become 0.
 
     In the `excused` rows, a cell that cannot be read counts as empty.
@@ -114,7 +115,7 @@ def _read_mappings(name: str, cells: Iterable[object], excused: Container[int]) 
     return read(name, {key: [row.get(key) for row in rows] for key in keys}, excused)
 
 
-def in_order_of(observations: Any, others: Any) -> Any:
+def in_order_of(observations: Tree, others: Tree) -> Tree:
     """Puts a DataFrame's columns in the order of `observations`, if both have the same headers."""
     import pandas as pd  # slow to import
 
@@ -172,7 +173,7 @@ def _from_text(cell: str) -> Tree:
     return array
 
 
-def _parsed(cell: Any) -> Tree:
+def _parsed(cell: object) -> Tree:
     if isinstance(cell, str):
         return _from_text(cell)
     if cell is None or repr(cell) == "<NA>":

@@ -1,8 +1,8 @@
 """Checks that the columns of a log are whole episodes, in the order in which they happened."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,7 +10,6 @@ import numpy as np
 from gtd_jax.checks import inputs
 from gtd_jax.problems.logged import cells
 from gtd_jax.problems.logged.cells import flat
-from gtd_jax.problems.logged.jumps import are_jumps
 from gtd_jax.problems.logged.replay import Rows
 from gtd_jax.tracing.types import Tree
 
@@ -33,7 +32,7 @@ class Log:
     numbers: np.ndarray
     starts: Tree = None
     dtype: np.dtype | None = None
-    fillers: Any = None
+    fillers: Tree = None
 
     @property
     def ends(self) -> np.ndarray:
@@ -61,13 +60,17 @@ class Log:
         next_observations = jax.tree.map(restored, self.rows.next_observation, self.fillers)
         return self.with_rows(next_observation=next_observations)
 
-    def observed_as(self, convert: Callable[[np.ndarray], np.ndarray]) -> "Log":
-        """Returns the log with `convert` applied to every array of observations."""
-        observations, next_observations, starts = jax.tree.map(
-            convert, (self.rows.observation, self.rows.next_observation, self.starts)
+    def observed_as(self, convert: Callable[..., np.ndarray], *others: Tree) -> "Log":
+        """Returns the log with `convert` mapped over its observations, and over `others` too."""
+
+        def converted(observations: Tree) -> Tree:
+            return None if observations is None else jax.tree.map(convert, observations, *others)
+
+        changed = self.with_rows(
+            observation=converted(self.rows.observation),
+            next_observation=converted(self.rows.next_observation),
         )
-        changed = self.with_rows(observation=observations, next_observation=next_observations)
-        return dataclasses.replace(changed, starts=starts)
+        return dataclasses.replace(changed, starts=converted(self.starts))
 
 
 def whole_as_integers(array: np.ndarray) -> np.ndarray:
@@ -88,20 +91,19 @@ def read_log(
 ) -> Log:
     """Reads and checks a log from columns that are named as `from_log`'s arguments."""
     cells.require_columns(columns)
-    following, starts = (
-        cells.in_order_of(columns["observations"], others)
-        for others in (columns["next_observations"], starts)
-    )
+    following = cells.in_order_of(columns["observations"], columns["next_observations"])
+    starts = cells.in_order_of(columns["observations"], starts)
     columns = {**columns, "next_observations": following}
     log, dtypes = _checked_cells(columns, starts, bool(reset_rows))
-    if reset_rows is None:
+    if reset_rows is None and not reset_observations:
         _refuse_reset_rows(log)
     if reset_observations:
         log = _without_truncated_rows(log)
     rows = log.rows
     truncated = np.append(rows.truncated[:-1], True) & ~rows.terminated
     log = log.with_rows(truncated=truncated)
-    continues, going_on = np.zeros_like(truncated), np.flatnonzero(~rows.terminated[:-1])
+    going_on = np.flatnonzero(~rows.terminated[:-1])
+    continues = np.zeros_like(truncated)
     continues[going_on] = _same(
         flat(rows.next_observation)[going_on], flat(rows.observation)[going_on + 1]
     )
@@ -112,7 +114,12 @@ def read_log(
             f"{row} is neither terminated nor truncated. Mark where episodes end; if the rows are "
             "shuffled, mark every one as truncated and pass starts="
         )
-    if reset_observations is None and (suspects := continues & truncated).any():
+    # If every row ends an episode, the rows may be shuffled, and their order says nothing.
+    if (
+        reset_observations is None
+        and (suspects := continues & truncated).any()
+        and not log.ends.all()
+    ):
         _refuse_reset_observations(log, suspects)
     if starts is None and log.ends.all() and truncated[:-1].any():
         raise ValueError(
@@ -137,32 +144,23 @@ def _without_fillers(log: Log) -> Log:
     return dataclasses.replace(log.with_rows(next_observation=next_observations), fillers=fillers)
 
 
-def _in_dtypes(log: Log, logged: list[np.dtype]) -> Log:
+def _in_dtypes(log: Log, logged: Tree) -> Log:
     """Converts to int32 those arrays of an observation that were `logged` as integers or flags."""
-    trees = [log.rows.observation, log.rows.next_observation]
-    trees += [] if log.starts is None else [log.starts]
-    converted, dtypes = [], []
-    for logged_dtype, *arrays in zip(logged, *map(jax.tree.leaves, trees), strict=True):
-        choices = [logged_dtype] * (logged_dtype.itemsize < 4) + [np.dtype(np.int32)]
-        fitting = (
-            choice
-            for choice in choices
-            if logged_dtype.kind != "f" and all(_holds(choice, array) for array in arrays)
-        )
-        dtypes.append(dtype := next(fitting, np.dtype(float)))
-        converted.append(
-            [array if dtype.kind == "f" else array.astype(np.int32) for array in arrays]
-        )
-    structure = jax.tree.structure(trees[0])
-    observations, next_observations, *starts = (
-        jax.tree.unflatten(structure, leaves) for leaves in zip(*converted, strict=True)
+
+    def narrowest(dtype: np.dtype, *arrays: np.ndarray) -> np.dtype:
+        if dtype.kind != "f":
+            for choice in (dtype if dtype.itemsize < 4 else np.dtype(np.int32), np.dtype(np.int32)):
+                if all(_holds(choice, array) for array in arrays):
+                    return choice
+        return np.dtype(float)
+
+    starts = [] if log.starts is None else [log.starts]
+    dtypes = jax.tree.map(
+        narrowest, logged, log.rows.observation, log.rows.next_observation, *starts
     )
-    joined = np.result_type(*dtypes)
-    return dataclasses.replace(
-        log.with_rows(observation=observations, next_observation=next_observations),
-        starts=starts[0] if starts else None,
-        dtype=None if joined.kind == "f" else joined,
-    )
+    log = log.observed_as(lambda x, dtype: x if dtype.kind == "f" else x.astype(np.int32), dtypes)
+    joined = np.result_type(*jax.tree.leaves(dtypes))
+    return dataclasses.replace(log, dtype=None if joined.kind == "f" else joined)
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -174,7 +172,7 @@ def _same(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _checked_cells(
     raw_columns: Mapping[str, Tree], starts: Tree, reset_rows: bool
-) -> tuple[Log, list[np.dtype]]:
+) -> tuple[Log, Tree]:
     """Returns the rows that are steps, in float64, and the logged dtypes of the observations."""
     constants = {
         name: value
@@ -206,7 +204,8 @@ def _checked_cells(
         if "observations" not in name
     }
     if reset_rows:  # the step after an episode's end only stands for the reset
-        steps, reset = np.flatnonzero(~empty), np.zeros_like(empty)
+        steps = np.flatnonzero(~empty)
+        reset = np.zeros_like(empty)
         reset[steps[1:]] = ((scalars["terminated"] == 1) | (scalars["truncated"] == 1))[steps[:-1]]
         rule = "must be 0 in the rows that reset_rows leaves out"
         inputs.refuse("rewards", scalars["rewards"], reset & (scalars["rewards"] != 0), rule)
@@ -220,7 +219,8 @@ def _checked_cells(
     terminated, truncated = (
         inputs.flags(name, scalars[name]) for name in ("terminated", "truncated")
     )
-    actions, mu = scalars["actions"], scalars.get("behaviour_prob")
+    actions = scalars["actions"]
+    mu = scalars.get("behaviour_prob")
     discrete = "must be discrete, numbered from 0, and not continuous"
     inputs.refuse("actions", actions, (actions % 1 != 0) | (actions < 0), discrete)
     if mu is not None:
@@ -229,88 +229,90 @@ def _checked_cells(
     observations, next_observations, checked_starts = _observations(
         columns, terminated, empty, starts
     )
-    rewards, numbers = scalars["rewards"], np.arange(len(empty))
+    rewards = scalars["rewards"]
     rows = Rows(
         observations, np.int32(actions), rewards, next_observations, terminated, truncated, mu
     )
-    dtypes = [leaf.dtype for leaf in jax.tree.leaves(columns["observations"].values)]
-    return Log(rows, numbers, checked_starts).only(~empty), dtypes
+    dtypes = jax.tree.map(lambda leaf: leaf.dtype, columns["observations"].values)
+    return Log(rows, np.arange(len(empty)), checked_starts).only(~empty), dtypes
 
 
 def _observations(
     columns: Mapping[str, cells.Column], terminated: np.ndarray, empty: np.ndarray, starts: Tree
 ) -> tuple[Tree, Tree, Tree]:
     """Returns the observations, the next ones and the starts, all finite and of one shape."""
-    observations, next_column = columns["observations"].values, columns["next_observations"]
-    others = {"next_observations": observations if next_column.blank.all() else next_column.values}
-    if starts is not None:
-        if (start_column := cells.read("starts", starts)).blank.any() or not len(
-            start_column.blank
-        ):
-            raise ValueError("starts must hold one or more observations, and no empty ones")
-        others["starts"] = start_column.values
-    for name, tree in others.items():
+    observations = jax.tree.map(lambda x: np.where(empty, 0, x.T).T, columns["observations"].values)
+
+    def alike(name: str, tree: Tree) -> Tree:
         if len({jax.tree.structure(tree), jax.tree.structure(observations)}) > 1:
             raise ValueError(f"{name} must have the same keys as observations")
-
-    def checked_leaves(leaf: np.ndarray, *other_leaves: np.ndarray) -> tuple[np.ndarray, ...]:
-        arrays = dict(zip(others, other_leaves, strict=True))
-        for name, array in arrays.items():
-            inputs.shaped(name, array, (len(array), *leaf.shape[1:]))
-        next_leaf, leaf = arrays["next_observations"], np.where(empty, 0, leaf.T).T
-        absent = empty | terminated & (
-            next_column.blank | ~np.isfinite(flat(next_leaf)).all(axis=1)
-        )
-        arrays["next_observations"] = np.where(absent, leaf.T, next_leaf.T).T
-        return tuple(
-            inputs.numbers(name, array) for name, array in {"observations": leaf, **arrays}.items()
+        return jax.tree.map(
+            lambda x, like: inputs.shaped(name, x, (len(x), *like.shape[1:])), tree, observations
         )
 
-    leaves = zip(*map(jax.tree.leaves, (observations, *others.values())), strict=True)
-    trees = zip(*(checked_leaves(*group) for group in leaves), strict=True)
-    observations, next_observations, *checked_starts = (
-        jax.tree.unflatten(jax.tree.structure(observations), group) for group in trees
-    )
-    return observations, next_observations, checked_starts[0] if checked_starts else None
+    def filled(leaf: np.ndarray, next_leaf: np.ndarray) -> np.ndarray:
+        absent = empty | terminated & (blank | ~np.isfinite(flat(next_leaf)).all(axis=1))
+        return inputs.numbers("next_observations", np.where(absent, leaf.T, next_leaf.T).T)
+
+    following, blank = columns["next_observations"]
+    following = observations if blank.all() else alike("next_observations", following)
+    if starts is not None:
+        starts, blank_starts = cells.read("starts", starts)
+        if blank_starts.any() or not len(blank_starts):
+            raise ValueError("starts must hold one or more observations, and no empty ones")
+        starts = jax.tree.map(lambda x: inputs.numbers("starts", x), alike("starts", starts))
+    observations = jax.tree.map(lambda x: inputs.numbers("observations", x), observations)
+    return observations, jax.tree.map(filled, observations, following), starts
 
 
 def _refuse_reset_rows(log: Log) -> None:
-    """Refuses a log in which the row after each episode's end seems to stand for the reset.
+    """Refuses a log in which the row after each episode's end could stand for the reset.
 
-    Gymnasium's vector environments spend that step on the reset.
+    Gymnasium's vector environments spend that step on the reset. It goes on from the episode's last
+    observation, pays nothing, and ends nothing.
     """
-    rows, after_end = log.rows, np.append(False, log.ends[:-1])
-    observations, next_observations = flat(rows.observation), flat(rows.next_observation)
-    if after_end.any():
-        continues = _same(next_observations[:-1], observations[1:])[after_end[1:]].all()
-        idle = not (rows.reward[after_end].any() or log.ends[after_end].any())
-        # The log's first observation is a true start. A real first step leaves from an observation
-        # like it, and a reset leads to one.
-        from_start, to_start = (
-            np.abs(side[after_end] - observations[0]).sum(1).min()
-            for side in (observations, next_observations)
+    after_end = np.flatnonzero(log.ends[:-1]) + 1
+    if not len(after_end) or log.rows.reward[after_end].any() or log.ends[after_end].any():
+        return
+    observations = flat(log.rows.observation)
+    continues = _same(flat(log.rows.next_observation)[after_end - 1], observations[after_end])
+    # Rows that all leave from where the log began are the first steps of their episodes.
+    if continues.all() and not _same(observations[:1], observations[after_end]).all():
+        raise ValueError(
+            f"row {log.numbers[after_end[0]]}, like every row after an episode's end, could be the "
+            "filler of a next-step auto-reset. Pass reset_rows=True to leave these out, or "
+            "reset_rows=False if they are real steps"
         )
-        if continues and idle and to_start < from_start / 2:
-            raise ValueError(
-                f"row {log.numbers[after_end.argmax()]}, like every row after an episode's end, "
-                "looks like the filler of a next-step auto-reset. Pass reset_rows=True to leave "
-                "these out, or reset_rows=False if they are real steps"
-            )
 
 
 def _refuse_reset_observations(log: Log, suspects: np.ndarray) -> None:
-    """Refuses a log whose truncated rows seem to lead to the start of the next episode.
+    """Refuses a log whose truncated rows could hold the start of the next episode.
 
-    The `suspects` are the truncated rows that the next row goes on from. That also happens where
-    one long stream was cut into pieces, so they are refused only if their moves are unusual.
+    The `suspects` are the truncated rows that the next row goes on from. One passes if its action
+    always leads there in other rows. It also passes if its action sometimes does, and an episode
+    that met the same time limit ends where none starts. The length matters, because the last row of
+    each of several joined recordings is truncated without a reset.
     """
-    if are_jumps(flat(log.rows.observation), flat(log.rows.next_observation), suspects, ~log.ends):
-        raise ValueError(
-            f"truncated rows, such as row {log.numbers[suspects.argmax()]}, lead to the next "
-            "episode's first observation by moves that other rows do not make, as after a "
-            "same-step auto-reset. Log the real last observations, or pass "
-            "reset_observations=True to leave these rows out, or False if they are real steps"
-        )
+    observations = flat(log.rows.observation)
+    choices = [row.tobytes() for row in np.column_stack([observations, log.rows.action])]
+    following = [row.tobytes() for row in flat(log.rows.next_observation)]
+    successors = collections.defaultdict(set)
+    for row in np.flatnonzero(~log.ends):
+        successors[choices[row]].add(following[row])
+    lengths = np.diff(np.flatnonzero(log.ends), prepend=-1)
+    length_at = dict(zip(np.flatnonzero(log.ends), lengths, strict=True))
+    starts = {row.tobytes() for row in observations[np.roll(log.ends, 1)]}
+    truncated = np.flatnonzero(log.rows.truncated)
+    limits = {length_at[row] for row in truncated if following[row] not in starts}
+    for row in np.flatnonzero(suspects):
+        seen = successors[choices[row]]
+        if following[row] not in seen or (len(seen) > 1 and length_at[row] not in limits):
+            raise ValueError(
+                f"the truncated row {log.numbers[row]} leads to the next episode's first "
+                "observation. Pass reset_observations=False if truncated rows hold their real next "
+                "observations, as in a stream that was cut into pieces. If they hold those from "
+                "after an auto-reset, pass reset_observations=True to leave them out"
+            )
 
 
 def _without_truncated_rows(log: Log) -> Log:

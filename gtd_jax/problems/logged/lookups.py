@@ -2,16 +2,15 @@
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any, TypeAlias
+import itertools
+from typing import TypeVar
 
 import jax
 import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.checks.machine import fits_memory
-from gtd_jax.learner.observations import unmarked
+from gtd_jax.learner.observations import PerAction, unmarked
 from gtd_jax.learner.sparse import Features, Sparse, as_features
 from gtd_jax.problems.arguments import (
     FeatureFunction,
@@ -29,65 +28,60 @@ from gtd_jax.tracing.dtypes import abstract, bytes_of
 from gtd_jax.tracing.fingerprints import digest, fingerprint
 from gtd_jax.tracing.types import Numbers, Tree
 
-Lookup: TypeAlias = Features | Callable[[Any], Any]
+T = TypeVar("T")
 _SPOT_CHECKS = 64  # a NumPy function is called at this many observations, to notice edits
 
 
 @dataclasses.dataclass(frozen=True)
 class Lookups:
-    """A log, with its "features" and, if it has one, its "target".
+    """A log, with its features and its target.
 
     Attributes:
         log: The log, whose observations have the dtype that the lookups take.
-        by_name: A checked table or a function, for "features" and for any "target".
+        features: A checked table or a function.
+        target: The same, or None.
         on_host: Whether some function cannot be traced. All of them are then called once per
             distinct observation.
     """
 
     log: Log
-    by_name: dict[str, Lookup]
+    features: Features | FeatureFunction
+    target: np.ndarray | PolicyFunction | None
     on_host: bool = False
 
     @property
-    def functions(self) -> list[Callable[[Any], Any]]:
-        return [lookup for lookup in self.by_name.values() if callable(lookup)]
+    def functions(self) -> list[FeatureFunction]:
+        return [lookup for lookup in (self.features, self.target) if callable(lookup)]
 
     def fingerprint(self) -> str:
         """Hashes what the functions compute now."""
         observations = self.log.rows.observation
-        if not self.on_host:
-            call_functions = lambda observation: [  # noqa: E731
-                as_features(unmarked(function(observation))) for function in self.functions
-            ]
-            return fingerprint(call_functions, abstract(_row(observations, 0)))
-        checked_rows = np.unique(
-            np.linspace(0, len(self.log.numbers) - 1, _SPOT_CHECKS).astype(int)
-        )
-        return digest(
-            [
-                _evaluated(function, observations, checked_rows, checked_rows < 0)
-                for function in self.functions
-            ]
-        )
+        if self.on_host:
+            rows = _spread_rows(self.log)
+            return digest([_evaluated(f, observations, rows, rows < 0) for f in self.functions])
+
+        def call_all(observation: Tree) -> list[Features]:
+            return [as_features(unmarked(function(observation))) for function in self.functions]
+
+        return fingerprint(call_all, abstract(_row(observations, 0)))
 
     @property
     def meaning(self) -> Meaning:
         """How the features are read."""
-        features, target = self.by_name["features"], self.by_name.get("target")
-        if not callable(features):
+        if not callable(features := self.features):
             return Meaning()
 
-        def first_result(function: Callable[[Any], Any]) -> Any:
-            call = functools.partial(marked_features, function)
-            if function is observed:  # a file may have turned the numbers of states into floats
-                log = self.log.observed_as(whole_as_integers)
-                return jax.eval_shape(call, _row(log.rows.observation, 0))
-            first = _row(self.log.rows.observation, 0)
-            return call(first) if self.on_host else jax.eval_shape(call, first)
+        def first_result(function: FeatureFunction) -> Features | PerAction:
+            # A file may have turned the numbers of states into floats.
+            log = self.log.observed_as(whole_as_integers) if function is observed else self.log
+            first = _row(log.rows.observation, 0)
+            if self.on_host and function is not observed:
+                return marked_features(function, first)
+            return jax.eval_shape(lambda x: marked_features(function, x), first)
 
         actions = int(self.log.rows.action.max()) + 1
-        if target is not None:
-            actions = (first_result(target) if callable(target) else _row(target, 0)).size
+        if (target := self.target) is not None:
+            actions = (unmarked(first_result(target)) if callable(target) else _row(target, 0)).size
         return meaning_of(features, first_result(features), actions)
 
     def traceable(self) -> "Lookups":
@@ -98,7 +92,8 @@ class Lookups:
         """
         if not self.on_host:
             return self
-        log, rows = self.log, self.log.rows
+        log = self.log
+        rows = self.log.rows
         parts = [rows.observation, rows.next_observation, log.fillers]
         parts += [] if log.starts is None else [log.starts]
         all_observations = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
@@ -116,23 +111,30 @@ class Lookups:
             all_observations = jax.tree.map(
                 lambda leaf, like: leaf.astype(like.dtype), all_observations, rows.observation
             )
-        tables = {
-            name: _evaluated(lookup, all_observations, distinct, unused)
-            if callable(lookup)
-            else _row(lookup, all_observations[distinct])
-            for name, lookup in self.by_name.items()
-        }
+
+        def table(lookup: Features | FeatureFunction) -> np.ndarray:
+            if callable(lookup):
+                return _evaluated(lookup, all_observations, distinct, unused)
+            return _row(lookup, all_observations[distinct])
+
         log = log.with_rows(observation=observation_ids, next_observation=next_ids)
         starts = None if log.starts is None else start_ids
-        return Lookups(dataclasses.replace(log, starts=starts, fillers=filler_ids), tables)
+        log = dataclasses.replace(log, starts=starts, fillers=filler_ids)
+        return Lookups(
+            log, table(self.features), None if self.target is None else table(self.target)
+        )
 
 
-def _row(tree: Any, index: int | np.ndarray) -> Any:
+def _row(tree: T, index: int | np.ndarray) -> T:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def _spread_rows(log: Log) -> np.ndarray:
+    return np.unique(np.linspace(0, len(log.numbers) - 1, _SPOT_CHECKS).astype(int))
+
+
 def _evaluated(
-    function: Callable[[Any], Any], observations: Tree, rows: np.ndarray, unused: np.ndarray
+    function: FeatureFunction, observations: Tree, rows: np.ndarray, unused: np.ndarray
 ) -> Features:
     """Tabulates a function at some rows of observations. It may fail at the `unused` rows."""
 
@@ -140,10 +142,8 @@ def _evaluated(
         result = unmarked(function(_row(observations, row)))
         if isinstance(result, Sparse):
             return Sparse(np.int32(result.indices), np.asarray(result.values, float), result.size)
-        numbers, dtype = (
-            inputs.floats("the result of features or target", result),
-            np.asarray(result).dtype,
-        )
+        numbers = inputs.floats("the result of features or target", result)
+        dtype = np.asarray(result).dtype
         if dtype.kind not in "biu":
             return numbers
         return numbers.astype(dtype) if dtype.itemsize < 4 else whole_as_integers(numbers)
@@ -170,37 +170,46 @@ def _evaluated(
 def read_lookups(
     log: Log, features: FeatureTable | FeatureFunction, target: Numbers | PolicyFunction | None
 ) -> Lookups:
-    """Checks the tables against the log, and finds out how the functions can be called."""
-    by_name: dict[str, Any] = {"features": features} | (
-        {} if target is None else {"target": target}
-    )
+    """Checks the tables against the log, and tells JAX functions from those to tabulate."""
     if not callable(features):
         shape = np.shape(features)
-        by_name["features"] = feature_table(features, shape[:1], shape[:2])
+        features = feature_table(features, shape[:1], shape[:2])
+        log = _numbered(log, features.shape[0], "features")
     if not (target is None or callable(target)):
         table = inputs.numbers("target", target)
         if table.ndim != 2:
             raise ValueError(f"target has shape {table.shape}, but must have shape (S, A)")
+        log = _numbered(log, len(table), "target")
         never_acted_in = ~np.isin(range(len(table)), log.rows.observation) & ~table.any(axis=1)
-        by_name["target"] = inputs.distributions("target", table, never_acted_in)
-    for name, lookup in by_name.items():
-        if not callable(lookup):
-            log = _numbered(log, lookup.shape[0], name)
+        target = inputs.distributions("target", table, never_acted_in)
+    lookups = Lookups(log, features, target)
+    if _index_with_floats(lookups):
+        lookups = Lookups(log.observed_as(whole_as_integers), features, target)
+    try:
+        lookups.fingerprint()
+    except Exception:  # if tracing is not the cause, tabulating raises the error again
+        return dataclasses.replace(lookups, on_host=True)
+    return lookups
 
-    # A file loses the dtype of whole numbers, so a function that cannot take floats gets integers.
-    logs = log, log.observed_as(whole_as_integers)
-    for candidate in (
-        Lookups(version, by_name, on_host) for on_host in (False, True) for version in logs
-    ):
-        with contextlib.suppress(Exception):
-            candidate.fingerprint()
-            return candidate
-    return Lookups(log, by_name, on_host=True)  # calling the function will raise its error
+
+def _index_with_floats(lookups: Lookups) -> bool:
+    """Whether a function needs integers where the log has whole floats, as a file may give."""
+    observations = lookups.log.rows.observation
+    if not any(x.dtype.kind == "f" and not (x % 1).any() for x in jax.tree.leaves(observations)):
+        return False
+    try:
+        with np.errstate(all="ignore"):
+            for function, row in itertools.product(lookups.functions, _spread_rows(lookups.log)):
+                function(_row(observations, row))
+    except Exception as error:
+        return isinstance(error, IndexError | TypeError | ValueError)
+    return False
 
 
 def _numbered(log: Log, states: int, table: str) -> Log:
     """Checks that the observations can index a table, and converts them to integers."""
-    rows, rule = log.rows, f"must number the {states} rows of {table}"
+    rows = log.rows
+    rule = f"must number the {states} rows of {table}"
     if np.ndim(rows.observation) != 1:
         raise ValueError(f"observations {rule}, or else {table} must be a function")
 

@@ -1,7 +1,6 @@
 """`from_log`: splits a log into episodes to learn from and episodes to score on."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -86,11 +85,11 @@ def from_log(
         starts: [M, ...] observations to average the value over. Default: the first observation of
             each episode.
         reset_rows: Whether the row after each episode's end only stands for the reset, as in
-            Gymnasium's vector environments. Such rows are left out. With None, a log that looks
-            like that is refused.
+            Gymnasium's vector environments. Such rows are left out. It must be given for a log
+            that could be of that kind.
         reset_observations: Whether a truncated row's next observation is the next episode's first,
             as after a same-step auto-reset. Such rows are left out, and the ones before them are
-            truncated. With None, a log that looks like that is refused.
+            truncated. It must be given for a log that could be of that kind.
         initial_weights: [n] weights to start from. Default: zeros.
 
     Returns:
@@ -100,7 +99,7 @@ def from_log(
     Raises:
         ValueError: If a column is missing, given twice or nearly misspelt, the columns differ in
             length, or a cell is empty, unreadable or out of range. If the rows do not form
-            episodes, they seem shuffled (each ends one) and there are no `starts`, the log seems to
+            episodes, they seem shuffled (each ends one) and there are no `starts`, the log could
             hold resets that were not declared, or fewer than two episodes are left to learn from.
             If `features` or `target` does not fit the log or is not finite on it, a `target` has
             no `behaviour_prob`, or the log shows that the behaviour does not cover the target.
@@ -147,7 +146,8 @@ def _held_out_episodes(episodes: int, share: float) -> np.ndarray:
     if episodes - count < 2:
         raise ValueError(
             f"the log has {episodes} episodes, and held_out={share!r} leaves fewer than the two "
-            "that resampling needs. Cut a long stream into pieces by marking rows as truncated"
+            "that resampling needs. Cut a long stream into pieces by marking rows as truncated, "
+            "and pass reset_observations=False"
         )
     return np.random.RandomState(0).permutation(episodes) < count
 
@@ -156,9 +156,10 @@ def _problem(
     given_lookups: Lookups, discount: float, scoring: np.ndarray, weights: np.ndarray | None
 ) -> LoggedProblem:
     lookups = given_lookups.traceable()
-    log, rows = lookups.log, lookups.log.rows
-    features: Any = lookups.by_name["features"]
-    target: Any = lookups.by_name.get("target")
+    log = lookups.log
+    rows = lookups.log.rows
+    features = lookups.features
+    target = lookups.target
     meaning = given_lookups.meaning
     problem = LoggedProblem(
         rows=rows,
@@ -179,7 +180,7 @@ def _problem(
         estimated=True,
         meaning=meaning,
         encoder=LinearEncoder(meaning.image),
-        input_dtype=log.dtype if given_lookups.by_name["features"] is observed else None,
+        input_dtype=log.dtype if given_lookups.features is observed else None,
     )
     ratio, shape = _checked_ratios(problem, log)
     problem = dataclasses.replace(
@@ -216,7 +217,8 @@ def _problem(
 
 def _identified(problem: LoggedProblem, given_lookups: Lookups, ratio: np.ndarray) -> LoggedProblem:
     """Adds a digest of the given data, and a sketch of the features and the target."""
-    log, observations = given_lookups.log.observed_as(whole_as_integers), problem.rows.observation
+    log = given_lookups.log.observed_as(whole_as_integers)
+    observations = problem.rows.observation
     exact = [log.rows, log.starts, problem.first_rows, problem.discount, problem.initial_weights]
     computed: list[Tree] = [ratio[:, None]]
     if problem.feature_function:
@@ -232,7 +234,9 @@ def _identified(problem: LoggedProblem, given_lookups: Lookups, ratio: np.ndarra
             )
         )
         computed.append(jax.tree.map(lambda table: table[used], tables))
-    given_tables = [lookup for lookup in given_lookups.by_name.values() if not callable(lookup)]
+    given_tables = [
+        x for x in (given_lookups.features, given_lookups.target) if not (x is None or callable(x))
+    ]
     return with_recipe(
         problem, digest=digest([exact, given_tables]), sketch=sketch(exact, computed)
     )
@@ -240,7 +244,8 @@ def _identified(problem: LoggedProblem, given_lookups: Lookups, ratio: np.ndarra
 
 def _former_digest(problem: LoggedProblem, log: Log, ratio: np.ndarray) -> str:
     """Computes release 0.2.0's digest, which took in the fillers and the ratios' last digits."""
-    as_logged, features = log.with_fillers().observed_as(whole_as_integers), problem.feature_table
+    as_logged = log.with_fillers().observed_as(whole_as_integers)
+    features = problem.feature_table
     summary = problem.initial_weights, np.abs(log.rows.reward).max(), problem.off_policy, np.False_
     if isinstance(features, np.ndarray):
         features = features.astype(float)
@@ -264,10 +269,8 @@ def _checked_ratios(problem: LoggedProblem, log: Log) -> tuple[np.ndarray, tuple
     if policy_rows.ndim != 2:
         raise ValueError(f"target must return shape (A,), got {policy_rows.shape[1:]}")
     log.refuse("target", policy_rows, ~np.isfinite(policy_rows), "must be finite in each row")
-    target, actions = (
-        inputs.distributions("target", np.asarray(policy_rows, float)),
-        policy_rows.shape[1],
-    )
+    target = inputs.distributions("target", np.asarray(policy_rows, float))
+    actions = policy_rows.shape[1]
     log.refuse("actions", rows.action, rows.action >= actions, f"must be below {actions}")
     if untried := set(np.flatnonzero(target.any(axis=0)).tolist()) - set(np.unique(rows.action)):
         raise ValueError(f"the target policy takes action {min(untried)}, which the log never does")

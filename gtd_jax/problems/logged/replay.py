@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self, cast
+from typing import ClassVar, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -104,29 +104,31 @@ class LoggedProblem(Problem):
     def start_entries(self, state: Cursor) -> Array:
         return state.start_features
 
-    def _raw_features(self, observation: Any) -> Features:
+    def _raw_features(self, observation: Tree) -> Features:
         if (function := self.feature_function) is None:
             features = as_raw_features(tree_index(cast(Features, self.feature_table), observation))
         else:
             features = features_from(function, observation)
         return features if self.input_dtype is None else as_array(features).astype(self.input_dtype)
 
-    def features_of(self, observation: Any) -> Features:
+    def features_of(self, observation: Tree) -> Features:
         """What the learner gets for an observation."""
         return self.encoder.observe(self._raw_features(observation))
 
-    def target_of(self, observation: Any) -> Array | None:
+    def target_of(self, observation: Tree) -> Array | None:
         if (function := self.target_function) is None:
             return tree_index(self.target_table, observation)
         return call_with_copies(lambda: jnp.asarray(function(observation), float))
 
     def _expected_features(self, observation: Tree) -> Features:
-        phi, target = self.features_of(observation), self.target_of(observation)
+        phi = self.features_of(observation)
+        target = self.target_of(observation)
         return target @ phi if target is not None and self.values == "action" else phi
 
     def transition(self, row: Rows) -> Transition:
         """Builds the transition that a learner sees of one row."""
-        target_prob, ratio = row.behaviour_prob, None
+        target_prob = row.behaviour_prob
+        ratio = None
         target = self.target_of(row.observation)
         if target is not None and row.behaviour_prob is not None:
             target_prob = tree_index(target, row.action)
@@ -188,13 +190,16 @@ class LoggedProblem(Problem):
         return super().with_encoder(kind, by_action)
 
     def init_state(self, bits: Bits) -> Cursor:
-        salt, start = (bits[0], bits[1]), jnp.zeros(())
+        salt = (bits[0], bits[1])
+        start = jnp.zeros(())
         if self.encoder.linear:
             start = self._mean_at_starts(self._expected_features, self.initial_weights.shape, salt)
             start = start if self.start_columns is None else start[self.start_columns]
         return Cursor(self._first_row(salt, 0), jnp.int32(0), salt, start)
 
-    def resumed(self, bits: Bits, state: Cursor, steps_done: Array, position: Array | None) -> Any:
+    def resumed(
+        self, bits: Bits, state: Cursor, steps_done: Array, position: Array | None
+    ) -> Cursor:
         """Goes on at the next unread episode, so that short stages still get through the log."""
 
         def skip(at: tuple[Array, Cursor, Array]) -> tuple[Array, Cursor, Array]:

@@ -193,18 +193,67 @@ def wandering(rounded, resets):
         "observations": np.r_[[[0, 0]], next_observations[:-1]],
         "next_observations": next_observations,
     }
-    idle = dict.fromkeys(["actions", "rewards", "terminated"], np.zeros(600))
-    return columns | idle | {"truncated": truncated}
+    idle = dict.fromkeys(["actions", "terminated"], np.zeros(600))
+    return columns | idle | {"rewards": np.ones(600), "truncated": truncated}
 
 
 @pytest.mark.parametrize("rounded", [False, True])
-def test_a_truncation_into_the_next_start_is_no_step_but_a_cut_in_a_stream_is(rounded):
+def test_a_log_must_say_whether_its_truncations_lead_to_a_reset_or_cut_a_stream(rounded):
     options = {"discount": 0.5, "held_out": 0}
-    assert len(from_log(wandering(rounded, resets=False), **options).rows.reward) == 600
-    columns = wandering(rounded, resets=True)
-    with pytest.raises(ValueError, match=r"row 9.*reset_observations=True"):
-        from_log(columns, **options)
+    for resets in False, True:
+        columns = wandering(rounded, resets)
+        with pytest.raises(ValueError, match=r"reset_observations=False.*reset_observations=True"):
+            from_log(columns, **options)
     assert len(from_log(columns, reset_observations=False, **options).rows.reward) == 600
     shorter = {name: column[~columns["truncated"]] for name, column in columns.items()}
     expected = from_log(shorter | {"truncated": np.arange(540) % 9 == 8}, **options)
     assert from_log(columns, reset_observations=True, **options).identity == expected.identity
+
+
+def hopping(episodes, resets):
+    """Episodes of five steps from state 0, in which any state can follow any other."""
+    visited = np.random.default_rng(episodes).integers(3, size=(episodes, 6))
+    visited[:, 0] = 0
+    visited[:, 5] *= not resets
+    columns = {"observations": visited[:, :5].ravel(), "next_observations": visited[:, 1:].ravel()}
+    columns |= {"actions": 0, "rewards": 1, "terminated": False}
+    return pd.DataFrame(columns).assign(truncated=lambda log: log.index % 5 == 4)
+
+
+def test_a_log_that_shows_its_real_last_observations_need_not_say_so():
+    options = {"features": np.eye(3), "discount": 0.5}
+    real = hopping(40, resets=False)
+    declared = from_log(real, reset_observations=False, **options)
+    assert from_log(real, **options).identity == declared.identity
+    resetting = hopping(40, resets=True)
+    cut_short = resetting[: resetting.query("next_observations > 0").index[-1] + 1].copy()
+    cut_short.loc[cut_short.index[-1], "truncated"] = True
+    for log in resetting, pd.concat([cut_short, resetting]):
+        with pytest.raises(ValueError, match="reset_observations=True"):
+            from_log(log, **options)
+
+
+def test_nothing_need_be_said_where_the_answer_cannot_matter():
+    cycle = CLEAN | {"next_observations": 1 - STAGE, "terminated": 0 * STAGE, "rewards": 1 + STAGE}
+    assert from_log(cycle, truncated=np.arange(20) % 4 == 3, **OPTIONS).episodes == 4
+    assert from_log(cycle, truncated=True, starts=[0], **OPTIONS).episodes == 16
+
+
+def test_reset_rows_are_refused_however_near_to_a_start_the_episodes_end():
+    visited = np.array([4, 7, 3, 0, 7, 5, 8, 7, 3, 0, 7, 5])  # episodes end in 3 and 5
+    last = np.isin(visited[1:], [3, 5])
+    columns = {"observations": visited[:-1], "next_observations": visited[1:], "terminated": last}
+    with pytest.raises(ValueError, match="reset_rows=True"):
+        from_log(columns, actions=0 * last, rewards=last, features=np.eye(9), discount=0.5)
+
+
+def test_a_function_keeps_whole_floats_unless_it_needs_an_index():
+    columns = CLEAN | {"observations": np.eye(2)[STAGE], "next_observations": [[0, 1]] * 20}
+    log = from_log(columns, features=lambda x: x.at[0].set(0.5), discount=0.5)
+    np.testing.assert_array_equal(stream(log).phi[:2], [[0.5, 0], [0.5, 1]])
+    log = from_log(
+        CLEAN | {"observations": 1.0 * STAGE}, features=lambda s: np.eye(2)[s], discount=0.5
+    )
+    np.testing.assert_array_equal(stream(log).phi[:2], np.eye(2))
+    with pytest.raises(KeyError, match="speed"):
+        from_log(CLEAN, features=lambda x: {}["speed"], discount=0.5)

@@ -74,6 +74,7 @@ def test_seeds_resample_whole_episodes_and_never_the_held_out_ones():
         target=lambda x: jnp.ones(1),
         features=lambda x: jnp.array([x, 1]),
         discount=0.9,
+        reset_observations=False,
     )
     assert problem.episodes == 16
     resamples = []

@@ -124,7 +124,8 @@ def policy_table(
     available: np.ndarray | None,
 ) -> np.ndarray:
     """Returns [S, A] probabilities, given those or [S] actions. `unused` rows are not checked."""
-    table, actions = inputs.floats(name, policy), np.arange(shape[1])
+    table = inputs.floats(name, policy)
+    actions = np.arange(shape[1])
     if table.shape == shape[:1] and np.issubdtype(np.asarray(policy).dtype, np.integer):
         rule = f"must hold actions below {shape[1]}"
         inputs.refuse(name, table, ~np.isin(table, actions) & ~unused, rule)

@@ -50,16 +50,19 @@ def tails(probabilities: np.ndarray) -> np.ndarray:
 
 def draw(table: Array, bits: Bits, *row: Index) -> Array:
     """Draws an outcome from one row of a table of `tails`, by bisection. `bits` is one uint32."""
-    index, stride = jnp.int32(0), table.shape[-1] // 2
+    index = jnp.int32(0)
+    stride = table.shape[-1] // 2
     while stride:
         further = (bits >> 1) < tree_index(table, *row, index + stride - 1)
-        index, stride = index + stride * further.astype(jnp.int32), stride // 2
+        index = index + stride * further.astype(jnp.int32)
+        stride //= 2
     return index
 
 
 def draw_from(probabilities: Array, bits: Bits) -> Array:
     """Draws an outcome from [A] probabilities that are only known while running."""
-    remaining, index = jnp.float32(0), jnp.int32(0)
+    remaining = jnp.float32(0)
+    index = jnp.int32(0)
     probabilities = jnp.asarray(probabilities, jnp.float32)
     threshold = (bits >> 8).astype(jnp.float32) * 2.0**-24 * probabilities.sum()
     for probability in list(probabilities)[:0:-1]:

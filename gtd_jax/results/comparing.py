@@ -33,10 +33,8 @@ def differences(
     by_code = record_a.code_compares_with(record_b) and "problems" not in across
     for indices_a, indices_b in zip(*rows, strict=True):
         if "problems" not in across:
-            problems_a, problems_b = (
-                [record_a.problems[i] for i in indices_a],
-                [record_b.problems[i] for i in indices_b],
-            )
+            problems_a = [record_a.problems[i] for i in indices_a]
+            problems_b = [record_b.problems[i] for i in indices_b]
             mismatches += record_a.problem_differences(problems_a, record_b, problems_b)
         if mismatches:
             break

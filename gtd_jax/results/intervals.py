@@ -49,7 +49,8 @@ def _interval(
     ends[:, tied & (np.ptp(_winsorised(scores, cut), axis=0) == 0)] = [[-np.inf], [np.inf]]
 
     # Ties and bounds hide from the bootstrap how far other runs may lie, so the bounds must say.
-    totals, total_bounds = scores.sum(axis=0), bounds.sum(axis=1)
+    totals = scores.sum(axis=0)
+    total_bounds = bounds.sum(axis=1)
     hidden = tied | at_bound(totals, total_bounds[:, None]).any(axis=(0, 1))
     for side, sign in enumerate([1, -1]):  # a high end is the low end of the negated scores
         cells = hidden & np.isfinite(total_bounds[side])
@@ -96,7 +97,8 @@ def _with_finite_extremes(terms: np.ndarray) -> np.ndarray:
 
 def _mostly_shared(terms: np.ndarray) -> np.ndarray:
     """Whether, in some term, at least half of the seeds share one score."""
-    ordered, further = np.sort(terms, axis=1), max(1, (terms.shape[1] - 1) // 2)
+    ordered = np.sort(terms, axis=1)
+    further = max(1, (terms.shape[1] - 1) // 2)
     return (ordered[:, further:] == ordered[:, :-further]).any(axis=(0, 1))
 
 
@@ -117,14 +119,18 @@ def _bootstrap_t(
         terms = terms.sum(axis=0, keepdims=True)
     # Otherwise the resamples would depend on the order of the seeds.
     terms = np.take_along_axis(terms, np.lexsort(terms, axis=0)[None], axis=1)
-    seeds, estimate = terms.shape[1], _trimmed_mean(terms, cut)
-    kept, spread = seeds - 2 * cut, np.ptp(_winsorised(terms, cut), axis=0)
+    seeds = terms.shape[1]
+    estimate = _trimmed_mean(terms, cut)
+    kept = seeds - 2 * cut
+    spread = np.ptp(_winsorised(terms, cut), axis=0)
     scale = np.where(spread > 0, spread, 1)
     terms = (terms - np.median(terms, axis=1, keepdims=True)) / scale
-    centre, variance_factor = _trimmed_mean(terms, cut), seeds / (kept * (kept - 1))
+    centre = _trimmed_mean(terms, cut)
+    variance_factor = seeds / (kept * (kept - 1))
     standard_error = scale * np.sqrt(_winsorised(terms, cut).var(axis=0) * variance_factor)
 
-    generator, pivots = np.random.default_rng(0), []
+    generator = np.random.default_rng(0)
+    pivots = []
     for batch in _batches(seeds, resamples):
         counts = generator.multinomial(seeds, np.full(seeds, 1 / seeds), batch.stop - batch.start)
         mean, variance = _resampled_moments(terms, counts, cut)
@@ -153,7 +159,8 @@ def _resampled_moments(
         (scores,) = terms
         mean = weights @ scores
         return mean, weights @ scores**2 - mean**2
-    mean, winsorised = np.zeros(()), np.zeros(())
+    mean = np.zeros(())
+    winsorised = np.zeros(())
     for scores in terms:
         ordered = np.sort(scores, axis=0)
         drawn_so_far = counts[:, scores.argsort(axis=0)].cumsum(axis=1)
@@ -179,9 +186,12 @@ def _lowest_mean(
     scores of 0 and 1, this is Clopper and Pearson's interval.
     """
     if not trim:
-        terms, floors = terms.sum(axis=0, keepdims=True), floors.sum(axis=0, keepdims=True)
+        terms = terms.sum(axis=0, keepdims=True)
+        floors = floors.sum(axis=0, keepdims=True)
     rises = np.diff(np.sort(terms, axis=1), axis=1, prepend=floors)
-    seeds, generator, means = terms.shape[1], np.random.default_rng(0), []
+    seeds = terms.shape[1]
+    generator = np.random.default_rng(0)
+    means = []
     # The first quantile decides the end of a tie, so it is spread evenly, and not drawn.
     above_first = np.linspace(0, 1, resamples)[:, None] ** (1 / seeds)
     for batch in _batches(seeds, resamples):
@@ -203,7 +213,8 @@ def of_spread(terms: np.ndarray, tail: float) -> np.ndarray:
     diverged = plus_inf | minus_inf
     values = np.where(diverged, 0, terms).sum(axis=0)
     scores = np.select([plus_inf & minus_inf, plus_inf, minus_inf], [0, np.inf, -np.inf], values)
-    seeds, median = len(values), np.quantile(scores, 0.5, axis=0, method="lower")
+    seeds = len(values)
+    median = np.quantile(scores, 0.5, axis=0, method="lower")
     if seeds == 1:
         return _unbounded(median)
     # A further resample falls below this rank with a probability of at most `tail`.
@@ -211,7 +222,8 @@ def of_spread(terms: np.ndarray, tail: float) -> np.ndarray:
         low = np.sort(np.where(diverged, -np.inf, values), axis=0)[rank - 1]
         return np.stack([median, low, np.sort(np.where(diverged, np.inf, values), axis=0)[-rank]])
     half_width = stdtrit(seeds - 1, 1 - tail) * values.std(axis=0, ddof=1) * np.sqrt(1 + 1 / seeds)
-    half_width, mean = np.where(diverged.any(axis=0), np.inf, half_width), values.mean(axis=0)
+    half_width = np.where(diverged.any(axis=0), np.inf, half_width)
+    mean = values.mean(axis=0)
     return np.stack(
         [median, np.minimum(mean - half_width, median), np.maximum(mean + half_width, median)]
     )

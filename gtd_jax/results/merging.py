@@ -77,7 +77,8 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
     parts = list(map(_finished, parts))
     if record_of(parts[0]).listed and all(SETTING in part.dims for part in parts):
         parts = _with_common_setting_labels(parts)
-    first, records = parts[0], [record_of(part) for part in parts]
+    first = parts[0]
+    records = [record_of(part) for part in parts]
     axes = [name for name in (*records[0].swept, "seed") if name in first.dims]
     for number, (part, record) in enumerate(zip(parts, records, strict=True)):
         mismatches = named_differences(_layout(first, axes), _layout(part, axes))
@@ -160,10 +161,12 @@ def _with_common_setting_labels(parts: list[xr.Dataset]) -> list[xr.Dataset]:
     settings: dict[Label, Json] = {}
     relabelled = []
     for part in parts:
-        record, new_labels = record_of(part), dict[Label, Label]()
+        record = record_of(part)
+        new_labels = dict[Label, Label]()
         if not record.listed:
             return parts
-        axis, unmatched = record.swept[SETTING], dict(settings)  # a list may repeat a setting
+        axis = record.swept[SETTING]
+        unmatched = dict(settings)  # a list may repeat a setting
         for label, value in zip(axis.labels, axis.values, strict=True):
             free_label = max(map(int, settings)) + 1 if label in settings else label
             new_labels[label] = next((k for k, v in unmatched.items() if v == value), free_label)
@@ -205,7 +208,8 @@ def _joined(records: list[Record]) -> Record:
                     raise ValueError(
                         f"cannot merge results in which {name}={label!r} has two values"
                     )
-    first, swept = records[0], {k: Axis(list(v), list(v.values())) for k, v in values.items()}
+    first = records[0]
+    swept = {k: Axis(list(v), list(v.values())) for k, v in values.items()}
     comparable_code = [
         source.runs.code for source in records if source.runs and source.code_compares_with(first)
     ]

@@ -57,7 +57,8 @@ def metric_label(values: xr.DataArray, statistic: str = "mean") -> str:
     display_name = metric.upper() if metric in _ACRONYMS else words
     prefix = {f"{metric}_mean": "Mean ", f"{metric}_final": "Final "}.get(str(values.name), "")
     label = prefix + display_name if prefix or not is_built_in else display_name.capitalize()
-    notes = ["estimated"] * ("estimated" in values.attrs) + ["IQM"] * (statistic == "iqm")
+    notes = ["estimated"] if "estimated" in values.attrs else []
+    notes += ["IQM"] if statistic == "iqm" else []
     return f"{label} ({', '.join(notes)})" if notes else label
 
 

@@ -2,7 +2,9 @@
 
 import xarray as xr
 
-RANKED, NO_BASELINE, DOES_NOT_APPLY = "ranked", "no baseline", "does not apply"
+RANKED = "ranked"
+NO_BASELINE = "no baseline"
+DOES_NOT_APPLY = "does not apply"
 BASELINE_LABEL = "baseline_label"
 STABILITY_TEST = "stability_test"  # the attribute that holds the version of that test
 

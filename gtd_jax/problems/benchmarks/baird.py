@@ -32,11 +32,13 @@ def baird(action_values: bool = False) -> FiniteProblem:
         [1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 10.0]
     """
     transitions = np.zeros((7, 2, 7))
-    transitions[:, 0, :6], transitions[:, 1, 6] = 1 / 6, 1
+    transitions[:, 0, :6] = 1 / 6
+    transitions[:, 1, 6] = 1
     features = np.column_stack([[1] * 6 + [2], np.diag([2] * 6 + [1])])
     weights = np.array([1] * 7 + [10])
     if inputs.flags("action_values", action_values):
-        features, weights = one_block_per_action(features, 2), np.tile(weights, 2)
+        features = one_block_per_action(features, 2)
+        weights = np.tile(weights, 2)
     return from_arrays(
         transitions,
         np.zeros_like(transitions),

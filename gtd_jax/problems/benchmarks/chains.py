@@ -1,7 +1,7 @@
 """Chains: the random walks, the Boyan chain and Collision."""
 
 import functools
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 
@@ -25,15 +25,26 @@ def one_block_per_action(features: np.ndarray, actions: int) -> np.ndarray:
     return np.einsum("ab,sn->sabn", np.eye(actions), features).reshape(len(features), actions, -1)
 
 
-def _walk(behaviour: float, target: float, left_reward: float, **options: Any) -> FiniteProblem:
-    left, right, states = 0, 1, np.arange(5)
-    transitions, rewards = np.zeros((5, 2, 5)), np.zeros((5, 2, 5))
+def _walk(
+    behaviour: float,
+    target: float,
+    left_reward: float,
+    features: np.ndarray,
+    discount: float,
+    initial_weights: np.ndarray | None = None,
+) -> FiniteProblem:
+    left, right = 0, 1
+    states = np.arange(5)
+    transitions = np.zeros((5, 2, 5))
+    rewards = np.zeros((5, 2, 5))
     transitions[states, left, np.maximum(states - 1, 0)] = 1
     transitions[states, right, np.minimum(states + 1, 4)] = 1
     terminal = np.zeros((5, 2, 5), bool)
     terminal[0, left] = terminal[4, right] = True
-    rewards[0, left], rewards[4, right] = left_reward, 1
-    behaviour, target = inputs.fraction("behaviour", behaviour), inputs.fraction("target", target)
+    rewards[0, left] = left_reward
+    rewards[4, right] = 1
+    behaviour = inputs.fraction("behaviour", behaviour)
+    target = inputs.fraction("target", target)
     return from_arrays(
         transitions,
         rewards,
@@ -41,7 +52,9 @@ def _walk(behaviour: float, target: float, left_reward: float, **options: Any) -
         target=np.tile([1 - target, target], (5, 1)),
         start=states == 2,
         terminal=terminal,
-        **options,
+        features=features,
+        discount=discount,
+        initial_weights=initial_weights,
     )
 
 
@@ -192,8 +205,10 @@ def collision(feature_seed: int | None = None) -> FiniteProblem | Family:
     if feature_seed is None:
         return Family(_collision_member)
     generator = np.random.RandomState(inputs.count("feature_seed", feature_seed, 0, 2**32 - 1))
-    forward, retreat, states = 0, 1, np.arange(8)
-    transitions, rewards = np.zeros((8, 2, 8)), np.zeros((8, 2, 8))
+    forward, retreat = 0, 1
+    states = np.arange(8)
+    transitions = np.zeros((8, 2, 8))
+    rewards = np.zeros((8, 2, 8))
     transitions[states, forward, np.minimum(states + 1, 7)] = transitions[states, retreat, 0] = 1
     terminal = np.zeros((8, 2, 8), bool)
     terminal[7, forward] = terminal[:, retreat] = True

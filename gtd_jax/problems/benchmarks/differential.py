@@ -36,9 +36,11 @@ def differential_counterexample(action_values: bool = False) -> FiniteProblem:
     target = np.array([[0.8, 0, 0.2, 0], [1, 0, 0, 0], [0, 0, 0, 1], [0, 0.2, 0, 0.8]])
     # A matrix product would round differently on different hardware.
     mean_next_phi = (target * phi).sum(axis=1)
-    rewards, features = (1 + phi - mean_next_phi)[:, None] * np.ones(4), phi[:, None]
+    rewards = (1 + phi - mean_next_phi)[:, None] * np.ones(4)
+    features = phi[:, None]
     if inputs.flags("action_values", action_values):
-        rewards, features = rewards.T, np.tile(features, (4, 1, 1))
+        rewards = rewards.T
+        features = np.tile(features, (4, 1, 1))
     return from_arrays(
         np.tile(np.eye(4), (4, 1, 1)),
         rewards,

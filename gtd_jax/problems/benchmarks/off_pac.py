@@ -27,7 +27,8 @@ def off_pac_counterexample() -> FiniteProblem:
     """
     transitions = np.eye(3)[[[1, 2], [0, 0], [0, 0]]]
     terminal = np.broadcast_to(np.array([False, True, True])[:, None, None], transitions.shape)
-    behaviour, rewards = [[0.25, 0.75]] * 3, [[0, 0], [2, 0], [0, 1]]
+    behaviour = [[0.25, 0.75]] * 3
+    rewards = [[0, 0], [2, 0], [0, 1]]
     return from_arrays(
         transitions, rewards, 1.0, behaviour, behaviour, np.eye(3), 0, terminal, time_limit=2
     )

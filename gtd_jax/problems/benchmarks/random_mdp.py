@@ -53,7 +53,8 @@ def random_mdp(
     """
     # RandomState's streams are frozen, so a seed means the same MDP in every NumPy release.
     generator = np.random.RandomState(inputs.count("mdp_seed", mdp_seed, 0, 2**32 - 1))
-    states, actions = inputs.count("states", states), inputs.count("actions", actions)
+    states = inputs.count("states", states)
+    actions = inputs.count("actions", actions)
     branching = inputs.count("branching", branching, most=states)
     features = inputs.count("features", features)
     check_size(states, actions, features * (actions if action_values else 1))

@@ -81,7 +81,8 @@ def from_arrays(
     shape = probabilities.shape
     if len(shape) != 3 or shape[0] != shape[2] or not probabilities.size:
         raise ValueError(f"transitions has shape {shape}, but must have shape (S, A, S)")
-    states, start_probabilities = shape[0], start_table(start, shape[0])
+    states = shape[0]
+    start_probabilities = start_table(start, states)
     ends = (
         np.zeros(states, bool)
         if terminal is None
@@ -92,7 +93,8 @@ def from_arrays(
     probabilities = inputs.numbers("transitions", probabilities)
     reward_table = _per_transition("rewards", rewards, probabilities)
     available = probabilities.any(axis=2) & ~np.isneginf(reward_table).any(axis=2)
-    unused, unavailable = ~available.any(axis=1), ~available[..., None]
+    unused = ~available.any(axis=1)
+    unavailable = ~available[..., None]
 
     # An action that is not available keeps the state, so that every row has an outcome.
     probabilities = inputs.distributions("transitions", probabilities, ~available)

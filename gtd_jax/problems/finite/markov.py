@@ -7,7 +7,8 @@ _ROUNDING = 1e-12
 
 def reachable(links: np.ndarray, sources: np.ndarray) -> np.ndarray:
     """Marks the `sources`, and every state that `links[from, to]` lead to from them."""
-    reached, frontier = sources.copy(), sources
+    reached = sources.copy()
+    frontier = sources
     while frontier.any():
         frontier = links[frontier].any(axis=0) & ~reached
         reached |= frontier
@@ -60,7 +61,8 @@ def _limit(chain: np.ndarray, start: np.ndarray) -> np.ndarray:
     leaves = ((chain > 0) & (classes[:, None] != classes)).any(axis=1)
     transient = np.isin(classes, classes[leaves])
     arrivals = start + _expected_visits(chain, transient, start) @ chain[transient]
-    limit, reached = np.zeros_like(start), reachable(chain > 0, start > 0)
+    limit = np.zeros_like(start)
+    reached = reachable(chain > 0, start > 0)
     for label in np.unique(classes[reached & ~transient]):
         inside = classes == label
         balance = np.eye(inside.sum()) - chain[np.ix_(inside, inside)].T + 1
@@ -74,7 +76,8 @@ def state_values(discounted: np.ndarray, reward: np.ndarray) -> np.ndarray:
     earning = reachable(backwards, reward != 0)
     fading = reachable(backwards, (discounted.sum(axis=1) < 1 - _ROUNDING) | ~earning)
     divergent = reachable(backwards, ~fading)
-    values, solved = np.where(divergent, np.inf, 0.0), earning & ~divergent
+    values = np.where(divergent, np.inf, 0.0)
+    solved = earning & ~divergent
     system = np.eye(solved.sum()) - discounted[np.ix_(solved, solved)]
     values[solved] = np.linalg.solve(system, reward[solved])
     return values

@@ -236,7 +236,8 @@ class FiniteProblem(Interactive):
         Returns:
             J, a scalar. It sums the rewards of the first 2²⁰ steps.
         """
-        outcomes, states = self.outcomes, len(self.start)
+        outcomes = self.outcomes
+        states = len(self.start)
         chances = policy[..., None] * outcomes.probability
         rewards = jnp.where(chances > 0, chances * outcomes.reward, 0).sum(axis=(1, 2))
         moves = jnp.zeros((states, states)).at[
@@ -270,13 +271,15 @@ class FiniteProblem(Interactive):
 
     def behaviour_step(self, bits: Bits, state: ProblemState) -> Step:
         outcome = self.env_step(bits, state.env_state, state.action)
-        truncated, ended, episode_step = False, outcome.terminated, state.episode_step
+        truncated = False
+        ended = outcome.terminated
+        episode_step = state.episode_step
         if self.time_limit is not None:
             truncated, ended, episode_step = self.apply_time_limit(outcome, state.episode_step)
         env_state = jnp.where(ended, self.env_reset(bits), outcome.env_state)
         action = draw(self.behaviour.tails, bits[ACTION], env_state)
 
-        sample: Any = None
+        sample: Array | Outcome | None = None
         if self.values == "action":
             sample = action
             if self.time_limit is not None:
@@ -296,13 +299,19 @@ class FiniteProblem(Interactive):
         return Step(ProblemState(env_state, action, episode_step), transition, ended)
 
     def transition(
-        self, env_state: Array, action: Array, outcome: Outcome, sample: Any, truncated: Flag
+        self,
+        env_state: Array,
+        action: Array,
+        outcome: Outcome,
+        sample: Array | Outcome | None,
+        truncated: Flag,
     ) -> Transition:
         """Builds the transition that a learner sees of a step.
 
         `sample` is the next action for action values, and a second `Outcome` for state values.
         """
-        ratio, successor = tree_index(self.ratio, env_state, action), outcome.env_state
+        ratio = tree_index(self.ratio, env_state, action)
+        successor = outcome.env_state
         fields: dict[str, Any] = {
             "reward": outcome.reward,
             "discount": outcome.discount,
@@ -314,6 +323,7 @@ class FiniteProblem(Interactive):
             "rho" if self.values == "state" else "trace_rho": ratio,
         }
         if self.values == "action" and self.encoder.linear:
+            assert not isinstance(sample, Outcome | None)
             # The tables hold what the encoder would compute, and looking it up is much faster.
             return Transition(
                 phi=tree_index(self.features, env_state, action),
@@ -326,7 +336,7 @@ class FiniteProblem(Interactive):
             fields |= {"action": action, "next_action": sample}
             fields["next_policy"] = tree_index(self.target.probability, successor)
             fields["next_behaviour"] = tree_index(self.behaviour.probability, successor)
-        elif sample is not None:
+        elif isinstance(sample, Outcome):
             fields["next_phi_sampled"] = self.features_at(sample.env_state)
             fields["discount_sampled"] = sample.discount
         phi, next_phi = self.features_at(env_state), self.features_at(successor)

@@ -1,7 +1,5 @@
 """Builds a finite problem from a table of outcomes: both its sampler and its exact model."""
 
-from typing import Any
-
 import numpy as np
 
 from gtd_jax.checks import inputs
@@ -54,7 +52,7 @@ def _rows(features: Features, columns: np.ndarray) -> np.ndarray:
 
 
 def _policy(probability: np.ndarray, features: Features) -> Policy:
-    mean: Any
+    mean: Features | None
     if features.ndim == 2:
         mean = None
     elif isinstance(features, Sparse):
@@ -143,7 +141,8 @@ def build(
         active_mask = inputs.shaped("active", inputs.flags("active", active), (states,))
     if time_limit is not None:
         time_limit = inputs.count("time_limit", time_limit)
-    columns, by_action = _columns(features), features.ndim == 3
+    columns = _columns(features)
+    by_action = features.ndim == 3
     check_size(states, actions, len(columns) * (actions if by_action else 1))
 
     going_on = _by_successor(outcomes, outcomes.probability * ~outcomes.terminal)
@@ -161,7 +160,8 @@ def build(
     discounted = _by_successor(outcomes, outcomes.probability * outcomes.discount)
     reached = markov.reachable(np.einsum("sa,sat->st", mu + pi, going_on) > 0, start > 0)
     possible = (reached[:, None] & (mu + pi > 0))[..., None] & (outcomes.probability > 0)
-    rate, values = 0.0, _values(discounted, reward, pi, by_action)
+    rate = 0.0
+    values = _values(discounted, reward, pi, by_action)
     # If some rewards are paid and then stop for good, that counts as an end of the episode.
     ceasing = np.isfinite(values[reached]).all() and values[reached].any()
     if differential := bool((outcomes.discount[possible] == 1).all() and not ceasing):
@@ -170,16 +170,19 @@ def build(
             differential = False
         else:
             rate, values = solution or (np.inf, np.full_like(values, np.inf))
-    target_policy, phi = _policy(pi, features), _rows(features, columns)
+    target_policy = _policy(pi, features)
+    phi = _rows(features, columns)
     learned = (visitation > 0)[:, None] & ((mu if by_action else pi) > 0)
     if by_action:
         visitation = visitation[:, None] * mu
         state_phi = _rows(target_policy.features, columns)
         values = values if available is None else np.where(available, values, -np.inf)
     else:
-        discounted, reward = np.einsum("sa,sat->st", pi, discounted), (pi * reward).sum(1)
+        discounted = np.einsum("sa,sat->st", pi, discounted)
+        reward = (pi * reward).sum(1)
         state_phi = phi
-    visits, size = visitation.ravel(), features.shape[-1]
+    visits = visitation.ravel()
+    size = features.shape[-1]
     errors = {}
     if np.isfinite(values[visitation > 0]).all():
         next_phi = discounted.reshape(-1, states) @ state_phi

@@ -64,11 +64,11 @@ def many_predictions(members: Sequence[FiniteProblem]) -> FiniteProblem:
     def join(part: Callable[[FiniteProblem], T], axis: int) -> T:
         return jax.tree.map(lambda *leaves: np.stack(leaves, axis), *map(part, members))
 
-    def per_state(name: str, default: float) -> Array | None:
-        if all(getattr(member, name) is None for member in members):
+    def per_state(tables: list[Array | None], default: float) -> Array | None:
+        if all(table is None for table in tables):
             return None
         fill = np.full(len(first.start), default)
-        return join(lambda m: fill if getattr(m, name) is None else getattr(m, name), 1)
+        return np.stack([fill if table is None else table for table in tables], 1)
 
     no_values = max(member.no_values for member in members)
     if len({member.differential for member in members}) > 1:
@@ -87,8 +87,8 @@ def many_predictions(members: Sequence[FiniteProblem]) -> FiniteProblem:
             features=join(lambda m: m.target.features, 1),
         ),
         ratio=join(lambda m: m.ratio, 2),
-        interest=per_state("interest", 1.0),
-        active=per_state("active", True),
+        interest=per_state([m.interest for m in members], 1.0),
+        active=per_state([m.active for m in members], True),
         visitation=join(lambda m: m.visitation, 0),
         exact_values=join(lambda m: m.exact_values, 0),
         exact_rate=join(lambda m: m.exact_rate, 0),

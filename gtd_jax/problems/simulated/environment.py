@@ -112,7 +112,7 @@ def from_environment(
     options = EnvironmentOptions(
         **{name: value for name, value in locals().items() if name != "env"}
     )
-    needed = ["num_actions"] * (not isinstance(getattr(env, "action_space", None), Box))
+    needed = [] if isinstance(getattr(env, "action_space", None), Box) else ["num_actions"]
     if missing := [name for name in (*needed, "reset", "step") if not hasattr(env, name)]:
         raise ValueError(
             "env must have num_actions or a gtd.Box for action_space, and reset and step, but "

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Required, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Required, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,10 @@ from gtd_jax.results.bounds import UNBOUNDED, Bounds
 from gtd_jax.tracing.fingerprints import digest
 from gtd_jax.tracing.types import Array, Key, Numbers, Tree
 
+if TYPE_CHECKING:
+    from gymnax.environments.environment import Environment, EnvParams
+    from gymnax.environments.spaces import Space
+
 # gymnax declares no range of rewards, so these are from its code, by the module of the class.
 _REWARD_RANGES = {
     "gymnax.environments.classic_control.acrobot": (-1, 0),
@@ -52,11 +56,11 @@ class _Arguments(TypedDict, total=False):
 class _Adapter:
     """Presents a gymnax environment and its parameters as an `Environment`."""
 
-    env: Any
-    params: Any
+    env: "Environment"
+    params: "EnvParams"
     num_actions: int
-    action_space: Box | None = None
-    action_shape: tuple[int, ...] = ()
+    action_space: Box | None
+    action_shape: tuple[int, ...]
 
     @property
     def reward_range(self) -> Bounds:
@@ -80,7 +84,8 @@ class _Adapter:
         )
         if len(flags) == 1 and {"terminated", "truncated"} <= info.keys():
             # A wrapper may have ended the episode on its own, which only `done` shows.
-            done, truncated = jnp.asarray(flags[0], bool), jnp.asarray(info["truncated"], bool)
+            done = jnp.asarray(flags[0], bool)
+            truncated = jnp.asarray(info["truncated"], bool)
             flags = [done & jnp.logical_or(info["terminated"], ~truncated), done & truncated]
         if len(flags) != 2 or "final_observation" not in info:
             raise ValueError(
@@ -136,7 +141,7 @@ class _Adapter:
             )
 
 
-def _tabular(space: Any, observation: Any) -> FeatureFunction | None:
+def _tabular(space: "Space", observation: Tree) -> FeatureFunction | None:
     """Makes features that are one-hot in each discrete part of a space, or None if it has none.
 
     `observation` has the shapes of a real one, since a wrapper may have left the space as it was.
@@ -158,19 +163,19 @@ def _tabular(space: Any, observation: Any) -> FeatureFunction | None:
         members = dict(enumerate(space.spaces))
     else:
         return None
-    parts: dict[Any, Any] = {key: _tabular(part, observation[key]) for key, part in members.items()}
+    parts = {key: _tabular(part, observation[key]) for key, part in members.items()}
 
-    def features(entries: Any) -> Array:
+    def features(entries: Mapping[object, Tree]) -> Array:
         return observed([dense(part or observed)(entries[key]) for key, part in parts.items()])
 
     return features if any(parts.values()) else None
 
 
-def _actions(name: str, space: Any) -> tuple[Any, ...]:
+def _actions(name: str, space: "Space") -> tuple[int, Box | None, tuple[int, ...]]:
     """Returns the fields of an `_Adapter` that describe a space of actions."""
     spaces = require("gymnax").environments.spaces
     if isinstance(space, spaces.Discrete):
-        return (int(space.n),)
+        return int(space.n), None, ()
     if not isinstance(space, spaces.Box):
         raise ValueError(f"the actions of {name} must be Discrete or a Box, but are {space!r}")
     low, high = (np.broadcast_to(bound, space.shape).ravel() for bound in (space.low, space.high))
@@ -187,7 +192,9 @@ def _default_features(adapter: _Adapter) -> FeatureFunction | None:
     return _tabular(space, observation)
 
 
-def from_gymnax(env: Any, params: Any = None, **arguments: Unpack[_Arguments]) -> SimulatedProblem:
+def from_gymnax(
+    env: Any, params: "EnvParams | None" = None, **arguments: Unpack[_Arguments]
+) -> SimulatedProblem:
     """Makes a problem from a gymnax environment, with discrete or continuous actions.
 
     As in `from_environment`, errors are estimated only if there is a `behaviour` or a `target`.
@@ -226,7 +233,8 @@ def from_gymnax(env: Any, params: Any = None, **arguments: Unpack[_Arguments]) -
     params = env.default_params if params is None else params
     space = env.action_space(params)
     actions = _actions(env.name, space)
-    described, limit = {"env": env.name, "params": repr(params)}, int(params.max_steps_in_episode)
+    described = {"env": env.name, "params": repr(params)}
+    limit = int(params.max_steps_in_episode)
     keywords: _Arguments = {"time_limit": limit, **arguments}
     options = EnvironmentOptions(**keywords)
     if (options.time_limit or 0) > limit:
@@ -245,7 +253,8 @@ def from_gymnax(env: Any, params: Any = None, **arguments: Unpack[_Arguments]) -
             if options.behaviour or options.target or not options.time_limit:
                 adapter().check_unlimited()
         problem = options.on(adapter(), adapter().unlimited())
-        record, named = problem.record, [np.bytes_(env.name), np.bytes_(repr(adapter().params))]
+        record = problem.record
+        named = [np.bytes_(env.name), np.bytes_(repr(adapter().params))]
         assert record.sketch is not None
         summary = joined([sketch(named, []), record.sketch])
         # Up to release 0.2.0, time_limit=None kept the limit, and so named another problem.

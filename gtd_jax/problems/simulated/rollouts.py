@@ -32,8 +32,8 @@ class Samples(NamedTuple):
     target: Array
 
 
-def _bits(problem: SimulatedProblem, family: int, number: Array, step: Array | int) -> Bits:
-    key = jnp.stack([jnp.uint32(family), number.astype(jnp.uint32)])
+def _bits(problem: SimulatedProblem, purpose: int, number: Array, step: Array | int) -> Bits:
+    key = jnp.stack([jnp.uint32(purpose), number.astype(jnp.uint32)])
     return random_bits(key, step, 1, problem.bits_width)[:, 0]
 
 
@@ -50,7 +50,8 @@ def held_out(problem: SimulatedProblem, per_stream: int, gap: int) -> Samples:
         def sample(problem_state: ProblemState, first_step: Array) -> tuple[ProblemState, Samples]:
             chosen = first_step + (number + first_step // gap) % gap
             problem_state = lax.fori_loop(first_step, chosen, skip, problem_state)
-            bits, (behaviour, target) = (bits_of(chosen), problem.policies(problem_state.env_state))
+            bits = bits_of(chosen)
+            behaviour, target = problem.policies(problem_state.env_state)
             action = draw_from(behaviour, bits[ACTION])
             step = problem.behaviour_step(bits, problem_state._replace(action=action))
             row = Samples(problem_state.env_state, action, step.transition, behaviour, target)

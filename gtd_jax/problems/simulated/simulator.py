@@ -104,13 +104,13 @@ class Environment(Protocol):
         """
 
 
-def actions_of(env: Any) -> int | Box:
+def actions_of(env: Environment) -> int | Box:
     """Returns an environment's `Box`, or else its number of actions."""
     space = getattr(env, "action_space", None)
     return space if isinstance(space, Box) else inputs.count("env.num_actions", env.num_actions)
 
 
-def any_action(env: Any) -> Array:
+def any_action(env: Environment) -> Array:
     """Returns an action of the shape and the dtype that an environment takes."""
     space = actions_of(env)
     return jnp.zeros(space.shape, jnp.float32) if isinstance(space, Box) else jnp.int32(0)
@@ -165,16 +165,19 @@ class Simulator:
         state, observation = self.env.reset(key)
         return EnvState(state, as_pytree(observation))
 
-    def _step(self, key: Key, env_state: EnvState, action: Array) -> tuple[Any, ...]:
+    def _step(
+        self, key: Key, env_state: EnvState, action: Array
+    ) -> tuple[EnvState, Scalar, Flag, Flag]:
         results = self.env.step(key, env_state.state, action)
         if len(results) != 5:
             raise ValueError(
                 "env.step must return (state, observation, reward, terminated, truncated), but "
                 f"returns {len(results)} values"
             )
-        state, observation, *others = results
-        name, like = "the observation from env.step", env_state.observation
-        return EnvState(state, arranged(name, as_pytree(observation), like)), *others
+        state, observation, reward, terminated, truncated = results
+        name = "the observation from env.step"
+        observation = arranged(name, as_pytree(observation), env_state.observation)
+        return EnvState(state, observation), reward, terminated, truncated
 
     @functools.cached_property
     def _dtypes(self) -> tuple[DTypeLike, ...]:

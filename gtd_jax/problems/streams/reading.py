@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import numpy as np
 from gtd_jax.checks import inputs
 from gtd_jax.checks.machine import aligned_zeros, fits_memory
 from gtd_jax.learner.encoder import LinearEncoder
-from gtd_jax.learner.sparse import NOT_FINITE
+from gtd_jax.learner.sparse import NOT_FINITE, Features
 from gtd_jax.problems.arguments import FeatureFunction, features_from, observed
 from gtd_jax.problems.recipe import recorded, with_recipe
 from gtd_jax.problems.remaking import following_edits
@@ -19,7 +18,7 @@ from gtd_jax.problems.sketching import sketch
 from gtd_jax.problems.streams.stream import Stream
 from gtd_jax.tracing.dtypes import abstract, bytes_of
 from gtd_jax.tracing.fingerprints import digest, fingerprint
-from gtd_jax.tracing.types import Array, Numbers
+from gtd_jax.tracing.types import Array, Numbers, Tree
 
 _UNKNOWN_SHARE = 1e-3  # a return counts as known once the future beyond the data weighs less
 _ROWS_AT_ONCE = 2**13
@@ -29,12 +28,12 @@ _NO_MODEL = "a stream has no model. Use 'return_error' or 'rmsve'"
 
 @recorded
 def from_stream(
-    observations: Any,
-    cumulants: Any,
+    observations: object,
+    cumulants: object,
     discounts: Numbers,
     *,
     features: FeatureFunction | None = None,
-    times: Any = None,
+    times: object = None,
     sensors: Sequence[Hashable] | None = None,
     initial_weights: Numbers | None = None,
 ) -> Stream:
@@ -77,16 +76,17 @@ def from_stream(
     from gtd_jax.problems.streams import tables  # pandas is slow to import
 
     recording = tables.read(observations, cumulants, times, sensors)
-    observations, cumulants = recording.observations.values, recording.cumulants.values
+    rows = recording.observations.values
+    signals = recording.cumulants.values
     gammas = tables.read_discounts(discounts, recording.cumulants)
-    shape = np.broadcast_shapes(cumulants.shape[1:], gammas.shape)
-    cumulants = cumulants[:, 0] if cumulants.shape[1:] not in ((), shape) else cumulants
+    shape = np.broadcast_shapes(signals.shape[1:], gammas.shape)
+    signals = signals[:, 0] if signals.shape[1:] not in ((), shape) else signals
     function = observed if features is None else inputs.function("features", features)
-    example = abstract(observations[0])
-    returns = _returns(cumulants, gammas, shape, held=observations.nbytes + cumulants.nbytes)
-    data = [_digest(observations), _digest(cumulants), np.float32(gammas)]
+    example = abstract(rows[0])
+    returns = _returns(signals, gammas, shape, held=rows.nbytes + signals.nbytes)
+    data = [_digest(rows), _digest(signals), np.float32(gammas)]
 
-    def raw_features(observation: Array) -> Any:
+    def raw_features(observation: Array) -> Features:
         with inputs.noting("features must be written with jax.numpy, or be computed beforehand."):
             return features_from(function, observation)
 
@@ -94,7 +94,7 @@ def from_stream(
         encoder = LinearEncoder(len(jax.eval_shape(raw_features, example).shape) > 1)
         size = jax.eval_shape(lambda x: encoder.observe(raw_features(x)), example).shape[-1]
         fits_memory(
-            observations.nbytes + cumulants.nbytes + returns.nbytes + 8 * math.prod(shape) * size,
+            rows.nbytes + signals.nbytes + returns.nbytes + 8 * math.prod(shape) * size,
             f"the stream, with initial weights of shape {(*shape, size)},",
             "Use fewer features, cumulants or discounts",
         )
@@ -103,8 +103,8 @@ def from_stream(
             weights = inputs.numbers("initial_weights", initial_weights)
             inputs.shaped("initial_weights", weights, (size,), (*shape, size))
         stream = Stream(
-            observations=observations,
-            cumulants=cumulants,
+            observations=rows,
+            cumulants=signals,
             discounts=gammas,
             returns=returns,
             tag=np.int32(int(digest(data[:2])[:7], 16)),
@@ -114,9 +114,7 @@ def from_stream(
             initial_weights=np.broadcast_to(weights, (*shape, size)).copy(),
             errors={},
             missing_errors=tuple(dict.fromkeys(["rmspbe", "rmsbe", "neu"], _NO_MODEL).items()),
-            value_scale=np.float64(
-                np.maximum(cumulants.max(0), -cumulants.min(0)) + np.zeros(shape)
-            ),
+            value_scale=np.float64(np.maximum(signals.max(0), -signals.min(0)) + np.zeros(shape)),
             off_policy=np.False_,
             values="state",
             episodic=True,
@@ -149,7 +147,8 @@ def _returns(
         f"the stream, with returns of shape {(known, *shape)},",
         "Pass fewer rows, cumulants or discounts",
     )
-    returns, following = aligned_zeros((known, *shape), cumulants.dtype), np.zeros(shape)
+    returns = aligned_zeros((known, *shape), cumulants.dtype)
+    following = np.zeros(shape)
     for first in reversed(range(0, len(cumulants) - 1, _ROWS_AT_ONCE)):
         paid = cumulants[first + 1 :][:_ROWS_AT_ONCE].astype(float)
         paid = paid[:, None] if paid.ndim <= len(shape) else paid
@@ -158,7 +157,8 @@ def _returns(
         for doubling in range((len(block) - 1).bit_length()):  # each doubles the rows summed
             reach = 2**doubling
             block[:-reach] += discounts**reach * block[reach:]
-        kept, following = returns[first:][: len(block)], block[0]
+        kept = returns[first:][: len(block)]
+        following = block[0]
         kept[...] = block[: len(kept)]
     return returns
 
@@ -178,7 +178,7 @@ def _digest(rows: np.ndarray) -> np.bytes_:
     return np.bytes_("".join(digest(np.float32(rows[i : i + _ROWS_AT_ONCE])) for i in blocks))
 
 
-def _identified(stream: Stream, data: list[Any], has_function: bool) -> Stream:
+def _identified(stream: Stream, data: list[Tree], has_function: bool) -> Stream:
     """Adds a digest of the data and a sketch of the features, and checks that those are finite."""
     computed = []
     if has_function:

@@ -136,7 +136,8 @@ def reading_columns(
     `clocks` are the positions of the times that are checked. `readings` are those of the columns
     that the caller has shown to be readings.
     """
-    kept, doubtful = [], []
+    kept = []
+    doubtful = []
     has_calendar = {"year", "month", "day"} <= {"".join(_words(header)) for header in table}
     for position, (header, cells) in enumerate(table.items()):
         is_clock = position in clocks or times.holds_times(cells)

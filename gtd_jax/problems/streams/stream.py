@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar, cast
+from typing import ClassVar, cast
 
 import jax.numpy as jnp
 from jax import lax
@@ -103,7 +103,7 @@ class Stream(Problem):
         """Returns the row that the latest step started from."""
         return jnp.where(state == 0, self.steps, state) - 1
 
-    def start_features(self, state: Array) -> Any:
+    def start_features(self, state: Array) -> Array:
         return self.features_at(0)
 
     def evaluator(self) -> Evaluator:

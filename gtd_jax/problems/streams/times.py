@@ -52,12 +52,14 @@ def read(name: str, cells: pd.Series) -> Times:
             f"row {missing.argmax()} of {name} holds no time. Fill it in, or drop that row. A "
             "file's row of units is best left out with the skiprows= of pandas.read_csv"
         )
-    values, is_clock = cells, False
+    values = cells
+    is_clock = False
     if cells.dtype.kind == "f":
         values = pd.Series(cells.to_numpy(float))  # pyarrow's NaN does not count as missing
     elif cells.dtype.kind not in "iu" and not _has_time_dtype(cells):
         text = _as_text(cells)
-        values, is_clock = _parsed(text), bool(re.match(_CLOCK, text[0]))
+        values = _parsed(text)
+        is_clock = bool(re.match(_CLOCK, text[0]))
     if (unread := values.isna().to_numpy()).any():
         row = unread.argmax()
         rule = f"no time in the format of row 0, {cells[0]!r}" if row else "no time"

@@ -266,22 +266,21 @@ def _observations(
 
 
 def _refuse_reset_rows(log: Log) -> None:
-    """Refuses a log in which the row after each episode's end could stand for the reset.
+    """Refuses a log in which the rows after the episodes' ends could stand for resets.
 
     Gymnasium's vector environments spend that step on the reset. It goes on from the episode's last
-    observation, pays nothing, and ends nothing.
+    observation, pays nothing, and ends nothing. Where recordings were joined, there is no such row.
     """
     after_end = np.flatnonzero(log.ends[:-1]) + 1
-    if not len(after_end) or log.rows.reward[after_end].any() or log.ends[after_end].any():
-        return
     observations = flat(log.rows.observation)
     continues = _same(flat(log.rows.next_observation)[after_end - 1], observations[after_end])
+    idle = after_end[continues & (log.rows.reward[after_end] == 0) & ~log.ends[after_end]]
     # Rows that all leave from where the log began are the first steps of their episodes.
-    if continues.all() and not _same(observations[:1], observations[after_end]).all():
+    if 2 * len(idle) > len(after_end) and not _same(observations[:1], observations[idle]).all():
         raise ValueError(
-            f"row {log.numbers[after_end[0]]}, like every row after an episode's end, could be the "
+            f"row {log.numbers[idle[0]]}, like most rows after an episode's end, could be the "
             "filler of a next-step auto-reset. Pass reset_rows=True to leave these out, or "
-            "reset_rows=False if they are real steps"
+            "reset_rows=False if they are real steps. Drop them before you join several recordings"
         )
 
 

@@ -131,6 +131,9 @@ def test_the_rows_of_an_auto_reset_are_no_experience():
     options = {"features": np.eye(3), "discount": 0.5}
     with pytest.raises(ValueError, match=r"row 2.*reset_rows=True"):
         from_log(columns, **options)
+    cut_short = pd.DataFrame(columns)[:-1].assign(truncated=np.arange(28) == 27)
+    with pytest.raises(ValueError, match="before you join"):
+        from_log(pd.concat([cut_short] * 3), **options)
     real = from_log(pd.DataFrame(columns)[phase < 2], **options)
     assert from_log(columns, reset_rows=True, **options).identity == real.identity
     assert from_log(columns, reset_rows=False, **options).identity != real.identity

@@ -39,7 +39,7 @@ __all__ = [
 ]
 
 FeatureMap: TypeAlias = Callable[[Any], Features]
-Bounds: TypeAlias = Numbers | Mapping[Any, Any]
+Corner: TypeAlias = Numbers | Mapping[str, Tree]
 _MOST_FEATURES = 2**26
 _LARGEST_DENSE_TABLE = 128
 _UNBOUNDED = 1e30  # Gymnasium and gymnax write "no bound" as float32's largest number, 3.4e38
@@ -54,7 +54,7 @@ class _Box:
     layout: Layout
 
     @classmethod
-    def between(cls, lowest: Bounds, highest: Bounds) -> "_Box":
+    def between(cls, lowest: Corner, highest: Corner) -> "_Box":
         layout = layout_of(lowest) if isinstance(lowest, Mapping) else ()
         if layout != (layout_of(highest) if isinstance(highest, Mapping) else ()):
             raise ValueError("low and high must have parts of the same names and shapes")
@@ -138,7 +138,7 @@ def _lattice(name: str, counts: list[int]) -> np.ndarray:
     return np.indices(counts, float).reshape(len(counts), -1).T
 
 
-def tile_coding(low: Bounds, high: Bounds, *, tiles: Numbers = 8, tilings: int = 8) -> FeatureMap:
+def tile_coding(low: Corner, high: Corner, *, tiles: Numbers = 8, tilings: int = 8) -> FeatureMap:
     """Builds tile coding: overlapping grids on a box, with one active feature in each grid.
 
     The grids are offset by odd multiples of a fraction of a tile, so that they do not line up along
@@ -168,7 +168,8 @@ def tile_coding(low: Bounds, high: Bounds, *, tiles: Numbers = 8, tilings: int =
     """
     box = _Box.between(low, high)
     dimensions = len(box.low)
-    counts, tilings = _per_dimension("tiles", tiles, dimensions), inputs.count("tilings", tilings)
+    counts = _per_dimension("tiles", tiles, dimensions)
+    tilings = inputs.count("tilings", tilings)
     size = _size("tiles", tilings * math.prod(counts))
     offsets = np.uint32(np.outer(range(tilings), 2 * np.arange(dimensions) + 1) % tilings)
     strides = np.cumprod([1, *counts[:-1]]).astype(np.uint32)
@@ -184,8 +185,8 @@ def tile_coding(low: Bounds, high: Bounds, *, tiles: Numbers = 8, tilings: int =
 
 
 def hashed_tile_coding(
-    low: Bounds,
-    high: Bounds,
+    low: Corner,
+    high: Corner,
     *,
     size: int = 4096,
     tiles: Numbers = 8,
@@ -222,7 +223,8 @@ def hashed_tile_coding(
     """
     box = _Box.between(low, high)
     dimensions = len(box.low)
-    counts, tilings = _per_dimension("tiles", tiles, dimensions), inputs.count("tilings", tilings)
+    counts = _per_dimension("tiles", tiles, dimensions)
+    tilings = inputs.count("tilings", tilings)
     size = _size("size", inputs.count("size", size))
     listed = [
         [inputs.count("a sensor in groups", i, 0, dimensions - 1) for i in np.ravel(group).tolist()]
@@ -249,7 +251,7 @@ def hashed_tile_coding(
     return features
 
 
-def fourier(low: Bounds, high: Bounds, *, order: int = 3) -> FeatureMap:
+def fourier(low: Corner, high: Corner, *, order: int = 3) -> FeatureMap:
     """Builds the Fourier basis: cos(π c·x) for every c in {0, ..., order}ᵈ.
 
     Here x is the observation, scaled to the unit box.
@@ -286,7 +288,7 @@ def fourier(low: Bounds, high: Bounds, *, order: int = 3) -> FeatureMap:
 
 
 def radial_basis(
-    low: Bounds, high: Bounds, *, centres: Numbers = 5, width: float = 1.0
+    low: Corner, high: Corner, *, centres: Numbers = 5, width: float = 1.0
 ) -> FeatureMap:
     """Builds radial basis functions: Gaussians whose centres form a grid over a box.
 
@@ -350,10 +352,11 @@ def state_aggregation(groups: Numbers) -> FeatureMap:
     table = inputs.non_negative("groups", groups)
     if table.ndim != 1 or not table.size or (table % 1).any():
         raise ValueError(f"groups must hold one whole number per state, got {groups!r}")
-    group_of, size = table.astype(np.int32), int(table.max()) + 1
+    group_of = table.astype(np.int32)
+    size = int(table.max()) + 1
 
     @flags.with_plain_arithmetic
-    def features(observation: Numbers) -> Sparse:
+    def features(observation: Tree) -> Sparse:
         state = jnp.asarray(observation).reshape(1)
         index = jnp.clip(state.astype(jnp.int32), 0, len(group_of) - 1)
         if not isinstance(has_group := index == state, jax.core.Tracer) and not has_group:
@@ -385,7 +388,8 @@ def per_action(features: FeatureMap, actions: int) -> FeatureMap:
         >>> features([0.5]).shape
         (2, 8)
     """
-    features, actions = inputs.function("features", features), inputs.count("actions", actions)
+    features = inputs.function("features", features)
+    actions = inputs.count("actions", actions)
 
     @flags.with_plain_arithmetic
     def blocks(observation: Tree) -> Features:
@@ -423,7 +427,7 @@ def _is_column(node: Tree) -> bool:
     return not isinstance(node, Mapping)
 
 
-def table(features: FeatureMap, observations: Numbers | Mapping[Any, Any]) -> Features:
+def table(features: FeatureMap, observations: Numbers | Mapping[str, Tree]) -> Features:
     """Tabulates a feature map over the states of a finite problem.
 
     Args:
@@ -445,7 +449,8 @@ def table(features: FeatureMap, observations: Numbers | Mapping[Any, Any]) -> Fe
     """
     stacked = dict(observations) if isinstance(observations, Mapping) else observations
     rows = unmarked(jax.vmap(features)(jax.tree.map(jnp.asarray, stacked, is_leaf=_is_column)))
-    if not isinstance(values := getattr(rows, "values", rows), jax.core.Tracer):
+    values = rows.values if isinstance(rows, Sparse) else rows
+    if not isinstance(values, jax.core.Tracer):
         inputs.refuse("features", values, ~np.isfinite(values), f"must be finite ({NOT_FINITE})")
     return rows
 

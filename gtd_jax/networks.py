@@ -1,10 +1,10 @@
-"""Networks for `gtd.deep` and `gtd.with_network`. Asking twice gives the same network."""
+"""Networks for `gtd.deep` and `gtd.with_network`, and adapters for those of Flax and Equinox."""
 
 import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,28 @@ import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.network import Network
-from gtd_jax.tracing.types import Array, Key
+from gtd_jax.tracing.types import Array, Key, Tree
 
-__all__ = ["aliased", "linear", "minatar", "mlp", "spiral"]
+if TYPE_CHECKING:
+    from flax import linen, nnx
+
+__all__ = [
+    "aliased",
+    "from_equinox",
+    "from_linen",
+    "from_nnx",
+    "linear",
+    "minatar",
+    "mlp",
+    "spiral",
+]
 
 Activation = Callable[[Array], Array]
-_FILTERS, _SIDE, _UNITS = 16, 3, 128
+Module = TypeVar("Module", bound=Callable[..., Array])
+LinenModule = TypeVar("LinenModule", bound="linen.Module")
+_FILTERS = 16
+_SIDE = 3  # of a filter
+_UNITS = 128
 
 
 class Layer(NamedTuple):
@@ -38,7 +54,8 @@ def _layer(key: Key, fan_in: int, units: int, sparsity: float, biased: bool) -> 
 
     Each unit has ⌈sparsity·n⌉ weights of 0, but always at least one that is not.
     """
-    keys, bound = jax.random.split(key, 3), 1 / math.sqrt(fan_in)
+    keys = jax.random.split(key, 3)
+    bound = 1 / math.sqrt(fan_in)
     # Drawing in ±1 rounds nothing, so the weights are the same with or without fused multiply-adds.
     matrix = bound * jax.random.uniform(keys[0], (fan_in, units), jnp.float32, -1, 1)
     bias = bound * jax.random.uniform(keys[1], (units,), jnp.float32, -1, 1) * biased
@@ -54,12 +71,25 @@ def _normalised(x: Array) -> Array:
     return centred * jax.lax.rsqrt(jnp.mean(centred * centred) + 1e-5)
 
 
-def _forward(layers: Sequence[Layer], x: Array, norms: int, activation: Activation) -> Array:
-    """Applies the layers to `x`. The first `norms` hidden layers have a layer norm."""
+def _hidden(layers: Sequence[Layer], x: Array, norms: int, activation: Activation) -> Array:
+    """Applies all layers but the last to `x`. The first `norms` of them have a layer norm."""
     for number, (matrix, bias) in enumerate(layers[:-1]):
         x = x @ matrix + bias
         x = activation(_normalised(x) if number < norms else x).ravel()
-    return x @ layers[-1].matrix + layers[-1].bias
+    return x
+
+
+def _layered(
+    name: str,
+    init: Callable[[Key, Array, int], list[Layer]],
+    hidden: Callable[[Sequence[Layer], Array], Array],
+) -> Network:
+    """Makes the network whose last layer is linear in `hidden`."""
+
+    def apply(layers: Sequence[Layer], x: Array) -> Array:
+        return hidden(layers, x) @ layers[-1].matrix + layers[-1].bias
+
+    return Network(init, apply, name, input_dtype=float, hidden=hidden)
 
 
 def _layers(key: Key, shapes: Sequence[tuple[int, int]], sparsity: float) -> list[Layer]:
@@ -104,7 +134,7 @@ def mlp(
     sizes = tuple(inputs.count("hidden", size) for size in np.atleast_1d(hidden).tolist())
     if layer_norm not in (True, False, "first"):
         raise ValueError(f"layer_norm must be True, False or 'first', got {layer_norm!r}")
-    norms = 1 if layer_norm == "first" else len(sizes) * layer_norm
+    norms = {"first": 1, True: len(sizes), False: 0}[layer_norm]
     if 1 in sizes[:norms]:
         raise ValueError("a layer norm makes a layer of one unit constant; pass layer_norm=False")
     activation = inputs.function("activation", activation)
@@ -116,10 +146,9 @@ def _mlp(hidden: tuple[int, ...], norms: int, activation: Activation, sparsity: 
     def init(key: Key, x: Array, outputs: int) -> list[Layer]:
         return _layers(key, list(itertools.pairwise([np.size(x), *hidden, outputs])), sparsity)
 
-    def apply(layers: Sequence[Layer], x: Array) -> Array:
-        return _forward(layers, jnp.ravel(x), norms, activation)
-
-    network = Network(init, apply, "mlp")
+    network = _layered(
+        "mlp", init, lambda layers, x: _hidden(layers, jnp.ravel(x), norms, activation)
+    )
     from_jax = any(activation is f for module in (jax.nn, jnp) for f in vars(module).values())
     return _built_in(network) if from_jax else network
 
@@ -156,10 +185,10 @@ def _minatar(sparsity: float) -> Network:
         shapes = [(patch_size, _FILTERS), (positions * _FILTERS, _UNITS), (_UNITS, outputs)]
         return _layers(key, shapes, sparsity)
 
-    def apply(layers: Sequence[Layer], x: Array) -> Array:
-        return _forward(layers, _patches(x), 2, jax.nn.leaky_relu)
+    def hidden(layers: Sequence[Layer], x: Array) -> Array:
+        return _hidden(layers, _patches(x), 2, jax.nn.leaky_relu)
 
-    return _built_in(Network(init, apply, "minatar"))
+    return _built_in(_layered("minatar", init, hidden))
 
 
 def _patches(image: Array) -> Array:
@@ -191,6 +220,8 @@ def linear() -> Network:
         lambda weights, x: jnp.ravel(x) @ weights,
         "linear",
         from_linear=lambda weights, outputs: jnp.tile(weights[:, None], outputs),
+        input_dtype=float,
+        hidden=lambda weights, x: x,
     )
     return _built_in(network)
 
@@ -219,7 +250,10 @@ def spiral() -> Network:
         values = jnp.exp(0.05 * theta) * (a * jnp.cos(omega * theta) - b * jnp.sin(omega * theta))
         return (x @ values)[None]
 
-    return _built_in(Network(lambda key, x, outputs: jnp.zeros(()), apply, "spiral"))
+    def init(key: Key, x: Array, outputs: int) -> Array:
+        return jnp.zeros(())
+
+    return _built_in(Network(init, apply, "spiral", input_dtype=float, hidden=lambda theta, x: x))
 
 
 @functools.cache
@@ -240,11 +274,152 @@ def aliased() -> Network:
         0.9
     """
 
-    def apply(weights: Array, x: Array) -> Array:
+    def hidden(weights: Array, x: Array) -> Array:
         inputs.shaped("the aliased actor's input", x, (3,), advice=", as in its counterexample")
-        return jnp.stack([x[0], x[1] + x[2]]) @ weights
+        return jnp.stack([x[0], x[1] + x[2]])
+
+    def apply(weights: Array, x: Array) -> Array:
+        return hidden(weights, x) @ weights
 
     def init(key: Key, x: Array, outputs: int) -> Array:
         return jnp.array([[math.log(9), 0.0]] * 2)
 
-    return _built_in(Network(init, apply, "aliased"))
+    return _built_in(Network(init, apply, "aliased", input_dtype=float, hidden=hidden))
+
+
+def from_linen(
+    module: LinenModule,
+    *,
+    input_dtype: type | None = None,
+    hidden: Callable[[LinenModule, Array], Array] | None = None,
+) -> Network:
+    """Makes a network of a module of `flax.linen`. Only its "params" are learned.
+
+    Args:
+        module: Maps one input to the vector of outputs.
+        input_dtype: As in `gtd.Network`. An embedding needs `int`.
+        hidden: `(module, x) -> [units]`, the input of the last layer, such as one of the module's
+            methods. A head needs it.
+
+    Returns:
+        A `Network` whose weights are the module's variables.
+
+    Raises:
+        ValueError: If `module` is no module of `flax.linen`, or `gtd.Network` refuses an option.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> from flax import linen
+        >>> gtd.networks.from_linen(linen.Dense(2))
+        <Network network>
+    """
+    from flax import linen
+
+    if not isinstance(module, linen.Module):
+        raise ValueError(f"module must be a module of flax.linen, as Dense(2) is, got {module!r}")
+    return Network(
+        lambda key, x, outputs: module.init(key, x),
+        module.apply,
+        input_dtype=input_dtype,
+        hidden=hidden and functools.partial(module.apply, method=inputs.function("hidden", hidden)),
+        trainable=lambda path: path.startswith("params/"),
+    )
+
+
+def from_nnx(
+    make: Callable[["nnx.Rngs"], Module],
+    *,
+    input_dtype: type | None = None,
+    hidden: Callable[[Module, Array], Array] | None = None,
+) -> Network:
+    """Makes a network of a module of `flax.nnx`. Only its `nnx.Param` variables are learned.
+
+    Args:
+        make: `rngs -> module`, so that each seed draws its own weights. The module maps one input
+            to the vector of outputs.
+        input_dtype: As in `gtd.Network`. An embedding needs `int`.
+        hidden: `(module, x) -> [units]`, the input of the last layer. A head needs it.
+
+    Returns:
+        A `Network` whose weights are the module's `nnx.state`.
+
+    Raises:
+        ValueError: If `make` is a module already, or `gtd.Network` refuses an option.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> from flax import nnx
+        >>> gtd.networks.from_nnx(lambda rngs: nnx.Linear(4, 2, rngs=rngs))
+        <Network network>
+    """
+    from flax import nnx
+
+    if isinstance(make, nnx.Module):
+        raise ValueError("make must draw a module, as in lambda rngs: nnx.Linear(4, 2, rngs=rngs)")
+    graph = nnx.graphdef(inputs.function("make", make)(nnx.Rngs(0)))
+    return _of_module(
+        lambda key: nnx.state(make(nnx.Rngs(key))),
+        lambda weights: nnx.merge(graph, weights),
+        input_dtype,
+        hidden,
+    )
+
+
+def from_equinox(
+    make: Callable[[Key], Module],
+    *,
+    input_dtype: type | None = None,
+    hidden: Callable[[Module, Array], Array] | None = None,
+    trainable: Callable[[str], bool] = lambda path: True,
+) -> Network:
+    """Makes a network of a module of Equinox.
+
+    Args:
+        make: `key -> module`, so that each seed draws its own weights. The module maps one input
+            to the vector of outputs.
+        input_dtype: As in `gtd.Network`. An embedding needs `int`.
+        hidden: `(module, x) -> [units]`, the input of the last layer. A head needs it.
+        trainable: Whether the floats at a path such as "layers/0/weight" are learned.
+
+    Returns:
+        A `Network` whose weights are the module's arrays.
+
+    Raises:
+        ValueError: If `make` is a module already, or `gtd.Network` refuses an option.
+
+    Examples:
+        >>> import equinox as eqx, gtd_jax as gtd
+        >>> gtd.networks.from_equinox(lambda key: eqx.nn.MLP(4, 2, 32, 2, key=key))
+        <Network network>
+    """
+    import equinox as eqx
+
+    if isinstance(make, eqx.Module):
+        raise ValueError("make must draw a module, as in lambda key: eqx.nn.Linear(4, 2, key=key)")
+    _, rest = eqx.partition(inputs.function("make", make)(jax.random.key(0)), eqx.is_array)
+    return _of_module(
+        lambda key: eqx.filter(make(key), eqx.is_array),
+        lambda weights: eqx.combine(weights, rest),
+        input_dtype,
+        hidden,
+        trainable,
+    )
+
+
+def _of_module(
+    draw: Callable[[Key], Tree],
+    module_with: Callable[[Tree], Module],
+    input_dtype: type | None,
+    hidden: Callable[[Module, Array], Array] | None,
+    trainable: Callable[[str], bool] = lambda path: True,
+) -> Network:
+    """Makes a network of a module that holds its own weights."""
+    if hidden is not None:
+        inputs.function("hidden", hidden)
+    return Network(
+        lambda key, x, outputs: draw(key),
+        lambda weights, x: module_with(weights)(x),
+        input_dtype=input_dtype,
+        hidden=hidden and (lambda weights, x: hidden(module_with(weights), x)),
+        trainable=trainable,
+    )

@@ -145,18 +145,15 @@ def from_flax():
     from flax import linen
 
     module = linen.Sequential([linen.Dense(16), linen.relu, linen.Dense(2)])
-    return gtd.Network(lambda key, x, outputs: module.init(key, x), module.apply)
+    return networks.from_linen(module, hidden=lambda module, x: linen.relu(module.layers[0](x)))
 
 
 def from_equinox():
     import equinox as eqx
 
-    def make(key):
-        return eqx.partition(eqx.nn.MLP(2, 2, 16, 1, key=key), eqx.is_array)
-
-    static = make(KEY)[1]
-    return gtd.Network(
-        lambda key, x, outputs: make(key)[0], lambda weights, x: eqx.combine(weights, static)(x)
+    return networks.from_equinox(
+        lambda key: eqx.nn.MLP(2, 2, 16, 1, key=key),
+        hidden=lambda module, x: jax.nn.relu(module.layers[0](x)),
     )
 
 

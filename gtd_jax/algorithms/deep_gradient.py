@@ -7,7 +7,7 @@ x = ∇q(s, a) and p = γ∇v(s′). A second network gives h, with the gradient
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,77 +29,83 @@ from gtd_jax.learner.vectors import Vector, gradient
 from gtd_jax.tracing.types import Array, Scalar, Tree, Weights
 
 
-class Memory(NamedTuple):
+class GradientMemory(NamedTuple):
     """Last step's traces, and the factor that carries them into this one."""
 
-    traces: dict[str, Any]
+    traces: dict[str, Tree]
     decay: Scalar
 
 
 class Terms(NamedTuple):
-    """The terms of the directions. Without a second network, the last four are None."""
+    """The terms that every rule has."""
 
     delta: Callable[[Tree], Array]  # δ as a function of θ, since a "+" form uses the new θ
     x: Vector
     p: Vector
     e: Vector
-    h: Any = None
-    x_w: Any = None
-    e_w: Any = None
-    z: Any = None
 
 
-def _td(params: Params, state: State, terms: Terms) -> Vector:
+class SecondTerms(NamedTuple):
+    """The terms of a second network."""
+
+    h: Array
+    x_w: Vector
+    e_w: Vector
+    z: Array
+
+
+def _td(theta: Tree, terms: Terms, second: SecondTerms) -> Vector:
     """δe"""
-    return terms.e * terms.delta(state.theta)
+    return terms.e * terms.delta(theta)
 
 
-def _gtd2(params: Params, state: State, terms: Terms) -> Vector:
+def _gtd2(theta: Tree, terms: Terms, second: SecondTerms) -> Vector:
     """z(x − p)"""
-    return (terms.x - terms.p) * terms.z
+    return (terms.x - terms.p) * second.z
 
 
-def _tdc(params: Params, state: State, terms: Terms) -> Vector:
+def _tdc(theta: Tree, terms: Terms, second: SecondTerms) -> Vector:
     """δe − hx + z(x − p)"""
-    return terms.e * terms.delta(state.theta) + terms.x * (terms.z - terms.h) - terms.p * terms.z
+    return terms.e * terms.delta(theta) + terms.x * (second.z - second.h) - terms.p * second.z
 
 
-def _regress_td_error(params: Params, state: State, terms: Terms) -> Vector:
+def _regress_td_error(theta: Tree, terms: Terms, second: SecondTerms) -> Vector:
     """δe_w − hx_w"""
-    return terms.e_w * terms.delta(state.theta) - terms.x_w * terms.h
+    return second.e_w * terms.delta(theta) - second.x_w * second.h
 
 
 def _step(
     network: Network, params: Params, state: State, t: Transition
-) -> tuple[Eligibility, Memory | None]:
+) -> tuple[Eligibility, GradientMemory | None]:
     value_of = functools.partial(network.value, t=t)
-    x = gradient(value_of, state.theta)[1]
-    p = gradient(lambda theta: network.ahead(theta, t), state.theta)[1]
-    untraced: dict[str, Any] = {"e": x}
-    h = x_w = None
+    _, x = gradient(value_of, state.theta, network)
+    _, p = gradient(lambda theta: network.ahead(theta, t), state.theta, network)
+    untraced: dict[str, Tree] = {"e": x}
     if state.w is not None:
-        h, x_w = gradient(value_of, state.w)
+        h, x_w = gradient(value_of, state.w, network)
         untraced |= {"e_w": x_w, "z": h}
     if params.lam is not None:
         k = state.trace.decay * params.lam * t.trace_rho
         untraced = jax.tree.map(lambda new, old: new + k * old, untraced, state.trace.traces)
     traced = jax.tree.map(lambda leaf: t.rho * leaf, untraced)
-    memory = state.trace and Memory(traced, traces.unless_truncated(t.discount, t))
-    terms = Terms(lambda theta: network.td_error(theta, t), x, p, h=h, x_w=x_w, **traced)
-    return Eligibility(traced["e"], extra=terms), memory
+    memory = state.trace and GradientMemory(traced, traces.unless_truncated(t.discount, t))
+    terms = Terms(lambda theta: network.td_error(theta, t), x, p, traced["e"])
+    second = None if state.w is None else SecondTerms(h, x_w, traced["e_w"], traced["z"])
+    return Eligibility(traced["e"], extra=(terms, second)), memory
 
 
 def _start(network: Network, parts: Parts, params: Params, theta: Weights, seed: Seed) -> State:
-    zero = jnp.zeros((), jnp.result_type(*jax.tree.leaves(trainable(theta))))
-    state, zeros = State(theta), Vector(zeros_like_weights(theta))
-    empty: dict[str, Any] = {"e": zeros}
+    zero = jnp.zeros((), jnp.result_type(*jax.tree.leaves(trainable(theta, network))))
+    zeros = Vector(zeros_like_weights(theta, network))
+    state = State(theta)
+    empty: dict[str, Tree] = {"e": zeros}
     if parts.secondary:
         state = state._replace(w=secondary_start("network", network, "w", theta, seed))
         empty |= {"e_w": zeros, "z": zero}
-    return state if params.lam is None else state._replace(trace=Memory(empty, zero))
+    return state if params.lam is None else state._replace(trace=GradientMemory(empty, zero))
 
 
-_Rule = Callable[[Params, State, Terms], Vector]
+_Rule = Callable[[Tree, Terms, SecondTerms], Vector]
 
 
 def _rule(
@@ -107,10 +113,10 @@ def _rule(
     network: Network,
     theta: _Rule,
     w: _Rule | None,
-    **options: Any,
+    label: str,
 ) -> Algorithm:
     def direction(rule: _Rule) -> Callable[[Params, State, Transition, Eligibility], Vector]:
-        return lambda params, state, t, e: rule(params, state, e.extra)
+        return lambda params, state, t, e: rule(state.theta, *e.extra)
 
     check_is_network(network)
     step = functools.partial(_step, network)
@@ -121,7 +127,8 @@ def _rule(
         trace=Trace("gradient", lambda params, theta: None, step, traces.LAM),
         network=network,
         start=functools.partial(_start, network),
-        **options,
+        label=label,
+        family=name,
     )
 
 
@@ -145,7 +152,7 @@ def td(network: Network) -> Algorithm:
         >>> gtd.deep.td(gtd.networks.mlp([32, 32]))
         <Algorithm deep_td(alpha, lam=None): state or action values>
     """
-    return _rule("td", network, _td, None, label="Deep TD", family="td")
+    return _rule("td", network, _td, None, label="Deep TD")
 
 
 @cached
@@ -171,7 +178,7 @@ def gtd2(network: Network) -> Algorithm:
         >>> gtd.deep.gtd2(gtd.networks.mlp([32, 32]))
         <Algorithm deep_gtd2(alpha, eta=1.0, lam=None): state or action values>
     """
-    return _rule("gtd2", network, _gtd2, _regress_td_error, label="Deep GTD2", family="gtd2")
+    return _rule("gtd2", network, _gtd2, _regress_td_error, label="Deep GTD2")
 
 
 @cached
@@ -196,7 +203,7 @@ def tdc(network: Network) -> Algorithm:
         >>> gtd.deep.tdc(gtd.networks.mlp([32, 32]))
         <Algorithm deep_tdc(alpha, eta=1.0, lam=None): state or action values>
     """
-    return _rule("tdc", network, _tdc, _regress_td_error, label="Deep TDC", family="tdc")
+    return _rule("tdc", network, _tdc, _regress_td_error, label="Deep TDC")
 
 
 @cached

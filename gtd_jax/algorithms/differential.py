@@ -62,8 +62,10 @@ def _td(params: Params, state: DifferentialState, t: Transition) -> Differential
 def _gq(params: Params, state: GradientState, t: Transition) -> GradientState:
     """With h = φ·w + b: θ += αρh(φ − φ′), r̄ += αρh, w += αη(ρδ − h)φ and b += αη(ρδ − h)"""
     t = t.with_float_features()
-    error, h = _weighted_error(params, state, t), t.phi @ state.w + state.w_bias
-    step, secondary = params.alpha * t.rho * h, params.alpha * params.eta * (error - h)
+    error = _weighted_error(params, state, t)
+    h = t.phi @ state.w + state.w_bias
+    step = params.alpha * t.rho * h
+    secondary = params.alpha * params.eta * (error - h)
     new = GradientState(
         state.theta + step * (t.phi - t.discount * t.next_phi),
         state.average_reward + step,

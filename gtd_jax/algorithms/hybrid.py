@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from gtd_jax.algorithms import traces
 from gtd_jax.algorithms.gradient import gtd_direction, tdc
-from gtd_jax.algorithms.traces import Eligibility, Memory, Trace
+from gtd_jax.algorithms.traces import Eligibility, Trace, TraceMemory
 from gtd_jax.learner.algorithm import td_error
 from gtd_jax.learner.building import from_parts
 from gtd_jax.learner.combinators import parts_of
@@ -59,7 +59,9 @@ def _tdgq_theta(params: Params, state: State, t: Transition, e: Eligibility) -> 
     return (t.reward + off_policy_part + state.theta @ (_next_mu(t) - t.phi)) * t.phi
 
 
-def _two_traces_init(params: Params, theta: Weights) -> tuple[Memory | None, Memory | None] | None:
+def _two_traces_init(
+    params: Params, theta: Weights
+) -> tuple[TraceMemory | None, TraceMemory | None] | None:
     memory = traces.empty_memory(params.lam, theta)
     return memory and (memory, memory)
 
@@ -100,7 +102,8 @@ def _faded_w(params: Params, state: State, t: Transition, e: Eligibility) -> Arr
 
 def _saddle_w(params: Params, state: State, t: Transition, e: Eligibility) -> Array:
     """(ρδ − φ·w + ½γφ′·w)φ + ½(φ·w)γφ′"""
-    h, ahead = t.phi @ state.w, _next(t)
+    h = t.phi @ state.w
+    ahead = _next(t)
     return (t.rho * td_error(state.theta, t) - h + ahead @ state.w / 2) * t.phi + h / 2 * ahead
 
 

@@ -6,7 +6,7 @@ The survey is Dann, Neumann and Peters 2014. LSPE and FPKF follow `RecursiveLSPE
 Below, d = φ − γφ′, and N is the inverse of ridge·I + Σ ρφφᵀ. The sources leave ρ out of that sum.
 """
 
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 
@@ -14,6 +14,7 @@ from gtd_jax.algorithms import traces
 from gtd_jax.learner.algorithm import Algorithm, LearnerState, td_error
 from gtd_jax.learner.params import Hyper, Params, hyperparameters, non_negative
 from gtd_jax.learner.sparse import densify
+from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import Transition
 from gtd_jax.numerics.inverse import Inverse
 from gtd_jax.numerics.pairs import Pair, as_column, negative, plus, product, single, times
@@ -21,11 +22,14 @@ from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import as_floats, cast, dtypes_of
 from gtd_jax.tracing.types import Array, Numbers, Tree, Weights
 
+Kept = TypeVar("Kept")
+FpkfMemory: TypeAlias = tuple[traces.TraceMemory, Array]  # the traces of φ and of φθᵀ
 
-class LeastSquaresState(NamedTuple):
+
+class LeastSquaresState(NamedTuple, Generic[Kept]):
     theta: Weights
     inverse: Inverse  # (ridge·I + Σ edᵀ)⁻¹ for LSTD, N for FPKF, and the covariance for Kalman TD
-    trace: Any
+    trace: Kept | None
 
 
 class LspeState(NamedTuple):
@@ -38,7 +42,8 @@ class LspeState(NamedTuple):
 
 def _dense(state: LearnerState, t: Transition) -> Transition:
     t.check_single(state.theta)
-    t, dtype = densify(t), state.theta.dtype
+    t = densify(t)
+    dtype = state.theta.dtype
     return t.replace(phi=jnp.asarray(t.phi, dtype), next_phi=jnp.asarray(t.next_phi, dtype))
 
 
@@ -92,7 +97,8 @@ def _lspe(params: Params, state: LspeState, t: Transition) -> LspeState:
         for array in (e.vector, _difference(t), t.reward)
     )
     matrix = plus(state.matrix, times(as_column(trace), difference))
-    vector, inverse = plus(state.vector, times(trace, reward)), _with_features(state.inverse, t)[0]
+    vector = plus(state.vector, times(trace, reward))
+    inverse = _with_features(state.inverse, t)[0]
     change = inverse.times(plus(vector, negative(product(matrix, single(state.theta)))))
     new = LspeState(state.theta + params.alpha * change, inverse, memory, matrix, vector)
     return cast(new, dtypes_of(state))
@@ -105,7 +111,7 @@ def _fpkf_init(params: Params, initial_weights: Numbers) -> LeastSquaresState:
 
 
 @flags.with_plain_arithmetic
-def _fpkf(params: Params, state: LeastSquaresState, t: Transition) -> LeastSquaresState:
+def _fpkf(params: Params, state: LeastSquaresState[FpkfMemory], t: Transition) -> LeastSquaresState:
     """θ += kN(re − Zd), where Z = ρ(φθᵀ + γ₋λρ̃Z) is the trace of φθᵀ.
 
     At k = 1 the error falls only as fast as t^(γ − 1). tdlearn has a schedule for k; ours is
@@ -115,14 +121,15 @@ def _fpkf(params: Params, state: LeastSquaresState, t: Transition) -> LeastSquar
     t = _dense(state, t)
     inverse, change = _with_features(state.inverse, t)
     scale = params.gain / (1 + (params.gain - 1) * (t.phi @ change))
-    change, trace = td_error(state.theta, t) * change, None
+    change = td_error(state.theta, t) * change
+    trace = None
     if state.trace:
         memory, matrix_trace = state.trace
         decay = t.rho * memory.decay * t.trace_rho * params.lam
         past_errors = t.reward * memory.vector - matrix_trace @ _difference(t)
         change += inverse.times(single(jnp.asarray(decay * past_errors, t.phi.dtype)))
-        memory = traces.standard.advance(params, state._replace(trace=memory), t)[1]
-        trace = memory, t.rho * jnp.outer(t.phi, state.theta) + decay * matrix_trace
+        _, new_memory = traces.standard.advance(params, State(state.theta, trace=memory), t)
+        trace = new_memory, t.rho * jnp.outer(t.phi, state.theta) + decay * matrix_trace
     return cast(LeastSquaresState(state.theta + scale * change, inverse, trace), dtypes_of(state))
 
 

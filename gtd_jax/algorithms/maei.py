@@ -4,7 +4,6 @@ x = ∇v(s), p = γ∇v(s′), and K = (ρδ − x·w)Hw with the Hessian H = �
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -39,21 +38,22 @@ def _regress(rho: Scalar, delta: Array, h: Array, x: Vector, p: Vector, k: Vecto
 
 
 def _start(parts: Parts, params: Params, theta: Weights, seed: Seed) -> State:
-    return State(theta, zeros_like_weights(theta))
+    return State(theta, zeros_like_weights(theta, parts.network))
 
 
-def _maei(name: str, network: Network, theta: _Rule, **options: Any) -> Algorithm:
+def _maei(name: str, network: Network, theta: _Rule, label: str, family: str) -> Algorithm:
     def direction(rule: _Rule) -> Callable[[Params, State, Transition, Eligibility], Vector]:
         def compute(params: Params, state: State, t: Transition, e: Eligibility) -> Vector:
             def value_gradient(theta: Tree) -> Vector:
-                return gradient(lambda weights: network.value(weights, t), theta)[1]
+                return gradient(lambda weights: network.value(weights, t), theta, network)[1]
 
-            trainable_theta = trainable(state.theta)
+            trainable_theta = trainable(state.theta, network)
             x, curvature = jax.jvp(
                 of_trainable(value_gradient, state.theta), (trainable_theta,), (state.w,)
             )
-            p = gradient(lambda weights: network.ahead(weights, t), state.theta)[1]
-            delta, h = network.td_error(state.theta, t), x @ Vector(state.w)
+            p = gradient(lambda weights: network.ahead(weights, t), state.theta, network)[1]
+            delta = network.td_error(state.theta, t)
+            h = x @ Vector(state.w)
             return rule(t.rho, delta, h, x, p, curvature * (t.rho * delta - h))
 
         return compute
@@ -67,7 +67,8 @@ def _maei(name: str, network: Network, theta: _Rule, **options: Any) -> Algorith
         network=network,
         start=_start,
         variant=3,
-        **options,
+        label=label,
+        family=family,
     )
 
 

@@ -4,7 +4,7 @@ A subscript ₋ marks the previous step's value. γ₋ is the previous discount,
 after a truncation. Without `lam` a trace remembers nothing and costs nothing.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -29,16 +29,16 @@ LAM = {"lam": fraction(None)}
 _CLIP = Hyper(1.0, at_least=0, finite=False)
 
 
-class Memory(NamedTuple):
+class TraceMemory(NamedTuple):
     """Last step's trace, and the factor that carries it into this one."""
 
     vector: Array
     decay: Scalar
 
 
-def empty_memory(lam: Scalar | None, theta: Weights) -> Memory | None:
+def empty_memory(lam: Scalar | None, theta: Weights) -> TraceMemory | None:
     """Gives the memory before the first step, or None if there is no λ."""
-    return None if lam is None else Memory(jnp.zeros_like(theta), jnp.zeros((), theta.dtype))
+    return None if lam is None else TraceMemory(jnp.zeros_like(theta), jnp.zeros((), theta.dtype))
 
 
 def unless_truncated(value: Scalar, t: Transition) -> Array:
@@ -46,40 +46,46 @@ def unless_truncated(value: Scalar, t: Transition) -> Array:
     return jnp.where(t.truncated, 0.0, value)
 
 
-def _init(params: Params, theta: Weights) -> Memory | None:
+def _init(params: Params, theta: Weights) -> TraceMemory | None:
     return empty_memory(params.lam, theta)
 
 
-def accumulated(params: Params, memory: Memory, phi: Any, t: Transition) -> Any:
+def accumulated(params: Params, memory: TraceMemory, phi: Array, t: Transition) -> Array:
     """φ + γ₋ λ ρ̃ e"""
     return phi + memory.decay * t.trace_rho * params.lam * memory.vector
 
 
-def _standard(params: Params, state: State, t: Transition) -> tuple[Eligibility, Memory | None]:
+def _standard(
+    params: Params, state: State, t: Transition
+) -> tuple[Eligibility, TraceMemory | None]:
     """e = ρ(φ + γ₋ λ ρ̃ e)"""
     if params.lam is None:
         return untraced(params, state, t)
     e = t.rho * accumulated(params, state.trace, t.phi, t)
-    memory = Memory(e, unless_truncated(t.discount, t))
+    memory = TraceMemory(e, unless_truncated(t.discount, t))
     return Eligibility(e, unless_truncated(params.lam, t)), memory
 
 
-def _cut(memory: Memory, t: Transition, keep: Scalar, weight: Scalar) -> tuple[Eligibility, Memory]:
+def _cut(
+    memory: TraceMemory, t: Transition, keep: Scalar, weight: Scalar
+) -> tuple[Eligibility, TraceMemory]:
     """z = γ₋ keep₋ z + φ and e = weight · z: the standard trace with λ = keep / ρ."""
     z = t.phi + memory.decay * memory.vector
     keep = unless_truncated(keep, t)
     next_lam = keep / jnp.where(t.rho > 0, t.rho, 1.0)
-    return Eligibility(weight * z, next_lam), Memory(z, t.discount * keep)
+    return Eligibility(weight * z, next_lam), TraceMemory(z, t.discount * keep)
 
 
-def _tree_backup(params: Params, state: State, t: Transition) -> tuple[Eligibility, Memory | None]:
+def _tree_backup(
+    params: Params, state: State, t: Transition
+) -> tuple[Eligibility, TraceMemory | None]:
     """z = γ₋ λ π₋ z + φ and e = ρz"""
     if params.lam is None:
         return untraced(params, state, t)
     return _cut(state.trace, t, params.lam * t.need("target_prob"), t.rho)
 
 
-def _vtrace(params: Params, state: State, t: Transition) -> tuple[Eligibility, Memory | None]:
+def _vtrace(params: Params, state: State, t: Transition) -> tuple[Eligibility, TraceMemory | None]:
     """z = γ₋ λ min(ρ₋, trace_clip) z + φ and e = min(ρ, rho_clip) z"""
     weight = jnp.minimum(t.rho, params.rho_clip)
     if params.lam is None:
@@ -89,7 +95,7 @@ def _vtrace(params: Params, state: State, t: Transition) -> tuple[Eligibility, M
 
 def _action_dependent(
     params: Params, state: State, t: Transition
-) -> tuple[Eligibility, Memory | None]:
+) -> tuple[Eligibility, TraceMemory | None]:
     """z = γ₋ ν₋ π₋ z + φ and e = ρz, with ν = min(ξ, 1 / max(π, μ))"""
     if params.zeta is None:
         return untraced(params, state, t)
@@ -101,7 +107,7 @@ def _action_dependent(
 
 class EmphaticMemory(NamedTuple):
     followon: Scalar  # c ρ₋ F₋
-    memory: Memory | None
+    memory: TraceMemory | None
 
 
 def _emphatic_init(params: Params, theta: Weights) -> EmphaticMemory:
@@ -110,7 +116,8 @@ def _emphatic_init(params: Params, theta: Weights) -> EmphaticMemory:
 
 def _emphatic(params: Params, state: State, t: Transition) -> tuple[Eligibility, EmphaticMemory]:
     """F = i + c ρ₋ F, M = λi + (1 − λ)F and e = ρ(γ₋ λ e + Mφ), with c = γ₋ or followon_decay"""
-    followon, memory = t.interest + state.trace.followon, state.trace.memory
+    followon = t.interest + state.trace.followon
+    memory = state.trace.memory
     discount = decay = unless_truncated(t.discount, t)
     if params.followon_decay is not None:
         decay = jnp.where(discount > 0, params.followon_decay, 0.0)
@@ -119,7 +126,7 @@ def _emphatic(params: Params, state: State, t: Transition) -> tuple[Eligibility,
     else:
         emphasis = params.lam * t.interest + (1 - params.lam) * followon
         e = t.rho * (emphasis * t.phi + memory.decay * params.lam * memory.vector)
-        memory = Memory(e, discount)
+        memory = TraceMemory(e, discount)
     return Eligibility(e), EmphaticMemory(decay * t.rho * followon, memory)
 
 

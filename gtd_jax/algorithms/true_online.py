@@ -36,7 +36,8 @@ class DutchTraces(NamedTuple):
 def _init(params: Params, theta: Weights) -> DutchMemory | None:
     if params.lam is None:
         return None
-    vector, scalar = jnp.zeros_like(theta), jnp.zeros((), theta.dtype)
+    vector = jnp.zeros_like(theta)
+    scalar = jnp.zeros((), theta.dtype)
     return DutchMemory(vector, vector, vector, theta, scalar, scalar)
 
 

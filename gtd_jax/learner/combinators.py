@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.eligibility import Trace
@@ -10,7 +9,12 @@ from gtd_jax.learner.params import extended, non_negative
 from gtd_jax.learner.parts import Parts
 
 # Added to `Algorithm.variant`, so that a composition has a line style of its own.
-_RECOMPUTED, _REGULARIZED, OPTIMIZED, _RETRACED, REPLAYED, BOUNDED = 1, 8, 16, 32, 64, 128
+_RECOMPUTED = 1
+_REGULARIZED = 8
+OPTIMIZED = 16
+_RETRACED = 32
+REPLAYED = 64
+BOUNDED = 128
 
 
 def parts_of(algorithm: Algorithm, combinator: str) -> Parts:
@@ -25,10 +29,13 @@ def parts_of(algorithm: Algorithm, combinator: str) -> Parts:
     return algorithm.parts
 
 
-def rebuilt(algorithm: Algorithm, parts: Parts, variant: int, **changes: Any) -> Algorithm:
+def rebuilt(
+    algorithm: Algorithm, parts: Parts, variant: int, *, label: str, **changes: object
+) -> Algorithm:
     """Returns the algorithm with other parts, and a line style of its own."""
-    doc = f"{changes['label']}, made from {algorithm.label}."
-    return algorithm.with_parts(parts, doc=doc, variant=algorithm.variant + variant, **changes)
+    doc = f"{label}, made from {algorithm.label}."
+    variant += algorithm.variant
+    return algorithm.with_parts(parts, label=label, doc=doc, variant=variant, **changes)
 
 
 def _on_secondary(algorithm: Algorithm, combinator: str, change: Callable[[Parts], Parts]) -> Parts:
@@ -74,8 +81,9 @@ def recompute_td_error(algorithm: Algorithm) -> Algorithm:
         return dataclasses.replace(parts, recompute=True)
 
     parts = _on_secondary(algorithm, "recompute_td_error", change)
-    name, label = f"{algorithm.name}+", f"{algorithm.label}+"
-    return rebuilt(algorithm, parts, _RECOMPUTED, name=name, label=label)
+    return rebuilt(
+        algorithm, parts, _RECOMPUTED, name=f"{algorithm.name}+", label=f"{algorithm.label}+"
+    )
 
 
 @cached

@@ -33,7 +33,7 @@ from gtd_jax.learner.network import (
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import Parts, Seed
 from gtd_jax.learner.state import State
-from gtd_jax.learner.trainable import trainable, with_trainable, zeros_like_weights
+from gtd_jax.learner.trainable import trainable, zeros_like_weights
 from gtd_jax.learner.transition import Transition
 from gtd_jax.learner.vectors import GradientOf, Vector, gradient, of_trainable
 from gtd_jax.tracing.dtypes import cast, dtypes_of
@@ -57,29 +57,16 @@ def _is_remembered(node: Tree) -> bool:
 
 def secondary_start(
     kind: Secondary, network: Network, name: str, theta: Tree, seed: Seed
-) -> Tree | None:
-    """Returns the first secondary weights, or None if their shape has to wait for an example."""
+) -> Weights:
+    """Returns the first secondary weights."""
     if kind == "tangent":
-        return zeros_like_weights(theta)
+        return zeros_like_weights(theta, network)
+    x = one_input(seed.example.phi)
+    outputs = outputs_for(seed.example)
     if kind == "head":
-        if seed.example is None:
-            return None
-        hidden = jax.eval_shape(
-            functools.partial(network.last_hidden), theta, one_input(seed.example.phi)
-        )
-        return jnp.zeros((hidden.size, outputs_for(seed.example)), hidden.dtype)
-    key = seed.key(_WEIGHTS.index(name))
-    if seed.example is not None:
-        return cast(
-            network.draw(key, seed.example.phi, outputs_for(seed.example)), dtypes_of(theta)
-        )
-    # The network's `init` needs an input, and there is none yet. A shuffled copy of each array of
-    # θ is still a draw from that array's distribution.
-    leaves = jax.tree.leaves(trainable(theta))
-    pairs = zip(jax.random.split(key, len(leaves)), leaves, strict=True)
-    return with_trainable(
-        theta, [jax.random.permutation(k, x.ravel()).reshape(x.shape) for k, x in pairs]
-    )
+        hidden = jax.eval_shape(functools.partial(network.last_hidden), theta, x)
+        return jnp.zeros((hidden.size, outputs), hidden.dtype)
+    return cast(network.draw(seed.key(_WEIGHTS.index(name)), x, outputs), dtypes_of(theta))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -100,9 +87,10 @@ class _Lifted:
             if self.secondary == "head":
                 return self.network.head(theta, weights, x)
             values = of_trainable(lambda varied: self.network.values(varied, x), theta)
-            return jax.jvp(values, (trainable(theta),), (weights,))[1]
+            return jax.jvp(values, (trainable(theta, self.network),), (weights,))[1]
 
-        next_values, by_action = read(t.next_phi), t.action is not None
+        next_values = read(t.next_phi)
+        by_action = t.action is not None
         readings: dict[str, Callable[[], Array]] = {
             "phi": lambda: of_action(read(t.phi), t.action),
             "next_phi": lambda: weighted(next_values, t.need("next_policy") if by_action else None),
@@ -120,9 +108,12 @@ class _Lifted:
             name: secondary_start(self.secondary, self.network, name, theta, seed)
             for name in parts.secondary
         }
-        dtype = jnp.result_type(*jax.tree.leaves(trainable(theta)))
+        dtype = jnp.result_type(*jax.tree.leaves(trainable(theta, self.network)))
         zero_vector = Remembered(
-            {name: Vector(zeros_like_weights(tree)) for name, tree in weights.items()},
+            {
+                name: Vector(zeros_like_weights(tree, self.network))
+                for name, tree in weights.items()
+            },
             dict.fromkeys(weights, jnp.zeros((), dtype)),
         )
         memory = jax.tree.map(
@@ -179,9 +170,12 @@ class _Table:
         features = {field: self.feature(i) for i, field in enumerate(self.lifted.fields)}
         return self.t.replace(**{"next_phi_sampled": None, **features})  # type: ignore[arg-type]
 
+    def as_vector(self, weights: Tree) -> Vector:
+        return Vector.of(weights, self.lifted.network)
+
     def products(self, name: str, theta: Tree, weights: Tree) -> Array:
         remembered_products = [
-            vector.slopes[name] @ Vector.of(weights) + vector.offsets[name]
+            vector.slopes[name] @ self.as_vector(weights) + vector.offsets[name]
             for vector in self.remembered
         ]
         return jnp.hstack([self.lifted.outputs(name, theta, weights, self.t), *remembered_products])
@@ -206,12 +200,13 @@ class _Table:
 
     def along(self, name: str, state: State, vector: Array, weights: Tree) -> Array:
         """Evaluates the function of the named weights whose gradient `vector` stands for."""
-        coefficients, markers = vector[self.size : 2 * self.size], vector[2 * self.size :]
+        coefficients = vector[self.size : 2 * self.size]
+        markers = vector[2 * self.size :]
         total = jnp.sum(coefficients * self.products(name, state.theta, weights))
         for other, marker in zip(_WEIGHTS, markers, strict=True):
             same_shape = self.lifted.secondary != "head" or (other == "theta") == (name == "theta")
             if same_shape and getattr(state, other) is not None:
-                total += marker * (Vector.of(getattr(state, other)) @ Vector.of(weights))
+                total += marker * (self.as_vector(getattr(state, other)) @ self.as_vector(weights))
         return total
 
     def remember(self, state: State, vector: Array) -> Remembered:
@@ -223,9 +218,9 @@ class _Table:
         for name in self.lifted.linear.directions:
             weights = getattr(state, name)
             value, slopes[name] = gradient(
-                functools.partial(self.along, name, state, vector), weights
+                functools.partial(self.along, name, state, vector), weights, self.lifted.network
             )
-            offsets[name] = value - slopes[name] @ Vector.of(weights)
+            offsets[name] = value - slopes[name] @ self.as_vector(weights)
         return Remembered(slopes, offsets)
 
 

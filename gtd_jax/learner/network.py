@@ -11,13 +11,12 @@ import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.observations import PerAction
-from gtd_jax.learner.trainable import as_network_weights
 from gtd_jax.learner.transition import Transition
-from gtd_jax.tracing.dtypes import is_float
-from gtd_jax.tracing.jaxprs import discretises, last_factor
-from gtd_jax.tracing.types import Array, Key, Scalar, Tree
+from gtd_jax.tracing.dtypes import as_floats, is_float, is_key
+from gtd_jax.tracing.types import Array, Key, Scalar, Tree, Weights
 
 T = TypeVar("T")
+Apply: TypeAlias = Callable[[Any, Array], Array]  # of weights in the network's own form, and x
 Input: TypeAlias = Array | PerAction
 Values: TypeAlias = Callable[[Input], Array]  # [1] for a state's value, or [A]
 
@@ -26,21 +25,27 @@ Values: TypeAlias = Callable[[Input], Array]  # [1] for a state's value, or [A]
 class Network:
     """Defines a differentiable function from an input to a state's value, or to one per action.
 
-    `gtd.networks` has ready-made ones. Pass a network to `gtd.with_network`, or to one of the
-    learners and agents in `gtd.deep`.
+    `gtd.networks` has ready-made ones, and adapters for Flax and Equinox. Pass a network to
+    `gtd.with_network`, or to one of the learners and agents in `gtd.deep`.
 
     Attributes:
-        init: `(key, x, outputs) -> weights`, a pytree of arrays. `x` is an example input. Integer
-            arrays, masks, random keys and Flax's other variables in it are not learned.
+        init: `(key, x, outputs) -> weights`, a pytree of arrays. `x` is an example input.
         apply: `(weights, x) -> [outputs]`, for one input.
         name: What it is called in errors.
         from_linear: `(initial_weights[n], outputs) -> weights`, for a network that can start where
             a problem's linear learners do.
+        input_dtype: What `apply` gets: `float`, `int` or `bool`. Only floats are standardised by
+            `gtd.with_scaling`. Undeclared, it gets floats, and scaling is refused if it turns them
+            into indices or flags.
+        hidden: `(weights, x) -> [units]`, the input of the last layer. A head needs it.
+        trainable: `path -> bool`, whether the floats at a path such as "params/Dense_0/kernel" are
+            learned. Undeclared, all are but those under "batch_stats". Integers, masks, random
+            keys, and NNX variables other than `nnx.Param` never are.
         built_in: Whether it is one of `gtd.networks` and calls no function of yours. It is not an
             argument.
 
     Raises:
-        ValueError: If `init` or `apply` cannot be called.
+        ValueError: If one of the functions cannot be called, or `input_dtype` is another type.
 
     Examples:
         >>> import gtd_jax as gtd, jax
@@ -52,14 +57,23 @@ class Network:
     """
 
     init: Callable[[Key, Array, int], Tree]
-    apply: Callable[[Any, Array], Array]
+    apply: Apply
     name: str = "network"
     from_linear: Callable[[Array, int], Tree] | None = None
+    _: dataclasses.KW_ONLY
+    input_dtype: type | None = None
+    hidden: Apply | None = None
+    trainable: Callable[[str], bool] | None = None
     built_in: bool = dataclasses.field(default=False, init=False)
 
     def __post_init__(self) -> None:
         inputs.function("init", self.init)
         inputs.function("apply", self.apply)
+        for name, function in ("hidden", self.hidden), ("trainable", self.trainable):
+            if function is not None:
+                inputs.function(name, function)
+        if not any(self.input_dtype is dtype for dtype in (None, float, int, bool)):
+            raise ValueError(f"input_dtype must be float, int or bool, got {self.input_dtype!r}")
 
     def __repr__(self) -> str:
         return f"<Network {self.name}>"
@@ -69,13 +83,14 @@ class Network:
 
         Args:
             weights: A pytree from `init`, or a learner's `state.theta`.
-            x: One input. Integers are passed as floats, unless `apply` refuses those.
+            x: One input. It is converted to `input_dtype`, or else to floats.
 
         Returns:
             An array of at least 32 bits: [1] for a state's value, or [A] for action values.
 
         Raises:
-            ValueError: If `apply` does not return one array.
+            ValueError: If `apply` does not return one array, or fails on integers that it got as
+                floats.
         """
 
         def outputs(row: Array) -> Array:
@@ -85,13 +100,17 @@ class Network:
         return _per_row(outputs, x)
 
     def _outputs(self, weights: Tree, x: Array) -> Array:
-        outputs = _preferring_floats(functools.partial(self.apply, weights), x)
+        outputs = self._on_input(functools.partial(self.apply, weights), x)
         if not isinstance(outputs, jax.Array | np.ndarray | np.generic | float):
             raise ValueError(
                 f"the apply of {self.name} must return one array of outputs, but returned a "
                 f"{type(outputs).__name__}. A network cannot have a recurrent or mutable state"
             )
         return outputs
+
+    def _output_shape(self, weights: Tree, x: Array) -> tuple[int, ...]:
+        # A new partial keeps JAX from reusing a trace of a function that has since been edited.
+        return jax.eval_shape(functools.partial(self._outputs), weights, x).shape
 
     def value(self, weights: Tree, t: Transition) -> Array:
         """Computes v(s), or q(s, a) if the transition has an action."""
@@ -110,33 +129,39 @@ class Network:
         return _per_row(lambda row: self.last_hidden(weights, row) @ head, x)
 
     def last_hidden(self, weights: Tree, x: Array) -> Array:
-        """Computes the activations, [units], that enter the last matrix product of `apply`."""
-        activations = last_factor(functools.partial(self.apply, weights), self.as_input(weights, x))
-        if activations is None:
+        """Computes the activations, [units], that enter the last layer."""
+        if self.hidden is None:
             raise ValueError(
-                f"{self.name} has no last layer for a head to share, since it takes no matrix "
-                "product of its input. Pass secondary='network'"
+                f"{self.name} does not say which features a head is to read. Declare them, as in "
+                "gtd.Network(init, apply, hidden=lambda weights, x: <the last layer's input>), or "
+                "pass secondary='network'"
             )
-        return activations.ravel()
+        return jnp.ravel(self._on_input(functools.partial(self.hidden, weights), x))
 
     def draw(self, key: Key, x: Input, outputs: int) -> Tree:
         """Draws initial weights, for inputs like `x` and so many outputs."""
-        init = functools.partial(self.init, key)
-        return as_network_weights(_preferring_floats(lambda x: init(x, outputs), one_input(x)))
+        weights = self._on_input(lambda x: self.init(key, x, outputs), one_input(x))
+        return as_network_weights(weights)
 
-    def as_input(self, weights: Tree, x: Array) -> Array:
+    @property
+    def takes_floats(self) -> bool:
+        return self.input_dtype in (None, float)
+
+    def as_input(self, x: Array) -> Array:
         """Returns `x` in the dtype that `apply` gets."""
+        return as_floats(x) if self.takes_floats else jnp.asarray(x).astype(self.input_dtype)
 
-        def accepted(x: Array) -> Array:
-            jax.eval_shape(functools.partial(self.apply, weights), x)
-            return x
-
-        return x if is_float(jnp.asarray(x)) else _preferring_floats(accepted, x)
-
-    def reads_codes(self, weights: Tree, x: Array) -> bool:
-        """Whether it takes its input for an index or a flag, which standardising would destroy."""
-        x = self.as_input(weights, x)
-        return not is_float(x) or discretises(self.apply, weights, x)
+    def _on_input(self, function: Callable[[Array], T], x: Array) -> T:
+        x = jnp.asarray(x)
+        try:
+            return function(self.as_input(x))
+        except (TypeError, ValueError) as error:
+            if self.input_dtype or is_float(x):
+                raise
+            raise ValueError(
+                f"{self.name} failed on an input of {x.dtype}, which it got as floats: {error}. "
+                "If it reads indices or flags, give the network input_dtype=int or input_dtype=bool"
+            ) from error
 
     def prepared(self, weights: Tree, t: Transition) -> Transition:
         """Returns the transition as the network reads it.
@@ -147,18 +172,20 @@ class Network:
         that `apply` gets.
         """
         x = jnp.asarray(one_input(t.phi))
-        wide = x.dtype.itemsize >= 4
-        phi = (
-            jax.tree.map(lambda a: a.astype(self.as_input(weights, x).dtype), t.phi)
-            if wide
-            else t.phi
-        )
+        if not (self.input_dtype or is_float(x)):
+            self._output_shape(weights, x)  # later, nothing shows that the floats were integers
+        phi = t.phi
+        if x.dtype.itemsize >= 4:
+            dtype = self.as_input(x).dtype
+            phi = jax.tree.map(lambda leaf: leaf.astype(dtype), phi)
 
-        def successor(next_input: Input | None, discount: Scalar) -> Any:
+        def successor(next_input: T, discount: Scalar) -> T:
             def unless_terminated(next_leaf: Array, leaf: Array) -> Array:
                 return jnp.where(discount == 0, leaf, next_leaf)
 
-            return None if next_input is None else jax.tree.map(unless_terminated, next_input, phi)
+            if next_input is None:
+                return next_input
+            return jax.tree.map(unless_terminated, next_input, phi)
 
         return t.replace(
             phi=phi,
@@ -171,7 +198,7 @@ class Network:
         t.check_scalars()
         if (t.action is None) != (t.next_policy is None):
             raise ValueError("action values need both Transition.action and Transition.next_policy")
-        shape = jax.eval_shape(functools.partial(self._outputs), weights, one_input(t.phi)).shape
+        shape = self._output_shape(weights, one_input(t.phi))
         if (shape or (1,)) != (expected := (outputs_for(t),)):
             reason = f"one for each of {expected[0]} actions"
             if t.action is None or isinstance(t.phi, PerAction):
@@ -181,14 +208,22 @@ class Network:
             )
 
 
-def _preferring_floats(function: Callable[[Array], T], x: Array) -> T:
-    """Calls a function with integers as floats, unless it refuses those, as a lookup does."""
-    if is_float(x := jnp.asarray(x)):
-        return function(x)
-    try:
-        return function(x.astype(float))
-    except (TypeError, ValueError):
-        return function(x)
+def as_network_weights(tree: Tree) -> Weights:
+    """Widens the floats of a caller's pytree to 32 bits, since fewer lose every small step.
+
+    Integer arrays beside floats are indices or masks. Without any floats they are the weights.
+    """
+    numbers = [leaf for leaf in jax.tree.leaves(tree) if not is_key(leaf)]
+    no_floats = not any(jnp.issubdtype(jnp.result_type(leaf), jnp.floating) for leaf in numbers)
+
+    def converted(leaf: Array) -> Array:
+        if is_key(leaf):
+            return leaf
+        array = as_floats(leaf) if no_floats or type(leaf) is int else jnp.asarray(leaf)
+        narrow = is_float(array) and array.dtype.itemsize < 4
+        return array.astype(jnp.float32) if narrow else array
+
+    return jax.tree.map(converted, tree)
 
 
 def _per_row(function: Callable[[Array], Array], x: Input) -> Array:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import optax
 
 Optimizer: TypeAlias = "Callable[..., optax.GradientTransformation]"
-Schedule: TypeAlias = Callable[[Array], object]
+StepSizeSchedule: TypeAlias = Callable[[Array], object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ def with_optimizer(
     algorithm: Algorithm,
     optimizer: Optimizer,
     *,
-    schedule: Schedule | None = None,
+    schedule: StepSizeSchedule | None = None,
     **settings: object,
 ) -> Algorithm:
     """Makes an algorithm follow its directions with an optax optimiser, one per weight vector.
@@ -91,7 +91,10 @@ def with_optimizer(
 
 @functools.lru_cache(maxsize=256)
 def _with_optimizer(
-    algorithm: Algorithm, optimizer: Optimizer, schedule: Schedule | None, settings: _Settings
+    algorithm: Algorithm,
+    optimizer: Optimizer,
+    schedule: StepSizeSchedule | None,
+    settings: _Settings,
 ) -> Algorithm:
     def make(step_size: Scalar) -> "optax.GradientTransformation":
         def scheduled(count: Array) -> Scalar:
@@ -110,14 +113,16 @@ def _with_optimizer(
         def init(weights: Tree) -> Tree:
             state = transformation.init(weights)
             if not tried:
-                shapes = jax.tree.flatten(jax.eval_shape(lambda: weights))
-                try_on(tuple(shapes[0]), shapes[1])
+                shapes, structure = jax.tree.flatten(jax.eval_shape(lambda: weights))
+                try_on(tuple(shapes), structure)
             return state
 
         return transformation._replace(init=init)
 
     @functools.lru_cache(maxsize=8)
-    def try_on(shapes: tuple[jax.ShapeDtypeStruct, ...], structure: Any) -> None:
+    def try_on(
+        shapes: tuple[jax.ShapeDtypeStruct, ...], structure: jax.tree_util.PyTreeDef
+    ) -> None:
         _check_descends(name, _steps(configured, jax.tree.unflatten(structure, shapes)))
 
     name = getattr(getattr(optimizer, "func", optimizer), "__name__", "optimizer").strip("<>")
@@ -162,7 +167,8 @@ def _steps(optimizer: Optimizer, shapes: Tree) -> np.ndarray:
     """Sums the entries of a first step down a gradient of ones, at a small and a larger rate."""
 
     def step(rate: float) -> Array:
-        ones, transformation = jax.tree.map(jnp.ones_like, shapes), optimizer(rate)
+        ones = jax.tree.map(jnp.ones_like, shapes)
+        transformation = optimizer(rate)
         return Vector(transformation.update(ones, transformation.init(ones), ones)[0]).sum()
 
     with jax.core.eval_context():

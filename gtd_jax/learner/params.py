@@ -11,7 +11,7 @@ import sys
 import types
 import typing
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Annotated, Any, Protocol, TypeAlias
+from typing import Annotated, Any, ClassVar, Protocol, Self, TypeAlias
 
 import jax
 
@@ -21,6 +21,12 @@ from gtd_jax.tracing.types import Array
 
 class Params(Protocol):
     """One setting, as the equations see it: a NamedTuple with a field per hyper-parameter."""
+
+    _fields: ClassVar[tuple[str, ...]]
+    _field_defaults: ClassVar[dict[str, object]]
+
+    @classmethod
+    def _make(cls, values: Iterable[object]) -> Self: ...
 
     def __getattr__(self, name: str) -> Array: ...
 
@@ -135,8 +141,8 @@ def hyperparameters(*required: str, **declared: Declaration) -> type[Any]:
 
 
 def extended(
-    params: type[Any], added: Mapping[str, Declaration], without: Iterable[str] = ()
-) -> type[Any]:
+    params: type[Params], added: Mapping[str, Declaration], without: Iterable[str] = ()
+) -> type[Params]:
     """Returns the type `params` with further hyper-parameters, or new defaults for present ones."""
     dropped = set(without)
     declared = {
@@ -155,7 +161,7 @@ def extended(
     return _params_type(tuple(sorted(declared.items(), key=lambda pair: not pair[1].required)))
 
 
-def _params_type(declared: tuple[tuple[str, Hyper], ...]) -> type[Any]:
+def _params_type(declared: tuple[tuple[str, Hyper], ...]) -> type[Params]:
     """Makes the type. Equal declarations share one, so their algorithms share compiled programs."""
     try:
         hash(declared)
@@ -165,16 +171,16 @@ def _params_type(declared: tuple[tuple[str, Hyper], ...]) -> type[Any]:
 
 
 @functools.lru_cache(maxsize=512)
-def _shared_params_type(declared: tuple[tuple[str, Hyper], ...], spelling: str) -> type[Any]:
+def _shared_params_type(declared: tuple[tuple[str, Hyper], ...], spelling: str) -> type[Params]:
     """Caches the type. `spelling` tells apart values that are equal, such as 1, 1.0 and True."""
     return _new_params_type(declared)
 
 
-def _new_params_type(declared: tuple[tuple[str, Hyper], ...]) -> type[Any]:
+def _new_params_type(declared: tuple[tuple[str, Hyper], ...]) -> type[Params]:
     defaults = [declaration.default for _, declaration in declared if not declaration.required]
     base = collections.namedtuple("Params", dict(declared), defaults=defaults)  # type: ignore[misc]
 
-    def new(cls: type[base], *args: object, **keywords: object) -> base:
+    def new(cls: type[Any], *args: object, **keywords: object) -> base:
         # Positional values are not checked: JAX rebuilds pytrees that way, and a gradient with
         # respect to params may well be out of bounds.
         if not args:
@@ -198,13 +204,13 @@ def _unpickled(declared: tuple[tuple[str, Hyper], ...], values: tuple[object, ..
     return _params_type(declared)._make(values)
 
 
-def declarations(params: type[Any]) -> dict[str, Hyper]:
+def declarations(params: type[Params]) -> dict[str, Hyper]:
     """Returns what the annotations of a NamedTuple class declare, with its defaults."""
     return _declarations(typing.cast(Hashable, params))
 
 
 @functools.lru_cache(maxsize=512)
-def _declarations(params: type[Any]) -> dict[str, Hyper]:
+def _declarations(params: type[Params]) -> dict[str, Hyper]:
     hints: dict[str, object] = {}
     for owner in reversed(params.__mro__):
         scope = vars(sys.modules.get(owner.__module__, typing))
@@ -231,7 +237,7 @@ def _declared_by(hint: object) -> Hyper:
     return declaration or _Undeclared()
 
 
-def check_names(params: type[Any], names: Iterable[str], owner: str) -> None:
+def check_names(params: type[Params], names: Iterable[str], owner: str) -> None:
     """Refuses names that the type `params` lacks, and the absence of required ones."""
     names = list(names)
     takes = f"{owner} takes {', '.join(params._fields)}"
@@ -243,6 +249,6 @@ def check_names(params: type[Any], names: Iterable[str], owner: str) -> None:
             raise ValueError(f"missing hyper-parameter {name!r}: {takes}")
 
 
-def build(params: type[Any], values: Mapping[str, object]) -> Params:
+def build(params: type[Params], values: Mapping[str, object]) -> Params:
     """Makes params from values that were checked before, and may by now be traced."""
     return params._make(values[name] for name in params._fields)

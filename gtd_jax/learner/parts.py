@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from gtd_jax.learner.eligibility import Eligibility, Trace, one_step
-from gtd_jax.learner.network import Network
+from gtd_jax.learner.network import Network, as_network_weights
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.sparse import Features, as_array
 from gtd_jax.learner.state import State
-from gtd_jax.learner.trainable import as_network_weights, trainable, with_trainable
+from gtd_jax.learner.trainable import trainable, with_trainable
 from gtd_jax.learner.transition import Transition
 from gtd_jax.learner.vectors import AnyDirection, GradientOf, Vector, along, gradient
 from gtd_jax.tracing import flags
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import optax
 
 Direction: TypeAlias = Callable[[Any, State, Transition, Eligibility], AnyDirection]
-Observer: TypeAlias = Callable[[Any, State, Transition, Eligibility], tuple[Eligibility, Tree]]
+Observer: TypeAlias = Callable[[Params, State, Transition, Eligibility], tuple[Eligibility, Tree]]
 
 _STEP_SIZES: dict[str, Callable[[Params], Array]] = {
     "theta": lambda params: params.alpha,
@@ -42,7 +42,17 @@ class Seed(NamedTuple):
     """What `init` may need besides the weights."""
 
     given_key: Key | None
-    example: Transition | None
+    given_example: Transition | None
+
+    @property
+    def example(self) -> Transition:
+        """A transition with the shapes of those to come."""
+        if self.given_example is None:
+            raise ValueError(
+                "this learner needs the shapes of its transitions to start: write "
+                "init(params, weights, key=key, example=t), where t is any one gtd.Transition"
+            )
+        return self.given_example
 
     def key(self, purpose: int) -> Key:
         """Returns a separate key for each purpose."""
@@ -138,23 +148,18 @@ class Parts:
     ) -> State:
         """Returns the first state, with θ at `initial_weights`: [n], or a network's pytree.
 
-        Without an `example`, whatever needs the shapes of a transition waits for the first update.
+        A second network, a head, a replay buffer and scaling take their shapes from `example`.
         """
         as_weights: Callable[..., Weights] = as_network_weights if self.network else as_floats
         theta = as_weights(initial_weights)
         example = example and self._prepared(theta, example.with_joined_features())
-        state = self.start(self, params, theta, seed := Seed(key, example))
+        seed = Seed(key, example)
+        state = self.start(self, params, theta, seed)
         if self.inner:
             state = state._replace(inner=self.inner.init(params, theta, key=key, example=example))
-        missing_secondary = any(getattr(state, name) is None for name in self.secondary)
-        if example is None and (
-            self.stages or missing_secondary or (self.inner and state.inner.pending)
-        ):
-            rest_of_init = jax.tree_util.Partial(functools.partial(self.init, params), key=key)
-            return State(state.theta, state.w, state.v, pending=rest_of_init)
         if make := self.optimizer:
             states = {
-                name: _optimizer_state(make(self._step_size(name, params)), name, state)
+                name: self._optimizer_state(make(self._step_size(name, params)), name, state)
                 for name in self.directions
             }
             state = state._replace(optimizer=states)
@@ -186,8 +191,6 @@ class Parts:
         else:
             t.check_single(state.theta)
         self.trace.check_interest(t)
-        if state.pending:
-            state = state.completed(t)
         if state.trace is None and "lam" in self.trace.hyper and params.lam is not None:
             raise ValueError("this state has no trace, since it was made from params without lam")
 
@@ -229,7 +232,8 @@ class Parts:
                 return direction_of(t, e)
 
             def objective(weights: Tree, t: Transition) -> Array:
-                return along(direction_of(t, self.trace.advance(params, state, t)[0]), weights)
+                eligibility, _ = self.trace.advance(params, state, t)
+                return along(direction_of(t, eligibility), weights, self.network)
 
             return GradientOf(lambda weights: jax.vmap(objective, (None, 0))(weights, t).mean())
 
@@ -238,9 +242,9 @@ class Parts:
 
     def _step_size(self, name: str, params: Params) -> Array:
         size = _STEP_SIZES[name](params)
-        return (
-            size * getattr(params, self.step_factors[name]) if name in self.step_factors else size
-        )
+        if name in self.step_factors:
+            size = size * getattr(params, self.step_factors[name])
+        return size
 
     def _step(
         self,
@@ -251,10 +255,10 @@ class Parts:
     ) -> State:
         """Moves `state` along the directions taken at the state `at`, which may be another one."""
         for name in self.directions:
-            direction: Any = direction_of(name, at)
+            direction = direction_of(name, at)
             if isinstance(direction, GradientOf):
-                slope = gradient(direction.function, getattr(at, name))[1]
-                direction = slope if self.network else slope.tree
+                _, slope = gradient(direction.function, getattr(at, name), self.network)
+                direction = self._vector(slope.tree)
             if self.penalised and name != "theta":
                 weights = at._replace(**{k: self._vector(getattr(at, k)) for k in self.directions})
                 direction = direction - params.reg * self.correction(weights)
@@ -265,14 +269,15 @@ class Parts:
 
     def _vector(self, weights: Tree) -> Any:
         """Returns weights in a form that has arithmetic."""
-        return Vector.of(weights) if self.network else weights
+        return Vector.of(weights, self.network) if self.network else weights
 
     def _move(self, name: str, params: Params, state: State, direction: Features | Vector) -> State:
-        old, step_size = getattr(state, name), self._step_size(name, params)
+        old = getattr(state, name)
+        step_size = self._step_size(name, params)
         if (make := self.optimizer) is None:
             moved = self._vector(old) + step_size * direction
             return state._replace(**{name: with_trainable(old, moved) if self.network else moved})
-        weights = trainable(old)
+        weights = trainable(old, self.network)
         ascent = direction.tree if isinstance(direction, Vector) else as_array(direction)
         descent = jax.tree.map(lambda part, like: -jnp.asarray(part, like.dtype), ascent, weights)
         change, moments = call_with_safe_roots(
@@ -281,12 +286,14 @@ class Parts:
         moved = with_trainable(old, jax.tree.map(jnp.add, weights, change))
         return state._replace(**{name: moved}, optimizer=state.optimizer | {name: moments})
 
-
-def _optimizer_state(optimizer: "optax.GradientTransformation", name: str, state: State) -> Tree:
-    try:
-        return optimizer.init(trainable(getattr(state, name)))
-    except ValueError as error:
-        raise ValueError(
-            f"the optimiser does not fit the weights state.{name} ({error}). A mask or labels "
-            "must be a tree like each set of weights, or a function that makes one from it"
-        ) from error
+    def _optimizer_state(
+        self, optimizer: "optax.GradientTransformation", name: str, state: State
+    ) -> Tree:
+        weights = trainable(getattr(state, name), self.network)
+        try:
+            return optimizer.init(weights)
+        except ValueError as error:
+            raise ValueError(
+                f"the optimiser does not fit the weights state.{name} ({error}). A mask or labels "
+                "must be a tree like each set of weights, or a function that makes one from it"
+            ) from error

@@ -26,7 +26,7 @@ _MAX_COUNT = 2**31 - 1
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Buffer:
+class ReplayBuffer:
     """A ring of the latest transitions. `count` of them have been added."""
 
     rows: Rows
@@ -49,9 +49,10 @@ def _as_row(t: Transition) -> Transition:
     return jax.tree.map(jnp.asarray, Transition(**jax.tree.map(as_floats, t.given) | unconverted))
 
 
-def _empty(name: str, params: Params, state: State, seed: Seed) -> Buffer:
-    assert seed.example is not None  # a stage waits for one
-    size, batch_size, row = int(params.buffer_size), int(params.batch_size), _as_row(seed.example)
+def _empty(name: str, params: Params, state: State, seed: Seed) -> ReplayBuffer:
+    size = int(params.buffer_size)
+    batch_size = int(params.batch_size)
+    row = _as_row(seed.example)
     _check_sizes(size, batch_size)
     if jax.tree.leaves((state.trace, state.inner and state.inner.trace)):
         raise ValueError(
@@ -61,11 +62,11 @@ def _empty(name: str, params: Params, state: State, seed: Seed) -> Buffer:
     what = f"a replay buffer of {size:,} transitions, with copies,"
     fits_memory(4 * size * bytes_of(row), what, "Lower buffer_size")
     rows = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), row)
-    return Buffer(Rows(rows), jnp.int32(0), seed.key(_SAMPLES), batch_size)
+    return ReplayBuffer(Rows(rows), jnp.int32(0), seed.key(_SAMPLES), batch_size)
 
 
-def _add_and_sample(params: Params, state: State, t: Transition) -> tuple[Buffer, Transition]:
-    buffer: Buffer = state.replay
+def _add_and_sample(params: Params, state: State, t: Transition) -> tuple[ReplayBuffer, Transition]:
+    buffer: ReplayBuffer = state.replay
     size = jnp.size(buffer.rows.transitions.reward)
 
     def write(rows: Array, row: Array) -> Array:
@@ -74,7 +75,8 @@ def _add_and_sample(params: Params, state: State, t: Transition) -> tuple[Buffer
                 f"the buffer was made for {rows.dtype} numbers, and would round {row.dtype} ones. "
                 "Give init an example with the dtypes of the transitions to come"
             )
-        index, row = lax.rem(buffer.count, jnp.int32(size)), row.astype(rows.dtype)
+        index = lax.rem(buffer.count, jnp.int32(size))
+        row = row.astype(rows.dtype)
         return lax.dynamic_update_index_in_dim(rows, row, index, 0, allow_negative_indices=False)
 
     # A plain write would be fused into the reads below as well, on a copy of the whole buffer. XLA
@@ -104,22 +106,21 @@ def _add_and_sample(params: Params, state: State, t: Transition) -> tuple[Buffer
     return dataclasses.replace(buffer, rows=Rows(rows), count=count), batch
 
 
-class Target(NamedTuple):
+class TargetNetwork(NamedTuple):
     """Weights that follow θ only now and then (Mnih et al. 2015)."""
 
     theta: Tree
     age: Array
 
 
-def _copy_when_due(params: Params, state: State, t: Transition) -> tuple[Target, Transition]:
+def _copy_when_due(params: Params, state: State, t: Transition) -> tuple[TargetNetwork, Transition]:
     target = state.target._replace(age=state.target.age + 1)
-    return select_state(
-        target.age >= params.target_period, Target(state.theta, jnp.int32(0)), target
-    ), t
+    copied = TargetNetwork(state.theta, jnp.int32(0))
+    return select_state(target.age >= params.target_period, copied, target), t
 
 
 target_network = Stage(
-    lambda params, state, seed: Target(state.theta, jnp.int32(0)), _copy_when_due
+    lambda params, state, seed: TargetNetwork(state.theta, jnp.int32(0)), _copy_when_due
 )
 
 
@@ -137,7 +138,7 @@ def with_replay(algorithm: Algorithm, buffer_size: int = 4000, batch_size: int =
 
     Returns:
         An algorithm with the hyper-parameters `buffer_size` and `batch_size`. Its `init` needs
-        `key=`. Give it `example=` too, a transition, or the buffer is made in the first update.
+        `key=`, and a transition as `example=`.
 
     Raises:
         ValueError: If the algorithm is not made of parts or has a buffer already, a size is not a

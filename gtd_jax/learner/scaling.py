@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import Algorithm, cached
@@ -17,13 +19,17 @@ from gtd_jax.learner.parts import Seed, Stage
 from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import Transition
 from gtd_jax.numerics.sums import Sum
+from gtd_jax.tracing.dependence import of_outputs, union
 from gtd_jax.tracing.differentiation import root
-from gtd_jax.tracing.types import Array, Flag, Scalar
+from gtd_jax.tracing.dtypes import is_float
+from gtd_jax.tracing.jaxprs import shape_of
+from gtd_jax.tracing.types import Array, Flag, Scalar, Tree
 
 _MAX_COUNT = 2**31 - 2  # a count stops growing here, so that it does not overflow
+_INPUT, _WEIGHT = 1, 2  # marks of what a value is computed from
 
 
-class Moments(NamedTuple):
+class RunningMoments(NamedTuple):
     """A running mean and variance per component (Welford 1962)."""
 
     count: Array
@@ -31,16 +37,16 @@ class Moments(NamedTuple):
     squares: Sum
 
     @classmethod
-    def none(cls, shape: tuple[int, ...]) -> "Moments":
+    def none(cls, shape: tuple[int, ...]) -> "RunningMoments":
         return cls(jnp.int32(0), Sum.zero(*shape), Sum.zero(*shape))
 
     @jax.jit  # so that JAX keeps its trace
-    def plus(self, x: Scalar, counts: Flag = True) -> "Moments":
+    def plus(self, x: Scalar, counts: Flag = True) -> "RunningMoments":
         count = jnp.minimum(self.count, _MAX_COUNT) + jnp.int32(counts)
         x = jnp.where(counts, x, self.mean.total)
         gap = x - self.mean.total
         mean = self.mean.plus(gap / jnp.maximum(count, 1))
-        return Moments(count, mean, self.squares.plus(gap * (x - mean.total)))
+        return RunningMoments(count, mean, self.squares.plus(gap * (x - mean.total)))
 
     @property
     def deviation(self) -> Array:
@@ -60,8 +66,8 @@ class Moments(NamedTuple):
 class Scaling(NamedTuple):
     """The running statistics of `with_scaling`. The moments of what is not scaled are None."""
 
-    observations: Moments | None
-    returns: Moments | None  # of `discounted`
+    observations: RunningMoments | None
+    returns: RunningMoments | None  # of `discounted`
     discounted: Array  # u = r + γu, or r on an episode's last step
     starting: Array  # the next observation is an episode's first, and is not yet counted
 
@@ -71,7 +77,8 @@ class Scaling(NamedTuple):
         """What rewards are divided by. It is 1 while all of them have been 0."""
         if self.returns is None:
             return 1.0
-        deviation, size = self.returns.deviation, jnp.abs(self.returns.mean.total)
+        deviation = self.returns.deviation
+        size = jnp.abs(self.returns.mean.total)
         # Rewards that differ only by rounding would otherwise be magnified without bound.
         unit = jnp.where(deviation > 0, jnp.maximum(deviation, size / 100), size)
         return jnp.where(unit > 0, unit, 1)
@@ -92,20 +99,39 @@ class Scaling(NamedTuple):
 def _start(
     network: Network, observations: bool, rewards: bool, params: Params, state: State, seed: Seed
 ) -> Scaling:
-    assert seed.example is not None  # a stage waits for one
+    x = seed.example.phi
     # If each action's features were scaled separately, all actions would come to look alike.
-    observations &= not isinstance(x := seed.example.phi, PerAction)
-    if observations and network.reads_codes(state.theta, x):
-        raise ValueError(
-            f"{network.name} takes its input for an index or a flag, which scaling would destroy. "
-            "Pass scale_observations=False to the agent, or observations=False to with_scaling"
-        )
+    observations = observations and network.takes_floats and not isinstance(x, PerAction)
+    if observations and not network.input_dtype:
+        _refuse_indices(network, state.theta, network.as_input(x))
     return Scaling(
-        Moments.none(jnp.shape(x)) if observations else None,
-        Moments.none(()) if rewards else None,
+        RunningMoments.none(jnp.shape(x)) if observations else None,
+        RunningMoments.none(()) if rewards else None,
         jnp.zeros(()),
         jnp.bool_(True),
     )
+
+
+def _refuse_indices(network: Network, weights: Tree, x: Array) -> None:
+    """Refuses a network that compares or rounds its input before that meets any weight."""
+
+    def check(equation: JaxprEqn, marks: list[int]) -> None:
+        if union(marks) != _INPUT or not any(is_float(shape_of(v)) for v in equation.invars):
+            return
+        # A test for NaN or infinity means the same on a standardised input.
+        literals = [var.val for var in equation.invars if isinstance(var, Literal)]
+        if equation.primitive.name in ("ne", "is_finite") or np.isinf(literals).any():
+            return
+        if not all(is_float(shape_of(var)) for var in equation.outvars):
+            raise ValueError(
+                f"{network.name} seems to take its input for an index or a flag, which scaling "
+                "would destroy. Give the network input_dtype=int, or input_dtype=float if its "
+                "input may be standardised. Or pass scale_observations=False to the agent, or "
+                "observations=False to with_scaling"
+            )
+
+    marks = [_WEIGHT] * len(jax.tree.leaves(weights)) + [_INPUT]
+    of_outputs(jax.make_jaxpr(functools.partial(network.apply))(weights, x), marks, check)
 
 
 def _count(params: Params, state: State, t: Transition) -> tuple[Scaling, Transition]:
@@ -143,7 +169,8 @@ def with_scaling(
     Args:
         algorithm: An algorithm that is made of parts and has a network.
         observations: Whether to standardise each component of an input by its running mean and
-            variance. Features per action are left as they are.
+            variance. Features per action are left as they are, and so is the input of a network
+            that declares integers or flags.
         rewards: Whether to divide rewards by the running standard deviation of the discounted sum
             of past rewards.
 

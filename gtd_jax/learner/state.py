@@ -59,8 +59,7 @@ class State(NamedTuple):
         scaling: The running statistics of observations and rewards.
         replay: The buffer of past transitions.
         target: The target network.
-        pending: The rest of an `init` that got no example, for the first update to call.
-        statistics: Running numbers of the rule's own, which outlast episodes.
+        statistics: Whatever else the rule itself keeps. Unlike the trace, it outlasts episodes.
 
     Examples:
         >>> import gtd_jax as gtd, jax.numpy as jnp
@@ -78,12 +77,4 @@ class State(NamedTuple):
     scaling: Any = None
     replay: Any = None
     target: Any = None
-    pending: Any = None
     statistics: Any = None
-
-    def completed(self, example: Transition) -> "State":
-        """Runs the `pending` rest of `init` on an example. The present weights are kept."""
-        initialised = self.pending(self.theta, example=example)
-        return initialised._replace(
-            **{k: v for k in ("w", "v") if (v := getattr(self, k)) is not None}
-        )

@@ -45,7 +45,8 @@ def with_step_bound(algorithm: Algorithm) -> Algorithm:
         >>> gtd.with_step_bound(gtd.td)
         <Algorithm bounded_td(alpha, lam=None, kappa=2.0): state or action values>
     """
-    parts, refusal = parts_of(algorithm, "with_step_bound"), "with_step_bound does not apply to"
+    parts = parts_of(algorithm, "with_step_bound")
+    refusal = "with_step_bound does not apply to"
     causes = {
         "it has secondary weights": parts.secondary or parts.inner,
         "its optimiser decides the length of a step": parts.optimizer,
@@ -55,7 +56,8 @@ def with_step_bound(algorithm: Algorithm) -> Algorithm:
     }
     if cause := next((cause for cause, holds in causes.items() if holds), None):
         raise ValueError(f"{refusal} {algorithm.name}: {cause}")
-    unbounded, network = parts.directions["theta"], parts.network
+    unbounded = parts.directions["theta"]
+    network = parts.network
 
     def direction(params: Params, state: State, t: Transition, e: Eligibility) -> Features | Vector:
         step = unbounded(params, state, t, e)

@@ -1,77 +1,81 @@
 """Which leaves of a network's pytree are weights. Learning never touches the others."""
 
+import re
 import sys
-from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from gtd_jax.tracing.dtypes import as_floats, is_float, is_key
+from gtd_jax.learner.network import Network
+from gtd_jax.tracing.dtypes import is_key
 from gtd_jax.tracing.types import Array, Tree
 
 
 def _is_nnx_buffer(node: Tree) -> bool:
+    """NNX declares by a variable's type whether it is learned."""
     nnx = sys.modules.get("flax.nnx")  # without it, nobody can have made one of its variables
     return nnx is not None and isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param)
 
 
-def _is_flax_variables(node: Tree) -> bool:
-    return isinstance(node, Mapping) and isinstance(node.get("params"), Mapping)
+def _outside_batch_stats(path: str) -> bool:
+    return "batch_stats" not in path.split("/")
 
 
-def _are_weights(tree: Tree) -> list[bool]:
-    """Says for each leaf whether it is a weight."""
-    if _is_nnx_buffer(tree):
-        return [False] * len(jax.tree.leaves(tree))
-    if jax.tree_util.all_leaves([tree]):
-        return [not is_key(tree) and jnp.issubdtype(jnp.result_type(tree), jnp.floating)]
-    flags = []
-    for (key,), child in jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree):
-        # Flax keeps batch statistics and its other collections beside "params".
-        collection = _is_flax_variables(tree) and isinstance(child, Mapping) and key.key != "params"
-        flags += [flag and not collection for flag in _are_weights(child)]
-    return flags
-
-
-def trainable(tree: Tree) -> Tree:
+def trainable(tree: Tree, network: Network | None = None) -> Tree:
     """The tree with None for every leaf that is not a weight."""
-    leaves, structure = jax.tree.flatten(tree)
-    pairs = zip(leaves, _are_weights(tree), strict=True)
-    return jax.tree.unflatten(structure, [leaf if is_weight else None for leaf, is_weight in pairs])
+    is_learned = (network and network.trainable) or _outside_batch_stats
+    paths = []
+
+    def weight_or_none(keys: jax.tree_util.KeyPath, leaf: Tree) -> Tree:
+        if _is_nnx_buffer(leaf):
+            return jax.tree.map(lambda _: None, leaf)
+        if is_key(leaf) or not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
+            return None
+        path = jax.tree_util.keystr(keys, simple=True, separator="/")
+        if keys and not is_learned(path):  # a bare array, such as a head, has no path to ask about
+            return None
+        paths.append(path)
+        return leaf
+
+    weights = jax.tree.map_with_path(weight_or_none, tree, is_leaf=_is_nnx_buffer)
+    if network and not network.trainable:
+        _refuse_collections(network, paths)
+    elif network and not paths:
+        raise ValueError(
+            f"the trainable of {network.name} leaves nothing to learn. It gets each array's path, "
+            'such as "params/Dense_0/kernel", and must be true for the weights'
+        )
+    return weights
+
+
+def _refuse_collections(network: Network, paths: list[str]) -> None:
+    """Refuses what lies beside "params", since it may be Flax's constants or further weights."""
+    parents = {found[1] for path in paths if (found := re.match(r"(|.*?/)params/", path))}
+    for parent in parents:
+        for path in paths:
+            if re.match(rf"{re.escape(parent)}(?!params/)[^/]+/", path):
+                raise ValueError(
+                    f"{network.name} does not say whether {path}, beside {parent}params, "
+                    "is learned. For a Flax module, write gtd.networks.from_linen(module). Or give "
+                    f"gtd.Network trainable=lambda path: path.startswith('{parent}params/'), or "
+                    "trainable=lambda path: True to learn it too"
+                )
 
 
 def with_trainable(tree: Tree, weights: Tree) -> Tree:
     """The tree with other weights, which have the structure of `trainable(tree)`."""
-    leaves, structure = jax.tree.flatten(tree)
-    new_weights, pairs = (
-        iter(jax.tree.leaves(weights)),
-        zip(leaves, _are_weights(tree), strict=True),
-    )
-    return jax.tree.unflatten(
-        structure, [next(new_weights) if flag else leaf for leaf, flag in pairs]
-    )
+    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_none)
+    pairs = zip(leaves, jax.tree.leaves(weights, is_leaf=_is_none), strict=True)
+    return jax.tree.unflatten(structure, [old if new is None else new for old, new in pairs])
 
 
-def zeros_like_weights(tree: Tree) -> Tree:
-    return jax.tree.map(jnp.zeros_like, trainable(tree))
+def _is_none(node: Tree) -> bool:
+    return node is None
 
 
-def as_network_weights(tree: Tree) -> Tree:
-    """Widens the weights of a caller's pytree to 32 bits, since fewer lose every small step.
-
-    Integer arrays beside floats are indices or masks. Without any floats they are the weights.
-    """
-    no_floats = not any(_are_weights(tree))
-
-    def converted(leaf: Array) -> Array:
-        if is_key(leaf):
-            return leaf
-        array = as_floats(leaf) if no_floats or type(leaf) is int else jnp.asarray(leaf)
-        narrow = is_float(array) and array.dtype.itemsize < 4
-        return array.astype(jnp.float32) if narrow else array
-
-    return jax.tree.map(converted, tree)
+def zeros_like_weights(tree: Tree, network: Network | None = None) -> Tree:
+    return jax.tree.map(jnp.zeros_like, trainable(tree, network))
 
 
 def flattened(tree: Tree) -> Array:

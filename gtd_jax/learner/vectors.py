@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 
+from gtd_jax.learner.network import Network
 from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.trainable import trainable, with_trainable
 from gtd_jax.tracing.types import Array, Scalar, Tree
@@ -25,9 +26,9 @@ class Vector:
     __array_ufunc__ = None  # makes NumPy leave `scalar * vector` to this class
 
     @classmethod
-    def of(cls, network_weights: Tree) -> "Vector":
+    def of(cls, weights: Tree, network: Network | None = None) -> "Vector":
         """Makes a vector of a network's pytree, without the leaves that are not weights."""
-        return cls(trainable(network_weights))
+        return cls(trainable(weights, network))
 
     @jax.jit  # so that JAX keeps the trace, which is long with many layers
     def __add__(self, other: "Vector") -> "Vector":
@@ -53,9 +54,11 @@ class Vector:
         return sum(map(jnp.sum, jax.tree.leaves(self)), jnp.zeros(()))
 
 
-def gradient(function: Callable[[Tree], Array], weights: Tree) -> tuple[Array, Vector]:
+def gradient(
+    function: Callable[[Tree], Array], weights: Tree, network: Network | None = None
+) -> tuple[Array, Vector]:
     """A scalar function's value at `weights`, and its gradient."""
-    value, slope = jax.value_and_grad(of_trainable(function, weights))(trainable(weights))
+    value, slope = jax.value_and_grad(of_trainable(function, weights))(trainable(weights, network))
     return value, Vector(slope)
 
 
@@ -76,10 +79,10 @@ class GradientOf(NamedTuple):
 AnyDirection: TypeAlias = Features | Vector | GradientOf
 
 
-def along(direction: AnyDirection, weights: Tree) -> Array:
+def along(direction: AnyDirection, weights: Tree, network: Network | None) -> Array:
     """Evaluates, at `weights`, a function that has `direction` for its gradient."""
     if isinstance(direction, GradientOf):
         return direction.function(weights)
     if isinstance(direction, Vector):
-        return direction @ Vector.of(weights)
+        return direction @ Vector.of(weights, network)
     return direction @ jnp.asarray(weights)

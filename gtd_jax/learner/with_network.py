@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, get_args
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,10 @@ _STEPS, _ACTIONS, _FEATURES = 12, 3, 5
 _UNITS = 2.0 ** np.array([(0, 0), (20, 0), (-12, 0), (0, 20)])
 _Switches = tuple[tuple[str, object], ...]
 _LINEAR = Network(
-    lambda key, x, outputs: jnp.zeros((x.size, outputs)), lambda weights, x: x @ weights
+    lambda key, x, outputs: jnp.zeros((x.size, outputs)),
+    lambda weights, x: x @ weights,
+    input_dtype=float,
+    hidden=lambda weights, x: x,
 )
 
 
@@ -44,8 +47,8 @@ def with_network(
     Args:
         algorithm: A linear rule that is made of parts, built in or from `gtd.from_parts`.
         network: From `gtd.networks`, or a `gtd.Network`.
-        secondary: What φ·w becomes: the value of a second "network", that of a "head" on the last
-            hidden layer, or the product of the gradient with a "tangent" vector.
+        secondary: What φ·w becomes: the value of a second "network", that of a "head" on the
+            network's `hidden` features, or the product of the gradient with a "tangent" vector.
 
     Returns:
         An algorithm with the same hyper-parameters, whose `state.theta` is the network's pytree.
@@ -158,10 +161,11 @@ def _try_out(
 
 
 def _compared(
-    algorithm: Algorithm, setting: dict[str, Any], secondary: Secondary, refusal: str
+    algorithm: Algorithm, setting: dict[str, object], secondary: Secondary, refusal: str
 ) -> tuple[str, ...]:
     parts = _bare(parts_of(algorithm, "with_network"))
-    params, theta = build(algorithm.params, setting), np.linspace(-1, 2, _FEATURES)
+    params = build(algorithm.params, setting)
+    theta = np.linspace(-1, 2, _FEATURES)
     linear_stream, network_stream = _experience(algorithm.values != "state")
     first = jax.tree.map(lambda column: column[0], linear_stream)
 
@@ -174,10 +178,10 @@ def _compared(
         features = {k: v for k, v in stream.given.items() if k in FEATURE_FIELDS}
         features = jax.tree.map(lambda vectors: feature * vectors, features)
         stream = stream.replace(reward=reward * stream.reward, **features)
-        params = build(algorithm.params, setting | {"alpha": setting["alpha"] / feature**2})
+        scaled = build(algorithm.params, setting | {"alpha": params.alpha / feature**2})
         example = jax.tree.map(lambda column: column[0], stream)
-        state = rule.init(params, theta * reward / feature, key=jax.random.key(0), example=example)
-        state = jax.lax.scan(lambda s, t: (rule.update(params, s, t), None), state, stream)[0]
+        state = rule.init(scaled, theta * reward / feature, key=jax.random.key(0), example=example)
+        state = jax.lax.scan(lambda s, t: (rule.update(scaled, s, t), None), state, stream)[0]
         return state.theta.ravel()
 
     def run_both() -> tuple[Array, Array, bool | Array]:
@@ -213,7 +217,8 @@ def _compared(
 
 def _predicts(parts: Parts, params: Params, t: Transition) -> bool | Array:
     """Whether every secondary direction reads its own weights otherwise than to decay them."""
-    state, change = parts.init(params, jnp.ones(_FEATURES)), jnp.linspace(1, 2, _FEATURES)
+    state = parts.init(params, jnp.ones(_FEATURES))
+    change = jnp.linspace(1, 2, _FEATURES)
     e = parts.trace.advance(params, state, t)[0]
 
     def reads(name: str) -> Array:

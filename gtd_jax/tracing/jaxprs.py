@@ -7,7 +7,6 @@ from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from gtd_jax.tracing.dtypes import bytes_of
@@ -74,7 +73,8 @@ def rewritten(closed: Jaxpr | ClosedJaxpr, rule: Rewrite, *inputs: Array) -> lis
             return [var.val if isinstance(var, Literal) else known[var] for var in variables]
 
         for equation in jaxpr.eqns:
-            arguments, inner = read(equation.invars), callee(equation)
+            arguments = read(equation.invars)
+            inner = callee(equation)
             if inner is not None and equation.primitive.name == "jit":
                 outputs = follow(inner, arguments)
             else:
@@ -117,37 +117,6 @@ def depends_on(function: Callable[..., Tree], argument: Tree, *others: Tree) -> 
     return False
 
 
-def discretises(function: Callable[[Tree, Array], Array], weights: Tree, x: Array) -> bool:
-    """Whether `x` is compared with a number or cast to an integer before it meets any weight."""
-
-    def follow(closed: Jaxpr | ClosedJaxpr, sources: list[set[str]]) -> list[set[str]]:
-        jaxpr, _ = opened(closed)
-        known = dict(zip(jaxpr.invars, sources, strict=True))
-
-        def read(variables: Sequence[Var | Literal]) -> list[set[str]]:
-            return [set() if isinstance(v, Literal) else known.get(v, set()) for v in variables]
-
-        for equation in jaxpr.eqns:
-            inputs, inner = read(equation.invars), callee(equation)
-            if inner is not None:
-                known.update(zip(equation.outvars, follow(inner, inputs), strict=True))
-                continue
-            reached = set().union(*inputs)
-            # A test for NaN or infinity means the same on a standardised input.
-            literals = [var.val for var in equation.invars if isinstance(var, Literal)]
-            guards = equation.primitive.name in ("ne", "is_finite") or np.isinf(literals).any()
-            floats = [jnp.issubdtype(shape_of(v).dtype, jnp.floating) for v in equation.outvars]
-            if reached == {"input"} and not (all(floats) or guards):
-                reached = {"discretised"}
-            known.update(
-                dict.fromkeys(equation.outvars, set() if guards and not all(floats) else reached)
-            )
-        return read(jaxpr.outvars)
-
-    sources = [{"weights"}] * len(jax.tree.leaves(weights)) + [{"input"}]
-    return "discretised" in set().union(*follow(jax.make_jaxpr(function)(weights, x), sources))
-
-
 def working_bytes(closed: Jaxpr | ClosedJaxpr) -> int:
     """The most memory that a jaxpr's results hold at one time, if none of them is fused away."""
     jaxpr, _ = opened(closed)
@@ -157,35 +126,13 @@ def working_bytes(closed: Jaxpr | ClosedJaxpr) -> int:
         for var in variables
         if not isinstance(var, Literal)
     }
-    live, peak, freed = 0, 0, collections.Counter[int]()
+    live = peak = 0
+    freed = collections.Counter[int]()
     for number, equation in enumerate(jaxpr.eqns):
         peak = max([peak, *(live + working_bytes(j) for j in jaxprs_in_params(equation.params))])
         for var in equation.outvars:
             live += (size := bytes_of(shape_of(var)))
             freed[last_use.get(var, number)] += size
-        peak, live = max(peak, live), live - freed[number]
+        peak = max(peak, live)
+        live -= freed[number]
     return peak
-
-
-def last_factor(function: Callable[[Array], Array], x: Array) -> Array | None:
-    """In `function(x)`, the operand of the last matrix product that is computed from `x`."""
-    found = []
-
-    def follow(closed: Jaxpr | ClosedJaxpr, inputs: list[Array], from_x: list[bool]) -> None:
-        jaxpr, constants = opened(closed)
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
-        marked = {var for var, flag in zip(jaxpr.invars, from_x, strict=True) if flag}
-        for equation in jaxpr.eqns:
-            values = [
-                var.val if isinstance(var, Literal) else known[var] for var in equation.invars
-            ]
-            flags = [not isinstance(var, Literal) and var in marked for var in equation.invars]
-            if equation.primitive.name == "dot_general" and any(flags):
-                found.append(values[flags.index(True)])
-            elif (inner := callee(equation)) is not None:
-                follow(inner, values, flags)
-            known.update(zip(equation.outvars, evaluate(equation, values), strict=True))
-            marked.update(equation.outvars if any(flags) else ())
-
-    follow(jax.make_jaxpr(function)(x), [x], [True])
-    return found[-1] if found else None

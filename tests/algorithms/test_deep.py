@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 import gtd_jax as gtd
 from gtd_jax import deep, networks, problems
 from gtd_jax.learner.encoder import NetworkEncoder
-from gtd_jax.learner.replay import Target
+from gtd_jax.learner.replay import TargetNetwork
 from tests.helpers import mdp_arrays, near, random_stream, reference, run, sweep
 
 DATA = reference("updates_networks")
@@ -22,6 +22,7 @@ TINY = gtd.Network(
         DATA["streams"]["control" if outputs > 1 else "on_policy"]["initial"]["theta"]
     ),
     lambda w, x: jnp.tanh(x @ w["W1"] + w["b1"]) @ w["W2"] + w["b2"],
+    hidden=lambda w, x: jnp.tanh(x @ w["W1"] + w["b1"]),
 )
 RAW = {"scale_observations": False, "scale_rewards": False}
 AS_LEARNER = {"q": "td", "gq2": "gtd2", "qc": "tdc", "qrc": "tdrc"}
@@ -94,7 +95,7 @@ def test_the_replay_agents_match_it_on_a_batch(case, x64):
     params = agent.params(**case["hyper"])
     state = agent.learner.init(params, initial["theta"], key=KEY, example=first(batch))
     if state.target:
-        state = state._replace(target=Target(initial["target"], 0))
+        state = state._replace(target=TargetNetwork(initial["target"], 0))
     else:
         assert not state.w.any()
         state = state._replace(w=initial["head"])
@@ -215,15 +216,11 @@ def test_off_policy_maeis_rules_descend_the_mspbe(make, x64):
     np.testing.assert_allclose(change, -jax.grad(mspbe)(theta) / 2, atol=1e-10)
 
 
-def test_without_an_example_the_second_network_still_differs_from_the_first():
-    network = networks.mlp([6])
-    learner, weights = deep.tdrc(network), network.init(KEY, np.ones(3), 1)
-    params = learner.params(alpha=0.1, lam=0.5)
-    state = learner.init(params, weights, key=KEY)
-    chex.assert_trees_all_equal_shapes(state.w, weights)
-    assert (state.w[0].matrix != weights[0].matrix).any()
+def test_a_second_network_needs_a_key():
+    steps, initial = stream("control")
+    learner = deep.tdrc(TINY)
     with pytest.raises(ValueError, match="pass key="):
-        learner.init(params, weights)
+        learner.init(learner.params(alpha=0.1), initial["theta"], example=first(steps))
 
 
 def test_each_seed_draws_its_own_two_networks():

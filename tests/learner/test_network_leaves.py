@@ -32,6 +32,13 @@ def apply(tree, x):
 
 OUTSIDE = gtd.Network(draw, lambda tree, x: apply(tree | CONSTANTS, x))
 INSIDE = gtd.Network(lambda *arguments: draw(*arguments) | CONSTANTS | {"key": KEY}, apply)
+DECLARED = gtd.Network(
+    lambda *arguments: (
+        draw(*arguments) | CONSTANTS | {"batch_stats": None, "fixed": {"scale": 2.0}}
+    ),
+    lambda tree, x: apply(tree | {"batch_stats": tree["fixed"]}, x),
+    trainable=lambda path: path == "params/w",
+)
 RULES = {
     "penalty and traces": (lambda network: deep.tdrc(network), {"lam": 0.5}),
     "curvature": (lambda network: deep.maei_tdc(network), {}),
@@ -52,6 +59,160 @@ def test_leaves_that_are_not_weights_act_as_constants(make, hyper):
     )
     chex.assert_trees_all_equal({name: inside.state.theta[name] for name in CONSTANTS}, CONSTANTS)
     np.testing.assert_allclose(inside.final["rmspbe"], outside.final["rmspbe"], rtol=1e-4)
+
+
+def hidden(tree, x):
+    return jnp.tanh(x * tree["params"]["w"][:, 0])
+
+
+LEARNERS = {
+    "penalty and traces": deep.tdrc,
+    "curvature": deep.maei_tdc,
+    "damping": lambda network: deep.damped_td(network, curvature=True),
+    "decay": lambda network: gtd.with_optimizer(deep.tdc(network), optax.adamw, weight_decay=1),
+    "replay": lambda network: gtd.with_replay(deep.tdrc(network), 9, 3),
+    "tangent": lambda network: gtd.with_network(gtd.tdrc, network, "tangent"),
+    "head": lambda network: gtd.with_network(
+        gtd.tdrc, dataclasses.replace(network, hidden=hidden), "head"
+    ),
+}
+
+
+@pytest.mark.parametrize("make", LEARNERS.values(), ids=LEARNERS)
+def test_what_is_not_declared_trainable_acts_as_a_constant(make):
+    t = gtd.Transition(phi=jnp.arange(5.0) / 5, next_phi=jnp.ones(5), reward=1.0, discount=0.9)
+
+    def learned(network):
+        learner = make(network)
+        traced = "lam" in learner.hyper and "batch_size" not in learner.hyper
+        params = learner.params(alpha=0.1, **({"lam": 0.5} if traced else {}))
+        state = learner.init(params, network.init(KEY, t.phi, 1), key=KEY, example=t)
+        return jax.lax.fori_loop(0, 3, lambda _, s: learner.update(params, s, t), state).theta
+
+    theta = learned(DECLARED)
+    assert theta["fixed"]["scale"] == 2
+    chex.assert_trees_all_close(theta["params"], learned(OUTSIDE)["params"], atol=1e-6)
+
+
+def test_what_lies_beside_params_is_learned_only_if_that_is_declared():
+    def one_step(tree, **declared):
+        network = gtd.Network(lambda *_: tree, lambda w, x: x * sum(jax.tree.leaves(w)), **declared)
+        learner = deep.td(network)
+        params = learner.params(alpha=1)
+        t = gtd.Transition(phi=[1.0], next_phi=[0.0], reward=1.0, discount=0)
+        return jax.tree.leaves(learner.update(params, learner.init(params, tree), t).theta)
+
+    tree = {"net": {"cache": {"b": 0.0}, "params": {"w": 0.0}}}
+    with pytest.raises(ValueError, match=r"net/cache/b.*path.startswith\('net/params/'\)"):
+        one_step(tree)
+    assert one_step(tree, trainable=lambda path: path.startswith("net/params/")) == [0, 1]
+    assert one_step(tree, trainable=lambda path: True) == [1, 1]
+    assert one_step({"batch_stats": {"b": 0.0}, "params": {"w": 0.0}, "scale": 0.0}) == [0, 1, 1]
+    with pytest.raises(ValueError, match="nothing to learn"):
+        one_step(tree, trainable=lambda path: path.startswith("params/"))
+
+
+@pytest.mark.parametrize("declared", [{"input_dtype": "int"}, {"hidden": 3}, {"trainable": {}}])
+def test_a_declaration_of_the_wrong_kind_is_refused(declared):
+    with pytest.raises(ValueError, match=f"{next(iter(declared))} must be"):
+        gtd.Network(draw, apply, **declared)
+
+
+def of_linen():
+    linen = pytest.importorskip("flax.linen")
+
+    class Module(linen.Module):
+        def setup(self):
+            self.embed = linen.Embed(3, 4)
+            self.last = linen.Dense(2)
+            self.shift = self.variable("constants", "shift", jnp.ones, 4)
+
+        def features(self, x):
+            return self.embed(x[0]) + self.shift.value
+
+        def __call__(self, x):
+            return self.last(self.features(x))
+
+    network = networks.from_linen(Module(), input_dtype=int, hidden=Module.features)
+    return network, lambda tree: tree["constants"]["shift"]
+
+
+def of_nnx():
+    nnx = pytest.importorskip("flax.nnx")
+
+    class Module(nnx.Module):
+        def __init__(self, rngs):
+            self.embed = nnx.Embed(3, 4, rngs=rngs)
+            self.last = nnx.Linear(4, 2, rngs=rngs)
+            self.shift = nnx.BatchStat(jnp.ones(4))
+
+        def features(self, x):
+            return self.embed(x[0]) + self.shift[...]
+
+        def __call__(self, x):
+            return self.last(self.features(x))
+
+    network = networks.from_nnx(Module, input_dtype=int, hidden=Module.features)
+    return network, lambda tree: tree["shift"][...]
+
+
+def of_equinox():
+    eqx = pytest.importorskip("equinox")
+
+    class Module(eqx.Module):
+        embed: eqx.nn.Embedding
+        last: eqx.nn.Linear
+        shift: jax.Array
+
+        def __init__(self, key):
+            self.embed = eqx.nn.Embedding(3, 4, key=key)
+            self.last = eqx.nn.Linear(4, 2, key=key)
+            self.shift = jnp.ones(4)
+
+        def features(self, x):
+            return self.embed(x[0]) + self.shift
+
+        def __call__(self, x):
+            return self.last(self.features(x))
+
+    network = networks.from_equinox(
+        Module, input_dtype=int, hidden=Module.features, trainable=lambda path: path != "shift"
+    )
+    return network, lambda tree: tree.shift
+
+
+@pytest.mark.parametrize("adapted", [of_linen, of_nnx, of_equinox])
+def test_an_adapter_declares_indices_hidden_features_and_constants(adapted):
+    network, constant = adapted()
+    t = gtd.Transition(
+        phi=[2], next_phi=[1], reward=1.0, discount=0.9, action=1, next_policy=[0.5, 0.5]
+    )
+    learner = gtd.with_scaling(gtd.with_replay(gtd.with_network(gtd.tdrc, network, "head"), 4, 2))
+    params = learner.params(alpha=0.1)
+    weights = network.draw(KEY, t.phi, 2)
+    state = learner.init(params, weights, key=KEY, example=t)
+    state = jax.jit(learner.update)(params, state, t)
+
+    features = network.last_hidden(weights, [2])
+    np.testing.assert_allclose(state.w[:, 1], 0.1 * network.td_error(weights, t) * features, 1e-5)
+    moved = [
+        (network.last_hidden(state.theta, [i]) != network.last_hidden(weights, [i])).any()
+        for i in range(3)
+    ]
+    assert moved == [False, False, True]
+    assert (constant(state.theta) == 1).all()
+    assert (network.last_hidden(network.draw(jax.random.key(1), t.phi, 2), [2]) != features).all()
+
+
+def test_an_adapter_refuses_what_it_cannot_draw_weights_from():
+    nnx, eqx = pytest.importorskip("flax.nnx"), pytest.importorskip("equinox")
+    module = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"flax\.linen"):
+        networks.from_linen(module)
+    with pytest.raises(ValueError, match="lambda rngs"):
+        networks.from_nnx(module)
+    with pytest.raises(ValueError, match="lambda key"):
+        networks.from_equinox(eqx.nn.Linear(1, 1, key=KEY))
 
 
 def test_they_are_kept_and_go_on_like_any_other_state():

@@ -49,10 +49,11 @@ def test_a_step_follows_the_mean_direction_of_its_batch(x64):
 
 def test_a_first_reward_that_is_whole_does_not_round_the_later_ones():
     learner = gtd.with_replay(gtd.td, buffer_size=1, batch_size=1)
-    state = learner.init(params := learner.params(alpha=1), [0], key=KEY)
+    params = learner.params(alpha=1)
+    t = gtd.Transition(phi=[1], next_phi=[0], reward=1, discount=0)
+    state = learner.init(params, [0], key=KEY, example=t)
     for reward in (1, 0.5):
-        t = gtd.Transition(phi=[1], next_phi=[0], reward=reward, discount=0)
-        state = jax.jit(learner.update)(params, state, t)
+        state = jax.jit(learner.update)(params, state, t.replace(reward=reward))
     assert state.theta == 0.5
 
 

@@ -78,24 +78,48 @@ def test_predict_takes_one_observation_in_any_spelling():
             learner.predict(state, wrong)
 
 
+CODED = gtd.Transition(phi=[2], next_phi=[1], reward=1.0, discount=0.0)
+
+
+def after_one_step(apply, observations=True, **declared):
+    network = gtd.Network(lambda *_: jnp.zeros(3), apply, **declared)
+    learner = gtd.with_scaling(deep.td(network), observations=observations)
+    params = learner.params(alpha=0.5)
+    state = learner.update(params, learner.init(params, jnp.zeros(3), example=CODED), CODED)
+    return learner.predict(state, [2]), state
+
+
 @pytest.mark.parametrize(
     "apply",
     [
-        lambda table, x: table[x],
         lambda table, x: table[x.astype(int)],
         lambda table, x: (jnp.arange(3) == x[0]) @ table[:, None],
-        lambda table, x: jnp.where(x > 0, table[:1], -jnp.inf),
+        jax.checkpoint(lambda table, x: jnp.where(x > 0, table[:1], -jnp.inf)),
     ],
 )
 def test_an_input_that_is_an_index_or_a_flag_is_not_standardised(apply):
-    learner = deep.td(gtd.Network(lambda *_: jnp.zeros(3), apply))
-    t = gtd.Transition(phi=[2], next_phi=[1], reward=1.0, discount=0.0)
-    params = learner.params(alpha=0.5)
-    with pytest.raises(ValueError, match="scale_observations=False"):
-        gtd.with_scaling(learner).init(params, jnp.zeros(3), example=t)
-    raw = gtd.with_scaling(learner, observations=False)
-    state = raw.update(params, raw.init(params, jnp.zeros(3), example=t), t)
-    assert raw.predict(state, [2]) == 0.5
+    with pytest.raises(ValueError, match=r"input_dtype=int.*scale_observations=False"):
+        after_one_step(apply)
+    assert after_one_step(apply, observations=False)[0] == 0.5
+    assert after_one_step(apply, input_dtype=int)[0] == 0.5
+
+
+@pytest.mark.parametrize("observations", [True, False])
+def test_a_lookup_must_declare_its_integers(observations):
+    with pytest.raises(ValueError, match=r"got as floats.*input_dtype=int"):
+        after_one_step(lambda table, x: table[x], observations)
+    assert after_one_step(lambda table, x: table[x], observations, input_dtype=int)[0] == 0.5
+
+
+def test_measurements_are_standardised_though_they_are_guarded_or_compared():
+    def guarded(weights, x):
+        return jax.nn.leaky_relu(jnp.where(~jnp.isnan(x), jnp.nan_to_num(x), 0) * weights[0])
+
+    def rectified(weights, x):
+        return jax.nn.leaky_relu(x) * weights[0]
+
+    assert after_one_step(guarded)[1].scaling.observations.count == 1
+    assert after_one_step(rectified, input_dtype=float)[1].scaling.observations.count == 1
 
 
 def test_with_terminations_it_matches_the_reference_but_for_what_follows_them(x64):

@@ -83,7 +83,7 @@ def moved(weights, size, function):
 def test_the_unpublished_rules_by_hand(name, x64):
     learner, t = gtd.with_network(getattr(gtd, name), NET), step_of_actions()
     params = learner.params(alpha=0.1, eta=0.5)
-    old = learner.init(params, NET.init(KEY, t.phi, 2), key=KEY)
+    old = learner.init(params, NET.init(KEY, t.phi, 2), key=KEY, example=t)
     hybrid = name == "hybrid_gq"
 
     def q(weights):
@@ -109,16 +109,52 @@ def test_the_unpublished_rules_by_hand(name, x64):
     chex.assert_trees_all_close((new.theta, new.w), (theta, w), atol=1e-13)
 
 
-def test_a_head_made_at_the_first_update_is_the_one_made_from_an_example():
-    learner, t = gtd.with_network(gtd.tdrc, NET, "head"), step_of_actions()
-    params, weights = learner.params(alpha=0.1, lam=0.5), NET.init(KEY, t.phi, 2)
-    late, early = (
-        jax.jit(learner.update)(params, learner.init(params, weights, key=KEY, example=example), t)
-        for example in (None, t)
+@pytest.mark.parametrize(
+    "learner",
+    [
+        gtd.with_network(gtd.tdrc, NET),
+        gtd.with_network(gtd.tdrc, NET, "head"),
+        gtd.with_network(gtd.tdgq, NET),
+        gtd.deep.tdrc(NET),
+        gtd.with_scaling(gtd.deep.td(NET)),
+        gtd.with_replay(gtd.deep.td(NET), 4, 2),
+    ],
+    ids=lambda learner: learner.name,
+)
+def test_what_needs_an_example_is_refused_without_one_and_complete_with_it(learner):
+    t = step_of_actions()
+    params = learner.params(alpha=0.1)
+    weights = NET.init(KEY, t.phi, 2)
+    with pytest.raises(ValueError, match=r"init\(params, weights, key=key, example=t\)"):
+        learner.init(params, weights, key=KEY)
+    state = learner.init(params, weights, key=KEY, example=t)
+    chex.assert_trees_all_equal_shapes(state, jax.eval_shape(learner.update, params, state, t))
+
+
+@pytest.mark.parametrize(
+    ("network", "shape", "last"),
+    [
+        (NET, (3,), lambda layers: layers[-1]),
+        (gtd.networks.minatar(), (4, 4, 2), lambda layers: layers[-1]),
+        (gtd.networks.linear(), (2, 2), lambda matrix: (matrix, 0)),
+        (gtd.networks.aliased(), (3,), lambda matrix: (matrix, 0)),
+    ],
+    ids=["mlp", "minatar", "linear", "aliased"],
+)
+def test_a_head_that_equals_the_last_layer_gives_the_values(network, shape, last):
+    x = np.random.default_rng(0).normal(size=shape)
+    weights = jax.tree.map(lambda leaf: leaf + 0.1, network.draw(KEY, x, 2))
+    matrix, bias = last(weights)
+    np.testing.assert_allclose(
+        network.head(weights, matrix, x) + bias, network.values(weights, x), rtol=1e-6
     )
-    chex.assert_trees_all_close(late, early)
-    assert late.w.shape == (4, 2)
-    assert late.w[:, 1].all()
+
+
+def test_a_head_needs_declared_features():
+    t = step_of_actions()
+    learner = gtd.with_network(gtd.tdrc, gtd.Network(NET.init, NET.apply), "head")
+    with pytest.raises(ValueError, match="hidden=lambda weights, x"):
+        learner.init(learner.params(alpha=0.1), NET.init(KEY, t.phi, 2), example=t)
 
 
 def normalised(params, state, t, e):

@@ -135,7 +135,8 @@ def test_an_agents_schedule_goes_on():
 def test_a_network_starts_from_the_weights_that_it_is_given():
     learner, key = gtd.deep.tdrc(network := gtd.networks.mlp([4])), jax.random.key(5)
     weights = network.init(key, np.zeros(5), 1)
-    state = learner.init(learner.params(alpha=0), weights, key=key)
+    example = gtd.Transition(phi=np.zeros(5), next_phi=np.zeros(5), reward=0, discount=0)
+    state = learner.init(learner.params(alpha=0), weights, key=key, example=example)
     later = run(learner, {"alpha": 0}, BEFORE, steps=3, state=state, metrics="weights")
     np.testing.assert_array_equal(later.final["weights"], jax.flatten_util.ravel_pytree(weights)[0])
 

@@ -55,12 +55,12 @@ from gtd_jax.sweeping.ranges import log_uniform, random_settings, uniform
 
 if TYPE_CHECKING:
     from gtd_jax import exact, plot, stats
-    from gtd_jax.choosing.evaluating import evaluate
-    from gtd_jax.choosing.rerunning import rerun
-    from gtd_jax.choosing.tuning import tune
     from gtd_jax.ranking.standings import rank
     from gtd_jax.results.merging import merge
     from gtd_jax.results.storage import load, save
+    from gtd_jax.selection.evaluating import evaluate
+    from gtd_jax.selection.rerunning import rerun
+    from gtd_jax.selection.tuning import tune
     from gtd_jax.sweeping.cell_state import params_of, state_of
     from gtd_jax.sweeping.grid_sweep import sweep
     from gtd_jax.sweeping.one_call import run_grid
@@ -164,18 +164,18 @@ __all__ = [
 # These bring xarray, matplotlib, scipy or optax with them, so they load on first use.
 _LAZY_MODULES = ("exact", "plot", "stats")
 _LAZY_FUNCTIONS = {
-    "evaluate": "choosing.evaluating",
+    "evaluate": "selection.evaluating",
     "load": "results.storage",
     "load_checkpoint": "sweeping.unfinished",
     "merge": "results.merging",
     "params_of": "sweeping.cell_state",
     "rank": "ranking.standings",
-    "rerun": "choosing.rerunning",
+    "rerun": "selection.rerunning",
     "run_grid": "sweeping.one_call",
     "save": "results.storage",
     "state_of": "sweeping.cell_state",
     "sweep": "sweeping.grid_sweep",
-    "tune": "choosing.tuning",
+    "tune": "selection.tuning",
 }
 
 

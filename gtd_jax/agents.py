@@ -9,7 +9,7 @@ from gtd_jax.algorithms.td import td
 from gtd_jax.control.actor_critic import ActorCritic, actor_critic
 from gtd_jax.control.agent import Agent
 from gtd_jax.control.value_agent import ValueAgent
-from gtd_jax.learner.algorithm import Algorithm, cached
+from gtd_jax.learner.algorithm import Algorithm, cached, declare_built_in
 from gtd_jax.learner.horde import Horde
 from gtd_jax.learner.network import Network
 from gtd_jax.learner.params import extended
@@ -42,15 +42,16 @@ def agent(
     Pass the agent to `gtd.run` or `gtd.sweep`, or call its functions from a loop of your own. They
     are pure and unbatched, and their `params` come from `agent.params(...)`.
 
-    - `start(params, key, observation, actions, *, weights=None) -> state`. `actions` is their
-      number, and `weights` are the initial weights. For a linear learner, an observation has a row
-      of features for each action, [A, n].
-    - `act(params, state, key, observation, *, available=None) -> (action, state)`. Give it a new
-      key each time. `available` is a boolean mask [A] of the actions that may be taken.
+    - `start(params, key, observation, actions, *, weights=None, masks=False) -> state`. `actions`
+      is their number, and `weights` are the initial weights. `masks` promises that every transition
+      has masks. For a linear learner, an observation has a row of features for each action, [A, n].
+    - `act(params, state, key, observation, *, available=None, greedy=False) -> (action, state)`.
+      Give it a new key each time. `available` is a boolean mask [A] of the actions that may be
+      taken. With `greedy`, it takes an action of the highest value.
     - `update(params, state, transition) -> state`. The transition has the observation in `phi`, the
       `action`, the `reward`, a `discount` that is 0 on termination, and in `next_phi` the next
       observation from before any reset. Set `truncated` at a time limit, and `available` and
-      `next_available` where there are masks.
+      `next_available` where there are masks. A transition with `active=False` changes nothing.
     - `predict(state, observation) -> values`, of shape [A].
 
     Args:
@@ -137,6 +138,7 @@ qrc = agent(tdrc, target=policies.greedy).alias(
 hybrid_greedy_gq = _with_slow_correction(agent(hybrid_gq, target=policies.greedy)).alias(
     "hybrid_greedy_gq", "Hybrid-GQ", "Hybrid-GQ toward a greedy target, acting ε-greedily."
 )
+declare_built_in([q_learning, expected_sarsa, greedy_gq, qrc, hybrid_greedy_gq])
 
 
 def _preset(agent: ActorCritic, name: str, label: str, **defaults: float | None) -> ActorCritic:

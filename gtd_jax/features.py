@@ -14,10 +14,10 @@ from gtd_jax.checks import inputs
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.learner.observations import (
     ActionFeatureMap,
-    Layout,
+    PartShapes,
     has_parts,
     joined,
-    layout_of,
+    part_shapes,
     unmarked,
 )
 from gtd_jax.learner.sparse import NOT_FINITE, Features, Sparse, densify
@@ -51,12 +51,12 @@ class _Box:
 
     low: np.ndarray
     high: np.ndarray
-    layout: Layout
+    layout: PartShapes
 
     @classmethod
     def between(cls, lowest: Corner, highest: Corner) -> "_Box":
-        layout = layout_of(lowest) if isinstance(lowest, Mapping) else ()
-        if layout != (layout_of(highest) if isinstance(highest, Mapping) else ()):
+        layout = part_shapes(lowest) if isinstance(lowest, Mapping) else ()
+        if layout != (part_shapes(highest) if isinstance(highest, Mapping) else ()):
             raise ValueError("low and high must have parts of the same names and shapes")
         if layout:
             with jax.core.eval_context(), jax.enable_x64(True):
@@ -79,7 +79,7 @@ class _Box:
 
     def point(self, observation: Tree) -> Array:
         """Returns the numbers, in float32, so that x64 cannot move them into another tile."""
-        if self.layout and not layout_of(observation):
+        if self.layout and not part_shapes(observation):
             raise ValueError("low and high have named parts, so an observation must have them too")
         if isinstance(observation, Mapping) and not self.layout:
             raise ValueError(

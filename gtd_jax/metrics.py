@@ -16,8 +16,8 @@ from typing import Any, Literal, TypeAlias
 import jax
 
 from gtd_jax.checks import inputs
-from gtd_jax.learner.algorithm import linear_values
 from gtd_jax.learner.encoder import NetworkEncoder
+from gtd_jax.learner.functions import linear_values
 from gtd_jax.learner.network import Network, check_is_network
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem

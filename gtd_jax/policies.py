@@ -27,6 +27,7 @@ class Policy:
         doc: What `help` and the reference say of it.
         schedule: `(params, steps taken) -> {name: value}`. When the agent acts or learns, these
             take the place of the hyper-parameters of those names.
+        built_in: Whether it is one of `gtd.policies`. It is not an argument.
 
     Examples:
         >>> import gtd_jax as gtd, jax.numpy as jnp
@@ -41,6 +42,7 @@ class Policy:
     hyper: Mapping[str, Declaration] = dataclasses.field(default_factory=dict)
     doc: str = ""
     schedule: Callable[[Any, Array], Mapping[str, Array]] | None = None
+    built_in: bool = dataclasses.field(default=False, init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "__doc__", self.doc or type(self).__doc__)
@@ -48,7 +50,7 @@ class Policy:
     def __repr__(self) -> str:
         return f"<Policy {self.name}({', '.join(self.hyper)})>"
 
-    def among(self, params: Params, values: Array, available: Array | None) -> Array:
+    def among(self, params: Params | None, values: Array, available: Array | None) -> Array:
         """Computes the policy's probabilities over the available actions.
 
         Args:
@@ -113,3 +115,5 @@ softmax = Policy(
     {"temperature": Hyper(1.0, above=0)},
     "Takes an action with a chance in proportion to exp(value / `temperature`).",
 )
+for _policy in greedy, epsilon_greedy, decaying_epsilon_greedy, softmax:
+    vars(_policy)["built_in"] = True

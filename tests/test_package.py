@@ -21,7 +21,7 @@ LAYERS = [
     {"agents", "deep"},
     {"running"},
     {"sweeping"},
-    {"exact", "choosing"},
+    {"exact", "selection"},
     {"ranking"},
 ]
 ON_RESULTS = {"stats", "plot", "results"}

@@ -19,18 +19,20 @@ import jax.numpy as jnp
 from gtd_jax.checks import inputs
 from gtd_jax.control import arguments
 from gtd_jax.control.agent import Agent
+from gtd_jax.control.arguments import Spaces
 from gtd_jax.control.distributions import Gaussian, Softmax, distribution, output_count
 from gtd_jax.control.state import ReadsThrough
 from gtd_jax.learner.algorithm import Algorithm, cached, td_error
 from gtd_jax.learner.encoder import LinearEncoder, NetworkEncoder
 from gtd_jax.learner.horde import Horde
 from gtd_jax.learner.network import Network, check_is_network
-from gtd_jax.learner.observations import Layout, is_whole_number, layout_of
+from gtd_jax.learner.observations import is_whole_number, part_shapes
 from gtd_jax.learner.params import Params, extended, fraction, non_negative
 from gtd_jax.learner.scaling import scaled
 from gtd_jax.learner.spaces import Box, read_actions
 from gtd_jax.learner.sparse import Features, Sparse
 from gtd_jax.learner.starting import first_state
+from gtd_jax.learner.state import State
 from gtd_jax.learner.step_bound import overshoot
 from gtd_jax.learner.trainable import with_trainable, zeros_like_weights
 from gtd_jax.learner.transition import Transition
@@ -39,7 +41,7 @@ from gtd_jax.problems.arguments import FeatureFunction
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import cast, dtypes_of
 from gtd_jax.tracing.trees import tree_where
-from gtd_jax.tracing.types import Array, Key, Numbers, Tree
+from gtd_jax.tracing.types import Array, Flag, Key, Numbers, Tree
 
 _HYPER = {
     "actor_alpha": non_negative(),
@@ -67,9 +69,9 @@ class ActorCriticState(ReadsThrough):
     critic: Any
     actor: Tree
     actor_memory: ActorMemory
-    observation_shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    actions: int | Box = dataclasses.field(metadata={"static": True})
-    layout: Layout = dataclasses.field(default=(), metadata={"static": True})
+    spaces: Spaces = dataclasses.field(metadata={"static": True})
+    # Whether the next `update` needs a mask, since `start` or the last `act` had one.
+    masks: bool = dataclasses.field(metadata={"static": True})
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -82,15 +84,14 @@ class ActorCritic(Agent):
     actor_features: FeatureFunction | None = None
 
     start: Callable[..., ActorCriticState] = dataclasses.field(init=False, compare=False)
-    act: Callable[..., tuple[Array, Any]] = dataclasses.field(init=False, compare=False)
-    update: Callable[[Any, Any, Transition], Any] = dataclasses.field(init=False, compare=False)
+    act: Callable[..., tuple[Array, Tree]] = dataclasses.field(init=False, compare=False)
+    update: Callable[..., ActorCriticState] = dataclasses.field(init=False, compare=False)
     predict: Callable[..., Array] = dataclasses.field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        for name in "start", "act", "update", "predict":
-            object.__setattr__(self, name, getattr(self, f"_{name}"))
-        if self.critic_features:  # a problem's initial weights are for the problem's features
-            object.__setattr__(self, "start", self._start_without_weights)
+        # A problem's initial weights are for the problem's features.
+        start = self._start_without_weights if self.critic_features else self._start
+        vars(self).update(start=start, act=self._act, update=self._update, predict=self._predict)
         super().__post_init__()
 
     @property
@@ -104,10 +105,11 @@ class ActorCritic(Agent):
         self,
         params: Params,
         key: Key,
-        observation: Any,
+        observation: Tree,
         actions: int | Box,
         *,
         weights: Tree = None,
+        masks: bool = False,
     ) -> ActorCriticState:
         """Returns the state before the first action.
 
@@ -118,8 +120,10 @@ class ActorCritic(Agent):
             actions: Their number for a softmax policy, or a `Box` for a Gaussian one.
                 Gymnasium's `Discrete` and `Box` will do as well.
             weights: The critic's initial weights. Set the actor's by `state._replace(actor=...)`.
+            masks: Promises that every transition has `available`.
         """
-        actions, features = read_actions(actions), arguments.as_observation(observation)
+        actions = read_actions(actions)
+        features = arguments.as_observation(observation)
         if self.is_linear_in_observation and is_whole_number(features):
             raise ValueError(
                 f"the observation is one whole number, and {self.name} would be linear in it. If "
@@ -127,22 +131,13 @@ class ActorCritic(Agent):
                 "If it is a quantity, pass it as a float"
             )
         for_critic, for_actor = jax.random.split(key)
-        x, theta = self._critic_input(features), None
-        if not self.critic.network:
-            weights = arguments.linear_weights(weights, x.shape[-1])
-        elif not arguments.is_vector(weights):
-            weights, theta = None, weights
+        size = self._critic_input(features).shape[-1]
+        vector, theta = arguments.initial_weights(self.critic, weights, size)
         zero, one = jnp.zeros(()), jnp.ones(())
         step = Transition(phi=features, next_phi=features, reward=zero, discount=one)
         example = self._for_critic(step, one, one)
-        critic = first_state(
-            self.critic,
-            arguments.params_of_part(self, self.critic, params),
-            for_critic,
-            example,
-            weights,
-            theta,
-        )
+        critic_params = arguments.params_of_part(self, self.critic, params)
+        critic = first_state(self.critic, critic_params, for_critic, example, vector, theta)
 
         outputs = output_count(actions)
         actor = self.actor.draw(for_actor, x := self._actor_input(None, features), outputs)
@@ -152,19 +147,24 @@ class ActorCritic(Agent):
             f"the output of the actor {self.actor.name}", shape, (outputs,), advice=advice
         )
         memory = ActorMemory(Vector(zeros_like_weights(actor)), zero, zero)
-        state = ActorCriticState(
-            critic, actor, memory, features.shape, actions, layout_of(observation)
-        )
+        spaces = Spaces(features.shape, part_shapes(observation), actions, bool(masks))
+        state = ActorCriticState(critic, actor, memory, spaces, spaces.masks)
         return cast(state, dtypes_of(state))  # a weakly typed leaf would make `jit` compile twice
 
     def _start_without_weights(
-        self, params: Params, key: Key, observation: Any, actions: int | Box
+        self,
+        params: Params,
+        key: Key,
+        observation: Tree,
+        actions: int | Box,
+        *,
+        masks: bool = False,
     ) -> ActorCriticState:
-        return self._start(params, key, observation, actions)
+        return self._start(params, key, observation, actions, masks=masks)
 
     @flags.with_plain_arithmetic
     def policy(
-        self, state: ActorCriticState, observation: Any, available: Numbers | None = None
+        self, state: ActorCriticState, observation: Tree, available: Numbers | None = None
     ) -> Softmax | Gaussian:
         """Returns the actor's distribution over actions.
 
@@ -178,25 +178,28 @@ class ActorCritic(Agent):
             also has `probabilities` [A], and a Gaussian `mean` and `deviation`, each [D].
         """
         state = arguments.checked_state(self.name, state, ActorCriticState)
-        features = arguments.checked_observation(
-            "the observation", observation, state.observation_shape, state.layout
-        )
-        return self._policy(state, state.actor, features, available)
+        return self._policy(state, state.actor, state.spaces.observation(observation), available)
 
     def _act(
         self,
         params: Params,
         state: ActorCriticState,
         key: Key,
-        observation: Any,
+        observation: Tree,
         *,
         available: Numbers | None = None,
+        greedy: Flag = False,
     ) -> tuple[Array, ActorCriticState]:
-        """Returns an action of the actor's policy, and the state, which does not change.
+        """Returns an action of the actor's policy, and the state to pass to `update`.
 
-        A continuous action is not clipped. Clip it for the environment, and not for `update`.
+        With `greedy`, it is the most likely action. A continuous action is not clipped. Clip it for
+        the environment, and not for `update`.
         """
-        return self.policy(state, observation, available).sample(key), state
+        policy = self.policy(state, observation, available)
+        action = policy.sample(key)
+        if greedy is not False:
+            action = jnp.where(greedy, policy.mode(), action)
+        return action, state._replace(masks=state.spaces.masks or available is not None)
 
     @flags.with_plain_arithmetic
     def _update(self, params: Params, state: ActorCriticState, t: Transition) -> ActorCriticState:
@@ -211,7 +214,8 @@ class ActorCritic(Agent):
         """
         state = arguments.checked_state(self.name, state, ActorCriticState)
         t = self._checked(state, t)
-        action, memory = t.need("action"), state.actor_memory
+        action = t.need("action")
+        memory = state.actor_memory
         probability = jnp.exp(self._policy(state, state.actor, t.phi, t.available).log_prob(action))
         rho = jnp.ones(()) if t.behaviour_prob is None else probability / t.behaviour_prob
         for_critic = self._for_critic(t, rho, probability)
@@ -237,6 +241,7 @@ class ActorCritic(Agent):
         decay = jnp.where(t.truncated, 0, t.discount)
         new = state._replace(
             critic=critic,
+            masks=state.spaces.masks,
             actor=with_trainable(state.actor, Vector.of(state.actor) + trace * step),
             actor_memory=ActorMemory(
                 trace, decay, jnp.where(decay > 0, decay * rho * follow_on, 0)
@@ -244,29 +249,26 @@ class ActorCritic(Agent):
         )
         return cast(new, dtypes_of(state))
 
-    def _predict(self, state: ActorCriticState, x: Any) -> Array:
+    def _predict(self, state: ActorCriticState, x: Tree) -> Array:
         """Returns the critic's value of an observation, a scalar."""
-        features = self._critic_input(arguments.as_observation(x, state.layout))
+        features = self._critic_input(arguments.as_observation(x, state.spaces.parts))
         return jnp.reshape(self.critic.predict(state.critic, features), ())
 
     def _checked(self, state: ActorCriticState, t: Transition) -> Transition:
         if t.action is None:
             raise ValueError(f"{self.name} needs Transition.action, the action that was taken")
-        phi, next_phi = (
-            arguments.checked_observation(
-                f"Transition.{name}", t.given[name], state.observation_shape, state.layout
-            )
-            for name in ("phi", "next_phi")
-        )
+        if state.masks:
+            arguments.require_masks(t, "available")
+        t = state.spaces.with_observations(t)
         t.replace(action=None).check_scalars()
-        if isinstance(state.actions, Box):
+        if isinstance(state.spaces.actions, Box):
             action = jnp.atleast_1d(jnp.asarray(t.action, float))
-            inputs.shaped("Transition.action", action, state.actions.shape)
+            inputs.shaped("Transition.action", action, state.spaces.actions.shape)
         else:
-            action = arguments.checked_action(t.action, state.actions)
+            action = arguments.checked_action(t.need("action"), state.spaces.actions)
         names = {"reward", "discount", "truncated", "interest", "behaviour_prob"} & t.given.keys()
-        scalars: dict[str, Any] = {name: jnp.reshape(t.given[name], ()) for name in names}
-        return t.replace(phi=phi, next_phi=next_phi, action=action, **scalars)
+        scalars = {name: jnp.reshape(t.given[name], ()) for name in names}
+        return t.replace(action=action, **scalars)
 
     def _for_critic(self, t: Transition, rho: Array, probability: Array) -> Transition:
         phi, next_phi = self._critic_input(t.phi), self._critic_input(t.next_phi)
@@ -286,9 +288,12 @@ class ActorCritic(Agent):
             interest=t.interest if parts and parts.trace.reads_interest else None,
         )
 
-    def _td_error(self, before: Any, after: Any, t: Transition) -> Array:
+    def _td_error(self, before: Any, after: State, t: Transition) -> Array:
         """δ at the critic's weights from before its step, in the units that it learns in."""
-        if (network := self.critic.network) is None:
+        if self.critic.has_own_predict:
+            value, ahead = (self.critic.predict(before, x).sum() for x in (t.phi, t.next_phi))
+            delta = t.reward + t.discount * ahead - value
+        elif (network := self.critic.network) is None:
             delta = td_error(before.theta, t)
         else:
             t = network.prepared(before.theta, t)
@@ -300,19 +305,19 @@ class ActorCritic(Agent):
         self, state: ActorCriticState, weights: Tree, features: Features, available: Numbers | None
     ) -> Softmax | Gaussian:
         outputs = self.actor.values(weights, self._actor_input(state.critic, features))
-        if available is not None and isinstance(state.actions, Box):
+        if available is not None and isinstance(state.spaces.actions, Box):
             raise ValueError("a mask of available actions needs discrete actions, and not a Box")
         mask = arguments.checked_mask("available", available, len(outputs))
-        return distribution(outputs, state.actions, mask)
+        return distribution(outputs, state.spaces.actions, mask)
 
-    def _critic_input(self, features: Features) -> Any:
+    def _critic_input(self, features: Features) -> Features:
         if self.critic_features:
             features = arguments.as_observation(self.critic_features(features))
         if self.critic.network:
             return _as_network_input(features)
         return LinearEncoder(image=not isinstance(features, Sparse)).observe(features)
 
-    def _actor_input(self, critic: Any, features: Features) -> Array:
+    def _actor_input(self, critic: Tree, features: Features) -> Array:
         """Where both read the observation itself, the actor shares the critic's scaling of it."""
         if self.actor_features:
             return _as_network_input(arguments.as_observation(self.actor_features(features)))
@@ -380,7 +385,7 @@ def actor_critic(
     if shared := _HYPER.keys() & critic.params._fields:
         raise ValueError(f"{critic.name} and the actor both have the hyper-parameter {min(shared)}")
     return ActorCritic(
-        f"{critic.name}_{'off_policy_' * bool(off_policy)}actor_critic",
+        f"{critic.name}_{'off_policy_' if off_policy else ''}actor_critic",
         extended(critic.params, _HYPER),
         critic=critic,
         actor=network,

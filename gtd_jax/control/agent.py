@@ -3,15 +3,12 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import Algorithm
-from gtd_jax.learner.encoder import Encoder
-from gtd_jax.learner.params import Params
-from gtd_jax.learner.transition import Transition
-from gtd_jax.problems.sampling import as_key
-from gtd_jax.tracing.types import Array, Bits, Tree
+from gtd_jax.learner.functions import Gated
+from gtd_jax.tracing.types import Array
 
 
 def _refuse_init(*arguments: object, **keywords: object) -> NoReturn:
@@ -24,23 +21,27 @@ class Agent(Algorithm):
 
     Call them from a loop of your own, or pass the agent to `gtd.run` or `gtd.sweep`. The built-in
     agents are in `gtd.agents` and `gtd.deep`, and `gtd.agent` makes one from any learner. Call
-    `Agent` itself to write one from scratch. It also takes the `label`, `family`, `variant`, `doc`
-    and `memory` of an `Algorithm`.
+    `Agent` itself to write one from scratch. It also takes the `label`, `family`, `variant` and
+    `doc` of an `Algorithm`.
 
     Attributes:
         name: Names the agent in results and errors.
         params: A NamedTuple type with one field per hyper-parameter.
         start: `(params, key, observation, actions) -> state`. `actions` is their number, or a
             `Box`. The state is any pytree. If `start` takes the keyword `weights`, a run passes it
-            the problem's initial weights.
+            the problem's initial weights. With the keyword `masks`, it hears whether there are any.
         act: `(params, state, key, observation) -> (action, state)`. On a problem that does not
-            allow every action, it must also take the keyword `available`, a boolean mask [A].
+            allow every action, it must also take the keyword `available`, a boolean mask [A]. If it
+            takes the keyword `greedy`, `gtd.evaluate` passes that.
         update: `(params, state, transition) -> state`. The transition's `phi` is the observation,
             and `next_phi` is the next one from before any reset. It also has `action`, `reward`,
-            `truncated`, and a `discount` that is 0 on termination.
+            `truncated`, and a `discount` that is 0 on termination. If its `active` is False, the
+            state stays as it is.
         predict: Optionally `(state, observation) -> values`: one for each action, or one for the
             state if `values` is "state". A run then checks those values for divergence, and can
             measure their error.
+        memory: The fields of the state that belong to the running episode, such as a hidden state.
+            They start afresh when a run goes on, and are all that changes in `gtd.evaluate`.
         off_policy: In a run, the problem's behaviour policy or a log chooses the actions, and `act`
             is not called. Each transition then has `behaviour_prob`.
 
@@ -66,30 +67,18 @@ class Agent(Algorithm):
 
     start: Callable[..., Any]
     act: Callable[..., tuple[Array, Any]]
-    update: Callable[[Any, Any, Transition], Any]
+    update: Callable[..., Any]
     predict: Callable[..., Array] | None = None  # type: ignore[assignment]
     off_policy: bool = False
-    init: Callable[..., Any] = _refuse_init
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        inputs.function("start", self.start)
-        inputs.function("act", self.act)
-        if self.predict is not None:
-            inputs.function("predict", self.predict)
+    init: Callable[..., NoReturn] = _refuse_init
 
     def __repr__(self) -> str:
         return f"<Agent {self._summary}>"
 
-    def choose(
-        self, params: Params, state: Any, bits: Bits, observation: Tree, **available: Array
-    ) -> tuple[Array, Any]:
-        """`act` as a run calls it, with two random words in place of the key."""
-        return self.act(params, state, as_key(bits), observation, **available)
-
-    def fitted(self, encoder: Encoder, state: Tree = None) -> Self:
-        """The agent for a run on a problem with this encoder, once a first `state` is known."""
-        return self
+    def _wrap_functions(self) -> None:
+        inputs.function("start", self.start)
+        inputs.function("act", self.act)
+        object.__setattr__(self, "update", Gated.of(self.update, advancing=()))
 
 
 def takes_keyword(function: Callable[..., object], name: str) -> bool:
@@ -99,3 +88,8 @@ def takes_keyword(function: Callable[..., object], name: str) -> bool:
     except TypeError:
         return False
     return True
+
+
+def names_keyword(function: Callable[..., object], name: str) -> bool:
+    """Whether a function has a parameter of this name. `**keywords` may well ignore it."""
+    return name in inspect.signature(function).parameters

@@ -1,85 +1,79 @@
-"""Reads what callers pass to an agent's functions. Each error names the cause."""
+"""Reads what callers pass to a built-in agent's functions. Each error names the cause."""
 
-from typing import Any, TypeVar
+import dataclasses
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.checks import inputs
-from gtd_jax.control.state import AgentState, Setup
 from gtd_jax.learner.algorithm import Algorithm
-from gtd_jax.learner.encoder import as_raw_features, could_be_rows
-from gtd_jax.learner.observations import (
-    ROWS_OR_IMAGE,
-    Layout,
-    PerAction,
-    has_parts,
-    joined,
-    unmarked,
-)
+from gtd_jax.learner.encoder import as_raw_features
+from gtd_jax.learner.observations import PartShapes, has_parts, joined, unmarked
 from gtd_jax.learner.params import Params, build
-from gtd_jax.learner.spaces import Box, read_actions
+from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.sparse import Features, Sparse
+from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.dtypes import as_floats
-from gtd_jax.tracing.types import Array, Numbers
+from gtd_jax.tracing.types import Array, Numbers, Tree
 
 StateType = TypeVar("StateType")
-_ONE_AT_A_TIME = "An agent takes one observation at a time; map over a batch with jax.vmap"
-
-
-def action_count(agent_name: str, actions: object) -> int:
-    """The number of actions, for an agent that needs discrete ones."""
-    if isinstance(count := read_actions(actions), Box):
-        raise ValueError(
-            f"{agent_name} chooses among action values, so it needs a number of discrete actions, "
-            f"but got the continuous {actions!r}"
-        )
-    return count
+ONE_AT_A_TIME = "An agent takes one observation at a time; map over a batch with jax.vmap"
 
 
 def as_observation(
-    observation: Any, layout: Layout = (), name: str = "the observation"
+    observation: Tree, parts: PartShapes = (), name: str = "the observation"
 ) -> Features:
-    """An observation as one array or `Sparse`. Its parts are joined, as in `layout` if given."""
+    """An observation as one array or `Sparse`. Its parts are joined, as in `parts` if given."""
     if has_parts(observation):
-        return joined(observation, layout, name)
-    features = as_raw_features(unmarked(observation))
+        return joined(observation, parts, name)
+    features = as_raw_features(cast(Numbers, unmarked(observation)))
     return features if isinstance(features, Sparse) else jnp.atleast_1d(features)
 
 
-def check_network_input(observation: Any, features: Features, actions: int) -> None:
-    """Refuses an observation whose shape leaves open whether a network is to read all of it."""
-    if isinstance(observation, PerAction):
-        inputs.shaped("the rows of PerAction", features, (actions, None))
-    elif could_be_rows(features, actions):
-        raise ValueError(f"an observation of shape {features.shape} {ROWS_OR_IMAGE}")
+@dataclasses.dataclass(frozen=True)
+class Spaces:
+    """What `start` was told, and what all later arguments must agree with.
+
+    Attributes:
+        shape: Of an observation, once its parts are joined. None where an old result does not say.
+        parts: Of an observation.
+        actions: Their number, or a `Box`.
+        masks: Whether every transition was promised to have masks.
+    """
+
+    shape: tuple[int, ...] | None
+    parts: PartShapes
+    actions: int | Box
+    masks: bool
+
+    def observation(self, observation: Tree, name: str = "the observation") -> Features:
+        features = as_observation(observation, self.parts, name)
+        if self.shape is None or features.shape == self.shape:
+            return features
+        is_batch = features.shape[-len(self.shape) :] == self.shape
+        raise ValueError(
+            f"{name} has shape {features.shape}, but this state was started with observations of "
+            f"shape {self.shape}" + (f". {ONE_AT_A_TIME}" if is_batch else "")
+        )
+
+    def with_observations(self, t: Transition) -> Transition:
+        """The transition with checked observations, and without `active`, which was dealt with."""
+        return t.replace(
+            phi=self.observation(t.phi, "Transition.phi"),
+            next_phi=self.observation(t.next_phi, "Transition.next_phi"),
+            active=None,
+        )
 
 
-def check_action_features(agent_name: str, features: Features, actions: int | None) -> None:
-    """Refuses an observation that a linear agent cannot read."""
-    if features.ndim == 2 and actions in (None, features.shape[0]):
-        return
-    advice = "gtd.features.per_action makes them from a state's features"
-    raise ValueError(
-        f"{agent_name} is linear, so an observation must be a row of features for each action, of "
-        f"shape ({actions or 'A'}, n), but it has shape {features.shape}. "
-        f"{_ONE_AT_A_TIME if features.ndim > 2 else advice}"
-    )
-
-
-def checked_observation(
-    name: str, observation: Any, expected: tuple[int, ...] | None, layout: Layout
-) -> Features:
-    """An observation, which must have the parts and the shape of the one that `start` got."""
-    features = as_observation(observation, layout, name)
-    if expected is None or features.shape == expected:
-        return features
-    is_batch = features.shape[-len(expected) :] == expected
-    raise ValueError(
-        f"{name} has shape {features.shape}, but this state was started with observations of "
-        f"shape {expected}" + f". {_ONE_AT_A_TIME}" * is_batch
-    )
+def require_masks(t: Transition, *fields: str) -> None:
+    """Refuses a transition that lacks the masks under which the agent acts."""
+    if absent := [name for name in fields if name not in t.given]:
+        raise ValueError(
+            f"this agent acts under a mask, but Transition.{absent[0]} is absent, so it would "
+            f"learn from actions that it cannot take. Pass {' and '.join(fields)}"
+        )
 
 
 def checked_action(action: Numbers, actions: int) -> Array:
@@ -106,7 +100,7 @@ def checked_mask(
 
 
 def checked_state(agent_name: str, state: object, kind: type[StateType]) -> StateType:
-    """A state that came from `start` or `init`."""
+    """A state that came from `start`."""
     if not isinstance(state, kind):
         raise ValueError(
             f"{agent_name} needs the state that its start gave, but got a {type(state).__name__}. "
@@ -115,40 +109,26 @@ def checked_state(agent_name: str, state: object, kind: type[StateType]) -> Stat
     return state
 
 
-def setup_of(agent_name: str, state: AgentState) -> Setup:
-    """That of a state which is to act, or to learn from raw observations."""
-    if state.setup is None:
-        raise ValueError(
-            f"this state of {agent_name} came from init, which knows no observations or actions. "
-            "Make it with start(params, key, observation, actions)"
-        )
-    return state.setup
-
-
-def checked_params(agent: Algorithm, params: Any) -> Any:
+def checked_params(agent: Algorithm, params: Params) -> Params:
     """Hyper-parameters that came from `agent.params`."""
     if not set(getattr(params, "_fields", ())) >= set(agent.params._fields):
         raise ValueError(f"params must come from {agent.name}.params(...), but are {params!r}")
     return params
 
 
-def is_vector(weights: object) -> bool:
-    """Whether weights are those of linear features, and not a network's pytree."""
-    if isinstance(weights, list | tuple):
-        return all(isinstance(entry, int | float) for entry in weights)
-    return getattr(weights, "ndim", None) == 1
-
-
-def linear_weights(weights: Any, size: int) -> Array:
-    """Initial weights for so many features. They are 0 unless they are given."""
-    return (
-        jnp.zeros(size)
-        if weights is None
-        else inputs.shaped("weights", as_floats(weights), (size,))
-    )
-
-
 def params_of_part(agent: Algorithm, part: Algorithm, params: Params) -> Params:
     """Picks the hyper-parameters of an agent's learner or critic out of the agent's."""
     params = checked_params(agent, params)
     return build(part.params, {name: getattr(params, name) for name in part.params._fields})
+
+
+def initial_weights(learner: Algorithm, weights: Tree, size: int) -> tuple[Array | None, Tree]:
+    """Reads `weights=` as either those of so many linear features, or a network's pytree."""
+    if not learner.network:
+        vector = jnp.zeros(size) if weights is None else as_floats(cast(Numbers, weights))
+        return inputs.shaped("weights", vector, (size,)), None
+    if isinstance(weights, list | tuple):
+        is_vector = all(isinstance(entry, int | float) for entry in weights)
+    else:
+        is_vector = getattr(weights, "ndim", None) == 1
+    return (jnp.asarray(weights), None) if is_vector else (None, weights)

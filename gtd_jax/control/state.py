@@ -1,13 +1,12 @@
 """The state of an agent that was made from a learner."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from gtd_jax.learner.encoder import Encoder
-from gtd_jax.learner.observations import Layout
+from gtd_jax.control.arguments import Spaces
 from gtd_jax.learner.state import is_among
 from gtd_jax.problems.acting import UNDECIDED
 from gtd_jax.tracing.types import Array, Tree
@@ -17,24 +16,24 @@ T = TypeVar("T")
 MOST_STEPS = 2**31 - 1  # they are counted in 32 bits
 
 
-class Setup(NamedTuple):
-    """What `start` found out, for `act` and `update` to go by.
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """All of an agent's state that is static.
 
     Attributes:
-        encoder: Makes observations into what the learner reads.
-        observation_shape: None where an old result does not say.
+        spaces: Its observations and actions.
+        image: An observation with several axes is one input, and not a row for each action.
         memory: The fields of the learner's state that belong to the running episode.
-        dense: The learner cannot take sparse features.
+        dense_because: Why the learner cannot take sparse features, or "".
         reads_next_action: The learner reads a′, as Sarsa does, so a′ must be the action taken next.
-        layout: The parts of the first observation, by which later ones are joined.
     """
 
-    encoder: Encoder
-    observation_shape: tuple[int, ...] | None
+    spaces: Spaces
+    image: bool
     memory: tuple[str, ...]
-    dense: bool = False
+    dense_because: str = ""
     reads_next_action: bool = False
-    layout: Layout = ()
 
 
 class ReadsThrough:
@@ -64,6 +63,7 @@ class AgentState(ReadsThrough):
         next_action: The action that `update` has chosen for the next `act`, or −1.
         bits: A random word from the last `act`, with which `update` chooses that action.
         setup: What `start` found out about the observations and the learner. It holds no arrays.
+        masks: Whether the next `update` needs masks, since `start` or the last `act` had them.
 
     Examples:
         >>> import gtd_jax as gtd, jax
@@ -77,50 +77,43 @@ class AgentState(ReadsThrough):
     steps: Array
     next_action: Array
     bits: Array
-    setup: Setup | None = dataclasses.field(metadata={"static": True})
+    setup: Setup = dataclasses.field(metadata={"static": True})
+    masks: bool = dataclasses.field(metadata={"static": True})
 
 
-def around(learner: Tree, setup: Setup | None, steps: Array | int = 0) -> AgentState:
+def around(learner: Tree, setup: Setup, steps: Array | int = 0) -> AgentState:
     """The state of an agent that has not yet chosen an action."""
-    return AgentState(
-        learner, jnp.asarray(steps, jnp.int32), jnp.int32(UNDECIDED), jnp.uint32(0), setup
-    )
+    count = jnp.asarray(steps, jnp.int32)
+    undecided = jnp.int32(UNDECIDED)
+    return AgentState(learner, count, undecided, jnp.uint32(0), setup, setup.spaces.masks)
 
 
-def _is_agent_state(node: object) -> bool:
-    return isinstance(node, AgentState)
-
-
-def stored_part(state: Tree) -> Any:
+def stored_part(state: Tree) -> Tree:
     """What a result keeps of any algorithm's state. Of an `AgentState`, that is the learner's."""
     return state.learner if isinstance(state, AgentState) else state
 
 
-def with_stored_part(like: T, stored: Tree, steps: Array | int) -> Any:
+def with_stored_part(like: Tree, stored: Tree, steps: Array | int) -> Tree:
     """The inverse of `stored_part`, for a state of the same kind as `like`."""
     return around(stored, like.setup, steps) if isinstance(like, AgentState) else stored
 
 
-def undecided(state: T) -> T:
-    """Any state, without the actions that agents in it have chosen for the running episode."""
+def with_memory_of(source: T, state: T, memory: tuple[str, ...]) -> T:
+    """Any state, with the `memory` fields of another. An agent in it knows its own."""
 
-    def cleared(node: Tree) -> Tree:
-        return (
-            around(node.learner, node.setup, node.steps) if isinstance(node, AgentState) else node
-        )
-
-    return jax.tree.map(cleared, state, is_leaf=_is_agent_state)
-
-
-def in_new_episode(state: T, fresh: T, memory: tuple[str, ...]) -> T:
-    """Any state, with the `memory` fields of a `fresh` one. An agent in it resets its own."""
-
-    def chosen(path: tuple[object, ...], new: Any, old: Any) -> Tree:
+    def chosen(path: tuple[object, ...], new: Tree, old: Tree) -> Tree:
         if is_among(path, memory):
             return new
-        if isinstance(old, AgentState):
-            learner = in_new_episode(old.learner, new.learner, new.setup.memory)
+        if isinstance(new, AgentState) and isinstance(old, AgentState):
+            learner = with_memory_of(new.learner, old.learner, new.setup.memory)
             return around(learner, new.setup, old.steps)
         return old
 
-    return jax.tree.map_with_path(chosen, fresh, state, is_leaf=_is_agent_state)
+    return jax.tree.map_with_path(
+        chosen, source, state, is_leaf=lambda node: isinstance(node, AgentState)
+    )
+
+
+def undecided(state: T) -> T:
+    """Any state, without the actions that agents in it have chosen for the running episode."""
+    return with_memory_of(state, state, ())

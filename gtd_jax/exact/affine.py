@@ -15,10 +15,10 @@ from gtd_jax.exact.maps import MISFIT, NotAffine, Update, is_affine
 from gtd_jax.exact.roles import Roles, roles_of
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.finite.mdp import FiniteProblem
-from gtd_jax.running import fitting
+from gtd_jax.running.adapters import TracedParams
+from gtd_jax.running.compatibility import check_meaning, pair, read_problem
 from gtd_jax.running.options import Setting
-from gtd_jax.running.probing import Compatibility
-from gtd_jax.running.spec import TracedParams
+from gtd_jax.running.probing import Probe
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import is_float, signature
 from gtd_jax.tracing.types import Scalar
@@ -67,10 +67,11 @@ class Linearizer:
         setting: Setting,
         problem: object,
         second_moments: bool,
-        compatibilities: dict[Hashable, Compatibility] | None = None,
+        probes: dict[Hashable, Probe] | None = None,
     ):
-        """Calls for one algorithm may share `compatibilities`, a cache by problem shape."""
-        self.traced_params, problem = setting.traced_params, fitting.read_problem(problem)
+        """Calls for one algorithm may share `probes`, a cache by problem shape."""
+        self.traced_params = setting.traced_params
+        problem = read_problem(problem)
         if not isinstance(problem, FiniteProblem) or problem.predictions:
             raise ValueError(
                 f"exact analysis needs a finite problem with one prediction, got {problem!r}"
@@ -81,24 +82,29 @@ class Linearizer:
                 f"exact analysis does not apply to {algorithm.name}: {cause} is no affine map of "
                 "the weights. Sweep it, and look at `diverged`"
             )
+        if algorithm.has_own_predict and not isinstance(algorithm, Agent):
+            raise ValueError(
+                f"exact analysis is for values that are θ·φ, but {algorithm.name} has a predict of "
+                "its own. Sweep it instead"
+            )
         if isinstance(algorithm, Agent):
             raise ValueError(
                 f"the agent {algorithm.name} is not affine: its policy follows its weights"
             )
         with jax.enable_x64(True), flags.plain_arithmetic():
-            compatibilities = {} if compatibilities is None else compatibilities
+            probes = {} if probes is None else probes
             shape = signature(problem)
-            if shape not in compatibilities:
-                compatibilities[shape] = fitting.fit(algorithm, setting, problem)
-            self.compatibility = compatibilities[shape]
-            fitting.check_meaning(self.compatibility, problem)
-            sampled = _reads_a_second_sample(self.compatibility)
-            self.arrays = tuple(range(len(jax.tree.leaves(self.compatibility.state))))
-            self.has_traces = not is_affine(self.compatibility, self.arrays)
-        if not all(map(is_float, jax.tree.leaves(self.compatibility.state))):
-            raise NotAffine(self.compatibility.spec)
+            if shape not in probes:
+                probes[shape] = pair(algorithm, setting, problem)
+            self.probe = probes[shape]
+            check_meaning(self.probe, problem)
+            sampled = _reads_a_second_sample(self.probe)
+            self.arrays = tuple(range(len(jax.tree.leaves(self.probe.state))))
+            self.has_traces = not is_affine(self.probe, self.arrays)
+        if not all(map(is_float, jax.tree.leaves(self.probe.state))):
+            raise NotAffine(self.probe.adapter)
         self.problem = problem
-        _check_size(self.compatibility, problem, sampled, second_moments and not self.has_traces)
+        _check_size(self.probe, problem, sampled, second_moments and not self.has_traces)
         self.kinds, self.chain = enumerate_steps(problem, sampled)
 
     def system(self, **changes: Scalar) -> System:
@@ -106,7 +112,7 @@ class Linearizer:
         traced_params = self.traced_params | {
             name: np.asarray(value) for name, value in changes.items()
         }
-        update = Update(self.compatibility, self.problem, self.kinds, traced_params)
+        update = Update(self.probe, self.problem, self.kinds, traced_params)
         frozen_updates = (
             dataclasses.replace(update, step_sizes=names)
             for names in _step_size_candidates(traced_params)
@@ -118,7 +124,7 @@ class Linearizer:
                 roles = roles_of(frozen)
                 if roles and (system := _with_traces(self.chain, frozen, roles)):
                     return system
-        raise NotAffine(self.compatibility.spec)
+        raise NotAffine(self.probe.adapter)
 
     def _one_step(self, update: Update, frozen_updates: Iterator[Update]) -> System:
         """Builds the system of a learner without traces. A frozen update has some params at 0."""
@@ -160,8 +166,8 @@ def _with_traces(chain: Chain, update: Update, roles: Roles) -> System | None:
     settle, *others = update.maps(roles.weights, kinds, points).values
     if (settle @ settle != settle).any() or any((other != settle).any() for other in others):
         return None
-    if not is_affine(update.compatibility, roles.traces):
-        raise NotAffine(update.compatibility.spec)
+    if not is_affine(update.probe, roles.traces):
+        raise NotAffine(update.probe.adapter)
 
     edges, traces = memory.with_short_memory(chain, update, roles), update.indices(roles.traces)
     trace_moments = memory.Moments(edges.points[:, traces], np.zeros(0, bool), 0.0)
@@ -184,7 +190,7 @@ def _with_traces(chain: Chain, update: Update, roles: Roles) -> System | None:
         shift = size * generator.normal(size=trace_moments.means.shape)
         near, far = changes(trace_moments.means + shift), changes(trace_moments.means + 2 * shift)
         if differ(2 * near, expected + far, abs(near) + abs(expected)):
-            raise NotAffine(update.compatibility.spec)
+            raise NotAffine(update.probe.adapter)
     indices = update.indices(roles.weights)
     largest_mean = abs(trace_moments.means).max(initial=1)
     nudged = trace_moments.means + trace_moments.infinite_mean * largest_mean
@@ -213,14 +219,12 @@ def _step_size_candidates(traced_params: TracedParams) -> Iterator[tuple[str, ..
 
 
 @functools.lru_cache(maxsize=256)
-def _reads_a_second_sample(compatibility: Compatibility) -> bool:
-    return compatibility.reads("next_phi_sampled", "discount_sampled")
+def _reads_a_second_sample(probe: Probe) -> bool:
+    return probe.reads("next_phi_sampled", "discount_sampled")
 
 
-def _check_size(
-    compatibility: Compatibility, problem: FiniteProblem, sampled: bool, second_moments: bool
-) -> None:
-    width = 1 + sum(leaf.size for leaf in jax.tree.leaves(compatibility.state))
+def _check_size(probe: Probe, problem: FiniteProblem, sampled: bool, second_moments: bool) -> None:
+    width = 1 + sum(leaf.size for leaf in jax.tree.leaves(probe.state))
     kinds = count_kinds(problem, sampled)
     edges = kinds * (problem.time_limit or 1)
     entries = max(edges, (edges if second_moments else 2 * kinds) * width**2)

@@ -12,7 +12,7 @@ from gtd_jax.exact.analysis import Stability
 from gtd_jax.exact.moments import expected_errors
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import Problems, as_grid
-from gtd_jax.running.probing import Compatibility
+from gtd_jax.running.probing import Probe
 from gtd_jax.sweeping.labels import grid_record
 from gtd_jax.sweeping.settings import Grid, read_settings
 
@@ -74,11 +74,9 @@ def sweep(
     fits_memory(size, "the result", "Lower steps, or thin the grid")
     analyses = []
     for batch in settings.groups():
-        compatibilities: dict[Hashable, Compatibility] = {}
+        probes: dict[Hashable, Probe] = {}
         for cell, problem in enumerate(grid.problems):
-            linearizer = Linearizer(
-                algorithm, batch.one(), problem, second_moments, compatibilities
-            )
+            linearizer = Linearizer(algorithm, batch.one(), problem, second_moments, probes)
             analyses.append(
                 (batch, cell, linearizer, [linearizer.problem.error(root) for root in roots])
             )

@@ -16,8 +16,9 @@ from gtd_jax.learner.sparse import densify
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.acting import Outcome
 from gtd_jax.problems.finite.mdp import FiniteProblem
-from gtd_jax.running.probing import Compatibility
-from gtd_jax.running.spec import RunSpec, TracedParams
+from gtd_jax.running.adapters import Adapter, Example, TracedParams
+from gtd_jax.running.probing import Probe
+from gtd_jax.tracing.closures import call_with_copies
 from gtd_jax.tracing.dtypes import is_float
 from gtd_jax.tracing.flags import BRIEF
 from gtd_jax.tracing.jaxprs import depends_on
@@ -31,9 +32,9 @@ _FAR = 2.0**150  # A difference over this distance is not lost beside a reward i
 
 
 class NotAffine(ValueError):
-    def __init__(self, spec: RunSpec):
+    def __init__(self, adapter: Adapter):
         super().__init__(
-            f"the update of {spec.algorithm.name} is not affine in its weights and in its traces, "
+            f"the update of {adapter.name} is not affine in its weights and in its traces, "
             "so it has no exact analysis. Clipping, adaptive or decaying steps and least squares "
             "all have that effect; sample them with gtd.sweep"
         )
@@ -51,14 +52,14 @@ class Update:
     """A learner's step on each kind of transition, at one setting. z is its state as a vector.
 
     Attributes:
-        compatibility: The learner, fitted to the problem.
+        probe: The learner, fitted to the problem.
         problem: The problem whose tables `kinds` index.
         kinds: The distinct transitions.
         traced_params: The setting.
         step_sizes: The hyper-parameters that are taken to be 0.
     """
 
-    compatibility: Compatibility
+    probe: Probe
     problem: FiniteProblem
     kinds: Kinds
     traced_params: TracedParams
@@ -67,20 +68,20 @@ class Update:
     @functools.cached_property
     def blocks(self) -> np.ndarray:
         """For each entry of z, the index of the state's leaf that it belongs to."""
-        sizes = [leaf.size for leaf in jax.tree.leaves(self.compatibility.state)]
+        sizes = [leaf.size for leaf in jax.tree.leaves(self.probe.state)]
         return np.repeat(range(len(sizes)), sizes)
 
     @functools.cached_property
     def theta(self) -> int:
         """The index of θ among the state's leaves."""
-        leaves, structure = jax.tree.flatten(self.compatibility.state)
+        leaves, structure = jax.tree.flatten(self.probe.state)
         return jax.tree.unflatten(structure, range(len(leaves))).theta
 
     @functools.cached_property
     def start(self) -> np.ndarray:
         """The initial z."""
         return np.asarray(
-            _start(self.compatibility.spec, self.traced_params, self.problem.initial_weights)
+            _start(self.probe.adapter, self.traced_params, self.problem.initial_weights)
         )
 
     def indices(self, arrays: LeafIndices) -> np.ndarray:
@@ -96,43 +97,43 @@ class Update:
 
     def step(self, kinds: np.ndarray, points: np.ndarray) -> np.ndarray:
         """Applies each kind of transition to the z in the same row of `points`."""
-        next_points = _step(self.compatibility.spec, *self._arguments(kinds, points))
+        next_points = _step(self.probe.adapter, *self._arguments(kinds, points))
         return np.asarray(next_points)[: len(kinds)]
 
     def maps(self, arrays: LeafIndices, kinds: np.ndarray, points: np.ndarray) -> Maps:
         """Gives `step` as affine maps of some leaves, with the others held at `points`."""
-        spec, indices = self.compatibility.spec, tuple(self.indices(arrays).tolist())
-        if not is_affine(self.compatibility, arrays):
-            raise NotAffine(spec)
+        adapter, indices = self.probe.adapter, tuple(self.indices(arrays).tolist())
+        if not is_affine(self.probe, arrays):
+            raise NotAffine(adapter)
         # `stop_gradient` hides part of an affine map from autodiff, but not from differences.
         for by_differences in (False, True):
-            maps, misfit = _maps(spec, indices, by_differences, *self._arguments(kinds, points))
+            maps, misfit = _maps(adapter, indices, by_differences, *self._arguments(kinds, points))
             if misfit < MISFIT:
                 return Maps._make(np.asarray(stacked)[: len(kinds)] for stacked in maps)
-        raise NotAffine(spec)
+        raise NotAffine(adapter)
 
 
-def on_arrays(compatibility: Compatibility, arrays: Sequence[int]) -> Callable[..., list[Array]]:
+def on_arrays(probe: Probe, arrays: Sequence[int]) -> Callable[..., list[Array]]:
     """Rewrites the update as a function of some of the state's leaves, for differentiation.
 
     The result is `(selected leaves, all leaves, traced_params, transition) -> all new leaves`.
     """
-    structure = jax.tree.structure(compatibility.state)
+    structure = jax.tree.structure(probe.state)
 
     def update(
         selected: list[Array], all_leaves: list[Array], traced_params: TracedParams, t: Transition
     ) -> list[Array]:
         leaves = dict(enumerate(all_leaves)) | dict(zip(arrays, selected, strict=True))
         state = jax.tree.unflatten(structure, leaves.values())
-        return jax.tree.leaves(compatibility.spec.update(traced_params, state, t))
+        return jax.tree.leaves(_update(probe.adapter, traced_params, state, t))
 
     return update
 
 
 @functools.lru_cache(maxsize=1024)
-def is_affine(compatibility: Compatibility, arrays: LeafIndices) -> bool:
+def is_affine(probe: Probe, arrays: LeafIndices) -> bool:
     """Whether the Jacobian of these leaves, new against old, does not depend on their values."""
-    all_leaves, update = jax.tree.leaves(compatibility.state), on_arrays(compatibility, arrays)
+    all_leaves, update = jax.tree.leaves(probe.state), on_arrays(probe, arrays)
 
     def tangent(point: list[Array], direction: list[Array], *other_arguments: Tree) -> list[Array]:
         _, changes = jax.jvp(
@@ -147,29 +148,39 @@ def is_affine(compatibility: Compatibility, arrays: LeafIndices) -> bool:
         selected,
         selected,
         all_leaves,
-        compatibility.traced_params,
-        compatibility.transition,
+        probe.traced_params,
+        probe.transition,
     )
 
 
+def _first_state(adapter: Adapter, traced_params: TracedParams, weights: Array) -> Tree:
+    return call_with_copies(adapter.first_state, traced_params, Example(None, weights))
+
+
+def _update(adapter: Adapter, traced_params: TracedParams, state: Tree, t: Transition) -> Tree:
+    return call_with_copies(adapter.update, adapter.params(traced_params), state, t)
+
+
 def _flat(
-    spec: RunSpec, traced_params: TracedParams, weights: Array
+    adapter: Adapter, traced_params: TracedParams, weights: Array
 ) -> tuple[Array, Callable[[Array], LearnerState]]:
     return ravel_pytree(
-        jax.tree.map(lambda leaf: jnp.asarray(leaf, float), spec.init(traced_params, weights))
+        jax.tree.map(
+            lambda leaf: jnp.asarray(leaf, float), _first_state(adapter, traced_params, weights)
+        )
     )
 
 
 @jit_recent(0, compiler_options=BRIEF)
-def _start(spec: RunSpec, traced_params: TracedParams, weights: Array) -> Array:
-    return _flat(spec, traced_params, weights)[0]
+def _start(adapter: Adapter, traced_params: TracedParams, weights: Array) -> Array:
+    return _flat(adapter, traced_params, weights)[0]
 
 
 def _one_step(
-    spec: RunSpec, problem: FiniteProblem, traced_params: TracedParams, scaled: dict[str, bool]
+    adapter: Adapter, problem: FiniteProblem, traced_params: TracedParams, scaled: dict[str, bool]
 ) -> Callable[[Scalar, Kinds, Array], Array]:
     """Builds the function `(scale of the step sizes, kind, z) -> next z`."""
-    unravel = _flat(spec, traced_params, problem.initial_weights)[1]
+    unravel = _flat(adapter, traced_params, problem.initial_weights)[1]
 
     def update(scale: Scalar, kind: Kinds, z: Array) -> Array:
         outcome = problem.outcome(kind.state, kind.action, kind.outcome)
@@ -181,27 +192,27 @@ def _one_step(
             name: jnp.where(scaled[name], scale * value, value) if is_float(value) else value
             for name, value in traced_params.items()
         }
-        return ravel_pytree(spec.update(scaled_params, unravel(z), densify(t)))[0]
+        return ravel_pytree(_update(adapter, scaled_params, unravel(z), densify(t)))[0]
 
     return update
 
 
 @jit_recent(0, compiler_options=BRIEF)
 def _step(
-    spec: RunSpec,
+    adapter: Adapter,
     problem: FiniteProblem,
     traced_params: TracedParams,
     scaled: dict[str, bool],
     kinds: Kinds,
     points: Array,
 ) -> Array:
-    update = _one_step(spec, problem, traced_params, scaled)
+    update = _one_step(adapter, problem, traced_params, scaled)
     return jax.vmap(functools.partial(update, 0.0))(kinds, points)
 
 
 @jit_recent(0, 1, 2, compiler_options=BRIEF)
 def _maps(
-    spec: RunSpec,
+    adapter: Adapter,
     indices: tuple[int, ...],
     by_differences: bool,
     problem: FiniteProblem,
@@ -211,7 +222,7 @@ def _maps(
     points: Array,
 ) -> tuple[tuple[Array, Array], Array]:
     """Computes the fields of `Maps`, and their largest relative error on some trial states."""
-    step = _one_step(spec, problem, traced_params, scaled)
+    step = _one_step(adapter, problem, traced_params, scaled)
     size, index = len(indices), np.array(indices)
     # A sign or a rounding has derivative 0, so the maps are also tried on states of every size.
     trials = _TRIAL_SIZES[:, None] * np.random.RandomState(0).normal(size=(len(_TRIAL_SIZES), size))

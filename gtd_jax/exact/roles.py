@@ -8,7 +8,7 @@ import numpy as np
 
 from gtd_jax.exact.maps import LeafIndices, Update, on_arrays
 from gtd_jax.problems.finite import markov
-from gtd_jax.running.probing import Compatibility
+from gtd_jax.running.probing import Probe
 from gtd_jax.tracing import dependence
 
 
@@ -28,13 +28,11 @@ class Roles(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _links(compatibility: Compatibility) -> np.ndarray:
+def _links(probe: Probe) -> np.ndarray:
     """Gives a matrix [from, to] of whether a leaf's new value is computed from another's old."""
-    leaves = jax.tree.leaves(compatibility.state)
-    update = on_arrays(compatibility, range(len(leaves)))
-    closed = jax.make_jaxpr(update)(
-        leaves, leaves, compatibility.traced_params, compatibility.transition
-    )
+    leaves = jax.tree.leaves(probe.state)
+    update = on_arrays(probe, range(len(leaves)))
+    closed = jax.make_jaxpr(update)(leaves, leaves, probe.traced_params, probe.transition)
     marks = [1 << index if index < len(leaves) else 0 for index in range(len(closed.in_avals))]
     sources = dependence.of_outputs(closed, marks)
     return np.array([[bool(mark & source) for source in sources] for mark in marks[: len(leaves)]])
@@ -44,7 +42,7 @@ def roles_of(update: Update) -> Roles | None:
     """Sorts the leaves by role. Returns None if θ still moves with these step sizes at 0."""
     kinds = np.arange(len(update.kinds.state))
     points = np.random.RandomState(0).uniform(0.5, 1, (len(kinds), len(update.blocks)))
-    moved, links = (update.step(kinds, points) != points).any(axis=0), _links(update.compatibility)
+    moved, links = (update.step(kinds, points) != points).any(axis=0), _links(update.probe)
     still = ~np.isin(np.arange(len(links)), update.blocks[moved])
     if not still[update.theta]:
         return None

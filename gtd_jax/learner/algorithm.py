@@ -2,21 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast
+from collections.abc import Callable, Hashable, Iterable
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast, runtime_checkable
 
 import chex
-import jax
 import jax.numpy as jnp
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.eligibility import Values
-from gtd_jax.learner.network import Input, Network
-from gtd_jax.learner.observations import has_parts, joined, unmarked
+from gtd_jax.learner.functions import Gated, Predictor
+from gtd_jax.learner.functions import LearnerState as LearnerState
+from gtd_jax.learner.network import Network
 from gtd_jax.learner.params import Hyper, declarations, extended
-from gtd_jax.learner.sparse import Features, Sparse
 from gtd_jax.learner.transition import Transition
-from gtd_jax.tracing.types import Array, Tree, Weights
+from gtd_jax.tracing.types import Array
 
 if TYPE_CHECKING:
     from gtd_jax.learner.parts import Parts
@@ -27,12 +27,38 @@ _VALUES = {"state": "state values", "action": "action values", "both": "state or
 Maker = TypeVar("Maker", bound=Callable[..., "Algorithm"])
 
 
-def cached(make: Maker) -> Maker:
-    """Caches a function that makes algorithms, and keeps its signature.
+@runtime_checkable
+class _Declared(Protocol):
+    """An algorithm, a network or a policy, which says whether all of its code is the library's."""
 
-    Equal arguments then give the same algorithm, so a second run of it compiles nothing.
+    @property
+    def built_in(self) -> bool: ...
+
+
+def _is_built_in(argument: object) -> bool:
+    if isinstance(argument, FunctionType):
+        return argument.__module__.startswith("optax.") and not argument.__closure__
+    if isinstance(argument, _Declared):
+        return argument.built_in
+    return argument is None or isinstance(argument, str | int | float)
+
+
+def cached(make: Maker) -> Maker:
+    """Caches one of the library's functions that make algorithms, and keeps its signature.
+
+    Equal arguments then give the same algorithm, so a second run of it compiles nothing. What it
+    makes of built-in arguments is built in too.
     """
-    memoised = functools.lru_cache(maxsize=256, typed=True)(make)
+
+    def declared(*args: object, **keywords: object) -> "Algorithm":
+        algorithm = make(*args, **keywords)
+        arguments = [*args, *keywords.values()]
+        if not all(map(_is_built_in, arguments)):
+            return algorithm
+        named = all(isinstance(x, Algorithm) and x.id == x.name for x in arguments)
+        return algorithm.as_built_in(named)
+
+    memoised = functools.lru_cache(maxsize=256, typed=True)(declared)
 
     @functools.wraps(make)
     def cached_make(*args: object, **keywords: object) -> "Algorithm":
@@ -47,13 +73,6 @@ class DoesNotApply(ValueError):
     """Raised when an algorithm and a problem are each valid, but are not made for each other."""
 
 
-class LearnerState(Protocol):
-    """Any pytree that keeps its value weights in `theta`."""
-
-    @property
-    def theta(self) -> Weights: ...
-
-
 @dataclasses.dataclass(frozen=True, repr=False)
 class Algorithm:
     """Holds a learning rule as pure, unbatched functions.
@@ -66,7 +85,8 @@ class Algorithm:
         name: Names the algorithm in results and errors.
         params: A NamedTuple type with one field per hyper-parameter.
         init: `(params, initial_weights[n]) -> state`. The state is a pytree with `.theta`.
-        update: `(params, state, transition) -> state`.
+        update: `(params, state, transition) -> state`. A transition with `active=False` changes
+            only the fields of `memory`.
         values: What it can learn: "state", "action" or "both".
         label: Its name in plots. The default is `name`.
         ignores_policy: Set this if it is meant to run off-policy without importance ratios.
@@ -82,6 +102,13 @@ class Algorithm:
         seeded: Whether `init` also takes `key=`, a random key for the learner, and `example=`, a
             transition with the shapes of those to come.
         differential: Whether it is for average-reward problems. It then applies to no others.
+        predict: `(state, x) -> values`, in the problem's own units. For linear features, `x` is [n]
+            or a stack of those, dense or `Sparse`, and each gives one value. For a network, `x` is
+            one input, and gives [1] or a value for each action. If your values are not θ·φ, as when
+            you normalise the features, pass a function of a state and one feature vector. Runs and
+            agents then go by that.
+        built_in: Whether all of its code is the library's, so that no run looks for edits to it.
+        id: The name by which every release knows a built-in rule, or "".
 
     Raises:
         ValueError: If `params` is no NamedTuple type, `init` or `update` cannot be called, or
@@ -104,7 +131,7 @@ class Algorithm:
     name: str
     params: type[Any]
     init: Callable[..., Any]
-    update: Callable[[Any, Any, Transition], Any]
+    update: Callable[..., Any]
     values: Values = "both"
     label: str = ""
     ignores_policy: bool = False
@@ -116,6 +143,10 @@ class Algorithm:
     network: Network | None = None
     seeded: bool = False
     differential: bool = False
+    predict: Callable[..., Array] = None  # type: ignore[assignment]
+    # These are no arguments, so that a copy with other functions loses them.
+    built_in: bool = dataclasses.field(default=False, init=False, compare=False)
+    id: str = dataclasses.field(default="", init=False, compare=False)
 
     def __post_init__(self) -> None:
         inputs.one_of("values", self.values, _VALUES)
@@ -127,6 +158,14 @@ class Algorithm:
         object.__setattr__(self, "family", self.family or self.name)
         object.__setattr__(self, "__doc__", self.doc or type(self).__doc__)
         object.__setattr__(self, "memory", tuple(self.memory))
+        if self.predict is not None:
+            inputs.function("predict", self.predict)
+        self._wrap_functions()
+
+    def _wrap_functions(self) -> None:
+        own = self.predict.own if isinstance(self.predict, Predictor) else self.predict
+        object.__setattr__(self, "predict", Predictor(self.network, own))
+        object.__setattr__(self, "update", Gated.of(self.update, advancing=self.memory))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._summary}>"
@@ -142,36 +181,6 @@ class Algorithm:
         """The declaration of each hyper-parameter, by name."""
         return declarations(self.params)
 
-    def predict(self, state: LearnerState, x: Input | Sparse, theta: Tree = None) -> Array:
-        """Computes the values that a state of the learner predicts.
-
-        Whatever the learner scales is scaled here too, so inputs and values are in the problem's
-        own units.
-
-        Args:
-            state: From `init`, `update` or a run.
-            x: Linear features, [n] or a stack of them, dense or `Sparse`. For a network, one input.
-            theta: Weights to use in place of `state.theta`.
-
-        Returns:
-            For linear features, a value per feature vector, and for a horde a further last axis of
-            predictions. For a network, [1] for a state's value or [A] for action values.
-
-        Raises:
-            TypeError: If linear features have another length than the weights.
-            ValueError: If the learner scales observations and `x` has another shape than theirs,
-                or the network does not return one array.
-        """
-        weights = cast(Weights, state.theta if theta is None else theta)
-        if self.network and has_parts(x):
-            x = joined(x)
-        x = jnp.asarray(x) if type(x) in (list, tuple) else x
-        if self.network is None:
-            return linear_values(weights, joined(x) if has_parts(x) else unmarked(x))
-        values = functools.partial(self.network.values, weights)
-        scaling = getattr(state, "scaling", None)
-        return values(cast(Input, x)) if scaling is None else scaling.raw_values(values, x)
-
     def alias(self, name: str, label: str = "", doc: str = "") -> Self:
         """Gives the same algorithm another name.
 
@@ -183,7 +192,22 @@ class Algorithm:
         Returns:
             A copy with the same functions, family and variant.
         """
-        return dataclasses.replace(self, name=name, label=label, doc=doc or self.doc)
+        return self._with_same_code(name=name, label=label, doc=doc or self.doc)
+
+    def _with_same_code(self, **changes: object) -> Self:
+        copy = dataclasses.replace(self, **changes)  # type: ignore[arg-type]
+        vars(copy).update(built_in=self.built_in, id=self.id)
+        return copy
+
+    def as_built_in(self, named: bool = True) -> Self:
+        """Marks it as the library's own. With `named`, its name says all that it computes."""
+        vars(self).update(built_in=True, id=self.name if named else self.id)
+        return self
+
+    @property
+    def has_own_predict(self) -> bool:
+        """Whether its values come from a function of the caller's."""
+        return isinstance(self.predict, Predictor) and self.predict.own is not None
 
     @property
     def is_linear(self) -> bool:
@@ -193,22 +217,24 @@ class Algorithm:
     @property
     def has_parts(self) -> bool:
         """Whether its update is that of its `parts`, so that combinators apply to it."""
-        return self.parts is not None and self.update == self.parts.update
+        return self.parts is not None and cast(Gated, self.update).function == self.parts.update
 
     def with_defaults(self, **defaults: float | None) -> Self:
         """Returns the algorithm with other defaults for some of its hyper-parameters."""
-        return dataclasses.replace(self, params=extended(self.params, defaults))
+        return self._with_same_code(params=extended(self.params, defaults))
 
     def with_parts(self, parts: "Parts", **changes: Any) -> Self:
         """Returns the algorithm with other parts, and with `changes` to its other fields."""
+        if self.has_own_predict and parts.network != self.network:
+            raise ValueError(f"the predict of {self.name} is for linear weights, not for a network")
         return dataclasses.replace(self, **parts.algorithm_fields, **changes)
 
 
-def linear_values(theta: Weights, features: Features) -> Array:
-    """Computes θ·φ. A horde's weights, which have several rows, give a further last axis."""
-    if jnp.ndim(theta) > 1:
-        return jax.vmap(lambda row: features @ row, out_axes=-1)(theta)
-    return features @ theta
+def declare_built_in(members: Iterable[object]) -> None:
+    """Gives the algorithms among a module's members their names as ids."""
+    for member in members:
+        if isinstance(member, Algorithm):
+            member.as_built_in()
 
 
 def td_error(theta: chex.Array, t: Transition) -> Array:

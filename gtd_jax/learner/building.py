@@ -10,7 +10,7 @@ from gtd_jax.learner.network import Network
 from gtd_jax.learner.params import Declaration, Params, extended, hyperparameters, non_negative
 from gtd_jax.learner.parts import Direction, Observer, Parts, Seed
 from gtd_jax.learner.state import State
-from gtd_jax.tracing.types import Weights
+from gtd_jax.tracing.types import Array, Weights
 
 
 class Description(TypedDict, total=False):
@@ -24,9 +24,10 @@ class Description(TypedDict, total=False):
     family: str
     variant: int
     doc: str
+    predict: Callable[..., Array]
 
 
-class Options(Description, total=False):
+class RuleOptions(Description, total=False):
     """The fields of `Description`, and those of `Parts` that few rules need."""
 
     other_traces: Literal["none", "decaying", "any"]
@@ -49,7 +50,7 @@ def from_parts(
     trace: Trace = one_step,
     hyper: Mapping[str, Declaration] | None = None,
     has_eta: bool = True,
-    **options: Unpack[Options],
+    **options: Unpack[RuleOptions],
 ) -> Algorithm:
     """Builds an algorithm from a trace, and a direction for each weight vector.
 

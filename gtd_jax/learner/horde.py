@@ -1,7 +1,6 @@
 """Many predictions learned from one stream (Sutton et al. 2011)."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +8,8 @@ import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import Algorithm, LearnerState, cached
+from gtd_jax.learner.functions import Predictor
 from gtd_jax.learner.params import Params, build
-from gtd_jax.learner.state import select_state
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.tracing.types import Array, Numbers
 
@@ -18,23 +17,11 @@ from gtd_jax.tracing.types import Array, Numbers
 class Horde(Algorithm):
     """An algorithm whose state has a leading axis of predictions."""
 
-
-@cached
-def gated(algorithm: Algorithm) -> Algorithm:
-    """Makes an algorithm change only its traces on steps where `Transition.active` is False."""
-
-    def update(params: Params, state: LearnerState, t: Transition) -> LearnerState:
-        updated = algorithm.update(params, state, t)
-        return (
-            select_state(t.active, updated, state, but=algorithm.memory)
-            if "active" in t.given
-            else updated
-        )
-
-    return dataclasses.replace(algorithm, update=update)
+    def _wrap_functions(self) -> None:
+        """Its members are gated one by one."""
 
 
-def _per_prediction(params: Any, predictions: int) -> dict[str, Array]:
+def _per_prediction(params: Params, predictions: int) -> dict[str, Array]:
     """Picks the hyper-parameters that are arrays. Shared, they would spread over the features."""
     arrays = {
         name: jnp.asarray(value)
@@ -50,7 +37,7 @@ def _per_prediction(params: Any, predictions: int) -> dict[str, Array]:
     return {k: jnp.broadcast_to(v, (predictions, *v.shape[1:])) for k, v in arrays.items()}
 
 
-def _with(params: Any, own: dict[str, Array]) -> Params:
+def _with(params: Params, own: dict[str, Array]) -> Params:
     return build(type(params), params._asdict() | own)
 
 
@@ -106,12 +93,16 @@ def horde(algorithm: Algorithm) -> Algorithm:
             inputs.shaped(name, value, (len(state.theta), ...), advice=" in this horde")
 
         def update_prediction(
-            own: dict[str, Array], state: LearnerState, fields: dict[str, Any]
+            own: dict[str, Array], state: LearnerState, fields: dict[str, Array]
         ) -> LearnerState:
-            return gated(algorithm).update(_with(params, own), state, t.replace(**fields))
+            return algorithm.update(_with(params, own), state, t.replace(**fields))
 
         own = _per_prediction(params, len(state.theta))
         return jax.vmap(update_prediction)(own, state, per_prediction)
 
-    fields = {field.name: getattr(algorithm, field.name) for field in dataclasses.fields(algorithm)}
-    return dataclasses.replace(Horde(**fields), init=init, update=update, parts=None)
+    def predict(state: LearnerState, features: Array) -> Array:
+        return jax.vmap(algorithm.predict, (0, None))(state, features)
+
+    fields = {f.name: getattr(algorithm, f.name) for f in dataclasses.fields(algorithm) if f.init}
+    own = Predictor(None, predict if algorithm.has_own_predict else None)
+    return dataclasses.replace(Horde(**fields), init=init, update=update, predict=own, parts=None)

@@ -13,7 +13,7 @@ from gtd_jax.tracing.dtypes import is_float
 from gtd_jax.tracing.types import Array, Tree
 
 T = TypeVar("T")
-Layout: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]  # the parts' names and shapes, in order
+PartShapes: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]  # by name, in their order
 
 
 class PerAction(NamedTuple):
@@ -80,13 +80,13 @@ def has_parts(observation: Tree) -> bool:
     return isinstance(observation, Mapping) or not jax.tree_util.all_leaves([observation])
 
 
-def layout_of(observation: Tree) -> Layout:
+def part_shapes(observation: Tree) -> PartShapes:
     """Lists the parts in the order in which they are joined. A plain array has none."""
     parts = _parts(observation) if has_parts(observation) else {}
     return tuple((name, part.shape) for name, part in parts.items() if name)
 
 
-def joined(observation: Tree, like: Layout = (), name: str = "the observation") -> Array:
+def joined(observation: Tree, like: PartShapes = (), name: str = "the observation") -> Array:
     """Joins the parts into a vector. A single part keeps its shape.
 
     Args:

@@ -1,7 +1,8 @@
 """Feature vectors with few active entries."""
 
 import dataclasses
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import chex
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from gtd_jax.tracing.dtypes import as_floats
-from gtd_jax.tracing.types import Array, Numbers, Scalar
+from gtd_jax.tracing.types import Array, Numbers, Scalar, Tree
 
 
 @jax.tree_util.register_dataclass
@@ -132,6 +133,22 @@ def densify(tree: T) -> T:
         tree,
         is_leaf=lambda leaf: isinstance(leaf, Sparse),
     )
+
+
+def sparse_if_possible(attempt: Callable[[str], T], features: Tree) -> T:
+    """Calls `attempt("")`. If that fails on sparse features, calls it again with the cause.
+
+    No one error can tell when a rule needs arrays: JAX refuses a `Sparse` in many ways of its own,
+    without asking it. The second attempt is to use arrays, so it raises any other fault again.
+    """
+    try:
+        return attempt("")
+    except Exception as error:
+        nodes = jax.tree.leaves(features, is_leaf=lambda node: isinstance(node, Sparse))
+        if not any(isinstance(node, Sparse) for node in nodes):
+            raise
+        cause = f"{type(error).__name__}: {textwrap.shorten(str(error), 200)}"
+    return attempt(cause)
 
 
 def as_array(features: Features) -> Array:

@@ -16,7 +16,7 @@ from gtd_jax.learner.observations import (
     has_parts,
     is_written_array,
     joined,
-    layout_of,
+    part_shapes,
 )
 from gtd_jax.learner.sparse import Sparse, with_float_values
 from gtd_jax.tracing.types import Array, Flag, Numbers, Scalar, Tree
@@ -98,7 +98,8 @@ class Transition:
         behaviour_prob: μ of the action taken.
         interest: How much this state matters to an emphatic learner.
         truncated: A time limit ended the episode here.
-        active: Whether a member of a horde learns from this step.
+        active: Whether to learn from this step. If not, only a learner's traces advance, and an
+            agent stays as it is.
         action: The action taken, for an agent or for a network of action values.
         next_policy: [A]. π(·|s′), for a network of action values.
         next_behaviour: [A]. μ(·|s′), likewise.
@@ -205,7 +206,7 @@ class Transition:
     def with_joined_features(self) -> "Transition":
         """Joins the parts of each observation into one array."""
         parted = {k: v for k, v in vars(self).items() if k in FEATURE_FIELDS and has_parts(v)}
-        like = layout_of(self.phi)
+        like = part_shapes(self.phi)
         arrays: dict[str, Any] = {k: joined(v, like, f"Transition.{k}") for k, v in parted.items()}
         return self.replace(**arrays) if arrays else self
 

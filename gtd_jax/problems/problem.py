@@ -20,7 +20,7 @@ from gtd_jax.problems.sampling import key_bits
 from gtd_jax.results.bounds import UNBOUNDED, Bounds
 from gtd_jax.results.record import ProblemRecord
 from gtd_jax.tracing import flags
-from gtd_jax.tracing.fingerprints import digest
+from gtd_jax.tracing.fingerprints import calls_back, digest
 from gtd_jax.tracing.types import Array, Bits, Flag, Key, Tree, Weights
 
 T = TypeVar("T")
@@ -180,7 +180,8 @@ class Problem:
             kind: The class of the learner's encoder.
             by_action: Whether to ask for action values, even from the features of states.
         """
-        values, encoder = "action" if by_action else self.values, kind(self.encoder.image)
+        values = "action" if by_action else self.values
+        encoder = kind(self.encoder.image)
         if (values, encoder) == (self.values, self.encoder):
             return self
         encoded = dataclasses.replace(self, encoder=encoder, errors={}, values=values)
@@ -333,7 +334,7 @@ class Problem:
             self.identity,
             recipe.factory,
             recipe.arguments,
-            self.code,
+            "" if calls_back(self.code) else self.code,
             resampled=self.resampled,
             deterministic=self.deterministic,
             sketch=recipe.sketch,

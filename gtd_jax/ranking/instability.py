@@ -10,8 +10,8 @@ import numpy as np
 
 from gtd_jax.engine.driver import execute
 from gtd_jax.problems.sampling import seed_keys
-from gtd_jax.running import fitting
 from gtd_jax.running.options import Options
+from gtd_jax.running.specifying import make_spec
 from gtd_jax.sweeping.batches import along, make_batch
 from gtd_jax.sweeping.study import Group, KeptOutputs, Study, stack
 
@@ -46,12 +46,13 @@ def _paired_curves(
     Pair i is the group's problem `members[i]` at its setting `settings[i]`. The error is infinite
     once a run has diverged.
     """
-    spec = fitting.make_spec(group.compatibility, group.problems[0], options)
+    spec = make_spec(group.probe, group.problems[0], options)
     problems = stack([group.problems[member] for member in members])
     traced_params = {
         name: values[settings] for name, values in group.settings.traced_params.items()
     }
-    shape, schedule = (len(members), len(keys), 1), options.schedule(spec)
+    shape = len(members), len(keys), 1
+    schedule = options.schedule(spec)
     batch = make_batch(
         spec, KeptOutputs(), shape, along(0, problems), along(0, traced_params), schedule, keys
     )

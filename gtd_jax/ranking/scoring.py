@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import threading
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,9 @@ def score(
 def _identity(study: Study, edge_gain: float) -> str:
     """Hashes everything that decides the scores. The algorithm's names are left out."""
     record = dataclasses.replace(labels.record(study), algorithm="", label="", family="", variant=0)
-    versions = suite.VERSION, instability.VERSION, edge_gain
+    versions: list[object] = [suite.VERSION, instability.VERSION, edge_gain]
+    if record.runs and record.runs.calls_back:  # an edit would not show, so no score is reused
+        versions.append(uuid.uuid4().hex)
     return digest(np.bytes_(json.dumps([versions, len(study.seeds), record.attributes()])))
 
 

@@ -77,7 +77,9 @@ class ProblemRecord:
         return cls(**{**fields, "sketch": sketch, "resampled": resampled})
 
     def __str__(self) -> str:
-        return f"{self.factory or 'problem'}{' per seed' * self.per_seed} {self.digest[:8]}"
+        return (
+            f"{self.factory or 'problem'}{' per seed' if self.per_seed else ''} {self.digest[:8]}"
+        )
 
     def same_as(self, other: "ProblemRecord", by_code: bool) -> bool:
         """Whether two records describe the same problem.
@@ -169,6 +171,7 @@ class Runs:
         metrics: The record of each metric, by name.
         code: Fingerprints of the algorithm's functions, keyed by their names in error messages.
         past: The training that the runs continued from.
+        calls_back: Whether the runs called Python code, which no fingerprint takes in.
     """
 
     unit: Literal["step", "episode"]
@@ -179,6 +182,7 @@ class Runs:
     metrics: Mapping[str, MetricRecord]
     code: Mapping[str, str]
     past: Past
+    calls_back: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -243,6 +247,7 @@ class Record:
                 "fingerprints": runs.code,
             }
             structured |= {"past": runs.past._asdict()} if runs.past.stages else {}
+            structured |= {"calls_back": True} if runs.calls_back else {}
         return plain | {name: json.dumps(value) for name, value in structured.items()}
 
     @classmethod
@@ -288,7 +293,11 @@ class Record:
 
         Finding no difference is not enough, since their fingerprints may not be comparable.
         """
-        if not (self.runs and other.runs) or self.runs.code == other.runs.code:
+        if not (self.runs and other.runs):
+            return True
+        if self.runs.calls_back or other.runs.calls_back:
+            return False
+        if self.runs.code == other.runs.code:
             return True
         if self.code_compares_with(other):
             return bool(self.runs.code.keys() & other.runs.code.keys())
@@ -399,7 +408,8 @@ def named_differences(old: Mapping[str, object], new: Mapping[str, object]) -> l
 
 def _read_runs(attrs: Mapping[str, Any], num_problems: int) -> Runs:
     unit: Literal["step", "episode"] = "step" if "steps" in attrs else "episode"
-    length, names = int(attrs[f"{unit}s"]), json.loads(attrs["metrics"])
+    length = int(attrs[f"{unit}s"])
+    names = json.loads(attrs["metrics"])
     points = attrs["curve_points"]
     points = points if isinstance(points, str) else int(points)
     if "metric_definitions" in attrs:
@@ -409,9 +419,13 @@ def _read_runs(attrs: Mapping[str, Any], num_problems: int) -> Runs:
         mean_points = [num_eval_times * (attrs["errors_at"] == "curve_points")] * num_problems
         metrics = [_format_1_metric(name, mean_points) for name in names]
     errors_at = attrs.get("errors_at_argument", attrs["errors_at"])
-    by_name, code = dict(zip(names, metrics, strict=True)), json.loads(attrs["fingerprints"])
+    by_name = dict(zip(names, metrics, strict=True))
+    code = json.loads(attrs["fingerprints"])
     past = Past(**json.loads(attrs.get("past", "{}")))
-    return Runs(unit, length, points, errors_at, attrs["precision"], by_name, code, past)
+    calls_back = json.loads(attrs.get("calls_back", "false"))
+    return Runs(
+        unit, length, points, errors_at, attrs["precision"], by_name, code, past, calls_back
+    )
 
 
 def _format_1_metric(name: str, mean_points: list[int]) -> MetricRecord:

@@ -6,10 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gtd_jax.learner.functions import linear_values
 from gtd_jax.learner.spaces import Box
-from gtd_jax.learner.sparse import NOT_FINITE
+from gtd_jax.learner.sparse import NOT_FINITE, as_array, as_features
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem
+from gtd_jax.running.adapters import Adapter, Example
+from gtd_jax.running.collectors import actions_of
+from gtd_jax.running.spec import RunSpec
 from gtd_jax.tracing.dtypes import is_float, with_raw_keys
 from gtd_jax.tracing.trees import tree_index
 from gtd_jax.tracing.types import Array, Flag, Tree
@@ -54,50 +58,67 @@ class DivergenceCheck(NamedTuple):
     limit: Array  # one per prediction
     excess: Array  # the most by which a prediction passed it; above 0, or NaN, is divergence
     faults: Faults
+    began_finite: list[Array]  # for each array that is watched
 
     @classmethod
     def start(
-        cls, problem: Problem, acts: bool, first: Array, inherited: Array | None = None
+        cls,
+        spec: RunSpec,
+        problem: Problem,
+        problem_state: Tree,
+        example: Example,
+        fresh: Tree,
+        state: Tree,
     ) -> "DivergenceCheck":
-        """Sets the limit before the first step.
+        """Sets the limit before the first step, by the values of a `fresh` state.
 
-        Args:
-            problem: Gives the size that values should have.
-            acts: Whether the algorithm is an agent, whose actions are checked too.
-            first: The size of the initial values, one per prediction.
-            inherited: The size of the values of a state that the run goes on from. If it is within
-                the limit, it does not raise it, or a run in stages would never diverge. If it is
-                beyond, the state comes from a task with larger values, and it sets the scale.
+        The run begins with `state`, which may be an earlier run's. If its values are within the
+        limit, they do not raise it, or a run in stages would never diverge. If they are beyond,
+        they come from a task with larger values, and set the scale.
         """
-        scale = jnp.fmax(problem.value_scale, jnp.abs(first))
+        adapter = spec.adapter
+
+        def size(state: Tree) -> Array:
+            if adapter.linear and adapter.values:
+                phi = as_array(problem.start_features(problem_state))
+                return jnp.abs(jnp.einsum("...i,...i->...", phi, adapter.values(state).weights))
+            # Other values start at about 1 in any units.
+            return jnp.abs(_in_use(adapter, problem, state, example.observation)).max(initial=1)
+
+        scale = jnp.fmax(problem.value_scale, size(fresh))
         scale = jnp.where(scale > 0, scale, 1.0)
-        if inherited is not None:
-            scale = jnp.where(jnp.abs(inherited) > FACTOR * scale, jnp.abs(inherited), scale)
-        unset = jnp.bool_(False)
-        faults = Faults(None if problem.known_finite else unset, unset if acts else None)
-        return cls(FACTOR * lax.stop_gradient(scale), jnp.zeros(()), faults)
+        if state is not fresh:
+            inherited = size(state)
+            scale = jnp.where(inherited > FACTOR * scale, inherited, scale)
+        faults = Faults(
+            bad_experience=None if problem.known_finite else jnp.bool_(False),
+            bad_action=jnp.bool_(False) if spec.collector.acts else None,
+        )
+        limit = FACTOR * lax.stop_gradient(scale)
+        return cls(limit, jnp.zeros(()), faults, _finite(adapter.watched(fresh)))
 
     @property
     def diverged(self) -> Array:
         return ~(self.excess <= 0)
 
-    def raised_by(self, t: Transition, weighted: bool) -> "DivergenceCheck":
-        """Raises the limit to allow for this reward.
-
-        With `weighted`, a reward whose importance ratio is 0 is never learned, and does not count.
-        """
-        reward = lax.stop_gradient(jnp.where(t.rho > 0, t.reward, 0) if weighted else t.reward)
-        return self._replace(limit=jnp.maximum(self.limit, FACTOR * jnp.abs(reward)))
-
     def after(
-        self, t: Transition, prediction: Array, actions: int | Box | None, live: Flag
+        self, spec: RunSpec, problem: Problem, old: Tree, new: Tree, t: Transition, live: Flag
     ) -> "DivergenceCheck":
-        """Checks a step, and the values at its state. `actions` is how many the problem has."""
-        t, prediction = lax.stop_gradient((t, prediction))
-        excess = jnp.max(jnp.abs(prediction) - self.limit)
+        """Checks a step from the state `old` to `new`, and the values where it began."""
+        values = _checked_values(spec.adapter, problem, old, new, t)
+        t, values = lax.stop_gradient((t, values))
+        limit = self.limit
+        ignores_policy = spec.adapter.algorithm.ignores_policy
+        # Otherwise the problem's scale already allows for every reward that can be learned.
+        if ignores_policy or not (spec.collector.follows_target and problem.known_finite):
+            reward = t.reward if ignores_policy else jnp.where(t.rho > 0, t.reward, 0)
+            limit = jnp.maximum(limit, FACTOR * jnp.abs(reward))
+        excess = jnp.max(jnp.abs(values) - limit)
         excess = jnp.maximum(self.excess, excess if live is True else jnp.where(live, excess, 0))
+        actions = actions_of(problem)
         if isinstance(actions, Box):  # an action that is not finite makes this NaN
             excess += jnp.where(live, jnp.sum(0 * t.need("action")), 0)
+
         bad_experience, bad_action, _ = self.faults
         if bad_experience is not None:
             leaves = jax.tree.leaves((t.phi, t.next_phi, t.reward, t.rho))
@@ -110,10 +131,44 @@ class DivergenceCheck(NamedTuple):
             allowed = (action >= 0) & (action < actions)
             allowed &= True if t.available is None else tree_index(t.available, action)
             bad_action |= ~allowed & live
-        return DivergenceCheck(self.limit, excess, Faults(bad_experience, bad_action))
+        return self._replace(limit=limit, excess=excess, faults=Faults(bad_experience, bad_action))
+
+    def verdict(self, spec: RunSpec, state: Tree) -> tuple[Array, Faults]:
+        """Whether a run that ends with this state has diverged, and its faults."""
+        pairs = zip(self.began_finite, _finite(spec.adapter.watched(state)), strict=True)
+        diverged = self.diverged | jnp.array([began & ~still for began, still in pairs], bool).any()
+        if (bad_action := self.faults.bad_action) is None:
+            return diverged, self.faults
+        # Under `jit` nothing can raise, so a bad action counts as divergence too.
+        return diverged | bad_action, self.faults._replace(bad_action=bad_action & ~diverged)
 
 
-def finite_leaves(state: Tree) -> list[Array]:
-    """Says for each array of a state whether it holds no NaN or infinity."""
-    leaves = map(jnp.asarray, jax.tree.leaves(with_raw_keys(state)))
-    return [jnp.isfinite(leaf).all() for leaf in leaves]
+def _checked_values(
+    adapter: Adapter, problem: Problem, old: Tree, new: Tree, t: Transition
+) -> Array:
+    """The values at a step's state. Any but linear ones are from before it, which cost nothing."""
+    if not (adapter.linear and adapter.values):
+        return _in_use(adapter, problem, old, t.phi, t.action)
+    phi = t.phi if t.action is None else as_features(tree_index(t.phi, t.action))
+    return linear_values(lax.stop_gradient(adapter.values(new).weights), phi)
+
+
+def _in_use(
+    adapter: Adapter, problem: Problem, state: Tree, observation: Tree, action: Array | None = None
+) -> Array:
+    """Of action values, the highest and that of the action taken. Any other may be a mask."""
+    if adapter.values is None:
+        return jnp.zeros(1)
+    values = jnp.ravel(adapter.values(state)(observation))
+    if len(values) == 1 or problem.predictions:
+        return values
+    if len(values) == actions_of(problem):
+        taken = [] if action is None else [tree_index(values, action)]
+        values = jnp.stack([values.max(), *taken])
+    return jnp.where(values == -jnp.inf, 0, values)
+
+
+def _finite(arrays: Tree) -> list[Array]:
+    """Says for each array whether it holds no NaN or infinity."""
+    leaves = map(jnp.asarray, jax.tree.leaves(with_raw_keys(arrays)))
+    return [jnp.isfinite(leaf).all() for leaf in leaves if is_float(leaf)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from gtd_jax.tracing.types import Array
 
 CurvePoints: TypeAlias = int | Literal["all"]
 ErrorsAt: TypeAlias = Literal["auto", "updates", "curve_points"]
+Mode: TypeAlias = Literal["learning", "greedy", "exploring"]  # the last two are frozen
 GivenParams: TypeAlias = Mapping[str, object] | tuple[object, ...]  # a dict, or the NamedTuple
 
 
@@ -56,13 +57,14 @@ def read_setting(algorithm: Algorithm, params: GivenParams) -> Setting:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The arguments that `run`, `run_grid` and `sweep` share."""
+    """The arguments that `run`, `run_grid`, `sweep` and `evaluate` share."""
 
     steps: int | None
     episodes: int | None
     metrics: resolved_metrics.Metrics | None
     curve_points: CurvePoints
     errors_at: ErrorsAt
+    mode: Mode = "learning"
 
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.episodes is None):
@@ -70,7 +72,7 @@ class Options:
                 "pass either steps or episodes, "
                 f"got steps={self.steps!r} and episodes={self.episodes!r}"
             )
-        inputs.one_of("errors_at", self.errors_at, dict.fromkeys(ErrorsAt.__args__))  # type: ignore
+        inputs.one_of("errors_at", self.errors_at, dict.fromkeys(get_args(ErrorsAt)))
         if self.points == 1:
             inputs.count("curve_points", self.curve_points, least=2)
 

@@ -3,274 +3,238 @@
 import dataclasses
 import functools
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
-from gtd_jax.checks.inputs import noting
 from gtd_jax.checks.machine import fits_memory
-from gtd_jax.control.actor_critic import ActorCritic
-from gtd_jax.control.agent import Agent
-from gtd_jax.learner.algorithm import DoesNotApply
-from gtd_jax.learner.observations import ROWS_OR_IMAGE
+from gtd_jax.learner.algorithm import Algorithm, DoesNotApply
 from gtd_jax.learner.reads import fields_read, trace_update
-from gtd_jax.learner.spaces import Box
+from gtd_jax.learner.sparse import sparse_if_possible
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
-from gtd_jax.problems.logged.replay import LoggedProblem
 from gtd_jax.problems.problem import Problem
-from gtd_jax.problems.simulated.simulator import SimulatedProblem
-from gtd_jax.running import interaction
-from gtd_jax.running.spec import RunSpec, TracedParams
+from gtd_jax.problems.sampling import as_key
+from gtd_jax.running import collectors
+from gtd_jax.running.adapters import Adapter, Example, TracedParams, adapt, unlike
+from gtd_jax.running.collectors import Collector
+from gtd_jax.running.freezing import frozen
+from gtd_jax.running.options import Mode, Setting
 from gtd_jax.tracing import flags
-from gtd_jax.tracing.dtypes import abstract, bytes_of, dtypes_of, settled, signature
-from gtd_jax.tracing.fingerprints import fingerprint, fingerprint_of_jaxpr
+from gtd_jax.tracing.dtypes import abstract, bytes_of, settled, signature
+from gtd_jax.tracing.fingerprints import fingerprint_of_jaxpr
 from gtd_jax.tracing.jaxprs import working_bytes
 from gtd_jax.tracing.types import Bits, Tree
 
-_POLICY_FIELDS = ("rho", "target_prob", "behaviour_prob")
+POLICY_FIELDS = ("rho", "target_prob", "behaviour_prob")
+_BITS = jax.ShapeDtypeStruct((4,), jnp.uint32)
+
+
+class _Trace(NamedTuple):
+    """A jaxpr, and the shapes of its result."""
+
+    jaxpr: ClosedJaxpr
+    result: Tree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Compatibility:
-    """A run's spec, completed by what tracing found, and the shapes that such a run sees.
+class Probe:
+    """An algorithm that was adapted to a problem, and the shapes that a run of it sees.
 
     Attributes:
-        spec: With the state's dtypes and the fingerprints of the algorithm's functions.
+        adapter: The algorithm.
+        collector: Makes its experience.
         problem: Its shapes.
         traced_params: Their shapes.
-        state: The shapes of the algorithm's state.
-        example: The shapes of the observation or the transition that the algorithm starts with.
+        example: The shapes that the first state is made from.
+        state: The shapes of the algorithm's state, with the dtypes that they settle at.
         transition: The shapes of what `update` gets.
         fields_read: The fields of the transition that the new state is computed from.
+        code: Fingerprints of the algorithm's functions, by their names in messages.
     """
 
-    spec: RunSpec
+    adapter: Adapter
+    collector: Collector
     problem: Problem
     traced_params: TracedParams
-    state: Any
-    example: Any
+    example: Example
+    state: Tree
     transition: Transition
     fields_read: frozenset[str]
+    code: dict[str, str]
 
     def reads(self, *fields: str) -> bool:
         """Whether the update uses any of these fields of the transition."""
         return not self.fields_read.isdisjoint(fields)
 
-    @property
-    def reads_policy(self) -> bool:
-        """Whether what it learns depends on the target policy."""
-        return self.spec.is_agent or self.problem.values == "action" or self.reads(*_POLICY_FIELDS)
+    def was_edited(self) -> bool:
+        """Whether a function computes something else by now, as it may through a global."""
+        if self.adapter.algorithm.built_in and not any(
+            map(callable, self.adapter.static_params.values())
+        ):
+            return False
+        try:
+            start = _trace_start(self.adapter, self.traced_params, self.example)
+            step = _trace_step(self, self.state, self.transition)
+        except Exception:  # it no longer takes what it took, so a new probe must find out why
+            return True
+        return _code(start, step) != self.code
 
 
-@dataclasses.dataclass(frozen=True)
-class _Shapes:
-    """Arguments without their data, as the key of a cache."""
+def probe(
+    algorithm: Algorithm, setting: Setting, collector: Collector, problem: Problem, mode: Mode
+) -> Probe:
+    """Traces an algorithm, or raises an error if it cannot run on the problem.
 
-    key: Hashable
-    problem: Problem = dataclasses.field(compare=False)
-    traced_params: TracedParams = dataclasses.field(compare=False)
+    Until the algorithm is edited, the same shapes give the same probe, and so the same program.
+    """
+    shapes = abstract((problem, setting.traced_params))
+    static_params = tuple(sorted(setting.static_params.items()))
+    latest = _latest(
+        (algorithm, static_params, collector, mode, signature(shapes), flags.current())
+    )
+    if latest and not latest[0].was_edited():
+        return latest[0]
 
+    def attempt(dense_because: str) -> Probe:
+        chosen = dataclasses.replace(collector, dense=bool(dense_because))
+        return _attempt(algorithm, setting, chosen, *shapes, mode, dense_because)
 
-class _Update(NamedTuple):
-    """One trace of the update, with the shapes of the state that it gives."""
-
-    jaxpr: ClosedJaxpr
-    new_state: Any
-
-
-def probe(spec: RunSpec, problem: Problem, traced_params: TracedParams) -> Compatibility:
-    """Completes `spec`, or raises a ValueError if its algorithm cannot run on the problem."""
-    _refuse_guess(spec, problem)
-    problem, traced_params = abstract((problem, traced_params))
-    key: Hashable = signature((problem, traced_params)), flags.current()
+    _, example = jax.eval_shape(collector.start, shapes[0], _bits(problem))
     try:
-        while True:
-            found = _probe(spec, _Shapes(key, problem, traced_params))
-            if found.problem is problem or not (edit := _first_edit(found)):
-                return found
-            key = key, edit
-    except (TypeError, IndexError) as error:
-        if "trace" in str(error).lower() or "integer" in str(error):
-            error.add_note(
-                "A hyper-parameter that serves as a size or an index must be declared: annotate it "
-                "as int, or pass gtd.Hyper(default, integer=True)."
-            )
+        latest[:] = [sparse_if_possible(attempt, example)]
+    except Exception as error:
+        _explain(error, algorithm, example)
         raise
-
-
-def _refuse_guess(spec: RunSpec, problem: Problem) -> None:
-    """Refuses features that have two meanings for this algorithm. A custom agent has its own."""
-    if not isinstance(problem, LoggedProblem | SimulatedProblem):
-        return
-    algorithm, doubt = spec.algorithm, problem.meaning.doubt
-    needs_rows = algorithm.network is None and algorithm.values == "action"
-    if doubt == "rows" and not (needs_rows or spec.custom_agent):
-        raise ValueError(f"for {algorithm.name}, the result of features {ROWS_OR_IMAGE}")
-    if isinstance(algorithm, ActorCritic):
-        linear = algorithm.is_linear_in_observation
-    else:
-        linear = algorithm.is_linear and not spec.custom_agent
-    if doubt == "number" and linear:
-        raise ValueError(
-            f"each observation is one whole number, and {algorithm.name} would be linear in it. If "
-            "it numbers one of S states, pass features=gtd.features.state_aggregation(range(S)). "
-            "If it is a quantity, pass features=lambda x: jnp.ravel(1.0 * x)"
-        )
-
-
-def _first_edit(found: Compatibility) -> Hashable:
-    """What tells apart the algorithm as it is now, if it was edited after it was probed."""
-    spec, known = found.spec, [code for _, code in found.spec.code]
-    try:
-        # An edit to `init` may change the state's shapes, so it is looked at first.
-        if (init := _init_code(spec, found.problem, found.traced_params, found.example)) != known[
-            0
-        ]:
-            return init
-        update = _trace(
-            spec,
-            found.traced_params,
-            found.state,
-            found.transition,
-            interaction.actions_of(found.problem),
-        )
-    except Exception:  # it no longer takes what it took, so a new probe must find out why
-        return object()
-    now = [init, fingerprint_of_jaxpr(update.jaxpr)]
-    return None if now == known else now[1]
+    return latest[0]
 
 
 @functools.lru_cache(maxsize=128)
-def _probe(spec: RunSpec, shapes: _Shapes) -> Compatibility:
-    problem, traced_params = shapes.problem, shapes.traced_params
-    try:
-        return _attempt(spec, problem, traced_params)
-    except Exception:
-        pass  # `Sparse` stands in for an array in only some operations
-    dense = dataclasses.replace(spec, dense=True)
-    if not spec.custom_agent:
-        return _attempt(dense, problem, traced_params)
-    start = functools.partial(interaction.start_problem, dense)
-    shape = jax.eval_shape(start, problem, _bits(problem.bits_width))[1].shape
-    with noting(f"The observations that {spec.algorithm.name} gets here have shape {shape}."):
-        return _attempt(dense, problem, traced_params)
+def _latest(key: Hashable) -> list[Probe]:
+    """A place for the latest probe under this key."""
+    return []
 
 
-def _attempt(spec: RunSpec, problem: Problem, traced_params: TracedParams) -> Compatibility:
-    algorithm, bits = spec.algorithm, _bits(problem.bits_width)
-    problem_state, example = jax.eval_shape(
-        functools.partial(interaction.start_problem, spec), problem, bits
-    )
-    start = jax.eval_shape(*_start_call(spec, problem, traced_params, example))
-    if not (spec.custom_agent or hasattr(start, "theta")):
-        raise ValueError(f"the state of {algorithm.name} must keep its value weights in `.theta`")
-    remedy = "Lower the network" if algorithm.network else "Lower the features"
-    fits_memory(4 * bytes_of(start), f"the state of {algorithm.name}, with copies,", remedy)
-    if isinstance(algorithm, Agent):
-        spec = dataclasses.replace(spec, algorithm=algorithm.fitted(problem.encoder, start))
-    step, _ = jax.eval_shape(
-        functools.partial(interaction.sample, spec),
-        problem,
-        traced_params,
-        start,
-        bits,
-        problem_state,
-    )
-    t, traces = step.transition, dict[Hashable, _Update]()
-
-    def traced(state: Tree) -> _Update:
-        if (key := tuple(jax.tree.leaves(state))) not in traces:
-            traces[key] = _trace(spec, traced_params, state, t, interaction.actions_of(problem))
-            _check_update(spec, state, traces[key])
-        return traces[key]
-
-    try:
-        state = settled(lambda state: traced(state).new_state, start)
-    except Exception as error:
-        if spec.dense and not spec.is_agent:
-            _blame_absent_fields(spec, traced_params, start, t, error)
-        raise
-    jaxpr, new_state = traced(state)
-    code = {
-        "init function": _init_code(spec, problem, traced_params, example),
-        "update function" + " or policy" * spec.is_agent: fingerprint_of_jaxpr(jaxpr),
-    }
-    spec = dataclasses.replace(spec, code=tuple(code.items()), dtypes=dtypes_of(state))
-    read = fields_read(jaxpr, t, new_state)
-    return Compatibility(spec, problem, traced_params, state, example, t, read)
-
-
-def _bits(width: int) -> Any:
-    return jax.ShapeDtypeStruct((width,), jnp.uint32)
-
-
-def _start_call(
-    spec: RunSpec, problem: Problem, traced_params: TracedParams, example: Tree
-) -> tuple[Any, ...]:
-    """The function that gives the first state, followed by the shapes of its arguments."""
-    actions = interaction.actions_of(problem)
-    start = functools.partial(interaction.start_algorithm, spec, actions=actions)
-    return start, traced_params, _bits(2), example, problem.initial_weights
-
-
-def _init_code(spec: RunSpec, problem: Problem, traced_params: TracedParams, example: Tree) -> str:
-    return fingerprint(*_start_call(spec, problem, traced_params, example))
-
-
-def _trace(
-    spec: RunSpec,
-    traced_params: TracedParams,
-    state: Tree,
-    t: Transition,
-    actions: int | Box | None = None,
-) -> _Update:
-    """Traces the update, and before it the `act` of an agent that may do more than its policy."""
-
-    def update(t: Transition, traced_params: TracedParams, state: Tree, bits: Bits) -> Tree:
-        if spec.custom_agent and spec.acts:
-            acted = interaction.act(spec, traced_params, state, bits, t.phi, t.available, actions)[
-                1
-            ]
-            _check_like(spec, "act", state, acted)
-            state = acted
-        return spec.algorithm.update(spec.params(traced_params), state, t)
-
-    return _Update(*trace_update(update, t, traced_params, state, _bits(4)))
-
-
-def _check_update(spec: RunSpec, state: Tree, update: _Update) -> None:
-    algorithm = spec.algorithm
-    remedy = "Lower batch_size" if "batch_size" in algorithm.hyper else "Lower the features"
-    remedy += " or the network" * bool(algorithm.network)
-    fits_memory(working_bytes(update.jaxpr), f"one update of {algorithm.name}", remedy)
-    _check_like(spec, "update", state, update.new_state)
-
-
-def _check_like(spec: RunSpec, function: str, old_state: Tree, new_state: Tree) -> None:
-    before, after = (jax.tree.map(jnp.shape, state) for state in (old_state, new_state))
-    if jax.tree.flatten(before) != jax.tree.flatten(after):
-        raise ValueError(
-            f"the {function} of {spec.algorithm.name} must return a state like the one it gets, "
-            f"but it turned {before} into {after}"
+def _explain(error: Exception, algorithm: Algorithm, example: Example) -> None:
+    if example.actions is not None and not algorithm.built_in:
+        shape = jnp.shape(example.observation)
+        error.add_note(f"The observations that {algorithm.name} gets here have shape {shape}.")
+    if isinstance(error, TypeError | IndexError) and (
+        "trace" in str(error).lower() or "integer" in str(error)
+    ):
+        error.add_note(
+            "A hyper-parameter that serves as a size or an index must be declared: annotate it "
+            "as int, or pass gtd.Hyper(default, integer=True)."
         )
 
 
-def _blame_absent_fields(
-    spec: RunSpec, traced_params: TracedParams, state: Tree, t: Transition, error: Exception
-) -> None:
-    """If the update works once the absent fields are filled in, names those that it needs."""
-    absent = {name: t.given["phi"] for name in FEATURE_FIELDS if name not in t.given}
-    absent |= {name: t.reward for name in _POLICY_FIELDS if getattr(t, name) is None}
+def _attempt(
+    algorithm: Algorithm,
+    setting: Setting,
+    collector: Collector,
+    problem: Problem,
+    traced_params: TracedParams,
+    mode: Mode,
+    dense_because: str,
+) -> Probe:
+    bits = _bits(problem)
+    problem_state, example = jax.eval_shape(collector.start, problem, bits)
+    adapter = adapt(algorithm, setting.static_params, traced_params, example)
+    if dense_because:
+        adapter = dataclasses.replace(adapter, dense_because=dense_because)
+    if mode != "learning":
+        adapter = frozen(adapter, mode == "greedy", traced_params, example)
+    start = _trace_start(adapter, traced_params, example)
+    remedy = "Lower the network" if algorithm.network else "Lower the features"
+    fits_memory(4 * bytes_of(start.result), f"the state of {adapter.name}, with copies,", remedy)
+
+    def collect(problem: Problem, at: Tree, bits: Bits, traced: TracedParams, state: Tree) -> Tree:
+        step, _ = collector.collect(problem, at, bits, adapter, adapter.params(traced), state)
+        return step.transition
+
+    t = jax.eval_shape(collect, problem, problem_state, bits, traced_params, start.result)
+    shapes = Probe(adapter, collector, problem, traced_params, example, None, t, frozenset(), {})
+    steps: dict[Hashable, _Trace] = {}
+
+    def step_from(state: Tree) -> _Trace:
+        if (key := tuple(jax.tree.leaves(state))) not in steps:
+            steps[key] = _checked_step(shapes, state, t)
+        return steps[key]
+
     try:
-        update = _trace(spec, traced_params, state, filled := t.replace(**absent))
-        _check_update(spec, state, update)
+        state = settled(lambda state: step_from(state).result, start.result)
+    except Exception as error:
+        if collector.follows_target:
+            _blame_absent_fields(shapes, start.result, error)
+        raise
+    step = step_from(state)
+    read = fields_read(step.jaxpr, t, step.result)
+    return dataclasses.replace(shapes, state=state, fields_read=read, code=_code(start, step))
+
+
+def _bits(problem: Problem) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((problem.bits_width,), jnp.uint32)
+
+
+def _code(start: _Trace, step: _Trace) -> dict[str, str]:
+    return {
+        "init function": fingerprint_of_jaxpr(start.jaxpr),
+        "update function or policy": fingerprint_of_jaxpr(step.jaxpr),
+    }
+
+
+def _trace_start(adapter: Adapter, traced_params: TracedParams, example: Example) -> _Trace:
+    def start(traced_params: TracedParams, bits: Bits, example: Example) -> Tree:
+        return adapter.start(adapter.params(traced_params), as_key(bits[:2]), example, None)
+
+    return _Trace(*jax.make_jaxpr(start, return_shape=True)(traced_params, _BITS, example))
+
+
+def _trace_step(shapes: Probe, state: Tree, t: Transition) -> _Trace:
+    """Traces the algorithm's part of a step. It learns from its own action, if it takes one."""
+    adapter = shapes.adapter
+
+    def step(t: Transition, traced_params: TracedParams, state: Tree, bits: Bits) -> Tree:
+        params = adapter.params(traced_params)
+        acted = state
+        if shapes.collector.acts:
+            actions = shapes.example.actions
+            action, acted = collectors.act(
+                adapter, params, state, bits, t.phi, t.available, actions
+            )
+            t = t.replace(action=action)
+        new = adapter.update(params, acted, t)
+        before, after = (jax.tree.map(jnp.shape, each) for each in (state, new))
+        if jax.tree.flatten(before) != jax.tree.flatten(after):
+            raise unlike(f"the update of {adapter.name}", before, after)
+        return adapter.kept(state, new)
+
+    return _Trace(*trace_update(step, t, shapes.traced_params, state, _BITS))
+
+
+def _checked_step(shapes: Probe, state: Tree, t: Transition) -> _Trace:
+    step = _trace_step(shapes, state, t)
+    algorithm = shapes.adapter.algorithm
+    remedy = "Lower batch_size" if "batch_size" in algorithm.hyper else "Lower the features"
+    remedy += " or the network" if algorithm.network else ""
+    fits_memory(working_bytes(step.jaxpr), f"one update of {algorithm.name}", remedy)
+    return step
+
+
+def _blame_absent_fields(shapes: Probe, state: Tree, error: Exception) -> None:
+    """If the update works once the absent fields are filled in, names those that it needs."""
+    t = shapes.transition
+    absent = {name: t.given["phi"] for name in FEATURE_FIELDS if name not in t.given}
+    absent |= {name: t.reward for name in POLICY_FIELDS if getattr(t, name) is None}
+    filled = t.replace(**absent)
+    try:
+        step = _checked_step(shapes, state, filled)
     except Exception:
         return
-    read = fields_read(update.jaxpr, filled, update.new_state)
+    read = fields_read(step.jaxpr, filled, step.result)
     needed = [name for name in absent if name in read]
     raise DoesNotApply(
-        f"{spec.algorithm.name} does not apply to this problem: it needs "
+        f"{shapes.adapter.name} does not apply to this problem: it needs "
         f"Transition.{' and '.join(needed)}, which the problem does not provide"
     ) from error

@@ -1,8 +1,9 @@
 """What a run can measure."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,36 +11,35 @@ import numpy as np
 
 from gtd_jax import metrics
 from gtd_jax.checks import inputs
-from gtd_jax.control.value_agent import is_custom_agent
-from gtd_jax.errors.evaluator import Predict
-from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.control.distributions import Softmax
+from gtd_jax.learner.functions import linear_values
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.trainable import flattened
 from gtd_jax.learner.transition import Transition
+from gtd_jax.problems.finite.mdp import FiniteProblem
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import Index
 from gtd_jax.problems.streams.stream import Stream
 from gtd_jax.results.bounds import UNBOUNDED, Bounds
 from gtd_jax.results.record import Better
-from gtd_jax.running.episodes import Episodes
-from gtd_jax.tracing.closures import call_with_copies
+from gtd_jax.running.adapters import Adapter, ValueFunction
 from gtd_jax.tracing.trees import tree_index
-from gtd_jax.tracing.types import Array, Scalar, Tree
+from gtd_jax.tracing.types import Array, Scalar, Tree, Weights
 
 OneMetric: TypeAlias = str | metrics.Function | metrics.Metric
 Metrics: TypeAlias = OneMetric | Sequence[OneMetric] | Mapping[str, OneMetric]
 
 
 class Snapshot(NamedTuple):
-    """All that a metric may look at. `update` has the arguments of the latest update, if any."""
+    """All that a metric may look at."""
 
     problem: Problem
-    algorithm: Algorithm
-    state: Any
+    adapter: Adapter
+    state: Tree
     problem_state: Tree
-    episodes: Episodes | None
     step: Index
-    update: tuple[Params, Any, Transition] | None = None
+    update: tuple[Params, Tree, Transition] | None = None  # the arguments of the latest one
+    episode: Array | None = None  # the return and the length that an agent is credited with
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,22 +104,22 @@ class ResolvedMetric:
         return self.built_in in (*_ERRORS, "value")
 
 
-def theta_of(algorithm: Algorithm, state: Any, purpose: str) -> Any:
+def theta_of(adapter: Adapter, state: Tree, purpose: str) -> Weights:
     """A state's weights. Only an agent of the caller's own may have none."""
     if not hasattr(state, "theta"):
         raise ValueError(
-            f"{purpose} needs state.theta, which the state of {algorithm.name} lacks. A metric "
+            f"{purpose} needs state.theta, which the state of {adapter.name} lacks. A metric "
             "from gtd.Metric(..., of_state=True) can read any state, and keep_state=True keeps it"
         )
     return state.theta
 
 
-def value_function(algorithm: Algorithm, state: Any) -> tuple[Predict, Tree]:
-    """A state's values as a function of weights and an input, and those weights."""
-    if is_custom_agent(algorithm) and algorithm.predict is not None:
-        return lambda state, x: jnp.atleast_1d(algorithm.predict(state, x)), state
-    theta = theta_of(algorithm, state, "without a predict function, an error or a value")
-    return lambda theta, x: algorithm.predict(state, x, theta), theta
+def value_function(adapter: Adapter, state: Tree) -> ValueFunction:
+    """A state's values. An agent that does not say what they are is taken to be linear."""
+    if adapter.values:
+        return adapter.values(state)
+    theta = theta_of(adapter, state, "without a predict function, an error or a value")
+    return ValueFunction(linear_values, theta)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,8 +127,8 @@ class _Error:
     name: str
 
     def __call__(self, snapshot: Snapshot) -> Array:
-        predict, theta = value_function(snapshot.algorithm, snapshot.state)
-        return call_with_copies(snapshot.problem.evaluator().error, self.name, predict, theta)
+        values = value_function(snapshot.adapter, snapshot.state)
+        return snapshot.problem.evaluator().error(self.name, *values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,9 +136,8 @@ class _OfWeights:
     function: Callable[..., Scalar]
 
     def __call__(self, snapshot: Snapshot) -> Array:
-        value = call_with_copies(
-            lambda: jnp.asarray(self.function(snapshot.problem, snapshot.state.theta), float)
-        )
+        theta = theta_of(snapshot.adapter, snapshot.state, "a function of the weights")
+        value = jnp.asarray(self.function(snapshot.problem, theta), float)
         return value.mean() if value.shape == (snapshot.problem.predictions,) else value
 
 
@@ -148,9 +147,7 @@ class _OfState:
 
     def __call__(self, snapshot: Snapshot) -> Array:
         step = jnp.asarray(snapshot.step, jnp.int32)
-        return call_with_copies(
-            lambda: jnp.asarray(self.function(snapshot.problem, snapshot.state, step), float)
-        )
+        return jnp.asarray(self.function(snapshot.problem, snapshot.state, step), float)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,41 +156,37 @@ class _OfTransition:
 
     def __call__(self, snapshot: Snapshot) -> Array:
         assert snapshot.update is not None  # it is not taken at the start
-        return jnp.asarray(call_with_copies(self.function, *snapshot.update), float)
+        return jnp.asarray(self.function(*snapshot.update), float)
 
 
 def _average_reward(snapshot: Snapshot) -> Array:
+    assert hasattr(snapshot.state, "average_reward")
     return jnp.asarray(snapshot.state.average_reward, float).mean()
 
 
 def _weights(snapshot: Snapshot) -> Array:
-    return jnp.asarray(flattened(snapshot.state.theta), float)
+    return jnp.asarray(flattened(theta_of(snapshot.adapter, snapshot.state, "weights")), float)
 
 
 def _start_value(snapshot: Snapshot) -> Array:
-    predict, theta = value_function(snapshot.algorithm, snapshot.state)
-    value = call_with_copies(
-        snapshot.problem.evaluator().start_value, predict, theta, snapshot.problem_state
-    )
+    values = value_function(snapshot.adapter, snapshot.state)
+    value = snapshot.problem.evaluator().start_value(*values, snapshot.problem_state)
     return jnp.asarray(value, float)
 
 
 def _objective(snapshot: Snapshot) -> Array:
-    problem: Any = snapshot.problem
-    agent: Any = snapshot.algorithm
-
-    def probabilities(features: Tree, available: Array | None) -> Array:
-        return agent.policy(snapshot.state, features, available).probabilities
-
-    policy = call_with_copies(jax.vmap(probabilities), problem.features, problem.available)
-    return jnp.asarray(problem.objective(policy), float)
+    problem = cast(FiniteProblem, snapshot.problem)
+    assert snapshot.adapter.policy
+    policy = functools.partial(snapshot.adapter.policy, snapshot.state)
+    softmax = cast(Softmax, jax.vmap(policy)(problem.features, problem.available))
+    return jnp.asarray(problem.objective(softmax.probabilities), float)
 
 
 def _predictions(snapshot: Snapshot) -> Array:
     """On a stream, the values of a step's first row, before the learner has seen what follows."""
     assert snapshot.update is not None  # it is not taken at the start
     _, state, t = snapshot.update
-    values = call_with_copies(snapshot.algorithm.predict, state, t.phi)
+    values = value_function(snapshot.adapter, state)(t.phi)
     return jnp.asarray(values, float).reshape(cast(Stream, snapshot.problem).returns.shape[1:])
 
 
@@ -210,8 +203,8 @@ def _squared_return_error(snapshot: Snapshot) -> Array:
 
 def _of_episodes(name: str, index: int, better: Better | None) -> ResolvedMetric:
     def take(snapshot: Snapshot) -> Array:
-        assert snapshot.episodes is not None  # only agents get such metrics
-        return snapshot.episodes.reported[index]
+        assert snapshot.episode is not None  # only agents get such metrics
+        return snapshot.episode[index]
 
     return ResolvedMetric(name, take, better, name, of_episodes=True)
 

@@ -14,12 +14,14 @@ from gtd_jax.learner.transition import Transition
 from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import key_bits
-from gtd_jax.running import fitting
+from gtd_jax.running import compatibility
+from gtd_jax.running.adapters import TracedParams
 from gtd_jax.running.build import Inputs, Summary, build
 from gtd_jax.running.kept import check_columns, is_result
 from gtd_jax.running.options import CurvePoints, ErrorsAt, GivenParams, Options, read_setting
 from gtd_jax.running.resolved_metrics import Metrics
-from gtd_jax.running.spec import RunSpec, Schedule, TracedParams
+from gtd_jax.running.spec import RunSpec, Schedule
+from gtd_jax.running.specifying import make_spec
 from gtd_jax.running.start import StartState, check_countable, read_steps_done, single_start
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.differentiation import call_isolated
@@ -107,17 +109,18 @@ def run(
     """
     options = Options(steps, episodes, metrics, curve_points, errors_at)
     options.check_fits(runs=1)
-    setting, problem = read_setting(algorithm, params), fitting.read_problem(problem)
-    problem = fitting.encoded_for(algorithm, problem)
-    compatibility = fitting.fit(algorithm, setting, problem)
-    fitting.check_meaning(compatibility, problem)
-    spec = fitting.make_spec(compatibility, problem, options)
+    setting = read_setting(algorithm, params)
+    problem = compatibility.encoded_for(algorithm, compatibility.read_problem(problem))
+    probe = compatibility.pair(algorithm, setting, problem)
+    compatibility.check_meaning(probe, problem)
+    spec = make_spec(probe, problem, options)
     options.check_fits(runs=1, entries=spec.entries)
-    start, earlier_steps = None, read_steps_done(state, steps_done)
+    earlier_steps = read_steps_done(state, steps_done)
+    start = None
     if state is not None:
         if is_result(state):
             check_columns(state, problem)
-        start = single_start(state, earlier_steps, compatibility)
+        start = single_start(state, earlier_steps, probe.state)
         check_countable(start.steps_done, options.steps)
     summary = summarised_run(
         spec,
@@ -181,7 +184,8 @@ def experience(problem: Problem, key: Key, *, steps: int) -> tuple[Transition, A
         >>> transitions.phi.shape, ended.shape
         ((100, 5), (100,))
     """
-    problem, bits = fitting.read_problem(problem), key_bits(key)
+    problem = compatibility.read_problem(problem)
+    bits = key_bits(key)
     steps = inputs.count("steps", steps)
     size = (
         bytes_of(jax.eval_shape(lambda: _experience(problem, bits, steps)))

@@ -2,23 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from gtd_jax.control.agent import Agent
-from gtd_jax.control.value_agent import is_custom_agent
-from gtd_jax.learner.algorithm import Algorithm, LearnerState
-from gtd_jax.learner.params import Params, build
 from gtd_jax.learner.trainable import flattened
-from gtd_jax.learner.transition import Transition
+from gtd_jax.running.adapters import Adapter
+from gtd_jax.running.collectors import Collector
 from gtd_jax.running.resolved_metrics import ResolvedMetric, theta_of
-from gtd_jax.tracing.closures import call_with_copies
-from gtd_jax.tracing.types import Array, Weights
-
-TracedParams = Mapping[str, Array]  # the hyper-parameters that are traced
+from gtd_jax.tracing.types import Array, Tree
 
 
 class Schedule(NamedTuple):
@@ -44,40 +36,20 @@ class RunSpec:
     """Equal specs compile to the same program.
 
     Attributes:
-        algorithm: What learns.
-        static_params: The hyper-parameters that are not traced, as (name, value) pairs.
-        code: Fingerprints of the algorithm's functions. A notebook may change what one computes,
-            through a global or a helper, and a program from before must not answer for it.
-        dense: The update cannot take sparse features.
-        dtypes: Of the learner's state, once they have settled.
+        adapter: What learns. It is made anew whenever the algorithm's code has been edited.
+        collector: Makes the experience.
+        dtypes: Of the algorithm's state, once they have settled.
         metrics: What is reported.
         by_episode: The schedule counts episodes.
         curves: Keep the curves.
     """
 
-    algorithm: Algorithm
-    static_params: tuple[tuple[str, object], ...]
-    code: tuple[tuple[str, str], ...] = ()
-    dense: bool = False
-    dtypes: tuple[DTypeLike, ...] = ()
-    metrics: tuple[ResolvedMetric, ...] = ()
-    by_episode: bool = False
-    curves: bool = False
-
-    @property
-    def acts(self) -> bool:
-        """Whether the algorithm chooses the actions."""
-        return isinstance(self.algorithm, Agent) and not self.algorithm.off_policy
-
-    @property
-    def is_agent(self) -> bool:
-        """Whether the algorithm has `start`, and learns from raw observations."""
-        return isinstance(self.algorithm, Agent)
-
-    @property
-    def custom_agent(self) -> bool:
-        """Whether it is an agent of whose state nothing is known, such as the caller's own."""
-        return is_custom_agent(self.algorithm)
+    adapter: Adapter
+    collector: Collector
+    dtypes: tuple[DTypeLike, ...]
+    metrics: tuple[ResolvedMetric, ...]
+    by_episode: bool
+    curves: bool
 
     @property
     def first_point(self) -> int:
@@ -89,20 +61,7 @@ class RunSpec:
         """How many numbers the metrics give together."""
         return sum(math.prod(metric.shape) for metric in self.metrics)
 
-    def params(self, traced_params: TracedParams) -> Params:
-        """The algorithm's params, from the traced ones and the static ones."""
-        return build(self.algorithm.params, {**traced_params, **dict(self.static_params)})
-
-    def init(self, traced_params: TracedParams, weights: Weights) -> LearnerState:
-        """The first state of a linear learner that is not seeded."""
-        params = self.params(traced_params)
-        return call_with_copies(self.algorithm.init, params, jnp.asarray(weights))
-
-    def update(self, traced_params: TracedParams, state: Any, t: Transition) -> Any:
-        """The algorithm's update."""
-        return call_with_copies(self.algorithm.update, self.params(traced_params), state, t)
-
-    def weights(self, state: LearnerState) -> Array:
+    def weights(self, state: Tree) -> Array:
         """θ as a result keeps it. Any but linear weights are flattened into one vector."""
-        theta = theta_of(self.algorithm, state, "weights=True")
-        return flattened(theta) if self.algorithm.network or self.custom_agent else theta
+        theta = theta_of(self.adapter, state, "weights=True")
+        return theta if self.adapter.linear else flattened(theta)

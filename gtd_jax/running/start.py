@@ -1,7 +1,7 @@
 """A state that a run goes on from."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from gtd_jax.running.kept import (
     only_cell,
     state_names,
 )
-from gtd_jax.running.probing import Compatibility
+from gtd_jax.running.upgrading import upgraded
 from gtd_jax.tracing.dtypes import with_raw_keys
 from gtd_jax.tracing.types import Array, Tree
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 class StartState(NamedTuple):
     """Where a run begins, in plain arrays."""
 
-    state: Any  # the part that a result stores
+    state: Tree  # the part that a result stores
     steps_done: Array
     diverged: Array
     position: Array | None = None  # in a stream
@@ -46,16 +46,6 @@ def named_arrays(state: Tree) -> dict[str, Array]:
 def shapes_of(state: Tree) -> dict[str, tuple[int, ...]]:
     """Returns the shapes of a state's named arrays. The state may be abstract."""
     return {name: array.shape for name, array in jax.eval_shape(named_arrays, state).items()}
-
-
-def arrays_of(state: object, compatibility: Compatibility) -> dict[str, Array]:
-    """The named arrays of a caller's state, which must be of the kind that the run has."""
-    if not (hasattr(state, "theta") or compatibility.spec.custom_agent):
-        raise ValueError(
-            "state must be a learner's state, such as gtd.run(...).state or "
-            f"algorithm.init(params, weights), got {type(state).__name__}"
-        )
-    return named_arrays(state)
 
 
 def as_state(
@@ -79,7 +69,7 @@ def as_state(
     return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], shaped)
 
 
-def read_steps_done(state: object, steps_done: int | None) -> Any:
+def read_steps_done(state: object, steps_done: Array | int | None) -> Array | int:
     """Checks the caller's `steps_done`. By default it is an agent's own count, and otherwise 0."""
     if steps_done is None:
         steps_done = state.steps if isinstance(state, AgentState) else 0
@@ -91,7 +81,7 @@ def read_steps_done(state: object, steps_done: int | None) -> Any:
     return steps_done
 
 
-def check_countable(steps_done: Any, steps: int | None) -> None:
+def check_countable(steps_done: Array | int, steps: int | None) -> None:
     """Refuses more steps in all than can be counted. A run by episodes stops counting there."""
     if not isinstance(steps_done, jax.core.Tracer) and int(steps_done) + (steps or 0) > MOST_STEPS:
         raise ValueError(
@@ -100,18 +90,23 @@ def check_countable(steps_done: Any, steps: int | None) -> None:
         )
 
 
-def single_start(state: object, steps_done: int, compatibility: Compatibility) -> StartState:
+def single_start(state: object, steps_done: Array | int, like: Tree) -> StartState:
     """Makes a run's start state from one state of the caller's, or from one cell of a result."""
     if is_result(state):
-        return start_from_cell(only_cell(state), compatibility.state)
-    stored = _as_one_state(arrays_of(state, compatibility), compatibility.state)
+        return start_from_cell(only_cell(state), like)
+    if hasattr(like, "theta") and not hasattr(state, "theta"):
+        raise ValueError(
+            "state must be a learner's state, such as gtd.run(...).state or "
+            f"algorithm.init(params, weights), got {type(state).__name__}"
+        )
+    stored = _as_one_state(named_arrays(state), like)
     count = steps_done if isinstance(steps_done, jax.core.Tracer) else np.int32(steps_done)
     return StartState(stored, count, np.False_)
 
 
 def start_from_cell(cell: "xr.Dataset", like: Tree) -> StartState:
     """Makes a start state in the structure of `like` from a result of one run."""
-    kept = kept_states(cell, like)
+    kept = upgraded(kept_states(cell), like)
     stored = _as_one_state({name: kept[name].values for name in state_names(kept)}, like)
     position = np.int32(kept[POSITION]) if POSITION in kept else None
     return StartState(stored, np.int32(kept[STEPS_DONE]), np.bool_(kept.diverged), position)

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from gtd_jax.engine.loop import Batch, Loop
+from gtd_jax.problems.problem import Problem
 from gtd_jax.running.build import Carry, Inputs, build
 from gtd_jax.running.divergence import Faults
 from gtd_jax.running.kept import POSITION, STEPS_DONE
@@ -15,7 +16,9 @@ from gtd_jax.running.spec import RunSpec, Schedule
 from gtd_jax.running.start import StartState, named_arrays
 from gtd_jax.sweeping.study import Group, KeptOutputs, Study, stack
 from gtd_jax.tracing.programs import KEPT
-from gtd_jax.tracing.types import Array, Tree
+from gtd_jax.tracing.types import Array
+
+T = TypeVar("T")
 
 
 class Outputs(NamedTuple):
@@ -38,7 +41,7 @@ def _loop(spec: RunSpec, keeps: KeptOutputs) -> Loop:
     loop = build(spec)
 
     def finish(inputs: Inputs, carry: Carry) -> Outputs:
-        summary: Any = loop.finish(inputs, carry)
+        summary = loop.finish(inputs, carry)
         variables = {name: curve[spec.first_point :] for name, curve in summary.curve.items()}
         variables |= {f"{name}_mean": mean for name, mean in summary.mean.items()}
         variables |= {f"{name}_final": final for name, final in summary.final.items()}
@@ -54,7 +57,7 @@ def _loop(spec: RunSpec, keeps: KeptOutputs) -> Loop:
     return loop._replace(finish=finish)
 
 
-def along(axis: int, tree: Tree) -> Any:
+def along(axis: int, tree: T) -> T:
     """Gives leaves with one leading axis a batch's three, of which theirs becomes `axis`."""
     index = tuple(slice(None) if k == axis else None for k in range(3))
     return jax.tree.map(lambda leaf: leaf[index], tree)
@@ -72,7 +75,7 @@ def make_batch(
     spec: RunSpec,
     keeps: KeptOutputs,
     shape: tuple[int, int, int],
-    problems: Any,
+    problems: Problem,
     traced_params: Mapping[str, np.ndarray],
     schedule: Schedule,
     keys: np.ndarray,
@@ -83,18 +86,17 @@ def make_batch(
     times = jax.tree.map(
         lambda leaf: leaf[None, None, None], schedule._replace(length=np.array(length, np.int32))
     )
-    inputs, steps = (
-        Inputs(problems, traced_params, times, start),
-        None if spec.by_episode else length,
-    )
+    inputs = Inputs(problems, traced_params, times, start)
+    steps = None if spec.by_episode else length
     width = jax.tree.map(lambda leaf: leaf[0, 0, 0], problems).bits_width
-    return Batch(_loop(spec, keeps), shape, inputs, keys, width, length, steps, spec.acts)
+    return Batch(_loop(spec, keeps), shape, inputs, keys, width, length, steps, spec.collector.acts)
 
 
 def batch_of(study: Study, group: Group) -> Batch:
     """Makes the batch over a group's problems, the study's seeds and the group's settings."""
     problems = along(int(group.per_seed), stack(group.problems))
-    traced_params, start = along(2, shared_where_equal(group.settings.traced_params)), None
+    traced_params = along(2, shared_where_equal(group.settings.traced_params))
+    start = None
     if study.start:
         start = study.start.at(np.array(group.cells), group.settings.numbers, study.settings.count)
     arguments = group.sizes, problems, traced_params, group.schedule, study.keys(group), start

@@ -9,21 +9,21 @@ import xarray as xr
 
 from gtd_jax.checks.axes import fixed, split_axes
 from gtd_jax.control.agent import Agent
-from gtd_jax.control.state import AgentState, undecided, with_stored_part
+from gtd_jax.control.state import undecided, with_stored_part
 from gtd_jax.learner.algorithm import Algorithm
-from gtd_jax.learner.encoder import LinearEncoder, NetworkEncoder
 from gtd_jax.learner.horde import Horde, horde
 from gtd_jax.results.datasets import problem_indices, record_of
-from gtd_jax.results.record import Record
+from gtd_jax.results.record import Json, Record
 from gtd_jax.results.version import __version__
-from gtd_jax.running import interaction
-from gtd_jax.running.kept import only_cell, state_names
+from gtd_jax.running import upgrading
+from gtd_jax.running.adapters import Adapter, Example, adapt
+from gtd_jax.running.kept import only_cell
 from gtd_jax.running.options import Setting, read_setting
-from gtd_jax.running.spec import RunSpec
 from gtd_jax.running.start import start_from_cell
-from gtd_jax.sweeping.start_shapes import StartShapes, inferred
+from gtd_jax.running.start_shapes import StartShapes, network_fingerprint
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.dtypes import with_typed_keys
+from gtd_jax.tracing.types import Tree
 
 
 @flags.with_plain_arithmetic
@@ -52,28 +52,16 @@ def state_of(cell: xr.Dataset, algorithm: Algorithm) -> Any:
         >>> gtd.tdc.predict(state, problem.features).shape
         (5,)
     """
-    record, cell = record_of(cell), only_cell(cell)
+    record = record_of(cell)
+    cell = only_cell(cell)
     setting = _setting_of(cell, record, algorithm)
-    recorded: Any = record.problems[problem_indices(record, cell).values[0]].start_shapes
-    if recorded and (recorded["actions"] is not None) == isinstance(algorithm, Agent):
-        state = _rebuilt(cell, algorithm, setting, StartShapes.read(recorded))
+    shapes = _recorded_shapes(cell, record)
+    if shapes and (shapes.actions is not None) == isinstance(algorithm, Agent):
+        state = _rebuilt(cell, algorithm, setting, shapes)
         check_network(cell, algorithm)
         return state
-
-    stored = {name: (cell[name].shape, cell[name].dtype.name) for name in state_names(cell)}
-    cause = None
-    for shapes in inferred(algorithm, stored):
-        try:
-            state = _rebuilt(cell, algorithm, setting, shapes)
-        except ValueError as error:
-            cause = error
-            continue
-        if isinstance(state, AgentState) and state.setup:
-            return state._replace(setup=state.setup._replace(observation_shape=None))
-        return state
-    raise cause or ValueError(
-        f"the state in this result does not fit {algorithm.name}, or does not show what it takes "
-        "as input. In that case, go on from it for a step with gtd.run(..., state=cell, steps=1)"
+    return upgrading.first_that_fits(
+        cell, algorithm, functools.partial(_rebuilt, cell, algorithm, setting)
     )
 
 
@@ -109,22 +97,29 @@ def params_of(cell: xr.Dataset, algorithm: Algorithm) -> Any:
 
 def check_network(result: xr.Dataset, algorithm: Algorithm) -> None:
     """Refuses another network than the one that was swept. Fingerprints hold for one version."""
-    record, cell = record_of(result), result.isel(dict.fromkeys(result.diverged.dims, 0))
-    recorded: Any = record.problems[problem_indices(record, cell).values[0]].start_shapes
-    if not (recorded and recorded["network"]) or record.versions != (__version__, jax.__version__):
+    record = record_of(result)
+    cell = result.isel(dict.fromkeys(result.diverged.dims, 0))
+    shapes = _recorded_shapes(cell, record)
+    if not (shapes and shapes.network) or record.versions != (__version__, jax.__version__):
         return
-    setting, shapes = _setting_of(cell, record, algorithm), StartShapes.read(recorded)
     with jax.enable_x64(bool(record.runs and record.runs.precision == "float64")):
-        if shapes.fingerprint(algorithm, _like(algorithm, setting, shapes)) != shapes.network:
+        example = shapes.example()
+        adapter, like = _adapted(algorithm, _setting_of(cell, record, algorithm), example)
+        if network_fingerprint(adapter, like, example) != shapes.network:
             raise ValueError(
                 f"the network of {algorithm.name} computes something else than the one that was "
                 "swept"
             )
 
 
+def _recorded_shapes(cell: xr.Dataset, record: Record) -> StartShapes | None:
+    fields = record.problems[problem_indices(record, cell).values[0]].start_shapes
+    return StartShapes.read(fields) if fields else None
+
+
 def _setting_of(cell: xr.Dataset, record: Record, algorithm: Algorithm) -> Setting:
     """Reads the cell's hyper-parameters. A record only names a function, so it gets its default."""
-    values: dict[str, Any] = dict(record.fixed)
+    values: dict[str, Json] = dict(record.fixed)
     for name, axis in record.swept.items():
         # A cell that was selected with drop=True has lost its labels, which rarely shape a state.
         value = axis.values[axis.labels.index(cell[name].item()) if name in cell.coords else 0]
@@ -134,26 +129,16 @@ def _setting_of(cell: xr.Dataset, record: Record, algorithm: Algorithm) -> Setti
     return read_setting(algorithm, split_axes(hyper)[1])
 
 
-def _like(algorithm: Algorithm, setting: Setting, shapes: StartShapes) -> Any:
-    """Returns the algorithm's first state, without data."""
-    if isinstance(algorithm, Agent):
-        algorithm = algorithm.fitted(
-            (NetworkEncoder if algorithm.network else LinearEncoder)(shapes.image)
-        )
-    elif len(shapes.weights) == 2 and not isinstance(algorithm, Horde):
+def _adapted(algorithm: Algorithm, setting: Setting, example: Example) -> tuple[Adapter, Tree]:
+    """Returns the algorithm as a run saw it, and its first state without data."""
+    if example.weights.ndim == 2 and not isinstance(algorithm, Agent | Horde):
         algorithm = horde(algorithm)
-    spec = RunSpec(algorithm, tuple(setting.static_params.items()))
-    return jax.eval_shape(
-        functools.partial(interaction.start_algorithm, spec, actions=shapes.actions),
-        setting.traced_params,
-        jnp.zeros(2, jnp.uint32),
-        shapes.example(),
-        jnp.zeros(shapes.weights),
-    )
+    adapter = adapt(algorithm, setting.static_params, setting.traced_params, example)
+    return adapter, jax.eval_shape(adapter.first_state, setting.traced_params, example)
 
 
-def _rebuilt(cell: xr.Dataset, algorithm: Algorithm, setting: Setting, shapes: StartShapes) -> Any:
-    like = _like(algorithm, setting, shapes)
-    stored, steps_done, *_ = start_from_cell(cell, like)
-    arrays = with_typed_keys(jax.tree.map(jnp.asarray, stored))
-    return undecided(with_stored_part(like, arrays, steps_done))
+def _rebuilt(cell: xr.Dataset, algorithm: Algorithm, setting: Setting, shapes: StartShapes) -> Tree:
+    _, like = _adapted(algorithm, setting, shapes.example())
+    start = start_from_cell(cell, like)
+    arrays = with_typed_keys(jax.tree.map(jnp.asarray, start.state))
+    return undecided(with_stored_part(like, arrays, start.steps_done))

@@ -11,10 +11,11 @@ import xarray as xr
 from gtd_jax.results.datasets import problem_indices, record_of
 from gtd_jax.results.record import SETTING, Past
 from gtd_jax.running.kept import POSITION, STEPS_DONE, kept_states, state_names
-from gtd_jax.running.probing import Compatibility
 from gtd_jax.running.start import StartState, as_state, single_start
+from gtd_jax.running.upgrading import upgraded
 from gtd_jax.sweeping.settings import Settings
 from gtd_jax.tracing.fingerprints import digest
+from gtd_jax.tracing.types import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,13 +61,13 @@ def read_start(
     axes: Mapping[str, np.ndarray],
     settings: Settings,
     unit: str,
-    compatibility: Compatibility,
+    like: Tree,
 ) -> SweepStart:
     """Reads a sweep's start from a learner's state with `steps_done` behind it, or a result."""
     shape = tuple(map(len, axes.values()))
     if isinstance(state, xr.Dataset):
-        return _from_result(_with_labels_of(settings, state), axes, unit, compatibility)
-    start = jax.tree.map(np.asarray, single_start(state, steps_done, compatibility))
+        return _from_result(_with_labels_of(settings, state), axes, unit, like)
+    start = jax.tree.map(np.asarray, single_start(state, steps_done, like))
     states = jax.tree.map(lambda leaf: np.broadcast_to(leaf, shape + leaf.shape), start)
     past = Past([f"{steps_done:,} steps to a given state"], steps_done if unit == "step" else 0)
     identity = digest(start)
@@ -99,9 +100,10 @@ def _with_labels_of(settings: Settings, result: xr.Dataset) -> xr.Dataset:
 
 
 def _from_result(
-    result: xr.Dataset, axes: Mapping[str, np.ndarray], unit: str, compatibility: Compatibility
+    result: xr.Dataset, axes: Mapping[str, np.ndarray], unit: str, like: Tree
 ) -> SweepStart:
-    record, kept = record_of(result), kept_states(result, compatibility.state)
+    record = record_of(result)
+    kept = upgraded(kept_states(result), like)
     names = state_names(kept)
     for name in map(str, result.diverged.dims):
         if name in axes and np.isin(axes[name], result[name]).all():
@@ -124,14 +126,15 @@ def _from_result(
     arrays = {name: spread(name) for name in names}
     shapes = {name: array.shape[len(sizes) :] for name, array in arrays.items()}
     states = StartState(
-        as_state(arrays, shapes, compatibility.state),
+        as_state(arrays, shapes, like),
         spread(STEPS_DONE),
         spread("diverged"),
         spread(POSITION) if POSITION in kept else None,
     )
 
     assert record.runs is not None  # an exact result keeps no states
-    runs, earlier_problems = record.runs, np.unique(problem_indices(record, kept))
+    runs = record.runs
+    earlier_problems = np.unique(problem_indices(record, kept))
     problems = [record.problems[number] for number in earlier_problems]
     problem_text = (
         problems[0] if len(problems) == 1 else f"problems {_hash([p.digest for p in problems])}"

@@ -45,6 +45,7 @@ class Keywords(TypedDict, total=False):
     steps_done: int | None
     progress: bool
     checkpoint: Folder
+    version: str | None
     executor: Executor | None
     backend: Backend
 
@@ -88,6 +89,7 @@ def sweep(
     steps_done: int | None = None,
     progress: bool = True,
     checkpoint: Folder = None,
+    version: str | None = None,
     executor: Executor | None = None,
     backend: Backend = "auto",
 ) -> xr.Dataset | dict[str, xr.Dataset]:
@@ -117,6 +119,7 @@ def sweep(
         progress: Show a progress bar.
         checkpoint: A folder. The same call goes on from there after any interruption, and
             `gtd.load_checkpoint` reads what is finished so far.
+        version: Names the state of your host callbacks, whose edits a checkpoint cannot see.
         executor: Runs the tiles, for example on a cluster. Default: all local cores or devices.
         backend: "auto" is native code on JAX's default device, or else XLA there. "cpu" and "gpu"
             are native code on that kind of processor, and "xla" is XLA on the default device.
@@ -125,7 +128,8 @@ def sweep(
         A Dataset over the problem axes, the swept hyper-parameters and `seed`. It holds `diverged`
         and, per metric, `<metric>_mean`, `<metric>_final` and the curve `<metric>` along `step`
         or `episode`. A run that diverged has the worst score, never NaN. The attribute `backend`
-        says whether it ran as native code, or else why it ran on XLA.
+        says whether it ran as native code, or else why it ran on XLA. If sparse features had to be
+        made dense, the attribute `dense_because` says why.
 
     Raises:
         ValueError: If an argument is invalid, the algorithm does not apply to a problem, a metric
@@ -142,25 +146,24 @@ def sweep(
         {'alpha': 2, 'seed': 4, 'step': 100}
     """
     options = Options(steps, episodes, metrics, curve_points, errors_at)
-    keeps, studies = KeptOutputs(bool(weights), bool(keep_state)), {}
-    is_single, algorithms = isinstance(algorithm, Algorithm), several.by_name(algorithm)
+    keeps = KeptOutputs(bool(weights), bool(keep_state))
+    is_single = isinstance(algorithm, Algorithm)
+    algorithms = several.by_name(algorithm)
     with flags.plain_arithmetic():
-        grids = (
-            dict.fromkeys(algorithms, hyper)
-            if is_single
-            else several.grids_by_name(algorithms, hyper)
-        )
-        settings = {
-            name: read_settings(learner, grids[name]) for name, learner in algorithms.items()
-        }
-        grid, seed_array = as_grid(problem_or_grid), read_seeds(seeds)
-        for name, learner in algorithms.items():
+        grids = dict.fromkeys(algorithms, hyper)
+        if not is_single:
+            grids = several.grids_by_name(algorithms, hyper)
+        settings = {name: read_settings(each, grids[name]) for name, each in algorithms.items()}
+        grid = as_grid(problem_or_grid)
+        seeds = read_seeds(seeds)
+        studies = {}
+        for name, each in algorithms.items():
             if any(isinstance(v, jax.core.Tracer) for v in jax.tree.leaves(grids[name])):
                 raise ValueError("sweep cannot run inside jit, vmap or grad; gtd.run_grid can")
-            earlier = several.state_for(state, name, learner)
+            earlier = several.state_for(state, name, each)
             earlier_steps = read_steps_done(earlier, steps_done)
             studies[name] = Study(
-                learner, grid, settings[name], seed_array, options, keeps, earlier, earlier_steps
+                each, grid, settings[name], seeds, options, keeps, earlier, earlier_steps, version
             )
         if is_single:
             return run_study(studies.popitem()[1], progress, checkpoint, executor, backend)
@@ -197,7 +200,9 @@ def run_study(
 ) -> xr.Dataset:
     """Runs a checked sweep. Another thread can end it, with a `CancelledError`, through `stop`."""
     labels.check_names(study)
-    record, layout, backends = labels.record(study), labels.layout(study), set[str]()
+    record = labels.record(study)
+    layout = labels.layout(study)
+    backends: set[str] = set()
     request = None if checkpoint is None else checkpoint_request(checkpoint, study, record, layout)
     batches = [batch_of(study, group) for group in study.groups]
 
@@ -217,6 +222,9 @@ def run_study(
         )
         with contextlib.closing(tiles):
             result = layout.gather(map(checked, tiles))
+    for group in study.groups:
+        if cause := group.spec.adapter.dense_because:
+            result.attrs["dense_because"] = cause
     return with_backends(with_record(result, record), backends)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from gtd_jax.engine.checkpoints import Request
 from gtd_jax.results.record import Json, Record, Topic, named_differences
-from gtd_jax.sweeping.layout import Layout
+from gtd_jax.sweeping.layout import ResultLayout
 from gtd_jax.sweeping.study import Study
 from gtd_jax.tracing.fingerprints import digest
 
@@ -24,9 +24,14 @@ _TOPICS: list[Topic] = [
 
 
 def checkpoint_request(
-    path: str | os.PathLike[str], study: Study, record: Record, layout: Layout
+    path: str | os.PathLike[str], study: Study, record: Record, layout: ResultLayout
 ) -> Request:
     """Describes a sweep to a checkpoint, with a function that names how a stored one differs."""
+    if record.runs and record.runs.calls_back and study.version is None:
+        raise ValueError(
+            "this sweep calls Python through a host callback, so a checkpoint cannot tell whether "
+            'you have edited that code. Pass version="1", and change it whenever you do'
+        )
     members = [problem for group in study.groups if group.per_seed for problem in group.problems]
     facts: dict[str, Json] = {
         "versions": list(record.versions),
@@ -37,6 +42,7 @@ def checkpoint_request(
         "weights": study.keeps.weights,
         "keep_state": study.keeps.state,
         "state": study.start.numbers if study.start else None,
+        "version": study.version,
     }
 
     def differences(stored: Any) -> list[str]:

@@ -6,22 +6,21 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from gtd_jax import agents
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import ProblemGrid
 from gtd_jax.results import bounds
 from gtd_jax.results.record import Axis, Json, MetricRecord, Past, Record, Runs
 from gtd_jax.results.version import __version__
 from gtd_jax.running.kept import POSITION, STEPS_DONE
+from gtd_jax.running.probing import Probe
 from gtd_jax.running.resolved_metrics import ResolvedMetric
 from gtd_jax.running.start import shapes_of
-from gtd_jax.sweeping import catalogue
-from gtd_jax.sweeping.layout import Layout
+from gtd_jax.running.start_shapes import StartShapes, network_fingerprint
+from gtd_jax.sweeping.layout import ResultLayout
 from gtd_jax.sweeping.settings import Settings
-from gtd_jax.sweeping.start_shapes import StartShapes
-from gtd_jax.sweeping.study import Study
+from gtd_jax.sweeping.study import Group, Study
 from gtd_jax.tracing import flags
-from gtd_jax.tracing.fingerprints import digest
+from gtd_jax.tracing.fingerprints import calls_back, digest, recorded
 
 # Unlike fingerprints, the shapes of a learner's arrays hold across precisions and versions of JAX.
 WEIGHT_SHAPES, STATE_SHAPES = "the shapes of the weights", "the shapes of the state"
@@ -37,11 +36,11 @@ def check_names(study: Study) -> None:
         study.check_one_shape("keep_state=True")
         if len({group.problems[0].deterministic for group in study.groups}) > 1:
             raise ValueError("with keep_state=True, sweep streams apart from other problems")
-        names += [STEPS_DONE, *shapes_of(study.groups[0].compatibility.state)]
+        names += [STEPS_DONE, *shapes_of(study.groups[0].probe.state)]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"{repeated[0]!r} would name two things in the result; rename one of them")
     shapes = {
-        jax.eval_shape(group.spec.weights, group.compatibility.state).shape
+        jax.eval_shape(group.spec.weights, group.probe.state).shape
         for group in study.groups
         if study.keeps.weights
     }
@@ -68,7 +67,7 @@ def grid_record(
         label=algorithm.label,
         family=algorithm.family,
         variant=algorithm.variant,
-        built_in=catalogue.is_built_in(algorithm, vars(agents).values()),
+        built_in=algorithm.id == algorithm.name,
         problem_axes={name: labels.tolist() for name, labels in grid.axes.items()},
         problems=[problem.record for problem in grid.problems],
         swept={
@@ -87,8 +86,8 @@ def _shapes(study: Study) -> dict[str, str]:
     They identify an agent across versions, which its numbers cannot do.
     """
     shapes_by_name: dict[str, set[str]] = {}
-    for group in (group for group in study.groups if group.spec.is_agent):
-        state = group.compatibility.state
+    for group in (group for group in study.groups if not group.spec.collector.follows_target):
+        state = group.probe.state
         for name, arrays in {
             WEIGHT_SHAPES: getattr(state, "theta", state),
             STATE_SHAPES: state,
@@ -98,12 +97,25 @@ def _shapes(study: Study) -> dict[str, str]:
     return {name: " or ".join(sorted(shapes)) for name, shapes in shapes_by_name.items()}
 
 
+def _calls_back(group: Group) -> bool:
+    codes = [*group.probe.code.values(), *(part.code for part in group.spec.metrics)]
+    return any(map(calls_back, [*codes, group.problems[0].code]))
+
+
+def _start_shapes(probe: Probe) -> Json:
+    network = network_fingerprint(probe.adapter, probe.state, probe.example)
+    return StartShapes.of(probe.example, network).as_json()
+
+
 def record(study: Study) -> Record:
     """The record of a sweep."""
-    options, code = study.options, dict[str, list[np.bytes_]]()
+    options = study.options
+    code: dict[str, list[np.bytes_]] = {}
     for group in study.groups:
-        for name, fingerprint in group.spec.code:
-            code.setdefault(name + group.settings.where, []).append(np.bytes_(fingerprint))
+        for name, fingerprint in group.probe.code.items():
+            code.setdefault(name + group.settings.where, []).append(
+                np.bytes_(recorded(fingerprint))
+            )
     if study.start:
         code["the state that they went on from"] = [np.bytes_(study.start.source)]
     by_cell = {cell: group for group in study.groups for cell in group.cells}
@@ -115,7 +127,7 @@ def record(study: Study) -> Record:
         return MetricRecord(
             by_problem[0][0].built_in,
             by_problem[0][0].better,
-            [metric.code for metric, _ in by_problem],
+            [recorded(metric.code) for metric, _ in by_problem],
             points,
             by_problem[0][0].averaged and 0 < options.points <= options.length,
         )
@@ -132,12 +144,13 @@ def record(study: Study) -> Record:
         },
         code={name: digest(fingerprints) for name, fingerprints in code.items()} | _shapes(study),
         past=study.start.past if study.start else Past(),
+        calls_back=any(map(_calls_back, study.groups)),
     )
     sweep_record = grid_record(study.algorithm, study.grid, study.settings, runs)
     if not study.keeps.state:
         return sweep_record
     problems = [
-        dataclasses.replace(problem, start_shapes=StartShapes.of(group.compatibility).as_json())
+        dataclasses.replace(problem, start_shapes=_start_shapes(group.probe))
         for problem, group in zip(sweep_record.problems, cell_groups, strict=True)
     ]
     return dataclasses.replace(sweep_record, problems=problems)
@@ -157,13 +170,12 @@ def _bounds_by_problem(study: Study, metric: ResolvedMetric) -> list[bounds.Boun
     return [by_cell.get(cell, metric.bounds or bounds.UNBOUNDED) for cell in range(len(study.grid))]
 
 
-def layout(study: Study) -> Layout:
+def layout(study: Study) -> ResultLayout:
     """Names the axes and the variables of a sweep's result."""
-    spec, options = study.groups[0].spec, study.options
-    coords, state = (
-        {**study.axes, **study.settings.coordinates},
-        study.groups[0].compatibility.state,
-    )
+    spec = study.groups[0].spec
+    state = study.groups[0].probe.state
+    options = study.options
+    coords = {**study.axes, **study.settings.coordinates}
     elapsed = study.start.past.elapsed if study.start else 0
 
     def variable(*extra_dims: str, **attrs: str | None) -> tuple[list[str], dict[str, str]]:
@@ -206,4 +218,4 @@ def layout(study: Study) -> Layout:
         variables["theta"] = variable(*["prediction", "feature"][-rank:])
     sizes = len(study.grid), study.settings.count, len(study.seeds)
     batches = [(group.cells, group.settings.numbers.tolist()) for group in study.groups]
-    return Layout(list(study.axes), coords, variables, sizes, batches)
+    return ResultLayout(list(study.axes), coords, variables, sizes, batches)

@@ -9,7 +9,7 @@ import xarray as xr
 from gtd_jax.engine.loop import Tile
 
 
-class Layout(NamedTuple):
+class ResultLayout(NamedTuple):
     """All of a result but its numbers. A checkpoint stores it, and so can be read on its own.
 
     Attributes:
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
         return self._replace(coords=xr.Dataset(coords=self.coords).to_dict())._asdict()
 
     @classmethod
-    def read(cls, fields: Mapping[str, Any]) -> "Layout":
+    def read(cls, fields: Mapping[str, Any]) -> "ResultLayout":
         return cls(**fields)._replace(coords=xr.Dataset.from_dict(fields["coords"]).coords)
 
     def gather(self, tiles: Iterable[tuple[int, Tile, Mapping[str, np.ndarray]]]) -> xr.Dataset:

@@ -9,11 +9,12 @@ from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import Problems, as_grid
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import seed_keys
+from gtd_jax.running.adapters import TracedParams
 from gtd_jax.running.build import Summary
 from gtd_jax.running.options import CurvePoints, ErrorsAt, Options
 from gtd_jax.running.resolved_metrics import Metrics
 from gtd_jax.running.single import Run, summarised_run
-from gtd_jax.running.spec import RunSpec, Schedule, TracedParams
+from gtd_jax.running.spec import RunSpec, Schedule
 from gtd_jax.sweeping.settings import Grid, Seeds, read_seeds, read_settings
 from gtd_jax.sweeping.study import Study, stack
 from gtd_jax.tracing import flags
@@ -72,10 +73,10 @@ def run_grid(
     settings = dataclasses.replace(read_settings(algorithm, hyper), integers=())
     study = Study(algorithm, as_grid(problems), settings, read_seeds(seeds), options)
     first = study.groups[0]
-    options.check_fits(study.runs, 2 * bytes_of(first.compatibility.state))
+    options.check_fits(study.runs, 2 * bytes_of(first.probe.state))
     if len({(group.per_seed, signature(group.problems[0])) for group in study.groups}) > 1:
         raise ValueError("run_grid needs problems of one shape; gtd.sweep takes any mixture")
-    if len({group.spec.static_params for group in study.groups}) > 1:
+    if len({tuple(sorted(group.settings.static_params.items())) for group in study.groups}) > 1:
         raise ValueError("run_grid needs listed settings that differ in real numbers only")
     stacks = [stack(group.problems) for group in study.groups]
     layout = first.spec, options.length, first.per_seed, study.shape

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from gtd_jax.checks.files import as_folder, not_ours, replacing
-from gtd_jax.control.value_agent import is_custom_agent
+from gtd_jax.control.agent import Agent
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.sweeping.settings import Grid, as_dict, is_list
 
@@ -99,8 +99,8 @@ def state_for(state: object, name: str, algorithm: Algorithm) -> object:
     """Picks an algorithm's entry from a dict of states or results. Any other state is shared."""
     if not isinstance(state, dict) or hasattr(state, "theta"):
         return state
-    if name not in state and is_custom_agent(algorithm):  # its state may well be a dict
-        return state
+    if name not in state and isinstance(algorithm, Agent) and not algorithm.built_in:
+        return state  # which may well be a dict
     if name not in state:
         raise ValueError(f"state has nothing for {name!r}; it has {list(state)}")
     return state[name]

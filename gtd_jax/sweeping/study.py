@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -15,11 +14,12 @@ from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import Family, ProblemGrid
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import seed_keys
-from gtd_jax.running import fitting
+from gtd_jax.running import compatibility
 from gtd_jax.running.kept import check_columns, is_result
 from gtd_jax.running.options import Options
-from gtd_jax.running.probing import Compatibility
+from gtd_jax.running.probing import Probe
 from gtd_jax.running.spec import RunSpec, Schedule
+from gtd_jax.running.specifying import make_spec
 from gtd_jax.running.start import check_countable, shapes_of
 from gtd_jax.sweeping.continuing import SweepStart, read_start
 from gtd_jax.sweeping.settings import Settings, SettingsGroup
@@ -40,7 +40,7 @@ class Group:
 
     Attributes:
         spec: What runs on them.
-        compatibility: The shapes that the algorithm's update sees.
+        probe: The shapes that the algorithm sees.
         schedule: How long a run is, and when it measures.
         settings: The settings that run.
         cells: The problems' indices in the flattened grid.
@@ -50,7 +50,7 @@ class Group:
     """
 
     spec: RunSpec
-    compatibility: Compatibility
+    probe: Probe
     schedule: Schedule
     settings: SettingsGroup
     cells: list[int]
@@ -71,6 +71,7 @@ class Study:
     keeps: KeptOutputs = dataclasses.field(default_factory=KeptOutputs)
     state: object = None
     steps_done: int = 0
+    version: str | None = None  # of the caller's host callbacks
 
     def __post_init__(self) -> None:
         self.options.check_fits(self.runs)
@@ -95,9 +96,9 @@ class Study:
         if is_result(self.state):
             for problem in (problem for group in self.groups for problem in group.problems):
                 check_columns(self.state, problem)
-        compatibility = self.groups[0].compatibility
-        arguments = self.steps_done, self.axes, self.settings, self.options.unit, compatibility
-        start = read_start(self.state, *arguments)
+        like = self.groups[0].probe.state
+        unit = self.options.unit
+        start = read_start(self.state, self.steps_done, self.axes, self.settings, unit, like)
         check_countable(int(start.states.steps_done.max()), self.options.steps)
         return start
 
@@ -111,43 +112,44 @@ class Study:
 
     def check_one_shape(self, purpose: str) -> None:
         """Refuses runs whose states differ in shape."""
-        first, *others = (shapes_of(group.compatibility.state) for group in self.groups)
+        first, *others = (shapes_of(group.probe.state) for group in self.groups)
         if other := next((shapes for shapes in others if shapes != first), None):
             raise ValueError(f"{purpose} needs states of one shape, but has {first} and {other}")
 
     @functools.cached_property
     def groups(self) -> list[Group]:
         """The groups of runs. Making them checks the algorithm against every problem."""
-        groups, settings_groups = [], list(self.settings.groups())
-        for cells, problems, per_seed in self._by_shape():
-            for settings in settings_groups:
-                compatibility = fitting.fit(self.algorithm, settings.one(), problems[0])
-                for problem in problems:
-                    fitting.check_meaning(compatibility, problem)
-                spec = fitting.make_spec(compatibility, problems[0], self.options)
-                kept = itertools.compress(
-                    [getattr(compatibility.state, "theta", None), compatibility.state], self.keeps
-                )
-                copies = bytes_of([*kept, None if self.state is None else compatibility.state])
-                self.options.check_fits(self.runs, copies, spec.entries)
-                sizes = len(cells), len(self.seeds), len(settings.numbers)
-                schedule = self.options.schedule(spec)
-                groups.append(
-                    Group(spec, compatibility, schedule, settings, cells, problems, per_seed, sizes)
-                )
+        by_program = list(self.settings.groups())
+        groups = [
+            self._group(cells, problems, per_seed, settings)
+            for cells, problems, per_seed in self._by_shape()
+            for settings in by_program
+        ]
         if len({tuple(metric.name for metric in group.spec.metrics) for group in groups}) > 1:
             raise ValueError("these problems have different default metrics; pass metrics=")
-        if (
-            len(
-                shapes := {tuple(metric.shape for metric in group.spec.metrics) for group in groups}
-            )
-            > 1
-        ):
+        shapes = {tuple(metric.shape for metric in group.spec.metrics) for group in groups}
+        if len(shapes) > 1:
             raise ValueError(f"a metric must have one shape on all problems, got {sorted(shapes)}")
         return groups
 
+    def _group(
+        self, cells: list[int], problems: Sequence[Problem], per_seed: bool, settings: SettingsGroup
+    ) -> Group:
+        probe = compatibility.pair(self.algorithm, settings.one(), problems[0], self.options.mode)
+        for problem in problems:
+            compatibility.check_meaning(probe, problem)
+        spec = make_spec(probe, problems[0], self.options)
+        copies = int(self.keeps.state) + int(self.state is not None)
+        kept_bytes = copies * bytes_of(probe.state)
+        if self.keeps.weights:
+            kept_bytes += bytes_of(jax.eval_shape(spec.weights, probe.state))
+        self.options.check_fits(self.runs, kept_bytes, spec.entries)
+        sizes = len(cells), len(self.seeds), len(settings.numbers)
+        schedule = self.options.schedule(spec)
+        return Group(spec, probe, schedule, settings, cells, problems, per_seed, sizes)
+
     def _by_shape(self) -> Iterator[tuple[list[int], Sequence[Problem], bool]]:
-        encoded = functools.partial(fitting.encoded_for, self.algorithm)
+        encoded = functools.partial(compatibility.encoded_for, self.algorithm)
         singles = {
             i: encoded(p) for i, p in enumerate(self.grid.problems) if not isinstance(p, Family)
         }

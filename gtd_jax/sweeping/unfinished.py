@@ -13,7 +13,7 @@ from gtd_jax.engine.loop import Tile
 from gtd_jax.results.datasets import FINISHED, with_backends, with_record
 from gtd_jax.results.record import Record
 from gtd_jax.sweeping import several
-from gtd_jax.sweeping.layout import Layout
+from gtd_jax.sweeping.layout import ResultLayout
 
 _ELAPSED = ""  # no variable has this name
 
@@ -56,7 +56,7 @@ def load_checkpoint(path: str | os.PathLike[str]) -> Any:
 
 def _read(folder: Path) -> xr.Dataset | None:
     identity, checkpoint = peek(folder)
-    layout, record = Layout.read(identity["layout"]), Record.read(identity["record"])
+    layout, record = ResultLayout.read(identity["layout"]), Record.read(identity["record"])
     backends: set[str] = set()
     if not (tiles := list(_saved_tiles(checkpoint, layout, backends))):
         return None
@@ -74,7 +74,7 @@ def _read(folder: Path) -> xr.Dataset | None:
 
 
 def _saved_tiles(
-    checkpoint: Checkpoint, layout: Layout, backends: set[str]
+    checkpoint: Checkpoint, layout: ResultLayout, backends: set[str]
 ) -> Iterator[tuple[int, Tile, dict[str, np.ndarray]]]:
     """Adds to `backends` those that ran them."""
     tiles = (

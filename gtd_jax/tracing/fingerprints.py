@@ -2,17 +2,22 @@
 
 import functools
 import hashlib
+import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from gtd_jax.tracing import host_code
 from gtd_jax.tracing.dtypes import is_float, is_key
 from gtd_jax.tracing.jaxprs import callee, evaluate, opened, shape_of
 from gtd_jax.tracing.types import Array, Tree
+
+_CALLBACK = " with callback "
+_JAX_FOLDER = Path(jax.__file__).parent
+_OWN_FOLDER = Path(__file__).parents[1]
 
 
 def digest(arrays: Tree) -> str:
@@ -27,16 +32,29 @@ def digest(arrays: Tree) -> str:
 def fingerprint(function: Callable[..., Tree], *args: Tree) -> str:
     """A hash of the operations and constants that `function` applies to such arguments.
 
-    It takes in the caller's rules for derivatives and batches, and the Python code of callbacks.
-    It holds for one version of JAX and one precision.
+    It takes in the caller's rules for derivatives and batches. It holds for one version of JAX and
+    one precision. Nothing shows what a host callback computes, so a function with one never has the
+    same fingerprint twice, and no cache answers for it.
     """
     # JAX would reuse an old trace of `function` itself.
     return fingerprint_of_jaxpr(jax.make_jaxpr(lambda *arguments: function(*arguments))(*args))
 
 
-def fingerprint_of_jaxpr(closed: ClosedJaxpr) -> str:
-    """`fingerprint`, for a function that has just been traced."""
-    return hashlib.sha256("\n".join(_describe(closed)).encode()).hexdigest()[:16]
+def fingerprint_of_jaxpr(closed: ClosedJaxpr, with_inputs: bool = True) -> str:
+    """`fingerprint`, for a function that has just been traced. Unread inputs may be left out."""
+    lines = list(_describe(closed, with_inputs=with_inputs))
+    code = hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+    return f"{code}{_CALLBACK}{uuid.uuid4().hex}" if _CALLBACK in lines else code
+
+
+def calls_back(code: str) -> bool:
+    """Whether a fingerprint is that of a function with a host callback."""
+    return _CALLBACK in code
+
+
+def recorded(code: str) -> str:
+    """The part of a fingerprint that is the same in every call."""
+    return code.partition(_CALLBACK)[0]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -44,7 +62,9 @@ def _type_name(aval: jax.core.AbstractValue) -> str:
     return aval.str_short()
 
 
-def _describe(closed: Jaxpr | ClosedJaxpr, with_rules: bool = True) -> Iterator[str]:
+def _describe(
+    closed: Jaxpr | ClosedJaxpr, with_rules: bool = True, with_inputs: bool = True
+) -> Iterator[str]:
     jaxpr, constants = opened(closed)
     numbers: dict[Var, int] = {}
 
@@ -53,7 +73,7 @@ def _describe(closed: Jaxpr | ClosedJaxpr, with_rules: bool = True) -> Iterator[
             return digest(np.asarray(var.val))
         return f"{numbers.setdefault(var, len(numbers))}:{_type_name(var.aval)}"
 
-    yield " ".join(map(name, [*jaxpr.constvars, *jaxpr.invars]))
+    yield " ".join(map(name, [*jaxpr.constvars, *jaxpr.invars] if with_inputs else jaxpr.constvars))
     for constant in constants:
         if not isinstance(constant, jax.core.Tracer):  # those are inside the caller's own jit
             yield digest(
@@ -63,10 +83,10 @@ def _describe(closed: Jaxpr | ClosedJaxpr, with_rules: bool = True) -> Iterator[
         yield " ".join([equation.primitive.name, *map(name, [*equation.invars, *equation.outvars])])
         if equation.primitive.name.startswith("random_"):
             yield str(jax.threefry_partitionable.value)
+        if "callback" in equation.params and equation.outvars:  # one that only prints has none
+            yield _CALLBACK
         if with_rules:
             yield from _custom_rule(equation)
-        if "callback" in equation.params and equation.outvars:  # one that only prints has none
-            yield from host_code.describe(equation.params["callback"])
         if (inner := callee(equation)) is not None:
             yield from _describe(inner, with_rules)
             continue
@@ -114,7 +134,8 @@ def _custom_rule(equation: JaxprEqn) -> Iterator[str]:
         return
     parameter, transformed = _CUSTOM_RULES[equation.primitive.name]
     source = getattr(equation.params.get(parameter), "debug_info", None)
-    if host_code.is_library_file(getattr(source, "func_filename", None) or ""):
+    file = Path(getattr(source, "func_filename", None) or "")
+    if file.is_relative_to(_JAX_FOLDER) or file.is_relative_to(_OWN_FOLDER):
         return
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(shape_of, equation.invars)]
     try:

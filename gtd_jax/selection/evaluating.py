@@ -1,36 +1,25 @@
 """`gtd.evaluate`."""
 
+import dataclasses
 from concurrent.futures import Executor
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from gtd_jax import policies
-from gtd_jax.choosing.selections import holds_functions, selected_like, settings_of
-from gtd_jax.control.actor_critic import ActorCritic
 from gtd_jax.control.agent import Agent
 from gtd_jax.engine.backends.processors import Backend
-from gtd_jax.learner.algorithm import cached
-from gtd_jax.learner.encoder import NetworkEncoder
-from gtd_jax.learner.network import unmasked
-from gtd_jax.learner.params import Params
-from gtd_jax.learner.scaling import Scaling
-from gtd_jax.problems.grid import Family, ProblemGrid, Problems, as_grid
-from gtd_jax.problems.sampling import draw_from
+from gtd_jax.problems.grid import ProblemGrid, Problems, as_grid
 from gtd_jax.results.datasets import record_of
 from gtd_jax.results.record import Record
 from gtd_jax.running.options import CurvePoints, Options
 from gtd_jax.running.resolved_metrics import Metrics
+from gtd_jax.selection.selections import holds_functions, selected_like, settings_of
 from gtd_jax.sweeping import labels
 from gtd_jax.sweeping.cell_state import check_network
 from gtd_jax.sweeping.grid_sweep import run_study
 from gtd_jax.sweeping.several import Folder
 from gtd_jax.sweeping.study import Study
 from gtd_jax.tracing import flags
-from gtd_jax.tracing.types import Array, Key, Tree
 
 
 def evaluate(
@@ -45,12 +34,14 @@ def evaluate(
     curve_points: CurvePoints = 100,
     progress: bool = True,
     checkpoint: Folder = None,
+    version: str | None = None,
     executor: Executor | None = None,
     backend: Backend = "auto",
 ) -> xr.Dataset:
     """Lets every trained agent of a sweep act without learning, and scores its episodes.
 
-    The weights and the scalings stay as they are, and the random numbers are new ones.
+    Each agent acts and updates as it did in training, but keeps only the fields of its `memory`. So
+    the weights and the scalings stay as they are. The random numbers are new ones.
 
     Args:
         agent: The one that was swept.
@@ -60,12 +51,14 @@ def evaluate(
         episodes: How many each run takes. Pass this or `steps`.
         steps: How many each run takes, for a problem whose episodes may not end.
         greedy: Take the action of highest value, or an actor's most likely one. With False, the
-            agent explores as it did at the end of training. An agent of your own always uses its
-            `act`, unless its `predict` gives action values.
+            agent explores as it did at the end of training. An agent of your own gets
+            `greedy=True` if its `act` has that keyword. Otherwise it takes the best action by its
+            `predict`, if that gives action values.
         metrics: As in `gtd.sweep`. Default: "episode_return" and "episode_length".
         curve_points: As in `gtd.sweep`.
         progress: Show a progress bar.
         checkpoint: As in `gtd.sweep`.
+        version: As in `gtd.sweep`.
         executor: As in `gtd.sweep`.
         backend: As in `gtd.sweep`.
 
@@ -75,7 +68,8 @@ def evaluate(
 
     Raises:
         ValueError: If `agent` is no agent or not the one that was swept, if `trained` kept no
-            states, or if those do not fit the problem.
+            states, or if those do not fit the problem. If `act` keeps something of its observations
+            in the state, and the agent does not declare its `memory`.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -89,23 +83,19 @@ def evaluate(
     """
     if not isinstance(agent, Agent):
         raise ValueError(f"evaluate needs an agent, which can act, but got {agent!r}")
-    record, options = record_of(trained), Options(steps, episodes, metrics, curve_points, "auto")
+    record = record_of(trained)
     if record.algorithm != agent.name:
         raise ValueError(f"the result is of {record.algorithm}, and not of {agent.name}")
+    options = Options(steps, episodes, metrics, curve_points, "auto")
     with flags.plain_arithmetic():
         check_network(trained, agent)
         grid = _over_problem_axes(as_grid(problem_or_grid), trained)
-        first = grid.problems[0]
-        image = (first.member(0) if isinstance(first, Family) else first).encoder.image
-        frozen = _frozen(
-            agent.fitted(NetworkEncoder(image)) if agent.network else agent, bool(greedy)
-        )
         seeds = np.atleast_1d(trained.seed.values)
+        learning = Study(agent, grid, settings_of(agent, trained), seeds, options, version=version)
         if holds_functions(record):
-            _check_functions(
-                record, Study(agent, grid, settings_of(agent, trained), seeds, options)
-            )
-        study = Study(frozen, grid, settings_of(frozen, trained), seeds, options, state=trained)
+            _check_functions(record, learning)
+        options = dataclasses.replace(options, mode="greedy" if greedy else "exploring")
+        study = dataclasses.replace(learning, options=options, state=trained)
         result = selected_like(trained, run_study(study, progress, checkpoint, executor, backend))
     if study.start and options.unit in result.coords:  # it does not continue the training's count
         result[options.unit] = result[options.unit] - study.start.past.elapsed
@@ -130,33 +120,3 @@ def _over_problem_axes(grid: ProblemGrid, trained: xr.Dataset) -> ProblemGrid:
         return grid
     axes = {name: trained[name].values for name in names}
     return ProblemGrid(axes, grid.problems * int(np.prod([trained.sizes[name] for name in names])))
-
-
-@cached
-def _frozen(agent: Agent, greedy: bool) -> Agent:
-    """The agent with an update that does nothing."""
-
-    def act(params: Params, state: Tree, key: Key, x: Tree, **mask: Array) -> tuple[Array, Tree]:
-        state = jax.tree.map(_settled, state, is_leaf=lambda node: isinstance(node, Scaling))
-        if greedy and isinstance(agent, ActorCritic):
-            return agent.policy(state, x, **mask).mode(), state
-        if not greedy or agent.predict is None or agent.values == "state":
-            return agent.act(params, state, key, x, **mask)
-        values = agent.predict(state, x)
-        chances = policies.greedy.among(params, values, unmasked(values, mask.get("available")))
-        return draw_from(chances, jax.random.bits(key, (), jnp.uint32)), state
-
-    described = {name: getattr(agent, name) for name in ("label", "family", "variant", "memory")}
-    return Agent(
-        agent.name,
-        agent.params,
-        start=agent.start,
-        act=act,
-        update=lambda params, state, t: state,
-        **described,
-    )
-
-
-def _settled(node: Any) -> Any:
-    """A scaling would otherwise count an episode's first observation before it scales it."""
-    return node._replace(starting=jnp.bool_(False)) if isinstance(node, Scaling) else node

@@ -102,7 +102,8 @@ def tune(
     if not starts or (both := set(starts) & set(fixed or {})):
         raise ValueError(f"{both} cannot be both tuned and fixed" if starts else "starts is empty")
     fixed_axes = {name: axes.fixed(value) for name, value in (fixed or {}).items()}
-    settings, tuning_seeds = read_settings(algorithm, {**starts, **fixed_axes}), read_seeds(seeds)
+    settings = read_settings(algorithm, {**starts, **fixed_axes})
+    tuning_seeds = read_seeds(seeds)
     if integers := [name for name in starts if algorithm.hyper[name].integer]:
         raise ValueError(f"{integers[0]} is an integer, which has no gradient; sweep it")
     (resolved,) = resolve([metric])
@@ -111,7 +112,8 @@ def tune(
             f"the metric {resolved.name!r} has no direction; say whether higher or lower is better "
             "with gtd.Metric"
         )
-    sign, values = -1 if resolved.better == "higher" else 1, next(settings.groups()).traced_params
+    sign = -1 if resolved.better == "higher" else 1
+    values = next(settings.groups()).traced_params
     points = np.log(np.stack([inputs.positive(name, values.get(name)) for name in starts], axis=-1))
     iterations = inputs.count("iterations", iterations)
     optimizer = optimizer or optax.adam(

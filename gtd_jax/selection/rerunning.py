@@ -7,7 +7,6 @@ import jax
 import numpy as np
 import xarray as xr
 
-from gtd_jax.choosing.selections import holds_functions, selected_like, settings_of
 from gtd_jax.control.agent import Agent
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.metrics import Metric
@@ -20,6 +19,7 @@ from gtd_jax.running.kept import state_names
 from gtd_jax.running.options import Options
 from gtd_jax.running.resolved_metrics import OneMetric
 from gtd_jax.running.start import read_steps_done
+from gtd_jax.selection.selections import holds_functions, selected_like, settings_of
 from gtd_jax.sweeping import labels, several
 from gtd_jax.sweeping.grid_sweep import Keywords, run_studies, run_study
 from gtd_jax.sweeping.settings import Seeds, read_seeds
@@ -91,7 +91,8 @@ def rerun(
     changes: dict[str, Any] = dict(options)
     how = "progress", "checkpoint", "executor", "backend"
     execution = {name: changes.pop(name) for name in how if name in changes}
-    named, state = several.by_name(algorithm), changes.pop("state", None)
+    named = several.by_name(algorithm)
+    state = changes.pop("state", None)
 
     def study(name: str, result: xr.Dataset) -> Study:
         swept = named.get(name) or named.get(record_of(result).algorithm)
@@ -129,12 +130,16 @@ def _study(
         raise ValueError(f"the result is of {record.algorithm}, and not of {algorithm.name}")
     keeps = KeptOutputs(*(bool(changes.pop(name, False)) for name in ("weights", "keep_state")))
     steps_done = read_steps_done(state, changes.pop("steps_done", None))
+    version = changes.pop("version", None)
     original_options = _options(chosen, record.runs, changes)
     if changes.keys() & {"steps", "episodes"}:
         changes = {"steps": None, "episodes": None} | changes
-    settings, fresh_seeds = settings_of(algorithm, chosen), _fresh_seeds(chosen, seeds)
+    settings = settings_of(algorithm, chosen)
+    fresh_seeds = _fresh_seeds(chosen, seeds)
     options = dataclasses.replace(original_options, **changes)
-    study = Study(algorithm, grid, settings, fresh_seeds, options, keeps, state, steps_done)
+    study = Study(
+        algorithm, grid, settings, fresh_seeds, options, keeps, state, steps_done, version
+    )
 
     new_record = labels.record(study)
     differences = record.differences(new_record, "problems", "code", "start_state")
@@ -165,14 +170,16 @@ def _agent_differences(chosen: xr.Dataset, new: Record, study: Study) -> tuple[l
         )
     # Another release of this library may lay out the rest of the state differently.
     same_release = old.versions[0] == new.versions[0]
-    kinds = (labels.WEIGHT_SHAPES, *[labels.STATE_SHAPES] * same_release)
+    kinds = (labels.WEIGHT_SHAPES, labels.STATE_SHAPES) if same_release else labels.WEIGHT_SHAPES
     known = dict(old.runs.code)
     if weights := [chosen[name] for name in state_names(chosen) if name.startswith("state.theta")]:
         cell = dict.fromkeys(chosen.diverged.dims, 0)  # release 0.2.0 recorded no shapes
         known.setdefault(labels.WEIGHT_SHAPES, str(sorted(x.isel(cell).shape for x in weights)))
     names = [name for name in known if name.startswith(kinds) and name in new.runs.code]
     shapes = ({name: code[name] for name in names} for code in (known, new.runs.code))
-    return named_differences(*shapes), bool(names) and not holds_functions(old)
+    return named_differences(*shapes), bool(names) and not (
+        holds_functions(old) or new.runs.calls_back
+    )
 
 
 def _options(chosen: xr.Dataset, runs: Runs, changes: dict[str, Any]) -> Options:

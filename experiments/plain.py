@@ -20,7 +20,8 @@ def predicting(work: Workload) -> Run:
     def run(problem: Any, key: jax.Array, hyper: dict[str, jax.Array]) -> jax.Array:
         params, weights, seed = algorithm.params(**hyper), problem.initial_weights, {}
         if algorithm.network:
-            weights, seed = algorithm.network.init(key, weights, 1), {"key": key}
+            weights = algorithm.network.init(key, weights, 1)
+            seed = {"key": key, "example": problem.step(key, problem.reset(key)).transition}
 
         def step(carry: Any, key: jax.Array) -> tuple[Any, None]:
             problem_state, state, total = carry

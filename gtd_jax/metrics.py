@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeAlias
 import jax
 
 from gtd_jax.checks import inputs
+from gtd_jax.errors.network import over_weights
 from gtd_jax.learner.encoder import NetworkEncoder
 from gtd_jax.learner.functions import linear_values
 from gtd_jax.learner.network import Network, check_is_network
@@ -219,7 +220,7 @@ def _error(problem: Problem, name: str, theta: Tree, network: Network | None) ->
         raise ValueError(f"a network's {name} needs a problem with one prediction")
     problem = problem.with_encoder(NetworkEncoder, _has_several_outputs(network, theta, problem))
     problem.require(name)
-    return problem.evaluator().error(name, network.values, theta)
+    return problem.evaluator().error(name, *over_weights(network.values, theta, network))
 
 
 def _has_several_outputs(network: Network, theta: Tree, problem: Problem) -> bool:

@@ -229,6 +229,7 @@ def tdrc(network: Network) -> Algorithm:
     return regularize(tdc(network)).alias("deep_tdrc", "Deep TDRC")
 
 
+@cached
 def stream_td(network: Network) -> Algorithm:
     """Builds Stream TD(λ), whose step is shortened where it would overshoot (Elsayed et al. 2024).
 

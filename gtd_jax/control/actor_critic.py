@@ -146,7 +146,7 @@ class ActorCritic(Agent):
         inputs.shaped(
             f"the output of the actor {self.actor.name}", shape, (outputs,), advice=advice
         )
-        memory = ActorMemory(Vector(zeros_like_weights(actor)), zero, zero)
+        memory = ActorMemory(Vector(zeros_like_weights(actor, self.actor)), zero, zero)
         spaces = Spaces(features.shape, part_shapes(observation), actions, bool(masks))
         state = ActorCriticState(critic, actor, memory, spaces, spaces.masks)
         return cast(state, dtypes_of(state))  # a weakly typed leaf would make `jit` compile twice
@@ -231,7 +231,7 @@ class ActorCritic(Agent):
         follow_on = t.interest + memory.follow_on
         emphasis = (1 - params.emphasis) * t.interest + params.emphasis * follow_on
         lam = getattr(params, "lam", None) if params.actor_lam is None else params.actor_lam
-        trace = gradient(objective, state.actor)[1] * (rho * emphasis)
+        trace = gradient(objective, state.actor, self.actor)[1] * (rho * emphasis)
         trace += memory.trace * (rho * memory.decay * (0 if lam is None else lam))
         step = (
             params.actor_alpha
@@ -242,7 +242,7 @@ class ActorCritic(Agent):
         new = state._replace(
             critic=critic,
             masks=state.spaces.masks,
-            actor=with_trainable(state.actor, Vector.of(state.actor) + trace * step),
+            actor=with_trainable(state.actor, Vector.of(state.actor, self.actor) + trace * step),
             actor_memory=ActorMemory(
                 trace, decay, jnp.where(decay > 0, decay * rho * follow_on, 0)
             ),

@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.errors.evaluator import Evaluator, Predict
 from gtd_jax.errors.quadratic import RANK_TOLERANCE
-from gtd_jax.learner.network import Input, Values, of_action, weighted
+from gtd_jax.learner.network import Input, Network, Values, of_action, weighted
 from gtd_jax.learner.trainable import trainable, with_trainable
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.dtypes import bytes_of
@@ -56,14 +56,19 @@ class Gaps(NamedTuple):
 
         def gradient_at(network_input: Input, action: Array | None) -> Array:
             def value(flat: Array) -> Array:
-                values = predict(with_trainable(theta, unravel(flat)), network_input)
+                values = predict(unravel(flat), network_input)
                 return values if action is None else of_action(values, action)
 
             return jax.jacrev(value)(flat_theta)
 
-        flat_theta, unravel = ravel_pytree(trainable(theta))
+        flat_theta, unravel = ravel_pytree(theta)
         gradients = jax.vmap(gradient_at)(self.inputs, self.actions).reshape(-1, len(flat_theta))
         return jnp.sqrt(self.weights).reshape(-1, 1) * gradients
+
+
+def over_weights(predict: Predict, tree: Tree, network: Network | None) -> tuple[Predict, Tree]:
+    """`predict` as a function of the trainable part of `tree`, and that part, for an evaluator."""
+    return lambda weights, x: predict(with_trainable(tree, weights), x), trainable(tree, network)
 
 
 class HeldOut(NamedTuple):
@@ -89,7 +94,7 @@ class SampleEvaluator(Evaluator):
     def squared_error(self, name: str, predict: Predict, theta: Tree) -> Array:
         assert self.held_out is not None  # else the problem has said why it has no such error
         samples = len(jax.tree.leaves(self.held_out.transitions.phi)[0])
-        size = sum(leaf.size for leaf in jax.tree.leaves(trainable(theta)))
+        size = sum(leaf.size for leaf in jax.tree.leaves(theta))
         if name == "rmspbe" and size > samples / _SAMPLES_PER_WEIGHT:
             raise ValueError(
                 f"the rmspbe of a network with {size:,} weights cannot be estimated from "

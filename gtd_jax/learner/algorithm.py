@@ -10,7 +10,7 @@ import chex
 import jax.numpy as jnp
 
 from gtd_jax.checks import inputs
-from gtd_jax.learner.eligibility import Values
+from gtd_jax.learner.eligibility import ValueKind
 from gtd_jax.learner.functions import Gated, Predictor
 from gtd_jax.learner.functions import LearnerState as LearnerState
 from gtd_jax.learner.network import Network
@@ -43,14 +43,11 @@ def _is_built_in(argument: object) -> bool:
     return argument is None or isinstance(argument, str | int | float)
 
 
-def cached(make: Maker) -> Maker:
-    """Caches one of the library's functions that make algorithms, and keeps its signature.
+def built_in_maker(make: Maker) -> Maker:
+    """Marks a function of the library's: what it makes of built-in arguments is built in too."""
 
-    Equal arguments then give the same algorithm, so a second run of it compiles nothing. What it
-    makes of built-in arguments is built in too.
-    """
-
-    def declared(*args: object, **keywords: object) -> "Algorithm":
+    @functools.wraps(make)
+    def marking(*args: object, **keywords: object) -> "Algorithm":
         algorithm = make(*args, **keywords)
         arguments = [*args, *keywords.values()]
         if not all(map(_is_built_in, arguments)):
@@ -58,7 +55,12 @@ def cached(make: Maker) -> Maker:
         named = all(isinstance(x, Algorithm) and x.id == x.name for x in arguments)
         return algorithm.as_built_in(named)
 
-    memoised = functools.lru_cache(maxsize=256, typed=True)(declared)
+    return cast(Maker, marking)
+
+
+def cached(make: Maker) -> Maker:
+    """A `built_in_maker` that gives the same algorithm again, so a second run compiles nothing."""
+    memoised = functools.lru_cache(maxsize=256, typed=True)(built_in_maker(make))
 
     @functools.wraps(make)
     def cached_make(*args: object, **keywords: object) -> "Algorithm":
@@ -132,7 +134,7 @@ class Algorithm:
     params: type[Any]
     init: Callable[..., Any]
     update: Callable[..., Any]
-    values: Values = "both"
+    values: ValueKind = "both"
     label: str = ""
     ignores_policy: bool = False
     memory: tuple[str, ...] = ("trace",)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict, Unpack
 
 from gtd_jax.learner.algorithm import Algorithm
-from gtd_jax.learner.eligibility import Trace, Values, one_step
+from gtd_jax.learner.eligibility import Trace, ValueKind, one_step
 from gtd_jax.learner.network import Network
 from gtd_jax.learner.params import Declaration, Params, extended, hyperparameters, non_negative
 from gtd_jax.learner.parts import Direction, Observer, Parts, Seed
@@ -16,7 +16,7 @@ from gtd_jax.tracing.types import Array, Weights
 class Description(TypedDict, total=False):
     """The fields of `Algorithm` that say what it is for, and how it is shown."""
 
-    values: Values
+    values: ValueKind
     label: str
     ignores_policy: bool
     differential: bool

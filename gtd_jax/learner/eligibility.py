@@ -12,7 +12,7 @@ from gtd_jax.learner.params import Declaration, Params
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.types import Array, Scalar, Tree, Weights
 
-Values: TypeAlias = Literal["state", "action", "both"]
+ValueKind: TypeAlias = Literal["state", "action", "both"]
 
 
 class Eligibility(NamedTuple):
@@ -65,7 +65,7 @@ class Trace:
     init: Callable[[Params, Weights], Tree]
     step: Callable[..., tuple[Eligibility, Tree]]
     hyper: Mapping[str, Declaration] = dataclasses.field(default_factory=dict)
-    values: Values = "both"
+    values: ValueKind = "both"
     only_decays: bool = False
     reads_interest: bool = False
     holds_step_size: bool = False

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.learner.algorithm import Algorithm, built_in_maker
 from gtd_jax.learner.combinators import OPTIMIZED, parts_of, rebuilt
 from gtd_jax.learner.vectors import Vector
 from gtd_jax.tracing import flags
@@ -42,6 +42,7 @@ class _Settings:
         )
 
 
+@built_in_maker
 def with_optimizer(
     algorithm: Algorithm,
     optimizer: Optimizer,

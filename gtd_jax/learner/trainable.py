@@ -22,7 +22,7 @@ def _outside_batch_stats(path: str) -> bool:
     return "batch_stats" not in path.split("/")
 
 
-def trainable(tree: Tree, network: Network | None = None) -> Tree:
+def trainable(tree: Tree, network: Network | None) -> Tree:
     """The tree with None for every leaf that is not a weight."""
     is_learned = (network and network.trainable) or _outside_batch_stats
     paths = []
@@ -74,7 +74,7 @@ def _is_none(node: Tree) -> bool:
     return node is None
 
 
-def zeros_like_weights(tree: Tree, network: Network | None = None) -> Tree:
+def zeros_like_weights(tree: Tree, network: Network | None) -> Tree:
     return jax.tree.map(jnp.zeros_like, trainable(tree, network))
 
 

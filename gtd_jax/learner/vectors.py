@@ -26,7 +26,7 @@ class Vector:
     __array_ufunc__ = None  # makes NumPy leave `scalar * vector` to this class
 
     @classmethod
-    def of(cls, weights: Tree, network: Network | None = None) -> "Vector":
+    def of(cls, weights: Tree, network: Network | None) -> "Vector":
         """Makes a vector of a network's pytree, without the leaves that are not weights."""
         return cls(trainable(weights, network))
 
@@ -55,7 +55,7 @@ class Vector:
 
 
 def gradient(
-    function: Callable[[Tree], Array], weights: Tree, network: Network | None = None
+    function: Callable[[Tree], Array], weights: Tree, network: Network | None
 ) -> tuple[Array, Vector]:
     """A scalar function's value at `weights`, and its gradient."""
     value, slope = jax.value_and_grad(of_trainable(function, weights))(trainable(weights, network))

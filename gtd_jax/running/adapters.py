@@ -15,6 +15,7 @@ from gtd_jax.control.distributions import Gaussian, Softmax
 from gtd_jax.control.state import AgentState, Setup, with_memory_of
 from gtd_jax.control.value_agent import ValueAgent
 from gtd_jax.errors.evaluator import Predict
+from gtd_jax.errors.network import over_weights
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.learner.encoder import LinearEncoder
 from gtd_jax.learner.params import Params, build
@@ -139,14 +140,18 @@ def _learner(learner: Algorithm, static_params: Mapping[str, object], image: boo
         x = x if learner.network else LinearEncoder(image).observe(x)
         return jnp.atleast_1d(learner.predict(state, x, theta))
 
+    def values(state: Tree) -> ValueFunction:
+        of_theta = functools.partial(predict, state)
+        return ValueFunction(*over_weights(of_theta, _theta(state), learner.network))
+
     return Adapter(
         algorithm=learner,
         static_params=static_params,
         start=start,
         update=learner.update,
-        values=lambda state: ValueFunction(functools.partial(predict, state), _theta(state)),
+        values=values,
         linear=not (learner.network or learner.has_own_predict),
-        watched=lambda state: trainable(_theta(state)),
+        watched=lambda state: trainable(_theta(state), learner.network),
         with_memory_of=functools.partial(with_memory_of, memory=learner.memory),
     )
 
@@ -226,14 +231,4 @@ def act_with_key(
     pair = agent.act(params, state, as_key(bits), observation, **keywords)
     if not (isinstance(pair, tuple) and len(pair) == 2):
         raise ValueError(f"the act of {agent.name} must return a pair, (action, state)")
-    before, after = (jax.tree.map(jnp.shape, each) for each in (state, pair[1]))
-    if jax.tree.leaves(before) != jax.tree.leaves(after):
-        raise unlike(f"the act of {agent.name}", before, after)
     return pair
-
-
-def unlike(function: str, before: Tree, after: Tree) -> ValueError:
-    """The error for a function that changed the shapes of a state."""
-    return ValueError(
-        f"{function} must return a state like the one it gets, but it turned {before} into {after}"
-    )

@@ -2,8 +2,10 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import ClassVar, cast
 
+import jax
 import jax.numpy as jnp
 
 from gtd_jax.checks import inputs
@@ -162,14 +164,28 @@ def act(
     """Asks the agent for an action, with the random bits of a step, and checks its form."""
     assert adapter.act
     own_bits = bits[ACTION : NEXT_ACTION + 1]
-    action, state = adapter.act(params, state, own_bits, observation, available)
+    action, acted = adapter.act(params, state, own_bits, observation, available)
     action = jnp.asarray(action) if isinstance(action, int | float) else action
     if isinstance(actions, Box):
         vector = jnp.atleast_1d(jnp.asarray(action, float))
-        return inputs.shaped(f"the action of {adapter.name}", vector, actions.shape), state
-    if getattr(action, "size", 0) != 1 or action.dtype.kind not in "biu":
+        action = inputs.shaped(f"the action of {adapter.name}", vector, actions.shape)
+    elif getattr(action, "size", 0) == 1 and action.dtype.kind in "biu":
+        action = action.astype(jnp.int32).reshape(())
+    else:
         raise ValueError(
             f"the act of {adapter.name} must return (action, state), with one integer for the "
             f"action, but its action is {action!r}"
         )
-    return action.astype(jnp.int32).reshape(()), state
+    # Only its arrays are compared, since a state may note that `act` had a mask.
+    check_alike(f"the act of {adapter.name}", state, acted, jax.tree.leaves)
+    return action, acted
+
+
+def check_alike(function: str, old: Tree, new: Tree, compared: Callable[[Tree], object]) -> None:
+    """Refuses a function that changes the shapes of a state."""
+    before, after = (jax.tree.map(jnp.shape, state) for state in (old, new))
+    if compared(before) != compared(after):
+        raise ValueError(
+            f"{function} must return a state like the one it gets, but it turned {before} into "
+            f"{after}"
+        )

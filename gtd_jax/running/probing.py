@@ -17,7 +17,7 @@ from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import as_key
 from gtd_jax.running import collectors
-from gtd_jax.running.adapters import Adapter, Example, TracedParams, adapt, unlike
+from gtd_jax.running.adapters import Adapter, Example, TracedParams, adapt
 from gtd_jax.running.collectors import Collector
 from gtd_jax.running.freezing import frozen
 from gtd_jax.running.options import Mode, Setting
@@ -205,9 +205,7 @@ def _trace_step(shapes: Probe, state: Tree, t: Transition) -> _Trace:
             )
             t = t.replace(action=action)
         new = adapter.update(params, acted, t)
-        before, after = (jax.tree.map(jnp.shape, each) for each in (state, new))
-        if jax.tree.flatten(before) != jax.tree.flatten(after):
-            raise unlike(f"the update of {adapter.name}", before, after)
+        collectors.check_alike(f"the update of {adapter.name}", state, new, jax.tree.flatten)
         return adapter.kept(state, new)
 
     return _Trace(*trace_update(step, t, shapes.traced_params, state, _BITS))

@@ -16,7 +16,6 @@ from gtd_jax.control.agent import Agent
 from gtd_jax.control.state import AgentState, stored_part
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.learner.network import Network
-from gtd_jax.learner.trainable import trainable
 from gtd_jax.running.kept import state_names
 from gtd_jax.running.start_shapes import Arrays, Shape, StartShapes
 from gtd_jax.tracing.types import Tree
@@ -51,12 +50,16 @@ def _from_0_2_0(kept: "xr.Dataset", like: LearnerState) -> "xr.Dataset":
 
     Each row was scaled by the statistics of its own time, which are lost. So the buffer is emptied.
     """
-    all_paths, weight_paths = (_paths(tree) for tree in (like.theta, trainable(like.theta)))
-    if frozen := tuple(all_paths - weight_paths):
-        needed = {f"state{path}" for path in _paths(like)}
-        kept = kept.drop_vars(
-            k for k in state_names(kept) if k.endswith(frozen) and k not in needed
+    needed = {f"state{path}" for path in _paths(like)}
+
+    def is_unlearned(name: str) -> bool:
+        """Whether it is the part of a trace or a moment for an array of θ that is no weight."""
+        vectors = (name.removesuffix(path) for path in _paths(like.theta) if name.endswith(path))
+        return name not in needed and any(
+            other.startswith(vector) for vector in vectors for other in needed
         )
+
+    kept = kept.drop_vars([name for name in state_names(kept) if is_unlearned(name)])
     if f"{ROWS}reward" not in kept or getattr(like, "scaling", None) is None:
         return kept
     emptied = [name for name in state_names(kept) if name.startswith((ROWS, "state.replay.count"))]

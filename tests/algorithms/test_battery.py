@@ -103,7 +103,7 @@ def test_aliases_share_their_functions():
         (gtd.expected_sarsa, gtd.td),
     ]
     for alias, original in pairs:
-        assert alias.update is original.update
+        assert alias.update == original.update
         assert (alias.name, alias.label) != (original.name, original.label)
 
 

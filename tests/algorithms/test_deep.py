@@ -64,7 +64,10 @@ def check(state, case):
 def after(algorithm, case, greedy=False):
     steps, initial = stream(case["stream"])
     params = algorithm.params(**case["hyper"])
-    state = algorithm.init(params, initial["theta"], key=KEY, example=first(steps))
+    if isinstance(algorithm, gtd.Agent):
+        state = algorithm.start(params, KEY, steps.phi[0], 3, weights=initial["theta"])
+    else:
+        state = algorithm.init(params, initial["theta"], key=KEY, example=first(steps))
 
     def step(state, t):
         if greedy:

@@ -94,6 +94,25 @@ def test_what_is_not_declared_trainable_acts_as_a_constant(make):
     chex.assert_trees_all_close(theta["params"], learned(OUTSIDE)["params"], atol=1e-6)
 
 
+def test_an_error_takes_no_gradient_of_what_is_not_declared_trainable():
+    def errors(network):
+        done = run(deep.td(network), {"alpha": 0.05}, WALK, steps=9, metrics="neu")
+        return done.final["neu"], gtd.metrics.neu(WALK, done.state.theta, network)
+
+    np.testing.assert_allclose(errors(DECLARED), errors(OUTSIDE), rtol=1e-4)
+
+
+def test_an_actor_learns_only_what_is_declared_trainable():
+    network = gtd.Network(
+        lambda key, x, outputs: {"w": jnp.full((x.size, outputs), 0.1), "scale": jnp.ones(outputs)},
+        lambda tree, x: x @ tree["w"] * tree["scale"],
+        trainable=lambda path: path == "w",
+    )
+    actor = run(deep.stream_ac(network), {}, WALK, steps=30, metrics=[]).state.actor
+    assert (actor["scale"] == 1).all()
+    assert (actor["w"] != 0.1).any()
+
+
 def test_what_lies_beside_params_is_learned_only_if_that_is_declared():
     def one_step(tree, **declared):
         network = gtd.Network(lambda *_: tree, lambda w, x: x * sum(jax.tree.leaves(w)), **declared)

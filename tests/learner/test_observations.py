@@ -122,8 +122,8 @@ def test_actions_may_be_gymnasiums_space():
         return agent.start(agent.params(alpha=0.1), KEY, A, actions=actions)
 
     spaces = gymnasium.spaces
-    assert start(spaces.Box(-2, 2, (3,))).actions == gtd.Box([-2] * 3, 2)
-    assert start(spaces.Discrete(3)).actions == 3
+    assert start(spaces.Box(-2, 2, (3,))).spaces.actions == gtd.Box([-2] * 3, 2)
+    assert start(spaces.Discrete(3)).spaces.actions == 3
     with pytest.raises(ValueError, match="continuous"):
         start(spaces.Box(-2, 2, (3,)), AGENTS["values"])
     others = spaces.Discrete(3, start=-1), spaces.MultiBinary(3), spaces.MultiDiscrete([2, 2])

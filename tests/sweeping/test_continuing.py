@@ -125,7 +125,7 @@ def test_an_agents_schedule_goes_on():
     policy = gtd.policies.decaying_epsilon_greedy
     agent, walk = gtd.agent(gtd.td, policy), gtd.problems.random_walk_with_actions()
     hyper = {"alpha": 0, "epsilon": 0, "epsilon_steps": 10**6}
-    state = agent.init(agent.params(**hyper), np.repeat([0.0, 1.0], 5))
+    state = gtd.State(np.repeat([0.0, 1.0], 5))
     for steps_done in (0, 10**6):
         outcome = run(agent, hyper, walk, steps=200, state=state, steps_done=steps_done)
         longest.append(outcome.metrics["episode_length"].max())

@@ -1,8 +1,11 @@
 """No old program or estimate answers for code or data that a notebook has changed."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import gtd_jax as gtd
@@ -134,3 +137,45 @@ def test_a_changed_global_is_not_answered_by_the_old_program():
     assert final() == 5
     notebook["scale"] = 2.0
     assert final() == 10
+
+
+def test_an_act_that_returns_a_bare_number_follows_an_edit():
+    notebook = {"action": 1}
+    agent = gtd.Agent(
+        "constant",
+        gtd.hyperparameters(),
+        start=lambda params, key, x, actions: (),
+        act=lambda params, state, key, x: (notebook["action"], state),
+        update=lambda params, state, t: state,
+    )
+    assert run(agent, {}, walk(), steps=9).final["episode_return"] == 1
+    notebook["action"] = 0
+    assert run(agent, {}, walk(), steps=9).final["episode_return"] == 0
+
+
+def test_only_what_is_made_of_the_librarys_code_alone_is_built_in():
+    network = gtd.networks.mlp([4])
+    ours = gtd.deep.dqn(network), gtd.with_optimizer(gtd.td, optax.adam), gtd.agents.qrc.alias("q")
+    assert all(algorithm.built_in for algorithm in ours)
+    yours = [
+        gtd.deep.qrc(gtd.networks.mlp([4], activation=lambda x: x)),
+        gtd.deep.qrc(dataclasses.replace(network, name="copy")),
+        gtd.deep.dqn(network, optimizer=lambda size: optax.sgd(size)),
+        gtd.agent(gtd.td, dataclasses.replace(gtd.policies.softmax, name="copy")),
+        gtd.actor_critic(gtd.td, network, actor_features=lambda x: x),
+        gtd.with_trace(gtd.td, dataclasses.replace(gtd.traces.standard, name="copy")),
+        gtd.horde(user_algorithm()),
+        dataclasses.replace(gtd.td, update=gtd.etd.update),
+    ]
+    assert not any(algorithm.built_in or algorithm.id for algorithm in yours)
+    assert gtd.regularize(gtd.gtd2).id == "regularized_gtd2"
+    assert gtd.td.alias("tdc").id == "td"
+
+
+def test_a_result_says_why_sparse_features_were_made_dense():
+    tiles = gtd.Sparse(np.zeros((1, 1), int), np.ones((1, 1)), 4)
+    problem = gtd.problems.from_arrays(np.ones((1, 1, 1)), 1.0, 0.5, [0], [0], tiles, 0)
+    rule = gtd.from_parts("squaring", theta=lambda params, state, t, e: jnp.square(t.phi))
+    options = {"seeds": 1, "steps": 2}
+    assert "square" in sweep(rule, problem, {"alpha": 0.1}, **options).dense_because
+    assert "dense_because" not in sweep(gtd.td, problem, {"alpha": 0.1}, **options).attrs

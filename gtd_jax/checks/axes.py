@@ -63,9 +63,10 @@ def _axis(
 ) -> AxisValues:
     if not len(argument):
         raise ValueError(f"the axis {name}={argument!r} is empty")
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(argument)):
-        values = list(argument.values()) if isinstance(argument, Mapping) else argument
-        return AxisValues(np.arange(len(argument)), values)
+    if not isinstance(argument, Mapping) and any(
+        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(argument)
+    ):
+        return AxisValues(np.arange(len(argument)), argument)
     entries = (
         list(argument) if isinstance(argument, Mapping | list | tuple) else np.asarray(argument)
     )

@@ -24,8 +24,7 @@ def require_finished(result: xr.Dataset, purpose: str) -> None:
 
 def with_record(result: xr.Dataset, record: Record) -> xr.Dataset:
     """Returns the result with the record in its attributes."""
-    attributes = record.attributes()
-    return _with_seed_attributes(result.assign_attrs(attributes), attributes)
+    return _with_attributes(result, record.attributes())
 
 
 def with_backends(result: xr.Dataset, backends: Iterable[str]) -> xr.Dataset:
@@ -36,17 +35,18 @@ def with_backends(result: xr.Dataset, backends: Iterable[str]) -> xr.Dataset:
 
 def with_record_on_seeds(result: xr.Dataset) -> xr.Dataset:
     """Copies the record of a format 1 result onto its seed coordinate, where format 2 has it."""
-    return _with_seed_attributes(result, dict(result.attrs))
+    return _with_attributes(result, dict(result.attrs))
 
 
-def _with_seed_attributes(result: xr.Dataset, attributes: Mapping[str, object]) -> xr.Dataset:
-    """Puts attributes on the seed coordinate.
+def _with_attributes(result: xr.Dataset, attributes: Mapping[str, object]) -> xr.Dataset:
+    """Puts attributes on a result and on its seed coordinate.
 
     A variable that is taken from a result keeps that coordinate, but loses the result's attributes.
     """
-    if "seed" not in result.coords:
-        return result
-    return result.assign_coords(seed=result.seed.assign_attrs(attributes))
+    result = result.assign_attrs(attributes)  # a copy, whose variables have attributes of their own
+    if "seed" in result.coords:
+        result.variables["seed"].attrs.update(attributes)
+    return result
 
 
 def find_record(values: Result) -> Record | None:

@@ -42,7 +42,8 @@ def exact_errors(
         spanning / column_lengths(spanning), full_matrices=False
     )
     projection = basis[:, singular_values > RANK_TOLERANCE * singular_values[0]].T
-    matrix, target = projection @ residual, projection @ reward
+    matrix = projection @ residual
+    target = projection @ reward
     # This factor gives a projected vector the same length as Φᵀ√D does.
     spread = np.linalg.qr((projection @ features).T, mode="r")
     return {

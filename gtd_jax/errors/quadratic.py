@@ -86,8 +86,10 @@ def from_matrix(matrix: "csr_array") -> Sparse:
     """Converts a SciPy array to `Sparse`, and pads its shorter rows with zeros."""
     counts = np.diff(matrix.indptr)
     filled = np.arange(max(1, counts.max(initial=0))) < counts[:, None]
-    indices, values = np.zeros(filled.shape, np.int32), np.zeros(filled.shape)
-    indices[filled], values[filled] = matrix.indices, matrix.data
+    indices = np.zeros(filled.shape, np.int32)
+    values = np.zeros(filled.shape)
+    indices[filled] = matrix.indices
+    values[filled] = matrix.data
     return Sparse(indices, values, matrix.shape[1])
 
 
@@ -123,7 +125,8 @@ def least_squares(matrix: np.ndarray, target: np.ndarray, rows: int) -> Quadrati
         floor = np.sum(augmented[n:, n] ** 2)
         augmented = augmented[:n]
     augmented = np.pad(augmented, ((0, min(rows, n) - len(augmented)), (0, 0)))
-    factor, offset = augmented[:, :n].copy(), augmented[:, n].copy()
+    factor = augmented[:, :n].copy()
+    offset = augmented[:, n].copy()
     return Quadratic(factor, offset, np.float64(floor), triangular=n <= _TRIANGULAR_UP_TO)
 
 
@@ -152,7 +155,8 @@ def stacked(errors: Sequence[Quadratic]) -> Quadratic:
 
 def shortest_root(error: Quadratic) -> np.ndarray | None:
     """Finds the shortest θ at which an error of one prediction is 0, or None if it never is."""
-    factor, offset = np.asarray(error.factor), np.asarray(error.offset)
+    factor = np.asarray(error.factor)
+    offset = np.asarray(error.offset)
     lengths = column_lengths(factor)
     left, singular_values, right = np.linalg.svd(factor / lengths, full_matrices=False)
     kept = singular_values > 1e-12 * singular_values[0]

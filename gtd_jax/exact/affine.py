@@ -128,9 +128,11 @@ class Linearizer:
 
     def _one_step(self, update: Update, frozen_updates: Iterator[Update]) -> System:
         """Builds the system of a learner without traces. A frozen update has some params at 0."""
-        chain, kinds = self.chain, np.arange(len(self.kinds.state))
+        chain = self.chain
+        kinds = np.arange(len(self.kinds.state))
         arguments = self.arrays, kinds, np.zeros((len(kinds), len(update.blocks)))
-        maps, identity = update.maps(*arguments).values, np.eye(len(update.blocks) + 1)
+        maps = update.maps(*arguments).values
+        identity = np.eye(len(update.blocks) + 1)
         frequencies = np.bincount(
             chain.kind, chain.frequency[chain.source] * chain.probability, len(kinds)
         )
@@ -138,7 +140,9 @@ class Linearizer:
         frozen_maps = next(
             (candidate for candidate in candidates if (candidate.values == identity).all()), None
         )
-        changes, drift, terms = maps - identity, None, None
+        changes = maps - identity
+        drift = None
+        terms = None
         if frozen_maps is not None:
             # A small change is lost when it is added to the diagonal's 1, but its slope is not.
             lost = identity * (np.abs(changes - frozen_maps.slopes) < 1e-15) > 0
@@ -169,7 +173,8 @@ def _with_traces(chain: Chain, update: Update, roles: Roles) -> System | None:
     if not is_affine(update.probe, roles.traces):
         raise NotAffine(update.probe.adapter)
 
-    edges, traces = memory.with_short_memory(chain, update, roles), update.indices(roles.traces)
+    edges = memory.with_short_memory(chain, update, roles)
+    traces = update.indices(roles.traces)
     trace_moments = memory.Moments(edges.points[:, traces], np.zeros(0, bool), 0.0)
     if traces.size:
         trace_moments = memory.moments(
@@ -185,7 +190,8 @@ def _with_traces(chain: Chain, update: Update, roles: Roles) -> System | None:
         return not (np.abs(a - b).max(axis=(1, 2)) <= MISFIT * sizes.max(axis=(1, 2))).all()
 
     # The mean of the traces can stand in for them only if a small step is affine in them too.
-    expected, generator = changes(trace_moments.means), np.random.RandomState(2)
+    expected = changes(trace_moments.means)
+    generator = np.random.RandomState(2)
     for size in 10.0 ** np.arange(-1, 9, 3):
         shift = size * generator.normal(size=trace_moments.means.shape)
         near, far = changes(trace_moments.means + shift), changes(trace_moments.means + 2 * shift)

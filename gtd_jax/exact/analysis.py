@@ -207,7 +207,8 @@ def stability(algorithm: Algorithm, params: GivenParams, problem: Problem) -> St
 def _expected(
     metric: str, algorithm: Algorithm, params: GivenParams, problem: Problem, steps: int
 ) -> np.ndarray:
-    steps, setting = inputs.count("steps", steps), read_setting(algorithm, params)
+    steps = inputs.count("steps", steps)
+    setting = read_setting(algorithm, params)
     linearizer = Linearizer(algorithm, setting, problem, second_moments=True)
     error = problem.error(metric)
     return moments.expected_errors(linearizer.system(), [error], steps)[0]
@@ -308,7 +309,8 @@ def expected_weights(
         >>> gtd.exact.expected_weights(gtd.td, {"alpha": 0.1}, walk, steps=100).shape
         (100, 5)
     """
-    steps, setting = inputs.count("steps", steps), read_setting(algorithm, params)
+    steps = inputs.count("steps", steps)
+    setting = read_setting(algorithm, params)
     return moments.expected_weights(Linearizer(algorithm, setting, problem, False).system(), steps)
 
 

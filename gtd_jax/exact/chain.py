@@ -39,7 +39,8 @@ class Chain(NamedTuple):
     def recurrent(self) -> "Chain":
         """Drops the nodes that are visited only finitely often."""
         keep = self.frequency > 0
-        new_index, edges = np.append(np.cumsum(keep) - 1, keep.sum()), keep[self.source]
+        new_index = np.append(np.cumsum(keep) - 1, keep.sum())
+        edges = keep[self.source]
         source, destination = new_index[self.source[edges]], new_index[self.destination[edges]]
         return Chain(
             source,
@@ -73,7 +74,8 @@ def enumerate_steps(problem: FiniteProblem, sampled: bool) -> tuple[Kinds, Chain
 
     `sampled` says whether the update reads `next_phi_sampled` or its discount.
     """
-    outcomes, mu = problem.outcomes, problem.behaviour.probability
+    outcomes = problem.outcomes
+    mu = problem.behaviour.probability
     actions = mu.shape[1]
     by_pair = sampled and problem.values == "action"
     chance = mu[..., None, None, None] * outcomes.probability[..., None, None]
@@ -87,16 +89,21 @@ def enumerate_steps(problem: FiniteProblem, sampled: bool) -> tuple[Kinds, Chain
         )
     index = np.nonzero(chance)
     state, action, outcome, other_action, _ = index
-    source, destination, start = state, outcomes.successor[state, action, outcome], problem.start
+    source = state
+    destination = outcomes.successor[state, action, outcome]
+    start = problem.start
     if by_pair:
         source, destination = state * actions + action, destination * actions + other_action
         start = (start[:, None] * mu).ravel()
-    nodes, probability = len(start), chance[index]
+    nodes = len(start)
+    probability = chance[index]
     destination = np.where(outcomes.terminal[state, action, outcome], nodes, destination)
 
     flow = np.zeros((nodes, nodes + 1))
     np.add.at(flow, (source, destination), probability)
-    moves, ends, kind = flow[:, :-1], flow[:, -1], np.arange(len(source))
+    moves = flow[:, :-1]
+    ends = flow[:, -1]
+    kind = np.arange(len(source))
     if (limit := problem.time_limit) is None:
         frequency = markov.visit_frequencies(moves, ends, start, None)
         chain = Chain(source, destination, probability, kind, start, frequency)
@@ -105,7 +112,8 @@ def enumerate_steps(problem: FiniteProblem, sampled: bool) -> tuple[Kinds, Chain
     occupancy = [start]
     for _ in range(limit - 1):
         occupancy.append(occupancy[-1] @ moves)
-    episode_step, ended = np.arange(limit)[:, None], destination == nodes
+    episode_step = np.arange(limit)[:, None]
+    ended = destination == nodes
     last = episode_step == limit - 1
     chain = Chain(
         (source + episode_step * nodes).ravel(),

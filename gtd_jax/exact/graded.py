@@ -22,7 +22,9 @@ def scales(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     logarithms = np.log(sizes, out=np.full(sizes.shape, -1e7), where=sizes > 0)
     matched = np.array(linear_sum_assignment(logarithms, maximize=True))
     i, j = matched[:, sizes[*matched] > 0]
-    rows, columns, core = np.zeros(len(sizes)), np.zeros(len(sizes)), sizes[np.ix_(i, j)]
+    rows = np.zeros(len(sizes))
+    columns = np.zeros(len(sizes))
+    core = sizes[np.ix_(i, j)]
     rows[i] = np.sqrt(sizes[i, j])
     for _ in i:
         columns[j] = sizes[i, j] / rows[i]
@@ -70,7 +72,8 @@ def span(
     kept = singular_values > tolerance * singular_values.max(initial=1)
     if kept.sum() == len(rows):
         return Span(np.eye(len(rows)), np.arange(len(rows)))
-    basis, pivots = directions[kept].T, np.zeros(kept.sum(), int)
+    basis = directions[kept].T
+    pivots = np.zeros(kept.sum(), int)
     dropped = max(singular_values[~kept].max(initial=0), 1e-15 * singular_values.max(initial=0))
     rounding = min(1e-6, 100 * dropped / singular_values[kept].min(initial=np.inf))
     floors = np.full((len(rows), 1), rounding)  # A pivot's row holds no rounding.
@@ -98,7 +101,8 @@ def eigenvalues(matrix: np.ndarray) -> np.ndarray:
     One decomposition is accurate only for the largest. The others are found a window of sizes at a
     time: the matrix is shifted by about their size, which makes them the largest of its inverse.
     """
-    estimates, identity = np.linalg.eigvals(matrix).astype(complex), np.eye(len(matrix))
+    estimates = np.linalg.eigvals(matrix).astype(complex)
+    identity = np.eye(len(matrix))
     floor = np.abs(estimates).max(initial=0) / _WINDOW
     accepted = estimates[np.abs(estimates) > floor]
     while len(accepted) < len(matrix) and floor > 1e-280:

@@ -63,13 +63,15 @@ def sweep(
         >>> result.mean_stable.values.tolist(), result.mean_square_stable.values.tolist()
         ([True, True], [True, False])
     """
-    grid, settings = as_grid(problem_or_grid), read_settings(algorithm, hyper)
+    grid = as_grid(problem_or_grid)
+    settings = read_settings(algorithm, hyper)
     if shared := set(grid.axes) & set(settings.axes):
         raise ValueError(f"{shared.pop()!r} is an axis of both the problems and the settings")
     metrics = [] if steps is None else [metrics] if isinstance(metrics, str) else list(metrics)
     roots = [inputs.one_of("metric", metric, _SQUARES) for metric in metrics]
     steps = 0 if steps is None else inputs.count("steps", steps)
-    shape, second_moments = (*grid.shape, *settings.shape), mean_square or steps > 0
+    shape = (*grid.shape, *settings.shape)
+    second_moments = mean_square or steps > 0
     size = 16 * len(grid) * settings.count * (8 + len(metrics) * steps)
     fits_memory(size, "the result", "Lower steps, or thin the grid")
     analyses = []

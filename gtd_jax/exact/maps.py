@@ -19,9 +19,9 @@ from gtd_jax.problems.finite.mdp import FiniteProblem
 from gtd_jax.running.adapters import Adapter, Example, TracedParams
 from gtd_jax.running.probing import Probe
 from gtd_jax.tracing.closures import call_with_copies
+from gtd_jax.tracing.dependence import depends_on
 from gtd_jax.tracing.dtypes import is_float
 from gtd_jax.tracing.flags import BRIEF
-from gtd_jax.tracing.jaxprs import depends_on
 from gtd_jax.tracing.programs import jit_recent
 from gtd_jax.tracing.types import Array, Scalar, Tree
 
@@ -102,7 +102,8 @@ class Update:
 
     def maps(self, arrays: LeafIndices, kinds: np.ndarray, points: np.ndarray) -> Maps:
         """Gives `step` as affine maps of some leaves, with the others held at `points`."""
-        adapter, indices = self.probe.adapter, tuple(self.indices(arrays).tolist())
+        adapter = self.probe.adapter
+        indices = tuple(self.indices(arrays).tolist())
         if not is_affine(self.probe, arrays):
             raise NotAffine(adapter)
         # `stop_gradient` hides part of an affine map from autodiff, but not from differences.
@@ -133,7 +134,8 @@ def on_arrays(probe: Probe, arrays: Sequence[int]) -> Callable[..., list[Array]]
 @functools.lru_cache(maxsize=1024)
 def is_affine(probe: Probe, arrays: LeafIndices) -> bool:
     """Whether the Jacobian of these leaves, new against old, does not depend on their values."""
-    all_leaves, update = jax.tree.leaves(probe.state), on_arrays(probe, arrays)
+    all_leaves = jax.tree.leaves(probe.state)
+    update = on_arrays(probe, arrays)
 
     def tangent(point: list[Array], direction: list[Array], *other_arguments: Tree) -> list[Array]:
         _, changes = jax.jvp(
@@ -223,7 +225,8 @@ def _maps(
 ) -> tuple[tuple[Array, Array], Array]:
     """Computes the fields of `Maps`, and their largest relative error on some trial states."""
     step = _one_step(adapter, problem, traced_params, scaled)
-    size, index = len(indices), np.array(indices)
+    size = len(indices)
+    index = np.array(indices)
     # A sign or a rounding has derivative 0, so the maps are also tried on states of every size.
     trials = _TRIAL_SIZES[:, None] * np.random.RandomState(0).normal(size=(len(_TRIAL_SIZES), size))
 

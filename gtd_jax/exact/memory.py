@@ -60,15 +60,18 @@ def _distinct(numbers: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.nda
 
 def with_short_memory(chain: Chain, update: Update, roles: Roles) -> Edges:
     """Adds the short memory to the nodes, by stepping until it has forgotten its first value."""
-    chain, indices = chain.recurrent(), update.indices(roles.short_memory)
-    nodes, starts = len(chain.start), np.flatnonzero(chain.start)
+    chain = chain.recurrent()
+    indices = update.indices(roles.short_memory)
+    nodes = len(chain.start)
+    starts = np.flatnonzero(chain.start)
     leads_to = np.append(np.arange(nodes), starts)
     edge, route = _join(
         chain.destination, np.append(np.arange(nodes), [nodes] * len(starts)), nodes + 1
     )
     chances = chain.probability[edge] * np.append(np.ones(nodes), chain.start[starts])[route]
 
-    base, frequency = np.arange(nodes), chain.frequency
+    base = np.arange(nodes)
+    frequency = chain.frequency
     short_memory = np.tile(update.start[indices], (nodes, 1))
     for _ in range(len(roles.short_memory) + 1):
         source, taken = _join(base, chain.source[edge], nodes)
@@ -91,7 +94,8 @@ def _operator(edges: Edges, matrices: np.ndarray) -> sparse.csr_array:
     """Builds one step on a frequency-weighted vector per node. Each edge applies its matrix."""
     size = matrices.shape[-1]
     entries = sparse.csr_array(matrices.reshape(len(matrices), -1))[edges.case].tocoo()
-    (row, column), edge = np.divmod(entries.col, size), entries.row
+    (row, column) = np.divmod(entries.col, size)
+    edge = entries.row
     indices = [edges.destination[edge] * size + row, edges.source[edge] * size + column]
     rows, columns = np.array(indices, np.int32)  # SciPy 1.14's graphs take no wider indices
     shape = (len(edges.frequency) * size,) * 2
@@ -150,15 +154,20 @@ class Moments(NamedTuple):
 
 def moments(edges: Edges, maps: np.ndarray) -> Moments:
     """Computes the traces' moments from their affine map in each case."""
-    linear, offsets, size = maps[:, :-1, :-1], maps[:, :-1, -1], maps.shape[-1] - 1
-    step, feeds = _operator(edges, linear), _operator(edges, np.abs(linear))
+    linear = maps[:, :-1, :-1]
+    offsets = maps[:, :-1, -1]
+    size = maps.shape[-1] - 1
+    step = _operator(edges, linear)
+    feeds = _operator(edges, np.abs(linear))
     fed = _downstream(feeds, _inflow(edges, np.abs(offsets)) > 0)
 
     # In the right order the maps are block triangular, and the diagonal blocks decide the growth.
     count, groups = csgraph.connected_components(linear.any(axis=0), connection="strong")
-    radius, visited_blocks = 0.0, set()
+    radius = 0.0
+    visited_blocks = set()
     for entries in (np.flatnonzero(groups == label) for label in range(count)):
-        block, alive = linear[:, entries][:, :, entries], fed.reshape(-1, size)[:, entries]
+        block = linear[:, entries][:, :, entries]
+        alive = fed.reshape(-1, size)[:, entries]
         if (key := block.tobytes() + alive.tobytes()) not in visited_blocks:
             visited_blocks.add(key)
             squares = np.einsum("kab,kcd->kacbd", block, block).reshape(
@@ -170,7 +179,8 @@ def moments(edges: Edges, maps: np.ndarray) -> Moments:
     infinite_mean = np.zeros_like(fed)
     if radius >= BOUNDED:
         infinite_mean = _downstream(feeds, _radii(step, fed) >= BOUNDED)
-    solved, weighted = fed & ~infinite_mean, np.zeros(len(fed))
+    solved = fed & ~infinite_mean
+    weighted = np.zeros(len(fed))
     if solved.any():
         system = sparse.eye_array(solved.sum()) - step[solved][:, solved]
         weighted[solved] = spsolve(system.tocsc(), _inflow(edges, offsets)[solved])

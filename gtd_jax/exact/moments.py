@@ -25,7 +25,8 @@ def _stepper(
     chain: Chain, maps: np.ndarray, second: bool = True
 ) -> Callable[[np.ndarray], np.ndarray]:
     """Builds one step on second moments, [nodes, d, d], or on first moments, [nodes, d, 1]."""
-    nodes, edges = len(chain.start), np.arange(len(chain.source))
+    nodes = len(chain.start)
+    edges = np.arange(len(chain.source))
     gather = csr_array((chain.probability, (chain.destination, edges)), (nodes + 1, len(edges)))
     left = maps[chain.kind]
     right = np.ascontiguousarray(left.mT) if second else np.ones((1, 1))
@@ -75,10 +76,12 @@ def expected_errors(system: System, errors: list[Quadratic], steps: int) -> np.n
     forms = np.zeros((len(errors), len(system.start), len(system.start)))
     for form, error in zip(forms, errors, strict=True):
         rows = np.zeros((len(error.offset), len(system.start)))
-        rows[:, system.theta], rows[:, -1] = error.matrix(), -error.offset
+        rows[:, system.theta] = error.matrix()
+        rows[:, -1] = -error.offset
         form += rows.T @ rows
         form[-1, -1] += error.floor
-    step, curves = _stepper(system.chain, _maps(system)), np.full((len(errors), steps), np.inf)
+    step = _stepper(system.chain, _maps(system))
+    curves = np.full((len(errors), steps), np.inf)
     moments = system.chain.start[:, None, None] * np.outer(system.start, system.start)
     with np.errstate(over="ignore", invalid="ignore"):
         for step_index in range(steps):
@@ -94,7 +97,8 @@ def mean_square_radius(system: System, directions: Directions) -> float:
     """Computes the spectral radius of a step on the second moments of the active directions."""
     if not directions.active.size:
         return 1.0
-    chain, size = system.chain.recurrent().renumbered(), directions.active.shape[1]
+    chain = system.chain.recurrent().renumbered()
+    size = directions.active.shape[1]
     step = _stepper(chain, np.eye(size) + graded.balanced(directions.restricted(system.changes)))
     rows, columns = np.triu_indices(size)
     nodes = len(chain.start)

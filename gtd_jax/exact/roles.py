@@ -42,7 +42,8 @@ def roles_of(update: Update) -> Roles | None:
     """Sorts the leaves by role. Returns None if θ still moves with these step sizes at 0."""
     kinds = np.arange(len(update.kinds.state))
     points = np.random.RandomState(0).uniform(0.5, 1, (len(kinds), len(update.blocks)))
-    moved, links = (update.step(kinds, points) != points).any(axis=0), _links(update.probe)
+    moved = (update.step(kinds, points) != points).any(axis=0)
+    links = _links(update.probe)
     still = ~np.isin(np.arange(len(links)), update.blocks[moved])
     if not still[update.theta]:
         return None

@@ -64,7 +64,8 @@ def _change_of_moments(change: np.ndarray) -> np.ndarray:
 
 def _change_of_the_sum(chain: Chain, changes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Gives the change per step of the sum of the moments, and the sizes of its terms."""
-    nodes, shares = len(chain.start), chain.frequency
+    nodes = len(chain.start)
+    shares = chain.frequency
     count = changes.shape[-1] * (changes.shape[-1] + 1) // 2
     step = np.zeros((nodes + 1, count, nodes, count))  # [to, entry, from, entry]
     sizes = np.zeros((count, count))

@@ -54,7 +54,8 @@ def separate_unread(system: System) -> tuple[System, np.ndarray]:
         The system in the new coordinates, and the matrix that takes its z back to the old ones.
         Its `maps` are left as they were, since stability depends only on the changes.
     """
-    linear, identity = system.changes[:, :-1, :-1], np.eye(len(system.start))
+    linear = system.changes[:, :-1, :-1]
+    identity = np.eye(len(system.start))
     clear = directions(system, faintest=RANK_TOLERANCE)
     if clear.active.shape[1] == len(clear.moved.pivots):  # No moved direction is read faintly.
         return system, identity
@@ -98,7 +99,8 @@ def directions(system: System, faintest: float = _FAINT) -> Directions:
     reward_scale = (sizes[:, -1] / rows)[reading].max(initial=0) or 1.0
     rows = np.where(reading | (sizes[:, -1] == 0), rows, sizes[:, -1] / reward_scale)
     scaled = changes / rows[:, None] / np.append(columns, reward_scale)
-    linear, offsets = _each_to_one(scaled[..., :-1]), _each_to_one(scaled[..., -1:])
+    linear = _each_to_one(scaled[..., :-1])
+    offsets = _each_to_one(scaled[..., -1:])
     unread = ~sizes[:, :-1].any(axis=0)
     moved = graded.span(np.hstack([*linear, *offsets]), rows, RANK_TOLERANCE, avoided=unread)
     basis = np.where(unread, 0, columns)[:, None] * moved.basis
@@ -161,10 +163,12 @@ def is_stable(eigenvalues: np.ndarray) -> bool:
 
 def equilibrium(system: System, subspaces: Directions) -> np.ndarray | None:
     """Finds the z within reach of the initial weights where the expected update is 0, or None."""
-    update, terms = drift(system)[:-1], _sizes_of_terms(system)[:-1]
+    update = drift(system)[:-1]
+    terms = _sizes_of_terms(system)[:-1]
     basis, pivots = subspaces.moved
     reach = _range(update[pivots, :-1] @ basis, terms[pivots, :-1] @ np.abs(basis))
-    basis, pivots = basis @ reach.basis, pivots[reach.pivots]
+    basis = basis @ reach.basis
+    pivots = pivots[reach.pivots]
     rows, columns = graded.scales(terms[pivots, :-1] @ np.abs(basis))
     inverse = np.linalg.pinv(update[pivots, :-1] @ basis / rows[:, None] / columns, 1e-14)
     point = system.start.copy()
@@ -178,7 +182,8 @@ def is_at_rest(system: System, subspaces: Directions, point: np.ndarray | None) 
     """Whether the expected update at z = `point` is no more than rounding."""
     if point is None:
         return False
-    update, terms = drift(system)[:-1], _sizes_of_terms(system)[:-1]
+    update = drift(system)[:-1]
+    terms = _sizes_of_terms(system)[:-1]
     return _vanishes(update, _ROUNDING * terms, point, system.start, subspaces.rows)
 
 

@@ -70,7 +70,8 @@ class LinearEncoder(Encoder):
         t = super().complete(t)
         if t.action is None:
             return t
-        rows, policies = t.next_phi, (t.next_policy, t.next_behaviour)
+        rows = t.next_phi
+        policies = (t.next_policy, t.next_behaviour)
         under_target, under_behaviour = (
             None if policy is None else policy @ rows for policy in policies
         )

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from gtd_jax.learner.state import Rows
+from gtd_jax.learner.state import BufferRows
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing import dependence
 from gtd_jax.tracing.types import Tree
@@ -35,6 +35,6 @@ def fields_read(traced: ClosedJaxpr, t: Transition, new_state: Tree) -> frozense
     by_output = jax.tree.unflatten(
         jax.tree.structure(new_state), dependence.of_outputs(traced, bit_masks)
     )
-    outputs = jax.tree.leaves(by_output, is_leaf=lambda node: isinstance(node, Rows))
-    reached = dependence.union([marks for marks in outputs if not isinstance(marks, Rows)])
+    outputs = jax.tree.leaves(by_output, is_leaf=lambda node: isinstance(node, BufferRows))
+    reached = dependence.union([marks for marks in outputs if not isinstance(marks, BufferRows)])
     return frozenset(name for number, name in enumerate(field_of_leaf) if reached >> number & 1)

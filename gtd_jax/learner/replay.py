@@ -13,7 +13,7 @@ from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.combinators import REPLAYED, parts_of, rebuilt
 from gtd_jax.learner.params import Hyper, Params, extended
 from gtd_jax.learner.parts import Seed, Stage
-from gtd_jax.learner.state import Rows, State, select_state
+from gtd_jax.learner.state import BufferRows, State, select_state
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.tracing.dtypes import as_floats, bytes_of, is_float
 from gtd_jax.tracing.types import Array, Key, Tree
@@ -29,7 +29,7 @@ _MAX_COUNT = 2**31 - 1
 class ReplayBuffer:
     """A ring of the latest transitions. `count` of them have been added."""
 
-    rows: Rows
+    rows: BufferRows
     count: Array
     key: Key
     batch_size: int = dataclasses.field(metadata={"static": True})
@@ -62,7 +62,7 @@ def _empty(name: str, params: Params, state: State, seed: Seed) -> ReplayBuffer:
     what = f"a replay buffer of {size:,} transitions, with copies,"
     fits_memory(4 * size * bytes_of(row), what, "Lower buffer_size")
     rows = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), row)
-    return ReplayBuffer(Rows(rows), jnp.int32(0), seed.key(_SAMPLES), batch_size)
+    return ReplayBuffer(BufferRows(rows), jnp.int32(0), seed.key(_SAMPLES), batch_size)
 
 
 def _add_and_sample(params: Params, state: State, t: Transition) -> tuple[ReplayBuffer, Transition]:
@@ -103,7 +103,7 @@ def _add_and_sample(params: Params, state: State, t: Transition) -> tuple[Replay
         ),
         rows,
     )
-    return dataclasses.replace(buffer, rows=Rows(rows), count=count), batch
+    return dataclasses.replace(buffer, rows=BufferRows(rows), count=count), batch
 
 
 class TargetNetwork(NamedTuple):

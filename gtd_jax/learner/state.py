@@ -20,7 +20,7 @@ def is_among(path: tuple[object, ...], fields: Iterable[str]) -> bool:
     return any(f"{name}.".startswith(f"{field}.") for field in fields)
 
 
-class Rows(NamedTuple):
+class BufferRows(NamedTuple):
     """The transitions in a replay buffer, stacked."""
 
     transitions: Transition
@@ -34,13 +34,15 @@ def select_state(condition: Flag, new: T, old: T, but: Iterable[str] = ()) -> T:
     before anything reads it.
     """
 
-    def select_leaf(path: tuple[object, ...], new: Array | Rows, old: Array) -> Array | Rows:
-        if isinstance(new, Rows) or is_among(path, but):
+    def select_leaf(
+        path: tuple[object, ...], new: Array | BufferRows, old: Array
+    ) -> Array | BufferRows:
+        if isinstance(new, BufferRows) or is_among(path, but):
             return new
         return jnp.where(condition, new, old)
 
     return jax.tree.map_with_path(
-        select_leaf, new, old, is_leaf=lambda node: isinstance(node, Rows)
+        select_leaf, new, old, is_leaf=lambda node: isinstance(node, BufferRows)
     )
 
 

@@ -249,7 +249,8 @@ def _is_array(name: str, fields: Mapping[str, Tree]) -> bool:
 
     It is either a learner's vector of features, or a column with an entry for each reward.
     """
-    value, reward = fields[name], fields["reward"]
+    value = fields[name]
+    reward = fields["reward"]
     if type(value) is not tuple or any(isinstance(entry, Mapping) for entry in value):
         return False
     if is_written_array(value) and fields.get("action") is None:

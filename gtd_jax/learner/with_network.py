@@ -19,7 +19,7 @@ from gtd_jax.learner.parts import Parts, Seed
 from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.tracing import flags
-from gtd_jax.tracing.jaxprs import depends_on
+from gtd_jax.tracing.dependence import depends_on
 from gtd_jax.tracing.types import Array, Weights
 
 _STEPS, _ACTIONS, _FEATURES = 12, 3, 5

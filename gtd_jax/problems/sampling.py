@@ -11,8 +11,6 @@ import numpy as np
 from gtd_jax.tracing.trees import tree_index
 from gtd_jax.tracing.types import Array, Bits, Key
 
-Index = Array | int
-
 
 def key_bits(key: Key) -> Bits:
     """Returns the two uint32s that seed a run. Every kind of key has the seed in its last two."""
@@ -48,7 +46,7 @@ def tails(probabilities: np.ndarray) -> np.ndarray:
     return table
 
 
-def draw(table: Array, bits: Bits, *row: Index) -> Array:
+def draw(table: Array, bits: Bits, *row: Array | int) -> Array:
     """Draws an outcome from one row of a table of `tails`, by bisection. `bits` is one uint32."""
     index = jnp.int32(0)
     stride = table.shape[-1] // 2

@@ -16,15 +16,19 @@ from gtd_jax.sweeping.batches import along, make_batch
 from gtd_jax.sweeping.study import Group, KeptOutputs, Study, stack
 
 VERSION = 2  # Raise this with any change to the test. That also retires old checkpoints.
-_SEEDS, _POINTS = 2, 256
-_LONGER, _FEWEST_STEPS, _MOST_STEPS = 20, 2**18, 2**30
+_SEEDS = 2
+_POINTS = 256
+_LONGER = 20
+_FEWEST_STEPS = 2**18
+_MOST_STEPS = 2**30
 _RISE_ABOVE_START, _RISE_BELOW_START = 1.2, 4.0  # the least factors that count as growth
 _ROUNDING = 1e-5  # An error below this share of the initial error counts as rounding.
 
 
 def unstable(study: Study, chosen: np.ndarray, stop: Event) -> np.ndarray:
     """Tests each problem for instability. `chosen` holds the index of its chosen setting."""
-    flags, keys = np.zeros(len(chosen), bool), seed_keys(len(study.seeds) + np.arange(_SEEDS))
+    flags = np.zeros(len(chosen), bool)
+    keys = seed_keys(len(study.seeds) + np.arange(_SEEDS))
     for group in study.groups:
         members, settings = np.nonzero(chosen[group.cells, None] == group.settings.numbers)
         if members.size:
@@ -68,7 +72,8 @@ def _options(study: Study, group: Group) -> Options:
 
     They measure RMSPBE if the problem has one, as it stays small on the way to a distant solution.
     """
-    problem, steps = group.problems[0], _LONGER * study.options.length
+    problem = group.problems[0]
+    steps = _LONGER * study.options.length
     metrics = "rmspbe" if "rmspbe" in problem.errors else study.options.metrics
     steps = min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
     return Options(steps, None, metrics, _POINTS + 1, "curve_points")
@@ -78,7 +83,8 @@ def grows(curves: np.ndarray) -> np.ndarray:
     """Whether, on each problem, a run diverged or the errors [problems, seeds, points] rise."""
     floor = np.maximum(_ROUNDING * curves[..., :1], 1e-300)
     logarithms = np.log(np.minimum(np.maximum(curves, floor), 1e300))
-    start, settled = logarithms[..., 0].mean(axis=1), logarithms[..., 1 + _POINTS // 8 :]
+    start = logarithms[..., 0].mean(axis=1)
+    settled = logarithms[..., 1 + _POINTS // 8 :]
     # The upper quartile follows the envelope of an error that spirals outwards.
     early, late = (
         np.quantile(window, 0.75, axis=-1).mean(axis=1)

@@ -10,7 +10,8 @@ from gtd_jax.problems.streams.stream import Stream
 if TYPE_CHECKING:
     import xarray as xr
 
-STEPS_DONE, POSITION = "steps_done", "stream_position"
+STEPS_DONE = "steps_done"
+POSITION = "stream_position"
 
 
 def is_result(state: object) -> "TypeGuard[xr.Dataset]":

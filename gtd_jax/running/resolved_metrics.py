@@ -18,7 +18,6 @@ from gtd_jax.learner.trainable import flattened
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.finite.mdp import FiniteProblem
 from gtd_jax.problems.problem import Problem
-from gtd_jax.problems.sampling import Index
 from gtd_jax.problems.streams.stream import Stream
 from gtd_jax.results.bounds import UNBOUNDED, Bounds
 from gtd_jax.results.record import Better
@@ -37,7 +36,7 @@ class Snapshot(NamedTuple):
     adapter: Adapter
     state: Tree
     problem_state: Tree
-    step: Index
+    step: Array
     update: tuple[Params, Tree, Transition] | None = None  # the arguments of the latest one
     episode: Array | None = None  # the return and the length that an agent is credited with
 

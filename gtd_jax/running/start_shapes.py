@@ -18,8 +18,7 @@ from gtd_jax.running.adapters import Adapter, Example
 from gtd_jax.tracing.fingerprints import fingerprint_of_jaxpr, recorded
 from gtd_jax.tracing.types import Tree
 
-Shape = tuple[int, ...]
-Arrays = Mapping[str, tuple[Shape, str]]  # the shape and the dtype, by path
+Arrays = Mapping[str, tuple[tuple[int, ...], str]]  # the shape and the dtype, by path
 
 
 class StartShapes(NamedTuple):
@@ -36,7 +35,7 @@ class StartShapes(NamedTuple):
     """
 
     arrays: Arrays
-    weights: Shape
+    weights: tuple[int, ...]
     actions: int | Box | None = None
     image: bool = False
     network: str = ""
@@ -86,7 +85,8 @@ class StartShapes(NamedTuple):
 
 def network_fingerprint(adapter: Adapter, state: Tree, example: Example) -> str:
     """A hash of what an algorithm's networks compute, or "" if it has none."""
-    values, policy = adapter.values, adapter.policy
+    values = adapter.values
+    policy = adapter.policy
     if not (values and (adapter.algorithm.network or policy)):
         return ""
 

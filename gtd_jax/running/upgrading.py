@@ -17,7 +17,7 @@ from gtd_jax.control.state import AgentState, stored_part
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.learner.network import Network
 from gtd_jax.running.kept import state_names
-from gtd_jax.running.start_shapes import Arrays, Shape, StartShapes
+from gtd_jax.running.start_shapes import Arrays, StartShapes
 from gtd_jax.tracing.types import Tree
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ def _inferred(algorithm: Algorithm, stored: Arrays) -> Iterator[StartShapes]:
         yield StartShapes(observation, weights, 2) if acts else StartShapes({}, weights)
 
 
-def _from_buffer(rows: Arrays, acts: bool, linear_weights: Shape | None) -> StartShapes:
+def _from_buffer(rows: Arrays, acts: bool, linear_weights: tuple[int, ...] | None) -> StartShapes:
     field = "next_phi_actions" if linear_weights and acts else "phi"
     features = {
         f"example{path.removeprefix(field).removesuffix('.rows')}": array
@@ -130,7 +130,7 @@ def _from_buffer(rows: Arrays, acts: bool, linear_weights: Shape | None) -> Star
     return StartShapes(features, weights, rows.get("next_policy", (shape,))[0][0], image)
 
 
-def _network_shapes(network: Network, stored: Arrays) -> Iterator[tuple[Shape, int]]:
+def _network_shapes(network: Network, stored: Arrays) -> Iterator[tuple[tuple[int, ...], int]]:
     """The inputs and numbers of outputs for which a network has weights of the stored shapes."""
     shapes = sorted(shape for name, (shape, _) in stored.items() if name.startswith("state.theta"))
     sizes = sorted({1, *itertools.chain(*shapes)})
@@ -148,7 +148,7 @@ def _network_shapes(network: Network, stored: Arrays) -> Iterator[tuple[Shape, i
                 yield input_shape, outputs
 
 
-def _for_network(algorithm: Algorithm, input_shape: Shape, outputs: int) -> StartShapes:
+def _for_network(algorithm: Algorithm, input_shape: tuple[int, ...], outputs: int) -> StartShapes:
     per_action = algorithm.values == "action" and outputs == 1
     actions = 2 if per_action else outputs
     weights = (math.prod(input_shape),)

@@ -23,7 +23,8 @@ from gtd_jax.tracing import flags
 from gtd_jax.tracing.fingerprints import calls_back, digest, recorded
 
 # Unlike fingerprints, the shapes of a learner's arrays hold across precisions and versions of JAX.
-WEIGHT_SHAPES, STATE_SHAPES = "the shapes of the weights", "the shapes of the state"
+WEIGHT_SHAPES = "the shapes of the weights"
+STATE_SHAPES = "the shapes of the state"
 
 
 def check_names(study: Study) -> None:

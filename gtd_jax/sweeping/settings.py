@@ -86,10 +86,8 @@ class Settings:
         numbers = np.arange(self.count)
         along = dict(zip(self.axes, np.unravel_index(numbers, self.shape or (1,)), strict=False))
         for combination in itertools.product(*(range(len(self.axes[k])) for k in self.integers)):
-            indices, selected = (
-                dict(zip(self.integers, combination, strict=True)),
-                np.ones(self.count, bool),
-            )
+            indices = dict(zip(self.integers, combination, strict=True))
+            selected = np.ones(self.count, bool)
             for name, index in indices.items():
                 selected &= along[name] == index
             traced_params = {
@@ -127,7 +125,8 @@ class Listed(Settings):
 
     @property
     def coordinates(self) -> dict[str, object]:
-        rows, coordinates = self.along(SETTING), super().coordinates
+        rows = self.along(SETTING)
+        coordinates = super().coordinates
         for name in rows[0]:
             column = [row[name] for row in rows]
             if not all(

@@ -56,14 +56,17 @@ def load_checkpoint(path: str | os.PathLike[str]) -> Any:
 
 def _read(folder: Path) -> xr.Dataset | None:
     identity, checkpoint = peek(folder)
-    layout, record = ResultLayout.read(identity["layout"]), Record.read(identity["record"])
+    layout = ResultLayout.read(identity["layout"])
+    record = Record.read(identity["record"])
     backends: set[str] = set()
     if not (tiles := list(_saved_tiles(checkpoint, layout, backends))):
         return None
     assert record.runs is not None
     result = layout._replace(variables={**layout.variables, _ELAPSED: ([], {})}).gather(tiles)
-    elapsed, unit = result[_ELAPSED].variable, record.runs.unit
-    result, finished = result.drop_vars(_ELAPSED), elapsed >= record.runs.length
+    elapsed = result[_ELAPSED].variable
+    unit = record.runs.unit
+    result = result.drop_vars(_ELAPSED)
+    finished = elapsed >= record.runs.length
     for name, values in result.data_vars.items():
         known = finished
         if unit in values.dims:

@@ -9,10 +9,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from gtd_jax.tracing.batching import any_in_batch_p
 from gtd_jax.tracing.jaxprs import callee, opened
+from gtd_jax.tracing.types import Tree
 
 Visitor: TypeAlias = Callable[[JaxprEqn, list[int]], object]
 
@@ -47,16 +49,25 @@ def of_outputs(
     return [0 if isinstance(var, Literal) else known.get(var, 0) for var in jaxpr.outvars]
 
 
+def depends_on(function: Callable[..., Tree], argument: Tree, *others: Tree) -> bool:
+    """Whether any result of `function` is computed from its first argument."""
+    closed = jax.make_jaxpr(function)(argument, *others)
+    marks = [1] * len(jax.tree.leaves(argument)) + [0] * len(jax.tree.leaves(others))
+    return any(of_outputs(closed, marks))
+
+
 def of_equation(equation: JaxprEqn, marks: Sequence[int]) -> list[int]:
     """The marks of its outputs. Loops and branches are followed, and all else mixes its inputs."""
-    name, params = equation.primitive.name, equation.params
+    name = equation.primitive.name
+    params = equation.params
     if equation.primitive is any_in_batch_p:  # the same for all that are batched together
         return [0]
     if name == "cond":
         branches = [of_outputs(branch, marks[1:]) for branch in params["branches"]]
         return [union([marks[0], *outputs]) for outputs in zip(*branches, strict=True)]
     if name == "while":
-        tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        tested = params["cond_nconsts"]
+        fixed = params["cond_nconsts"] + params["body_nconsts"]
 
         def iteration(carry: list[int]) -> list[int]:
             (test,) = of_outputs(params["cond_jaxpr"], [*marks[:tested], *carry])
@@ -67,7 +78,8 @@ def of_equation(equation: JaxprEqn, marks: Sequence[int]) -> list[int]:
         return in_the_long_run(iteration, marks[fixed:])
     if name == "scan":
         constants, carries = scan_layout(equation)
-        fixed_marks, rows = marks[:constants], marks[constants + carries :]
+        fixed_marks = marks[:constants]
+        rows = marks[constants + carries :]
         return in_the_long_run(
             lambda carry: of_outputs(params["jaxpr"], [*fixed_marks, *carry, *rows]),
             marks[constants : constants + carries],

@@ -19,7 +19,8 @@ T = TypeVar("T")
 def _open_closure(function: Callable[[], T]) -> tuple[Callable[..., T], list[Array]]:
     """A function that takes what `function` closes over as its arguments, and those arrays."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)()
-    consts, structure = list(closed.consts), jax.tree.structure(shapes)
+    consts = list(closed.consts)
+    structure = jax.tree.structure(shapes)
     # Traced once more with those as arguments, so that what outlives this trace holds no tracer.
     opened = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(consts)
     return lambda *inputs: jax.tree.unflatten(structure, jaxpr_as_fun(opened)(*inputs)), consts

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from gtd_jax.tracing.dtypes import bytes_of
-from gtd_jax.tracing.types import Array, Tree
+from gtd_jax.tracing.types import Array
 
 T = TypeVar("T")
 _CALLS = {
@@ -99,22 +98,6 @@ def equations(jaxpr: Jaxpr, branches: bool = True) -> Iterator[JaxprEqn]:
         if branches or equation.primitive.name != "cond":
             for inner in jaxprs_in_params(equation.params):
                 yield from equations(inner, branches)
-
-
-def depends_on(function: Callable[..., Tree], argument: Tree, *others: Tree) -> bool:
-    """Whether any result of `function` is computed from its first argument."""
-
-    def batched(argument: Tree, *others: Tree) -> Tree:
-        twice = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), argument)
-        return jax.vmap(lambda one: function(one, *others), out_axes=None)(twice)
-
-    if not jax.tree.leaves(argument):
-        return False
-    try:
-        jax.eval_shape(batched, argument, *others)
-    except ValueError:  # vmap found a batched result
-        return True
-    return False
 
 
 def working_bytes(closed: Jaxpr | ClosedJaxpr) -> int:

@@ -58,12 +58,14 @@ class _Simplifier:
         }
 
     def apply(self, equation: JaxprEqn, inputs: Sequence[Array]) -> list[Array] | None:
-        name, inner = equation.primitive.name, callee(equation)
+        name = equation.primitive.name
+        inner = callee(equation)
         if inner is not None and name != "custom_vmap_call":  # no derivative is taken any more
             return rewritten(inner, self.apply, *inputs)
         if inner is not None or name in ("cond", "scan", "while") or len(equation.outvars) != 1:
             return None
-        out, new = shape_of(equation.outvars[0]), None
+        out = shape_of(equation.outvars[0])
+        new = None
         if name in self._rules and all(map(_is_float, inputs)):
             new = self._rules[name](*inputs)
         elif name == "dot_general" and all(map(_is_float, inputs)):

@@ -42,7 +42,7 @@ class Outcomes(NamedTuple):
     discount: Array
 
 
-class Policy(NamedTuple):
+class TabularPolicy(NamedTuple):
     """A policy's probabilities, with the tables that are computed from them ahead."""
 
     probability: Array  # [S, A]
@@ -90,8 +90,8 @@ class FiniteProblem(Interactive):
     """
 
     outcomes: Outcomes
-    behaviour: Policy
-    target: Policy
+    behaviour: TabularPolicy
+    target: TabularPolicy
     ratio: Array
     features: Features
     start: Array

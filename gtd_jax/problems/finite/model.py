@@ -9,7 +9,7 @@ from gtd_jax.errors.quadratic import as_matrix, on_columns
 from gtd_jax.learner.sparse import Features, Sparse
 from gtd_jax.problems.arguments import FeatureTable, feature_table, policy_table, starting_weights
 from gtd_jax.problems.finite import markov
-from gtd_jax.problems.finite.mdp import FiniteProblem, Outcomes, Policy
+from gtd_jax.problems.finite.mdp import FiniteProblem, Outcomes, TabularPolicy
 from gtd_jax.problems.problem import few_columns
 from gtd_jax.problems.recipe import Recipe
 from gtd_jax.problems.sampling import tails
@@ -51,7 +51,7 @@ def _rows(features: Features, columns: np.ndarray) -> np.ndarray:
     return features.reshape(-1, len(columns))
 
 
-def _policy(probability: np.ndarray, features: Features) -> Policy:
+def _policy(probability: np.ndarray, features: Features) -> TabularPolicy:
     mean: Features | None
     if features.ndim == 2:
         mean = None
@@ -60,7 +60,7 @@ def _policy(probability: np.ndarray, features: Features) -> Policy:
         mean = Sparse(features.indices.reshape(values.shape), values, features.size)
     else:
         mean = np.einsum("sa,san->sn", probability, features)
-    return Policy(probability, tails(probability), mean)
+    return TabularPolicy(probability, tails(probability), mean)
 
 
 def _by_successor(outcomes: Outcomes, weights: np.ndarray) -> np.ndarray:

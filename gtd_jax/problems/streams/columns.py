@@ -11,7 +11,7 @@ import pandas as pd
 
 from gtd_jax.checks.machine import aligned_zeros, fits_memory
 
-Columns: TypeAlias = pd.DataFrame | pd.Series | np.ndarray
+TableOrArray: TypeAlias = pd.DataFrame | pd.Series | np.ndarray
 _CELLS_AT_ONCE = 2**20
 
 
@@ -22,7 +22,7 @@ class Columns(NamedTuple):
     headers: tuple[str, ...] | None
 
 
-def read(name: str, data: Columns) -> Columns:
+def read(name: str, data: TableOrArray) -> Columns:
     """Copies an array, a Series or a DataFrame, without a second copy on the way."""
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(float))
     size = math.prod(data.shape) * dtype.itemsize
@@ -47,13 +47,13 @@ def read(name: str, data: Columns) -> Columns:
     return Columns(values, headers)
 
 
-def _headers(data: Columns) -> tuple[str, ...] | None:
+def _headers(data: TableOrArray) -> tuple[str, ...] | None:
     if isinstance(data, np.ndarray) or (isinstance(data, pd.Series) and data.name is None):
         return None
     return tuple(str(header).strip() for header in pd.DataFrame(data))
 
 
-def _as_table(data: Columns, rows: slice) -> pd.DataFrame:
+def _as_table(data: TableOrArray, rows: slice) -> pd.DataFrame:
     """Returns some rows as a table, in which a masked value is missing."""
     if not isinstance(data, np.ndarray):
         return pd.DataFrame(data.iloc[rows])

@@ -11,7 +11,7 @@ import xarray as xr
 
 from gtd_jax.checks import inputs
 from gtd_jax.problems.streams import columns, roles
-from gtd_jax.problems.streams.columns import Columns
+from gtd_jax.problems.streams.columns import Columns, TableOrArray
 
 _Labelled = pd.DataFrame | pd.Series
 
@@ -66,7 +66,7 @@ def read(observations: object, cumulants: object, times: object, sensors: object
 
 def _from_table(
     table: pd.DataFrame, cumulants: object, times: object, sensors: object
-) -> tuple[Columns, Columns]:
+) -> tuple[TableOrArray, TableOrArray]:
     """Returns the sensors and the cumulants, where the other arguments may name columns."""
     chosen = None if sensors is None else _positions("sensors", sensors, table)
     if isinstance(times, str) and times in table.index.names and times not in table:
@@ -113,9 +113,9 @@ def _check_same_index(observed: pd.Index, predicted: pd.Index) -> None:
         )
 
 
-def _as_rows(name: str, data: object) -> Columns:
+def _as_rows(name: str, data: object) -> TableOrArray:
     """Makes a DataFrame of whatever has headers, and an array of the rest."""
-    rows: Columns
+    rows: TableOrArray
     if isinstance(data, str | os.PathLike):
         raise ValueError(f"{name} must be an array or a table, got {data!r}. Use pandas.read_csv")
     if isinstance(data, _Labelled):
@@ -236,7 +236,7 @@ def _own_cumulants(
     checked: bool,
     reading_headers: Collection[Hashable] = (),
     time_headers: Collection[Hashable] = (),
-) -> Columns:
+) -> TableOrArray:
     """Leaves out the cumulants' own times, and checks those unless the order is `checked`."""
     signals = _as_rows("cumulants", cumulants)
     if not isinstance(signals, pd.DataFrame):

@@ -61,7 +61,6 @@ def choose(
     steps = [operation for operation in operations(program, varies) if not operation.in_branch]
 
     def group_cost(lanes: Lanes) -> float:
-        in_lockstep = lanes.size > 1 and varies.done >> lanes.axis & 1
         pairs = zip(program.carry, varies.carry, strict=True)
         held = sum(
             bytes_of(leaf) * (lanes.size if axes >> lanes.axis & 1 else 1) for leaf, axes in pairs
@@ -72,7 +71,7 @@ def choose(
             * op.repeats
             * (slowdown if op.entries > 8 else 1)
             for op in steps
-            if in_lockstep or not op.masks
+            if not op.masks or op.masks & lanes.axes
         )
 
     def duration(lanes: Lanes) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from gtd_jax.engine.compiler import functions
-from gtd_jax.engine.program import Axes, Program, Variation
+from gtd_jax.engine.program import ALL_AXES, Axes, Program, Variation
 from gtd_jax.tracing import dependence
 from gtd_jax.tracing.jaxprs import shape_of
 
@@ -26,7 +26,8 @@ class Operation(NamedTuple):
         sums: How many results it reduces to.
         each: Instructions for an entry.
         repeats: How often a step does it.
-        masks: It only holds a finished run still.
+        masks: Along which it only holds some runs still while others go on, or 0. It is not needed
+            unless the lanes differ along those.
         in_branch: Some steps may skip it.
     """
 
@@ -36,7 +37,7 @@ class Operation(NamedTuple):
     sums: int
     each: float
     repeats: int
-    masks: bool
+    masks: Axes
     in_branch: bool = False
 
     @property
@@ -58,8 +59,15 @@ def operations(program: Program, varies: Variation) -> list[Operation]:
             inside = functools.partial(visit, repeats=times, in_branch=in_branch or name == "cond")
             for inner in jaxprs_in_params(equation.params):
                 dependence.of_outputs(inner, [axes] * len(inner.invars), inside)
+            if name == "cond" and (disagreeing := marks[0] & ALL_AXES):
+                selections = (shape_of(var).shape for var in equation.outvars)
+                found.extend(
+                    Operation(shape, axes, None, 0, 2, repeats, disagreeing, in_branch)
+                    for shape in selections
+                )
         elif name not in _FREE and equation.outvars:
-            masks = name == "select_n" and bool(marks[0] & _LIVE)
+            is_mask = name == "select_n" and marks[0] & _LIVE
+            masks = (varies.done or _LIVE) if is_mask else 0
             operation = _operation(equation, marks)
             found.append(operation._replace(repeats=repeats, masks=masks, in_branch=in_branch))
 
@@ -86,7 +94,7 @@ def _operation(equation: JaxprEqn, marks: list[Axes]) -> Operation:
     shapes: list[tuple[int, ...]] = [getattr(var.aval, "shape", ()) for var in equation.invars]
     out = shape_of(equation.outvars[0]).shape
     axes = dependence.union(marks)
-    plain = Operation(out, axes, None, 0, 1, 1, False)
+    plain = Operation(out, axes, None, 0, 1, 1, 0)
     if name in _LOOKUPS:
         return plain._replace(place_axes=dependence.union(marks[1:]), each=0.5)
     if name == "dynamic_update_slice":

@@ -18,6 +18,7 @@ from gtd_jax.engine.compiler.reductions import reduced
 from gtd_jax.engine.compiler.terms import BOOL, Index, Term
 
 Body: TypeAlias = Callable[[Sequence[LazyArray], Block], Sequence[LazyArray]]
+_FEW = 64  # entries, which are cheap to copy
 
 
 def in_any_lane(flag: LazyArray, lanes: int) -> LazyArray:
@@ -67,17 +68,28 @@ def switch(
     which: LazyArray, branches: Sequence[Body], inputs: Sequence[LazyArray], block: Block
 ) -> list[LazyArray]:
     """The outputs of the branch with that number, in which all lanes agree."""
+    held = [copy(x, block=block) for x in inputs]
     results = {}
     for branch in branches:
         body = Block(block.depth + 1)  # the copies keep a branch's work inside it
-        results[body] = branch([copy(x, block=body) for x in inputs], body)
-    slots = [
-        LazyArray(
-            first.shape, first.dtype, block=block, batched=any(x.batched for x in (first, *rest))
-        )
-        for first, *rest in zip(*results.values(), strict=True)
-    ]
+        results[body] = branch([copy(x, block=body) for x in held], body)
+    slots = []
+    for outputs in zip(*results.values(), strict=True):
+        batched = any(x.batched for x in outputs)
+        # A large output that a branch has left as it was, or has only patched, is updated in place.
+        sources = (_source(x, held) for x in outputs if x.size > _FEW)
+        slot = next((x for x in sources if x and x.batched == batched and x not in slots), None)
+        slots.append(slot or LazyArray(*outputs[0].type, block=block, batched=batched))
     return _after(which, slots, results, block, repeats=False)
+
+
+def _source(x: LazyArray, candidates: Sequence[LazyArray]) -> LazyArray | None:
+    """The candidate that an array is a copy of, but for some patches."""
+    while x not in candidates:
+        if x.cost or not x.operands or x.operands[0].type != x.type:
+            return None
+        x = x.operands[0]
+    return x
 
 
 def switch_by_lane(

@@ -30,6 +30,14 @@ class Point(NamedTuple):
         return Point([at.plus(lane) if axis == self.vector else at for axis, at in places])
 
 
+def _key(term: Term, point: Point) -> tuple[Term, int, Hashable]:
+    """A term, the width of its value at a point, and as much of the point as that depends on."""
+    axes = term.axes
+    width = point.width if point.vector is not None and axes >> point.vector & 1 else 1
+    places = [at for axis, at in enumerate(point.places) if axes >> axis & 1]
+    return term, width, (point.vector if width > 1 else None, *places)
+
+
 class TermWriter:
     """For one nest. `changing` are the terms that read what the nest itself overwrites."""
 
@@ -41,13 +49,15 @@ class TermWriter:
 
     def value(self, term: Term, point: Point) -> Value:
         """A vector if the term varies along the point's vector axis, and otherwise a scalar."""
-        axes = term.axes
-        width = point.width if point.vector is not None and axes >> point.vector & 1 else 1
-        key = (term, width, *[at for axis, at in enumerate(point.places) if axes >> axis & 1])
+        key = _key(term, point)
         known = self._of_this_point if term in self._changing else self._known
         if (found := known.get(key)) is None:
-            found = known[key] = self._computed(term, point, width)
+            found = known[key] = self._computed(term, point, key[1])
         return found
+
+    def know(self, term: Term, point: Point, x: Value) -> None:
+        """Takes note of a value that was found in another way."""
+        self._known[_key(term, point)] = x
 
     def widened(self, x: Value, width: int) -> Value:
         if x.width == width:
@@ -60,8 +70,10 @@ class TermWriter:
         """Of a term that is made of some others, which vary along axis 0."""
         width = next(iter(given.values())).width
         fresh = TermWriter(self.out)
-        fresh._known = {(part, width, Place("", 0)): x for part, x in given.items()}
-        return fresh.value(term, Point([Place("", 0)], 0, width))
+        point = Point([Place("", 0)], 0, width)
+        for part, x in given.items():
+            fresh.know(part, point, x)
+        return fresh.value(term, point)
 
     def _computed(self, term: Term, point: Point, width: int) -> Value:
         op = term.op

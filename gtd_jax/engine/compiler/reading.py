@@ -22,7 +22,6 @@ from gtd_jax.engine.compiler import (
 from gtd_jax.engine.compiler.arrays import TOP, Block, LazyArray, Type, full, pointwise
 from gtd_jax.engine.compiler.composites import COMPOSITES
 from gtd_jax.engine.compiler.layout import Layout
-from gtd_jax.engine.compiler.target import Costs
 from gtd_jax.engine.compiler.terms import BOOL, INT32, ArrayBuffer, Unsupported, row_major
 from gtd_jax.tracing.batching import any_in_batch_p
 from gtd_jax.tracing.dependence import of_equation, scan_layout
@@ -51,8 +50,8 @@ def _dtype(dtype: object) -> np.dtype:
     return _DTYPES[str(dtype)]
 
 
-def _rules(costs: Costs) -> shapes.Rules:
-    return RULES | {"dot_general": functools.partial(reductions.dot, costs.turned)}
+def _rules(layout: Layout) -> shapes.Rules:
+    return RULES | {"dot_general": functools.partial(reductions.dot, layout)}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -69,7 +68,7 @@ class Reader:
 
     def __init__(self, layout: Layout) -> None:
         self.lanes = layout.lanes
-        self._rules = _rules(layout.costs)
+        self._rules = _rules(layout)
         self._made: dict[Hashable, Sequence[LazyArray]] = {}
 
     def read(

@@ -23,7 +23,8 @@ from gtd_jax.engine.compiler.arrays import (
     view,
     without,
 )
-from gtd_jax.engine.compiler.shapes import Rules, padded, reshaped
+from gtd_jax.engine.compiler.layout import Layout
+from gtd_jax.engine.compiler.shapes import Rules, padded, reshaped, sliced
 from gtd_jax.engine.compiler.terms import (
     BOOL,
     Affine,
@@ -78,31 +79,84 @@ def _sum_of_products(left: LazyArray, right: LazyArray, summed: int) -> LazyArra
 
 
 def dot(
-    turned: int,
+    layout: Layout,
     out: Type,
     *pair: LazyArray,
     dimension_numbers: lax.DotDimensionNumbers,
     preferred_element_type: np.dtype | None,
 ) -> LazyArray:
-    """The rule for a product of matrices, once it is given `Costs.turned`."""
+    """The rule for a product of matrices, once it is given a layout."""
     summed, batched = dimension_numbers
     shape = (*out.shape, *(pair[0].shape[axis] for axis in summed[0]))
     sums = range(len(out.shape), len(shape))
     free = itertools.count(len(batched[0]))
+    last = len(out.shape) - 1
+    turned = layout.costs.turned
     factors = []
     for x, its_sums, its_batch in zip(pair, summed, batched, strict=True):
         known = dict(zip([*its_batch, *its_sums], [*range(len(its_batch)), *sums], strict=True))
         axes = [known[axis] if axis in known else next(free) for axis in range(len(x.shape))]
-        x = converted(x, out.dtype)
-        last = len(out.shape) - 1
-        # The result's rows should lie along this factor's, so that no sum crosses a register.
+        factors.append((converted(x, out.dtype), axes))
+    if (
+        last in factors[1][1]
+        and last not in factors[0][1]
+        and _pays_to_pack(pair[1], shape, last, layout)
+    ):
+        return _by_panels(*factors, shape, last, layout)
+
+    def along_rows(x: LazyArray, axes: list[int]) -> LazyArray:
+        """The result's rows should lie along a factor's, so that no sum crosses a register."""
         reused = math.prod(shape) >= turned * x.size and math.prod(shape[last + 1 :]) > 1
         if reused and last in axes[:-1] and shape[last] >= turned:
             order = [*without([axes.index(last)], len(axes)), axes.index(last)]
             x = copy(transposed(x, order), stored=True, dense=True)
             axes = [axes[k] for k in order]
-        factors.append(spread(x, shape, axes))
-    return _sum_of_products(factors[0], factors[1], len(summed[0]))
+        return spread(x, shape, axes)
+
+    return _sum_of_products(along_rows(*factors[0]), along_rows(*factors[1]), len(summed[0]))
+
+
+def _pays_to_pack(x: LazyArray, shape: Shape, last: int, layout: Layout) -> bool:
+    """The rows of a panel would otherwise lie far apart, and crowd into a few sets of a cache."""
+    costs = layout.costs
+    large = x.size * x.dtype.itemsize > costs.caches[0] and shape[last] > costs.panel * layout.width
+    in_vectors = layout.target.shared_bytes == 0 and not layout.lanes_last
+    return in_vectors and large and math.prod(shape) >= costs.packed * x.size
+
+
+def _by_panels(
+    left: tuple[LazyArray, list[int]],
+    right: tuple[LazyArray, list[int]],
+    shape: Shape,
+    last: int,
+    layout: Layout,
+) -> LazyArray:
+    """A product whose right factor is first copied into panels, each some registers wide.
+
+    Each factor comes with the axes of `shape` that it has. The result's last axis is `last`.
+    """
+    x, axes = right
+    columns = shape[last]
+    registers = math.ceil(columns / layout.width)
+    panels = math.ceil(registers / layout.costs.panel)
+    width = math.ceil(registers / panels) * layout.width
+    order = [*without([axes.index(last)], len(axes)), axes.index(last)]
+    config = [*[(0, 0, 0)] * (len(axes) - 1), (0, panels * width - columns, 0)]
+    x = padded(transposed(x, order), full(Type((), x.dtype), 0), config)
+    x = reshaped(x, (*x.shape[:-1], panels, width))
+    x = copy(
+        transposed(x, [len(axes) - 1, *range(len(axes) - 1), len(axes)]), stored=True, dense=True
+    )
+
+    def moved(axes: Sequence[int]) -> list[int]:
+        return [axis + (axis > last) for axis in axes]
+
+    split = (*shape[:last], panels, width, *shape[last + 1 :])
+    packed = spread(x, split, [last, *moved([axes[k] for k in order[:-1]]), last + 1])
+    sums = _sum_of_products(spread(left[0], split, moved(left[1])), packed, len(shape) - last - 1)
+    sums.dense = True
+    whole = reshaped(sums, (*shape[:last], panels * width))
+    return sliced(whole, shape[: last + 1], [0] * (last + 1))
 
 
 def _slid(places: Index, taps: Index, strides: Shape, dilations: Shape) -> list[Affine]:

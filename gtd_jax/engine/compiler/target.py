@@ -17,6 +17,8 @@ class Costs:
         body: The operations beyond which unrolling only makes more to compile.
         masked: The entries of a nest that is written out, so that a constant mask skips its work.
         sums: How many independent sums keep the multiply-add units busy.
+        registers: How many vector registers there are, which a product's sums mostly fill.
+        packed: How often a product must reuse a large matrix before it pays to copy it in panels.
         latency: The instructions that could have run while a lone sum was waited for.
         without_shuffles: What an instruction costs where no number ever changes its lane.
         caches: Their bytes. Each that is overflowed makes a pass dearer.
@@ -32,10 +34,17 @@ class Costs:
     body: int = 160
     masked: int = 1024
     sums: int = 8
+    registers: int = 32
+    packed: int = 48
     latency: int = 8
     without_shuffles: float = 0.85
     caches: tuple[int, ...] = (2**15, 2**19, 2**23)
     slow_masked_stores: bool = False
+
+    @property
+    def panel(self) -> int:
+        """How many registers wide a product's tile of sums is."""
+        return self.registers // 8
 
 
 @dataclasses.dataclass(frozen=True)

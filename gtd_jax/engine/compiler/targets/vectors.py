@@ -12,6 +12,7 @@ from gtd_jax.engine.compiler.kernel import Code, Kernel
 from gtd_jax.engine.compiler.layout import Layout
 from gtd_jax.engine.compiler.nests import Branching, Nest, Statement
 from gtd_jax.engine.compiler.targets.unrolling import unrolling
+from gtd_jax.engine.compiler.terms import Term
 from gtd_jax.engine.compiler.totals import Total, folded
 
 RegisterTile: TypeAlias = list[tuple[Place, int]]  # a start and a size along each axis
@@ -99,7 +100,7 @@ def _points(nest: Nest, tile: RegisterTile, first: int) -> list[Point]:
 
 
 def _nest(out: Writer, nest: Nest, layout: Layout) -> None:
-    tile, partials, written_out = unrolling(nest, layout)
+    tile, partials, written_out, innermost, turned = unrolling(nest, layout)
     terms = TermWriter(out, nest.changing)
     axes = [
         (extent, steps * (nest.width if axis == nest.vector else 1), axis in written_out)
@@ -108,8 +109,12 @@ def _nest(out: Writer, nest: Nest, layout: Layout) -> None:
     kept = nest.kept
     folds = {store: store.fold for store in nest.stores if store.fold}
     across = nest.vector is not None and nest.vector >= kept  # a register holds terms of one result
-    for outer in _tiles(out, axes[:kept]):
+    order = sorted(range(kept), key=innermost.__contains__)
+    for in_order in _tiles(out, [axes[axis] for axis in order]):
+        outer = [in_order[order.index(axis)] for axis in range(kept)]
         rows = _points(nest, outer, 0)
+        if turned and len(rows) == rows[0].width == nest.width:
+            _load_transposed(terms, *turned, rows)
         totals = {
             store: [
                 Total(terms, fold, nest.width if across else row.width, partials) for row in rows
@@ -139,6 +144,21 @@ def _nest(out: Writer, nest: Nest, layout: Layout) -> None:
             else:
                 for row, result in zip(rows, results, strict=True):
                     terms.store(store.buffer, store.offset, result, row)
+
+
+def _load_transposed(terms: TermWriter, load: Term, axis: int, rows: list[Point]) -> None:
+    """Gives a load its values at some rows, from as many vectors that lie along them."""
+    width = len(rows)
+    vectors = [terms.value(load, Point(rows[0].entry(k).places, axis, width)) for k in range(width)]
+    half = width // 2
+    interleavings = [
+        [first + lane // 2 + width * (lane % 2) for lane in range(width)] for first in (0, half)
+    ]
+    for _ in range(half.bit_length()):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [terms.out.shuffle(*pair, lanes) for pair in pairs for lanes in interleavings]
+    for row, x in zip(rows, vectors, strict=True):
+        terms.know(load, row, x)
 
 
 def _across(terms: TermWriter, fold: Fold, rows: list[Value]) -> Value:

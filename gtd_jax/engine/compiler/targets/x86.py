@@ -31,11 +31,12 @@ define internal i64 @flush_denormals() #0 {
 def target(triple: str, cpu: str, features: Mapping[str, bool]) -> Target:
     if not (features.get("avx2") and features.get("fma")):
         raise Unsupported("a CPU without AVX2 and fused multiply-adds")
+    wide = features.get("avx512f")
     return Target(
         triple,
         cpu,
         features=",".join("-+"[present] + name for name, present in features.items()),
-        register_bytes=64 if features.get("avx512f") else 32,
+        register_bytes=64 if wide else 32,
         runtime=_RUNTIME,
-        costs=Costs(slow_masked_stores=True),  # on AMD's CPUs
+        costs=Costs(registers=32 if wide else 16, slow_masked_stores=True),  # as AMD's are
     )

@@ -12,6 +12,7 @@ from gtd_jax.engine.compiler.terms import ArrayBuffer, Shape, row_major
 from gtd_jax.tracing.jaxprs import equations, shape_of
 
 _SHORT_ROW = 8  # entries, which padding would lengthen by too much
+_PAGE = 4096  # bytes
 
 
 class Layout(NamedTuple):
@@ -55,8 +56,15 @@ class Layout(NamedTuple):
         if dense or not shape:
             return ArrayBuffer((lanes, *shape), dtype, row_major((lanes, *shape)))
         last = self.last_axis(shape)
-        roomy = (lanes, *shape[:last], self._padded(shape[last], shape), *shape[last + 1 :])
-        return ArrayBuffer((lanes, *shape), dtype, strides_with_last(roomy, last + 1))
+        strides = {last + 1: 1}
+        span = self._padded(shape[last], shape)
+        for axis, length in reversed(list(enumerate((lanes, *shape)))):
+            if axis not in strides:
+                # Entries that lie whole pages apart would all fall into one set of the cache.
+                crowded = length > _SHORT_ROW and span * dtype.itemsize % _PAGE == 0
+                strides[axis] = span + (self.width if crowded and self.threads == 1 else 0)
+                span = strides[axis] * length
+        return ArrayBuffer((lanes, *shape), dtype, tuple(map(strides.__getitem__, sorted(strides))))
 
     def _padded(self, row: int, shape: Shape) -> int:
         if self.threads > 1:  # with odd rows, a column lies in 32 banks of the shared memory

@@ -14,6 +14,7 @@ from gtd_jax.engine.compiler import (
     control,
     elementwise,
     indexing,
+    products,
     random,
     reductions,
     scalars,
@@ -51,7 +52,10 @@ def _dtype(dtype: object) -> np.dtype:
 
 
 def _rules(layout: Layout) -> shapes.Rules:
-    return RULES | {"dot_general": functools.partial(reductions.dot, layout)}
+    return RULES | {
+        "dot_general": functools.partial(products.dot, layout),
+        "conv_general_dilated": products.convolution,
+    }
 
 
 @functools.lru_cache(maxsize=1024)
@@ -83,7 +87,7 @@ class Reader:
         def find(var: Var | Literal) -> LazyArray:
             return self._constant(var.aval, var.val) if isinstance(var, Literal) else known[var]
 
-        for equation in jaxpr.eqns:
+        for equation in products.with_transposes_folded(jaxpr):
             outs = [type_of(var.aval) for var in equation.outvars]
             outputs = self._apply(equation, outs, [find(var) for var in equation.invars], block)
             if [output.type for output in outputs] != outs:

@@ -10,7 +10,7 @@ from jax import lax
 
 from gtd_jax.engine.compiler.kernel import written
 from gtd_jax.engine.compiler.nests import Branching
-from tests.engine.compiler.running import ALONE, check, kernel_of, natively
+from tests.engine.compiler.running import ALONE, ON_CPU, check, kernel_of, natively
 from tests.engine.compiler.test_primitives import EDGES, in_all_layouts
 
 RANDOM = np.random.RandomState(0)
@@ -124,3 +124,38 @@ def test_a_write_in_a_branch_is_right_also_where_the_old_buffer_is_still_needed(
 def test_a_write_in_a_branch_goes_through_one_row():
     found = nests(remember, np.zeros((1, 5000, 4), "float32"), np.zeros((1, 9, 4), "float32"))
     assert max(nest.points for depth, nest in found if depth) == 4
+
+
+def normal(layout, *shapes):
+    return [RANDOM.normal(size=(layout.lanes, *shape)).astype("float32") for shape in shapes]
+
+
+@pytest.mark.parametrize("layout", ON_CPU[:5])
+@pytest.mark.parametrize("sizes", [(64, 128, 128), (53, 131, 77), (19, 1024, 17)])
+def test_a_large_layer_and_its_gradients(layout, sizes):
+    def program(x, matrix):
+        return jax.value_and_grad(lambda *pair: jnp.tanh(jnp.dot(*pair) / 9).sum(), (0, 1))(
+            x, matrix
+        )
+
+    rows, inner, columns = sizes
+    check(program, normal(layout, (rows, inner), (inner, columns)), layout)
+
+
+@in_all_layouts
+def test_a_transposed_product_with_other_uses_and_other_axes(layout):
+    def program(x, y):
+        square = x[0] @ y[0]
+        products = (x @ y).transpose(0, 2, 1), (x @ y).transpose(1, 0, 2), jnp.dot(x, y[0]).T
+        return square.T + square, products, jnp.dot(x, y[0]).transpose(2, 0, 1)
+
+    check(program, normal(layout, (2, 5, 3), (2, 3, 5)), layout)
+
+
+def test_batches_of_large_products():
+    check(jnp.matmul, normal(ALONE, (2, 50, 70), (2, 70, 66)))
+
+
+@pytest.mark.parametrize("layout", ON_CPU)
+def test_a_transpose_in_registers_with_entries_left_over(layout):
+    check(lambda x: (x.T + 1, x.transpose(0, 2, 1)), normal(layout, (18, 35, 49)), layout, atol=0)

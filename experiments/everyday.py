@@ -118,7 +118,7 @@ def episodic_memory() -> Sweep:
         ]
         rewarded = jnp.int32(t.reward != 0)
         rows = lax.switch(rewarded * (1 + (place % 512 == 511)), branches, state.rows)
-        step = params.alpha * gtd.td_error(state.theta, t) / (1 + rows[place // 2].sum())
+        step = params.alpha * t.rho * gtd.td_error(state.theta, t) / (1 + rows[place // 2].sum())
         return _Memory(state.theta + step * t.phi, state.count + rewarded, rows)
 
     rule = gtd.Algorithm("memory", gtd.hyperparameters("alpha"), init, update)

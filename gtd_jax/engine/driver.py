@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, wait
-from threading import Event
+from threading import Event, RLock
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +17,11 @@ from gtd_jax.engine.backends import choice
 from gtd_jax.engine.backends.processors import Backend
 from gtd_jax.engine.checkpoints import Checkpoint, Request, open_checkpoint
 from gtd_jax.engine.chunks import Progress, Task, Work
-from gtd_jax.engine.loop import Batch, Tile
+from gtd_jax.engine.loop import Batch, Loop, Tile
 from gtd_jax.engine.program import KEY_AXES, Program, axes_of, program_of
 from gtd_jax.engine.workers import Workers, open_workers
 from gtd_jax.tracing import flags
+from gtd_jax.tracing.programs import KEPT
 
 _SAVE_SECONDS = 2.0
 
@@ -61,6 +62,7 @@ def execute(
     checkpoint: Request | None = None,
     progress: Callable[[float], object] = lambda runs: None,
     stop: Event | None = None,
+    lanes_like: tuple[int, int, int] | None = None,
 ) -> Generator[Finished, None, None]:
     """Run every batch, and yield each tile as it is finished.
 
@@ -71,10 +73,12 @@ def execute(
         checkpoint: Where to save tiles, and to go on from.
         progress: Hears of further work done, in runs.
         stop: Once another thread sets it, this soon raises a `CancelledError`.
+        lanes_like: The shape of a larger grid, or of a single run. A CPU takes the lanes that it
+            would for that, and so needs no new code if such a grid has run.
     """
     with contextlib.ExitStack() as opened:
         workers = opened.enter_context(open_workers(executor, backend))
-        prepared = [_prepared(batch, workers, backend) for batch in batches]
+        prepared = [_prepared(batch, workers, backend, lanes_like) for batch in batches]
         folder = None
         if checkpoint:
             platform = workers.processor.platform
@@ -87,13 +91,24 @@ def execute(
         yield from _drive(prepared, workers, folder, progress, stop)
 
 
-def _prepared(batch: Batch, workers: Workers, backend: Backend) -> _Prepared:
+@functools.lru_cache(maxsize=KEPT)
+def _tracing(loop: Loop) -> RLock:
+    """Held while a loop is traced, so that threads which need the same program make it once."""
+    return RLock()
+
+
+def _prepared(
+    batch: Batch, workers: Workers, backend: Backend, lanes_like: tuple[int, int, int] | None
+) -> _Prepared:
     leaves, structure = jax.tree.flatten(batch.inputs)
     inputs = [np.asarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves]
-    program = program_of(batch.loop, structure, inputs, batch.width)
+    with _tracing(batch.loop):
+        program = program_of(batch.loop, structure, inputs, batch.width)
     axes = tuple(map(axes_of, inputs))
     varies = program.variation(axes, KEY_AXES if batch.shape[1] > 1 else 0)
-    plan = choice.plan(backend, workers.processor, workers.parallel, batch, program, varies)
+    plan = choice.plan(
+        backend, workers.processor, workers.parallel, batch, program, varies, lanes_like
+    )
     plan = plan._replace(chaotic=batch.chaotic)
     sizes = batch.width, batch.length, batch.steps
     work = Work(batch.loop, structure, axes, varies.key, *sizes, plan, backend, flags.current())

@@ -4,16 +4,16 @@ Every rule takes the same test, which looks only at the errors of a few very lon
 matters more than seeds: a slow mode needs time, and one run meets rare events as well as many do.
 """
 
+import dataclasses
+import itertools
 from threading import Event
 
 import numpy as np
 
-from gtd_jax.engine.driver import execute
-from gtd_jax.problems.sampling import seed_keys
+from gtd_jax.ranking.chosen_runs import ERROR, numbered, run_chosen
+from gtd_jax.running.compatibility import encoded_for
 from gtd_jax.running.options import Options
-from gtd_jax.running.specifying import make_spec
-from gtd_jax.sweeping.batches import along, make_batch
-from gtd_jax.sweeping.study import Group, KeptOutputs, Study, stack
+from gtd_jax.sweeping.study import Study
 
 VERSION = 2  # Raise this with any change to the test. That also retires old checkpoints.
 _SEEDS = 2
@@ -27,56 +27,24 @@ _ROUNDING = 1e-5  # An error below this share of the initial error counts as rou
 
 def unstable(study: Study, chosen: np.ndarray, stop: Event) -> np.ndarray:
     """Tests each problem for instability. `chosen` holds the index of its chosen setting."""
-    flags = np.zeros(len(chosen), bool)
-    keys = seed_keys(len(study.seeds) + np.arange(_SEEDS))
-    for group in study.groups:
-        members, settings = np.nonzero(chosen[group.cells, None] == group.settings.numbers)
-        if members.size:
-            curves = _paired_curves(group, members, settings, keys, _options(study, group), stop)
-            flags[np.take(group.cells, members)] = grows(curves)
-    return flags
+    return grows(_curves(study, chosen, stop))
 
 
-def _paired_curves(
-    group: Group,
-    members: np.ndarray,
-    settings: np.ndarray,
-    keys: np.ndarray,
-    options: Options,
-    stop: Event,
-) -> np.ndarray:
-    """Runs pairs of a problem and a setting, and returns their errors, [pairs, seeds, points].
-
-    Pair i is the group's problem `members[i]` at its setting `settings[i]`. The error is infinite
-    once a run has diverged.
-    """
-    spec = make_spec(group.probe, group.problems[0], options)
-    problems = stack([group.problems[member] for member in members])
-    traced_params = {
-        name: values[settings] for name, values in group.settings.traced_params.items()
-    }
-    shape = len(members), len(keys), 1
-    schedule = options.schedule(spec)
-    batch = make_batch(
-        spec, KeptOutputs(), shape, along(0, problems), along(0, traced_params), schedule, keys
-    )
-    curves = np.empty((*shape, options.points))
-    for _, tile, outputs, _ in execute([batch], stop=stop):
-        outputs.faults.refuse()
-        curves[np.ix_(*tile)] = outputs.variables[spec.metrics[0].name]
-    return curves[:, :, 0]
-
-
-def _options(study: Study, group: Group) -> Options:
-    """Sets up the long runs.
-
-    They measure RMSPBE if the problem has one, as it stays small on the way to a distant solution.
-    """
-    problem = group.problems[0]
-    steps = _LONGER * study.options.length
-    metrics = "rmspbe" if "rmspbe" in problem.errors else study.options.metrics
-    steps = min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
-    return Options(steps, None, metrics, _POINTS + 1, "curve_points")
+def _curves(study: Study, chosen: np.ndarray, stop: Event) -> np.ndarray:
+    """The errors of the long runs, [problems, seeds, points]. Divergence makes them infinite."""
+    seeds = len(study.seeds) + np.arange(_SEEDS)
+    steps = min(max(_LONGER * study.options.length, _FEWEST_STEPS), _MOST_STEPS)
+    problems = [encoded_for(study.algorithm, problem) for problem in study.grid.problems]
+    # RMSPBE is measured where there is one, as it stays small on the way to a distant solution.
+    has_rmspbe = np.array(["rmspbe" in problem.errors for problem in problems])
+    curves = np.empty((len(chosen), _SEEDS, _POINTS + 1))
+    for cells, metrics in (has_rmspbe, {ERROR: "rmspbe"}), (~has_rmspbe, study.options.metrics):
+        if cells.any():
+            grid = numbered(list(itertools.compress(problems, cells)))
+            options = Options(steps, None, metrics, _POINTS + 1, "curve_points")
+            long = dataclasses.replace(study, grid=grid, seeds=seeds, options=options)
+            curves[cells] = run_chosen(long, chosen[cells, None], ERROR, stop)[:, :, 0]
+    return curves
 
 
 def grows(curves: np.ndarray) -> np.ndarray:

@@ -10,11 +10,6 @@ import numpy as np
 import xarray as xr
 
 from gtd_jax import stats
-from gtd_jax.algorithms.damped import damped_td
-from gtd_jax.algorithms.differential import differential_gq, differential_td
-from gtd_jax.algorithms.gradient import gq_plus, gtd2, tdc, tdrc
-from gtd_jax.algorithms.hybrid import faded_gq_plus, hybrid_gq, sthtd_mp
-from gtd_jax.algorithms.td import etd, td
 from gtd_jax.checks import inputs
 from gtd_jax.checks.files import as_folder
 from gtd_jax.checks.machine import cores
@@ -22,7 +17,7 @@ from gtd_jax.control.agent import Agent
 from gtd_jax.learner.algorithm import Algorithm, DoesNotApply
 from gtd_jax.problems.grid import Family, Problems, as_grid
 from gtd_jax.problems.problem import Problem
-from gtd_jax.ranking import budget, instability, scoring, suite
+from gtd_jax.ranking import budget, instability, scoring, sharing, suite
 from gtd_jax.ranking.suite import ProblemSet
 from gtd_jax.results import rankings
 from gtd_jax.results.version import __version__
@@ -37,11 +32,8 @@ from gtd_jax.tracing import flags
 Members: TypeAlias = Problems | Sequence[Problem]
 ScoresOrRefusal: TypeAlias = xr.Dataset | DoesNotApply
 
-# The key says whether the rules are differential. The first rival is the baseline.
-_RIVALS = {
-    False: (td, damped_td, gtd2, tdc, tdrc, gq_plus, hybrid_gq, etd, faded_gq_plus, sthtd_mp),
-    True: (differential_td, differential_gq),
-}
+# The key says whether the rules are differential.
+_RIVALS = {False: suite.RIVALS, True: suite.DIFFERENTIAL_RIVALS}
 _SUITES = {False: suite.standard, True: suite.average_reward}
 _STEPS = 1000  # of a run on the caller's problems
 _MEMBERS = 10  # that are drawn from a `Family`
@@ -130,16 +122,19 @@ def rank(
     gain = 0 if varying(hyper) else suite.EDGE_GAIN  # the caller's ranges may be far too narrow
     stop = Event()  # Ctrl-C and errors reach only this thread, which tells the others
     device = jax.default_device.value
+    from_suite = _is_from_suite(problems)
 
     @flags.inheriting
     @flags.with_plain_arithmetic
-    def score_family(algorithm: Algorithm, family: ProblemSet) -> ScoresOrRefusal:
+    def score_family(algorithm: Algorithm, name: str) -> ScoresOrRefusal:
+        family = families[name]
         if family.lam is not None and "lam" not in algorithm.hyper:
             return DoesNotApply(f"{algorithm.name} has no lam, and this family is about traces")
         with jax.default_device(device), flags.quiet_overflow():
+            padded = sharing.padded(algorithm, family, metric, name if from_suite else None)
+            study = scoring.study_of(algorithm, settings[algorithm, family.lam], family, metric)
             try:
-                chosen_from = settings[algorithm, family.lam]
-                return scoring.score(algorithm, chosen_from, family, metric, gain, folder, stop)
+                return scoring.score(study, padded, gain, folder, stop)
             except DoesNotApply as refusal:
                 return refusal
 
@@ -147,7 +142,7 @@ def rank(
     pool = ThreadPoolExecutor(min(4, cores() + 1))
     outcomes: dict[tuple[Algorithm, str], ScoresOrRefusal] = {}
     try:
-        pending = {job: pool.submit(score_family, job[0], families[job[1]]) for job in jobs}
+        pending = {job: pool.submit(score_family, *job) for job in jobs}
         with progress_bar("Ranking", len(pending), progress, "sweeps") as report:
             for (algorithm, name), future in pending.items():
                 outcomes[algorithm, name] = future.result()
@@ -184,7 +179,7 @@ def rank(
             "problems": ("family", [len(family.problems) for family in families.values()]),
             "steps": ("family", [family.steps for family in families.values()]),
         },
-        {**attrs, **({"suite_version": suite.VERSION} if _is_from_suite(problems) else {})},
+        {**attrs, **({"suite_version": suite.VERSION} if from_suite else {})},
     )
 
 

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gtd_jax import problems
-from gtd_jax.algorithms.differential import differential_gq
-from gtd_jax.algorithms.gradient import gtd2
+from gtd_jax.algorithms.damped import damped_td
+from gtd_jax.algorithms.differential import differential_gq, differential_td
+from gtd_jax.algorithms.gradient import gq_plus, gtd2, tdc, tdrc
+from gtd_jax.algorithms.hybrid import faded_gq_plus, hybrid_gq, sthtd_mp
+from gtd_jax.algorithms.td import etd, td
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.problem import Problem
 from gtd_jax.ranking import suite_problems
@@ -21,6 +24,9 @@ SPACE = {
     "eta": log_uniform(2**-8, 2**8),
     "ridge": log_uniform(2**-14, 2**10),
 }
+# The first is the baseline. A feature that is always 0 must change none of them: see `sharing`.
+RIVALS = td, damped_td, gtd2, tdc, tdrc, gq_plus, hybrid_gq, etd, faded_gq_plus, sthtd_mp
+DIFFERENTIAL_RIVALS = differential_td, differential_gq
 _FEATURES = "tabular", "inverted", "dependent"
 _POLICIES = [(0.5, target / 10) for target in (1, 3, 5, 7, 9)] + [(0.2, 0.5), (0.8, 0.5)]
 

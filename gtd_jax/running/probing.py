@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -94,26 +95,33 @@ def probe(
     latest = _latest(
         (algorithm, static_params, collector, mode, signature(shapes), flags.current())
     )
-    if latest and not latest[0].was_edited():
-        return latest[0]
 
     def attempt(dense_because: str) -> Probe:
         chosen = dataclasses.replace(collector, dense=bool(dense_because))
         return _attempt(algorithm, setting, chosen, *shapes, mode, dense_because)
 
-    _, example = jax.eval_shape(collector.start, shapes[0], _bits(problem))
-    try:
-        latest[:] = [sparse_if_possible(attempt, example)]
-    except Exception as error:
-        _explain(error, algorithm, example)
-        raise
-    return latest[0]
+    with latest.lock:
+        if latest.probe is None or latest.probe.was_edited():
+            _, example = jax.eval_shape(collector.start, shapes[0], _bits(problem))
+            try:
+                latest.probe = sparse_if_possible(attempt, example)
+            except Exception as error:
+                _explain(error, algorithm, example)
+                raise
+        return latest.probe
+
+
+@dataclasses.dataclass
+class _Latest:
+    """A place for a probe. Threads take turns, since two probes would mean two programs."""
+
+    probe: Probe | None = None
+    lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
 
 
 @functools.lru_cache(maxsize=128)
-def _latest(key: Hashable) -> list[Probe]:
-    """A place for the latest probe under this key."""
-    return []
+def _latest(key: Hashable) -> _Latest:
+    return _Latest()
 
 
 def _explain(error: Exception, algorithm: Algorithm, example: Example) -> None:

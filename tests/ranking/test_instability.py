@@ -8,7 +8,6 @@ import pytest
 
 import gtd_jax as gtd
 from gtd_jax.problems.grid import as_grid
-from gtd_jax.problems.sampling import seed_keys
 from gtd_jax.ranking import instability
 from gtd_jax.running.options import Options
 from gtd_jax.sweeping.settings import read_settings
@@ -74,11 +73,11 @@ def test_growth_is_told_from_noise(curve, spread, unstable):
     assert (instability.grows(curve * noise) == unstable).all()
 
 
-def test_a_long_run_is_a_cell_of_a_sweep():
+def test_a_long_run_is_a_cell_of_a_sweep(monkeypatch):
+    monkeypatch.setattr(instability, "_FEWEST_STEPS", 1300)
     problems, hyper = {"low": one_weight(0.2), "high": one_weight(0.5)}, {"alpha": [0.01, 0.1]}
-    options = Options(1300, None, "rmspbe", 5, "curve_points")
+    options = Options(10, None, "rmsve", 0, "auto")
     study = Study(gtd.td, as_grid(problems), read_settings(gtd.td, hyper), np.arange(2), options)
-    members, settings, keys = np.array([0, 1]), np.array([1, 0]), seed_keys(study.seeds)
-    curves = instability._paired_curves(study.groups[0], members, settings, keys, options, Event())
-    cells = sweep(gtd.td, problems, hyper, seeds=2, steps=1300, curve_points=5).rmspbe.values
-    np.testing.assert_allclose(curves, cells[members, settings], rtol=1e-3)
+    curves = instability._curves(study, np.array([1, 0]), Event())
+    cells = sweep(gtd.td, problems, hyper, seeds=4, steps=1300, curve_points=257).rmspbe.values
+    np.testing.assert_allclose(curves, cells[[0, 1], [1, 0], 2:], rtol=1e-3, atol=1e-6)

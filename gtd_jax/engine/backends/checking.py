@@ -33,6 +33,9 @@ _NOISE = 16  # a difference may be so many times the largest noise of those tria
 _PART = 2**16  # entries that are compared at once. Half of the trials shake no larger array
 _COPIES = 8  # of the checked runs' carries, which the check may hold at one time
 
+# XLA otherwise cuts even a small program into many modules, and sets up LLVM anew for each.
+_OPTIONS = flags.BRIEF | {"xla_cpu_parallel_codegen_split_count": 1}
+
 
 class NativeCode(Protocol):
     """A program, compiled for a processor."""
@@ -62,7 +65,7 @@ def reference(program: Program) -> Reference:
     @flags.inheriting
     def compiled(closed: ClosedJaxpr) -> jax.stages.Compiled:
         with jax.default_device(host_device()):
-            jitted = jax.jit(jaxpr_as_fun(closed), compiler_options=flags.BRIEF)
+            jitted = jax.jit(jaxpr_as_fun(closed), compiler_options=_OPTIONS)
             return jitted.lower(*closed.in_avals).compile()
 
     def begin() -> Reference:

@@ -11,7 +11,7 @@ from gtd_jax.engine.backends.cuda_kernels import write
 from gtd_jax.engine.backends.lanes import Lanes
 from gtd_jax.engine.backends.processors import CHOSEN, Backend, Processor, unknown
 from gtd_jax.engine.compiler.targets import arm
-from gtd_jax.engine.compiler.terms import Unsupported
+from gtd_jax.engine.compiler.terms import Shape, Unsupported
 from gtd_jax.engine.loop import Batch
 from gtd_jax.engine.program import Leaves, Program, Variation
 from gtd_jax.engine.tiles import Plan, TileInputs, TileRuns
@@ -28,12 +28,15 @@ def plan(
     batch: Batch,
     program: Program,
     varies: Variation,
+    lanes_like: Shape | None = None,
 ) -> Plan:
-    """For so many workers with such a processor."""
+    """For so many workers with such a processor. See `execute` for `lanes_like`."""
     target = processor.target
     reason = processor.reason_for_xla
     if target and processor.platform == "cpu":
-        return cpu.plan(batch.shape, program, varies, workers, target, batch.chaotic)
+        sizes = tuple(map(max, batch.shape, lanes_like or batch.shape))
+        alone = batch.chaotic or lanes_like == (1, 1, 1)
+        return cpu.plan(sizes, program, varies, workers, target, alone)
     if target:
         runs = math.ceil(math.prod(batch.shape) / workers)
         if backend == "auto":  # XLA must be able to take these tiles over, should the code fail

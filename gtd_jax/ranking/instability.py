@@ -6,12 +6,14 @@ matters more than seeds: a slow mode needs time, and one run meets rare events a
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from threading import Event
+from typing import cast
 
 import numpy as np
 
+from gtd_jax.problems.problem import Problem
 from gtd_jax.ranking.chosen_runs import ERROR, numbered, run_chosen
-from gtd_jax.running.compatibility import encoded_for
 from gtd_jax.running.options import Options
 from gtd_jax.sweeping.study import Study
 
@@ -26,7 +28,10 @@ _ROUNDING = 1e-5  # An error below this share of the initial error counts as rou
 
 
 def unstable(study: Study, chosen: np.ndarray, stop: Event) -> np.ndarray:
-    """Tests each problem for instability. `chosen` holds the index of its chosen setting."""
+    """Tests each problem for instability. `chosen` holds the index of its chosen setting.
+
+    The problems must be encoded for the study's algorithm, since that decides their errors.
+    """
     return grows(_curves(study, chosen, stop))
 
 
@@ -34,7 +39,7 @@ def _curves(study: Study, chosen: np.ndarray, stop: Event) -> np.ndarray:
     """The errors of the long runs, [problems, seeds, points]. Divergence makes them infinite."""
     seeds = len(study.seeds) + np.arange(_SEEDS)
     steps = min(max(_LONGER * study.options.length, _FEWEST_STEPS), _MOST_STEPS)
-    problems = [encoded_for(study.algorithm, problem) for problem in study.grid.problems]
+    problems = cast(Sequence[Problem], study.grid.problems)  # a ranking has drawn their members
     # RMSPBE is measured where there is one, as it stays small on the way to a distant solution.
     has_rmspbe = np.array(["rmspbe" in problem.errors for problem in problems])
     curves = np.empty((len(chosen), _SEEDS, _POINTS + 1))

@@ -52,7 +52,7 @@ def padded(algorithm: Algorithm, family: ProblemSet, metric: OneMetric, name: st
 @functools.cache
 def _joined(rows: Sequence[Sequence[str]]) -> dict[str, list[Problem]]:
     """The problems of each of these families, padded to the largest of its row."""
-    joined = {}
+    joined: dict[str, list[Problem]] = {}
     for names in rows:
         families = {name: suite.standard()[name].problems for name in names}
         members = [problem for problems in families.values() for problem in problems]

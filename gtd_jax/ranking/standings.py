@@ -1,6 +1,8 @@
 """`gtd.rank`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 from typing import Any, TypeAlias
@@ -37,6 +39,7 @@ _RIVALS = {False: suite.RIVALS, True: suite.DIFFERENTIAL_RIVALS}
 _SUITES = {False: suite.standard, True: suite.average_reward}
 _STEPS = 1000  # of a run on the caller's problems
 _MEMBERS = 10  # that are drawn from a `Family`
+_RARELY = 200  # collections of the middle generation before a full one. Python takes 10
 
 
 def rank(
@@ -143,7 +146,10 @@ def rank(
     outcomes: dict[tuple[Algorithm, str], ScoresOrRefusal] = {}
     try:
         pending = {job: pool.submit(score_family, *job) for job in jobs}
-        with progress_bar("Ranking", len(pending), progress, "sweeps") as report:
+        with (
+            progress_bar("Ranking", len(pending), progress, "sweeps") as report,
+            _less_collecting(),
+        ):
             for (algorithm, name), future in pending.items():
                 outcomes[algorithm, name] = future.result()
                 report(1)
@@ -181,6 +187,20 @@ def rank(
         },
         {**attrs, **({"suite_version": suite.VERSION} if from_suite else {})},
     )
+
+
+@contextlib.contextmanager
+def _less_collecting() -> Iterator[None]:
+    """Spaces out Python's full garbage collections, each of which visits every kept program."""
+    young, middle, old = gc.get_threshold()
+    if old >= _RARELY:  # as when another ranking is under way, which will restore it
+        yield
+        return
+    gc.set_threshold(young, middle, _RARELY)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 def _competitors(

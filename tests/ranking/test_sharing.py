@@ -1,4 +1,5 @@
 import functools
+import gc
 from threading import Event
 
 import jax
@@ -90,3 +91,16 @@ def test_chosen_settings_may_need_different_programs():
         np.take_along_axis(cells, chosen[..., None], axis=1).transpose(0, 2, 1),
         rtol=1e-5,
     )
+
+
+def test_a_ranking_that_fails_leaves_the_garbage_collector_as_it_was():
+    before = gc.get_threshold()
+    during = []
+
+    def slip(delta):
+        during.append(gc.get_threshold())
+        raise ValueError("a slip")
+
+    with pytest.raises(ValueError, match="a slip"):
+        rank(user_algorithm(slip), problems=["boyan"])
+    assert during[0] > before == gc.get_threshold()

@@ -37,7 +37,7 @@ def padded_alike(problems: Sequence[Problem], features: bool = False) -> list[Pr
         largest = [tuple(map(max, zip(*leaf, strict=True))) for leaf in zip(*shapes, strict=True)]
         for number, member in members.items():
             leaves, structure = jax.tree.flatten(member)
-            grown = structure.unflatten(map(_padded, leaves, largest))
+            grown = jax.tree.unflatten(structure, map(_padded, leaves, largest))
             padded[number] = dataclasses.replace(grown, recipe=member.recipe)
     return padded
 

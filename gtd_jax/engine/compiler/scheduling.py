@@ -48,7 +48,10 @@ def schedule(
         _share_passes(statements, layout.costs)
         _drop_unread(statements, {*outputs, *ends.values()})
     unplaced = _reuse_memory(statements, ends, set(outputs), layout.copied_bytes)
-    return [*_in_order(statements), *(_copy(ends[slot], slot, layout) for slot in unplaced)]
+    ordered = _in_order(statements)
+    if all(s.points < layout.costs.overlapped for s in ordered if isinstance(s, Nest)):
+        ordered = _by_depth(ordered)
+    return [*ordered, *(_copy(ends[slot], slot, layout) for slot in unplaced)]
 
 
 def _branching(array: LazyArray, work: dict[Block, list[LazyArray]], layout: Layout) -> Branching:
@@ -190,6 +193,14 @@ def _reuse_memory(
         if ends[slot].memory is not slot and not take_over(old, ends[slot].memory):
             unplaced.append(slot)
     return unplaced
+
+
+def _by_depth(ordered: list[Statement]) -> list[Statement]:
+    """Puts independent statements side by side, so that one can run while another waits."""
+    depths: dict[Statement, int] = {}
+    for statement in ordered:
+        depths[statement] = 1 + max(map(depths.__getitem__, statement.after), default=0)
+    return sorted(ordered, key=depths.__getitem__)
 
 
 def _in_order(statements: list[Statement]) -> list[Statement]:

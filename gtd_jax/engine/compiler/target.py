@@ -20,6 +20,7 @@ class Costs:
         registers: How many vector registers there are, which a product's sums mostly fill.
         packed: How often a product must reuse a large matrix before it pays to copy it in panels.
         latency: The instructions that could have run while a lone sum was waited for.
+        overlapped: The entries of a nest below which the processor runs it beside its neighbours.
         without_shuffles: What an instruction costs where no number ever changes its lane.
         caches: Their bytes. Each that is overflowed makes a pass dearer.
         slow_masked_stores: A select and a plain store are faster than a store under a mask.
@@ -37,6 +38,7 @@ class Costs:
     registers: int = 32
     packed: int = 48
     latency: int = 8
+    overlapped: int = 2**13
     without_shuffles: float = 0.85
     caches: tuple[int, ...] = (2**15, 2**19, 2**23)
     slow_masked_stores: bool = False

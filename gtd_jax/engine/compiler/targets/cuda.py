@@ -69,7 +69,7 @@ def target(capability: int, shared_bytes: int, resident_threads: int) -> Target:
         shared_bytes=shared_bytes * 7 // 8,  # the rest serves as a cache
         resident_threads=resident_threads,
         optimisation=2,
-        costs=Costs(local_bytes=1024, unrolled=32, body=640, sums=4),
+        costs=Costs(local_bytes=1024, unrolled=32, body=640, sums=4, overlapped=0),
     )
 
 

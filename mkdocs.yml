@@ -29,7 +29,7 @@ plugins:
             show_source: false
             separate_signature: true
             members_order: source
-            filters: ["!^_", "!^tree_", "!^(choose|fitted|with_parts|has_parts)$"]
+            filters: ["!^_", "!^tree_", "!^(choose|fitted|first_carry|at_start|recurrent_input|with_parts|has_parts)$"]
 
 markdown_extensions:
   - pymdownx.arithmatex: {generic: true}

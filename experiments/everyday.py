@@ -99,7 +99,7 @@ def pooled_convolution() -> Sweep:
 
 class _Memory(NamedTuple):
     theta: jax.Array
-    count: jax.Array
+    written: jax.Array
     rows: jax.Array
 
 
@@ -110,16 +110,16 @@ def episodic_memory() -> Sweep:
         return _Memory(theta, jnp.int32(0), jnp.zeros((8192, theta.size)))
 
     def update(params: Any, state: _Memory, t: gtd.Transition) -> _Memory:
-        place = state.count % len(state.rows)
+        place = state.written % len(state.rows)
         branches = [
             lambda rows: rows,
             lambda rows: rows.at[place].set(t.phi),
-            lambda rows: jax.random.permutation(jax.random.key(state.count), rows),
+            lambda rows: jax.random.permutation(jax.random.key(state.written), rows),
         ]
         rewarded = jnp.int32(t.reward != 0)
         rows = lax.switch(rewarded * (1 + (place % 512 == 511)), branches, state.rows)
         step = params.alpha * t.rho * gtd.td_error(state.theta, t) / (1 + rows[place // 2].sum())
-        return _Memory(state.theta + step * t.phi, state.count + rewarded, rows)
+        return _Memory(state.theta + step * t.phi, state.written + rewarded, rows)
 
     rule = gtd.Algorithm("memory", gtd.hyperparameters("alpha"), init, update)
     return _sweep(rule, gtd.problems.random_walk(), {"alpha": 0.1}, seeds=1, steps=200_000)

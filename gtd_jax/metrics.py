@@ -19,7 +19,7 @@ from gtd_jax.checks import inputs
 from gtd_jax.errors.network import over_weights
 from gtd_jax.learner.encoder import NetworkEncoder
 from gtd_jax.learner.functions import linear_values
-from gtd_jax.learner.network import Network, check_is_network
+from gtd_jax.learner.network import Network, check_is_network, refuse_recurrent
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.problem import Problem
 from gtd_jax.results.bounds import Bounds, read_bounds
@@ -216,6 +216,7 @@ def _error(problem: Problem, name: str, theta: Tree, network: Network | None) ->
             raise ValueError(f"these weights are a network's; pass network= to {name}")
         return problem.evaluator().error(name, linear_values, theta)
     check_is_network(network)
+    refuse_recurrent(network, name, "it needs one value for each state")
     if problem.predictions:
         raise ValueError(f"a network's {name} needs a problem with one prediction")
     problem = problem.with_encoder(NetworkEncoder, _has_several_outputs(network, theta, problem))

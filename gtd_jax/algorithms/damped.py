@@ -15,9 +15,10 @@ from gtd_jax.algorithms import traces
 from gtd_jax.learner.algorithm import Algorithm, td_error
 from gtd_jax.learner.building import from_parts
 from gtd_jax.learner.eligibility import Eligibility, Trace
-from gtd_jax.learner.network import Network, check_is_network
+from gtd_jax.learner.network import Network, check_is_network, refuse_recurrent
 from gtd_jax.learner.params import Params, non_negative
 from gtd_jax.learner.parts import Parts, Seed
+from gtd_jax.learner.recurrence import NO_CURVATURE
 from gtd_jax.learner.state import State
 from gtd_jax.learner.trainable import zeros_like_weights
 from gtd_jax.learner.transition import Transition
@@ -179,6 +180,8 @@ damped_td = _rule(
 def for_network(network: Network, curvature: bool) -> Algorithm:
     """Builds `gtd.deep.damped_td`."""
     check_is_network(network)
+    if curvature:
+        refuse_recurrent(network, "curvature=True", NO_CURVATURE)
     terms_of = functools.partial(_with_network, network, curvature)
     name = "deep_damped_td_curvature" if curvature else "deep_damped_td"
     label = "Deep Damped TD with curvature" if curvature else "Deep Damped TD"

@@ -10,9 +10,10 @@ import jax
 from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.building import from_parts
 from gtd_jax.learner.eligibility import Eligibility, no_trace
-from gtd_jax.learner.network import Network, check_is_network
+from gtd_jax.learner.network import Network, check_is_network, refuse_recurrent
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import Parts, Seed
+from gtd_jax.learner.recurrence import NO_CURVATURE
 from gtd_jax.learner.state import State
 from gtd_jax.learner.trainable import trainable, zeros_like_weights
 from gtd_jax.learner.transition import Transition
@@ -59,6 +60,7 @@ def _maei(name: str, network: Network, theta: _Rule, label: str, family: str) ->
         return compute
 
     check_is_network(network)
+    refuse_recurrent(network, name, NO_CURVATURE)
     return from_parts(
         name,
         theta=direction(theta),

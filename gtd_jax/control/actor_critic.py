@@ -9,7 +9,6 @@ With the critic's TD error δ, the ratio ρ = π(a|s)/μ(a|s), the interest i an
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,11 +22,13 @@ from gtd_jax.control.arguments import Spaces
 from gtd_jax.control.distributions import Gaussian, Softmax, distribution, output_count
 from gtd_jax.control.state import ReadsThrough
 from gtd_jax.learner.algorithm import Algorithm, cached, td_error
+from gtd_jax.learner.carries import having_seen, with_attached, with_successive_inputs
 from gtd_jax.learner.encoder import LinearEncoder, NetworkEncoder
 from gtd_jax.learner.horde import Horde
 from gtd_jax.learner.network import Network, check_is_network
 from gtd_jax.learner.observations import is_whole_number, part_shapes
 from gtd_jax.learner.params import Params, extended, fraction, non_negative
+from gtd_jax.learner.recurrence import RecurrentCarry, attached, forgetting
 from gtd_jax.learner.scaling import scaled
 from gtd_jax.learner.spaces import Box, read_actions
 from gtd_jax.learner.sparse import Features, Sparse
@@ -59,6 +60,7 @@ class ActorMemory(NamedTuple):
     trace: Vector  # e
     decay: Array  # γ₋, or 0 at an episode's start
     follow_on: Array  # γ₋ρ₋F
+    carry: RecurrentCarry | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -142,11 +144,12 @@ class ActorCritic(Agent):
         outputs = output_count(actions)
         actor = self.actor.draw(for_actor, x := self._actor_input(None, features), outputs)
         advice = ": a preference per action, or for a Box the means and then the deviations"
-        shape = jax.eval_shape(functools.partial(self.actor.values), actor, x)
+        shape = jax.eval_shape(lambda: self.actor.values(self.actor.at_start(actor, x), x))
         inputs.shaped(
             f"the output of the actor {self.actor.name}", shape, (outputs,), advice=advice
         )
-        memory = ActorMemory(Vector(zeros_like_weights(actor, self.actor)), zero, zero)
+        carry = self.actor.first_carry(actor, x)
+        memory = ActorMemory(Vector(zeros_like_weights(actor, self.actor)), zero, zero, carry)
         spaces = Spaces(features.shape, part_shapes(observation), actions, bool(masks))
         state = ActorCriticState(critic, actor, memory, spaces, spaces.masks)
         return cast(state, dtypes_of(state))  # a weakly typed leaf would make `jit` compile twice
@@ -239,15 +242,21 @@ class ActorCritic(Agent):
             / overshoot(params.actor_alpha, params.actor_kappa, delta, trace)
         )
         decay = jnp.where(t.truncated, 0, t.discount)
+        follow_on = jnp.where(decay > 0, decay * rho * follow_on, 0)
         new = state._replace(
             critic=critic,
             masks=state.spaces.masks,
             actor=with_trainable(state.actor, Vector.of(state.actor, self.actor) + trace * step),
-            actor_memory=ActorMemory(
-                trace, decay, jnp.where(decay > 0, decay * rho * follow_on, 0)
-            ),
+            actor_memory=ActorMemory(trace, decay, follow_on, self._next_carry(state, t)),
         )
         return cast(new, dtypes_of(state))
+
+    def _next_carry(self, state: ActorCriticState, t: Transition) -> RecurrentCarry | None:
+        if not self.actor.recurrence:
+            return None
+        x = self.actor.as_input(self._actor_input(state.critic, t.phi))
+        weights = attached(state.actor, state.actor_memory.carry)
+        return forgetting(self.actor.recurrence.advanced(weights, x), t.ended)
 
     def _predict(self, state: ActorCriticState, x: Tree) -> Array:
         """Returns the critic's value of an observation, a scalar."""
@@ -282,6 +291,7 @@ class ActorCritic(Agent):
             if self.critic.network
             else tree_where(t.discount == 0, phi, next_phi),
             truncated=jnp.asarray(t.truncated, bool),
+            ended=t.given.get("ended"),
             rho=rho,
             target_prob=probability,
             behaviour_prob=probability if t.behaviour_prob is None else t.behaviour_prob,
@@ -291,19 +301,21 @@ class ActorCritic(Agent):
     def _td_error(self, before: Any, after: State, t: Transition) -> Array:
         """δ at the critic's weights from before its step, in the units that it learns in."""
         if self.critic.has_own_predict:
-            value, ahead = (self.critic.predict(before, x).sum() for x in (t.phi, t.next_phi))
-            delta = t.reward + t.discount * ahead - value
+            ahead = self.critic.predict(having_seen(self.critic.network, before, t.phi), t.next_phi)
+            delta = t.reward + t.discount * ahead.sum() - self.critic.predict(before, t.phi).sum()
         elif (network := self.critic.network) is None:
             delta = td_error(before.theta, t)
         else:
             t = network.prepared(before.theta, t)
             t = scaled(before, after, t) if getattr(before, "scaling", None) else t
-            delta = network.td_error(before.theta, t)
+            theta = with_attached(before).theta if network.recurrence else before.theta
+            delta = network.td_error(theta, with_successive_inputs(network, t))
         return delta - before.average_reward if self.critic.differential else delta
 
     def _policy(
         self, state: ActorCriticState, weights: Tree, features: Features, available: Numbers | None
     ) -> Softmax | Gaussian:
+        weights = attached(weights, state.actor_memory.carry)
         outputs = self.actor.values(weights, self._actor_input(state.critic, features))
         if available is not None and isinstance(state.spaces.actions, Box):
             raise ValueError("a mask of available actions needs discrete actions, and not a Box")

@@ -14,6 +14,7 @@ from gtd_jax.control.agent import Agent
 from gtd_jax.control.arguments import Spaces
 from gtd_jax.control.state import MOST_STEPS, AgentState, Setup, around, stored_part
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
+from gtd_jax.learner.carries import having_seen
 from gtd_jax.learner.encoder import Encoder, LinearEncoder, NetworkEncoder, could_be_rows, is_image
 from gtd_jax.learner.network import unmasked
 from gtd_jax.learner.observations import ROWS_OR_IMAGE, PerAction, part_shapes
@@ -155,7 +156,8 @@ class ValueAgent(Agent):
         terminated = jnp.reshape(t.discount == 0, ())
         next_phi = tree_where(terminated, t.phi, t.next_phi)
         values = self._values(state, t.phi)
-        next_values = self._values(state, next_phi)
+        seen = having_seen(self.network, state.learner, self._encoder(state.setup).observe(t.phi))
+        next_values = self._values(state._replace(learner=seen), next_phi)
         action = arguments.checked_action(t.need("action"), len(values))
         mask = arguments.checked_mask("Transition.available", t.available, len(values))
         next_mask = arguments.checked_mask(

@@ -13,7 +13,7 @@ from gtd_jax.checks import inputs
 from gtd_jax.learner.eligibility import ValueKind
 from gtd_jax.learner.functions import Gated, Predictor
 from gtd_jax.learner.functions import LearnerState as LearnerState
-from gtd_jax.learner.network import Network
+from gtd_jax.learner.network import Network, refuse_recurrent
 from gtd_jax.learner.params import Hyper, declarations, extended
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.types import Array
@@ -165,6 +165,12 @@ class Algorithm:
         self._wrap_functions()
 
     def _wrap_functions(self) -> None:
+        if self.network and self.network.recurrence:
+            if not self.parts:
+                reason = "only a rule that is made of parts keeps its carry. Use gtd.from_parts"
+                refuse_recurrent(self.network, self.name, reason)
+            memory = dict.fromkeys([*self.memory, "carry", "inner.carry"])
+            object.__setattr__(self, "memory", tuple(memory))
         own = self.predict.own if isinstance(self.predict, Predictor) else self.predict
         object.__setattr__(self, "predict", Predictor(self.network, own))
         object.__setattr__(self, "update", Gated.of(self.update, advancing=self.memory))

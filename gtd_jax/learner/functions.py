@@ -8,10 +8,11 @@ from typing import Protocol, cast, runtime_checkable
 import jax
 import jax.numpy as jnp
 
+from gtd_jax.learner.carries import with_attached
 from gtd_jax.learner.network import Input, Network
 from gtd_jax.learner.observations import has_parts, joined, unmarked
 from gtd_jax.learner.sparse import Features, Sparse, as_array, as_features
-from gtd_jax.learner.state import is_among, select_state
+from gtd_jax.learner.state import State, is_among, select_state
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.types import Array, Tree, Weights
 
@@ -59,6 +60,10 @@ class Predictor:
             x = joined(x)
         x = jnp.asarray(x) if type(x) in (list, tuple) else x
         weights = cast(Weights, state.theta if theta is None else theta)
+        if self.network and self.network.recurrence:
+            self.network.recurrent_input(cast(Input, x))
+            state = with_attached(cast(State, state)._replace(theta=weights))
+            weights = state.theta
         if self.network and self.own:
             return jnp.atleast_1d(self.own(_with_theta(state, weights), x))
         if self.network:

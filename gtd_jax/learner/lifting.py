@@ -64,7 +64,7 @@ def secondary_start(
     x = one_input(seed.example.phi)
     outputs = outputs_for(seed.example)
     if kind == "head":
-        hidden = jax.eval_shape(functools.partial(network.last_hidden), theta, x)
+        hidden = jax.eval_shape(lambda: network.last_hidden(network.at_start(theta, x), x))
         return jnp.zeros((hidden.size, outputs), hidden.dtype)
     return cast(network.draw(seed.key(_WEIGHTS.index(name)), x, outputs), dtypes_of(theta))
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.observations import PerAction
+from gtd_jax.learner.recurrence import Recurrence, RecurrentCarry, Successive, attached
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.dtypes import as_floats, is_float, is_key
 from gtd_jax.tracing.types import Array, Key, Scalar, Tree, Weights
@@ -41,6 +42,8 @@ class Network:
         trainable: `path -> bool`, whether the floats at a path such as "params/Dense_0/kernel" are
             learned. Undeclared, all are but those under "batch_stats". Integers, masks, random
             keys, and NNX variables other than `nnx.Param` never are.
+        recurrence: The memory of a network from `gtd.networks.recurrent` and its relatives, which
+            set it. Only a learner's `predict` gives the values of such a network.
         built_in: Whether it is one of `gtd.networks` and calls no function of yours. It is not an
             argument.
 
@@ -64,6 +67,7 @@ class Network:
     input_dtype: type | None = None
     hidden: Apply | None = None
     trainable: Callable[[str], bool] | None = None
+    recurrence: Recurrence | None = None
     built_in: bool = dataclasses.field(default=False, init=False)
 
     def __post_init__(self) -> None:
@@ -104,13 +108,29 @@ class Network:
         if not isinstance(outputs, jax.Array | np.ndarray | np.generic | float):
             raise ValueError(
                 f"the apply of {self.name} must return one array of outputs, but returned a "
-                f"{type(outputs).__name__}. A network cannot have a recurrent or mutable state"
+                f"{type(outputs).__name__}. For a hidden state, use gtd.networks.recurrent"
             )
         return outputs
 
     def _output_shape(self, weights: Tree, x: Array) -> tuple[int, ...]:
-        # A new partial keeps JAX from reusing a trace of a function that has since been edited.
-        return jax.eval_shape(functools.partial(self._outputs), weights, x).shape
+        return jax.eval_shape(lambda: self._outputs(self.at_start(weights, x), x)).shape
+
+    def first_carry(self, weights: Tree, x: Input) -> RecurrentCarry | None:
+        """Returns the carry at an episode's start, or None for a network without memory."""
+        return self.recurrence.start(weights, self.recurrent_input(x)) if self.recurrence else None
+
+    def at_start(self, weights: Tree, x: Input) -> Tree:
+        """Returns the weights with that carry attached."""
+        return attached(weights, self.first_carry(weights, x))
+
+    def recurrent_input(self, x: Input) -> Array:
+        """Returns `x` as a recurrent layer takes it in, which is once for each step."""
+        if isinstance(x, PerAction):
+            raise ValueError(
+                f"{self.name} is recurrent, so it takes one observation at each step, and not "
+                "features for each action. Leave those out, and it has an output for each action"
+            )
+        return self.as_input(x)
 
     def value(self, weights: Tree, t: Transition) -> Array:
         """Computes v(s), or q(s, a) if the transition has an action."""
@@ -152,6 +172,8 @@ class Network:
         return as_floats(x) if self.takes_floats else jnp.asarray(x).astype(self.input_dtype)
 
     def _on_input(self, function: Callable[[Array], T], x: Array) -> T:
+        if isinstance(x, Successive):
+            return function(jax.tree.map(self.as_input, x))
         x = jnp.asarray(x)
         try:
             return function(self.as_input(x))
@@ -196,6 +218,8 @@ class Network:
     def check(self, weights: Tree, t: Transition) -> None:
         """Refuses a network whose outputs are not the values that this transition is about."""
         t.check_scalars()
+        if self.recurrence:
+            self.recurrent_input(t.phi)
         if (t.action is None) != (t.next_policy is None):
             raise ValueError("action values need both Transition.action and Transition.next_policy")
         shape = self._output_shape(weights, one_input(t.phi))
@@ -258,6 +282,12 @@ def weighted(values: Array, policy: Array | None) -> Array:
 def unmasked(values: Array, available: Array | None) -> Array:
     """The actions that the problem allows, and that the network has not given the value −inf."""
     return (values != -jnp.inf) & (True if available is None else available)
+
+
+def refuse_recurrent(network: Network, user: str, reason: str) -> None:
+    """Refuses a recurrent network for something that cannot work with one."""
+    if network.recurrence:
+        raise ValueError(f"{user} does not apply to the recurrent network {network.name}: {reason}")
 
 
 def check_is_network(network: object) -> None:

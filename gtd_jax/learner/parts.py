@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from gtd_jax.learner import carries
 from gtd_jax.learner.eligibility import Eligibility, Trace, one_step
-from gtd_jax.learner.network import Network, as_network_weights
+from gtd_jax.learner.network import Network, as_network_weights, refuse_recurrent
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.sparse import Features, as_array
 from gtd_jax.learner.state import State
@@ -123,6 +124,12 @@ class Parts:
     start: Callable[["Parts", Params, Weights, Seed], State] = _from_zero
     stages: Mapping[str, Stage] = dataclasses.field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if self.network and "replay" in self.stages:
+            refuse_recurrent(self.network, "replay", "it takes steps out of their order")
+        if self.network and "target" in self.stages:
+            refuse_recurrent(self.network, "a target network", "its carry would be another's")
+
     @property
     def secondary(self) -> list[str]:
         return [name for name in self.directions if name != "theta"]
@@ -155,6 +162,10 @@ class Parts:
         example = example and self._prepared(theta, example.with_joined_features())
         seed = Seed(key, example)
         state = self.start(self, params, theta, seed)
+        if self.network and self.network.recurrence:
+            state = state._replace(
+                carry=carries.first_carries(self.network, state, seed.example.phi)
+            )
         if self.inner:
             state = state._replace(inner=self.inner.init(params, theta, key=key, example=example))
         if make := self.optimizer:
@@ -207,13 +218,16 @@ class Parts:
                 t = stage.present(new if self.batched else state, new, t) if stage.present else t
             return t
 
-        return cast(new, dtypes_of(state)), (jax.vmap(presented) if self.batched else presented)(t)
+        t = (jax.vmap(presented) if self.batched else presented)(t)
+        new = cast(new, dtypes_of(state))
+        return carries.with_attached(new), carries.with_successive_inputs(self.network, t)
 
     @flags.with_plain_arithmetic
     def learn(self, params: Params, state: State, t: Transition) -> State:
         """Steps along the directions of a transition, or along their means over a batch."""
         # `lax.scan` needs the state to keep its dtypes, whatever those of the transition are.
-        return cast(self._learn(params, state, t, self.batched), dtypes_of(state))
+        new = cast(self._learn(params, state, t, self.batched), dtypes_of(state))
+        return carries.advanced(self.network, state, new, t)
 
     def _learn(self, params: Params, state: State, t: Transition, batched: bool) -> State:
         start = state
@@ -262,7 +276,7 @@ class Parts:
             if self.penalised and name != "theta":
                 weights = at._replace(**{k: self._vector(getattr(at, k)) for k in self.directions})
                 direction = direction - params.reg * self.correction(weights)
-            state = self._move(name, params, state, direction)
+            state = carries.with_attached(self._move(name, params, state, direction))
             if self.recompute:
                 at = at._replace(theta=state.theta)
         return state

@@ -7,8 +7,9 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from gtd_jax.learner.state import BufferRows
-from gtd_jax.learner.transition import Transition
+from gtd_jax.learner.transition import ENDED_NAME, Transition
 from gtd_jax.tracing import dependence
+from gtd_jax.tracing.jaxprs import equations
 from gtd_jax.tracing.types import Tree
 
 
@@ -17,6 +18,11 @@ def trace_update(
 ) -> tuple[ClosedJaxpr, Any]:
     """Returns the jaxpr of `update(t, *others)` as it is now, and the shapes of its result."""
     return jax.make_jaxpr(lambda *arguments: update(*arguments), return_shape=True)(t, *others)
+
+
+def asks_if_ended(traced: ClosedJaxpr) -> bool:
+    """Whether an update took the default of `Transition.ended`."""
+    return any(equation.params.get("name") == ENDED_NAME for equation in equations(traced.jaxpr))
 
 
 def fields_read(traced: ClosedJaxpr, t: Transition, new_state: Tree) -> frozenset[str]:

@@ -19,7 +19,7 @@ from gtd_jax.tracing.dtypes import as_floats, bytes_of, is_float
 from gtd_jax.tracing.types import Array, Key, Tree
 
 _SAMPLES = 3  # the `purpose` that `Seed.key` gets for the buffer's key
-_FLAGS_AND_ACTIONS = "action", "next_action", "next_available", "truncated", "active"
+_FLAGS_AND_ACTIONS = "action", "next_action", "next_available", "truncated", "ended", "active"
 _AS_GIVEN = *FEATURE_FIELDS, "next_phi_actions", *_FLAGS_AND_ACTIONS
 _MAX_COUNT = 2**31 - 1
 

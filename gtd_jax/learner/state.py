@@ -62,6 +62,7 @@ class State(NamedTuple):
         replay: The buffer of past transitions.
         target: The target network.
         statistics: Whatever else the rule itself keeps. Unlike the trace, it outlasts episodes.
+        carry: What each recurrent network remembers of the episode, by the name of its weights.
 
     Examples:
         >>> import gtd_jax as gtd, jax.numpy as jnp
@@ -80,3 +81,4 @@ class State(NamedTuple):
     replay: Any = None
     target: Any = None
     statistics: Any = None
+    carry: Any = None

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from gtd_jax.learner.network import Network
+from gtd_jax.learner.recurrence import is_carry
 from gtd_jax.tracing.dtypes import is_key
 from gtd_jax.tracing.types import Array, Tree
 
@@ -30,7 +31,11 @@ def trainable(tree: Tree, network: Network | None) -> Tree:
     def weight_or_none(keys: jax.tree_util.KeyPath, leaf: Tree) -> Tree:
         if _is_nnx_buffer(leaf):
             return jax.tree.map(lambda _: None, leaf)
-        if is_key(leaf) or not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
+        if (
+            is_carry(leaf)
+            or is_key(leaf)
+            or not jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+        ):
             return None
         path = jax.tree_util.keystr(keys, simple=True, separator="/")
         if keys and not is_learned(path):  # a bare array, such as a head, has no path to ask about
@@ -38,7 +43,9 @@ def trainable(tree: Tree, network: Network | None) -> Tree:
         paths.append(path)
         return leaf
 
-    weights = jax.tree.map_with_path(weight_or_none, tree, is_leaf=_is_nnx_buffer)
+    weights = jax.tree.map_with_path(
+        weight_or_none, tree, is_leaf=lambda node: _is_nnx_buffer(node) or is_carry(node)
+    )
     if network and not network.trainable:
         _refuse_collections(network, paths)
     elif network and not paths:
@@ -65,7 +72,7 @@ def _refuse_collections(network: Network, paths: list[str]) -> None:
 
 def with_trainable(tree: Tree, weights: Tree) -> Tree:
     """The tree with other weights, which have the structure of `trainable(tree)`."""
-    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_none)
+    leaves, structure = jax.tree.flatten(tree, is_leaf=lambda node: node is None or is_carry(node))
     pairs = zip(leaves, jax.tree.leaves(weights, is_leaf=_is_none), strict=True)
     return jax.tree.unflatten(structure, [old if new is None else new for old, new in pairs])
 

@@ -8,6 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.observations import (
@@ -37,6 +38,7 @@ class _Optional(TypedDict, total=False):
     behaviour_prob: Numbers | None
     interest: Numbers | None
     truncated: Numbers | None
+    ended: Numbers | None
     active: Numbers | None
     action: Numbers | None
     next_policy: Numbers | None
@@ -66,7 +68,15 @@ class _SameAsDiscount:
         return t and t.discount
 
 
+class _EndedByDefault:
+    def __get__(self, t: "Transition | None", owner: type) -> Flag | None:
+        # By the name, a run sees that an update asks for this field, and then gives it.
+        return t and checkpoint_name(jnp.logical_or(t.discount == 0, t.truncated), ENDED_NAME)
+
+
+ENDED_NAME = "Transition.ended"
 _DISCOUNT = cast(float, _SameAsDiscount())
+_ENDED = cast(bool, _EndedByDefault())
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -98,6 +108,8 @@ class Transition:
         behaviour_prob: μ of the action taken.
         interest: How much this state matters to an emphatic learner.
         truncated: A time limit ended the episode here.
+        ended: The episode is over, so a recurrent network forgets it. Default: the discount is 0,
+            or it is truncated. Pass False where a discount of 0 ends nothing.
         active: Whether to learn from this step. If not, only a learner's traces advance, and an
             agent stays as it is.
         action: The action taken, for an agent or for a network of action values.
@@ -132,6 +144,7 @@ class Transition:
     behaviour_prob: Scalar | None = None
     interest: Scalar = 1.0
     truncated: Flag = False
+    ended: Flag = _ENDED
     active: Flag = True
     action: Array | None = None
     next_policy: Array | None = None

@@ -8,6 +8,7 @@ from gtd_jax.problems.benchmarks.chains import (
     random_walk_with_actions,
 )
 from gtd_jax.problems.benchmarks.differential import differential_counterexample
+from gtd_jax.problems.benchmarks.memory import t_maze, trace_conditioning
 from gtd_jax.problems.benchmarks.off_pac import off_pac_counterexample
 from gtd_jax.problems.benchmarks.random_mdp import random_mdp
 from gtd_jax.problems.benchmarks.rooms import rooms
@@ -48,4 +49,6 @@ __all__ = [
     "random_walk_with_actions",
     "rooms",
     "spiral",
+    "t_maze",
+    "trace_conditioning",
 ]

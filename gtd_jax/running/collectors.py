@@ -36,12 +36,14 @@ class Collector(abc.ABC):
         acts: The algorithm chooses the actions, so the episodes are its own.
         follows_target: The transitions are about the problem's target policy.
         dense: Sparse features are written out in full.
+        marks_ends: Transitions have the field `ended`.
     """
 
     acts: ClassVar[bool] = False
     follows_target: ClassVar[bool] = False
 
     dense: bool = False
+    marks_ends: bool = False
 
     @abc.abstractmethod
     def start(self, problem: Problem, bits: Bits) -> tuple[Tree, Example]:
@@ -57,7 +59,12 @@ class Collector(abc.ABC):
         state: Tree,
     ) -> tuple[Step, Tree]:
         """Returns one step in the problem, and the algorithm's state, which acting may change."""
-        return self._follow(problem, problem_state, bits), state
+        return self._marked(self._follow(problem, problem_state, bits)), state
+
+    def _marked(self, step: Step) -> Step:
+        if not self.marks_ends:
+            return step
+        return step._replace(transition=step.transition.replace(ended=step.episode_end))
 
     def _follow(self, problem: Problem, problem_state: Tree, bits: Bits) -> Step:
         step = problem.behaviour_step(bits, problem_state)
@@ -74,7 +81,7 @@ class ForLearner(Collector):
 
     def start(self, problem: Problem, bits: Bits) -> tuple[Tree, Example]:
         problem_state = problem.init_state(bits)
-        first = self._follow(problem, problem_state, bits).transition
+        first = self._marked(self._follow(problem, problem_state, bits)).transition
         return problem_state, Example(first, problem.initial_weights, image=problem.encoder.image)
 
     def _follow(self, problem: Problem, problem_state: Tree, bits: Bits) -> Step:
@@ -139,7 +146,7 @@ class ByAgent(Collector):
             available=available,
             next_available=next_available,
         )
-        return Step(problem_state, transition, ended), state
+        return self._marked(Step(problem_state, transition, ended)), state
 
     def _observe(self, problem: Interactive, env_state: Tree) -> tuple[Features, Array | None]:
         features = problem.features_at(env_state)

@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr
 
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.learner.algorithm import Algorithm, DoesNotApply
-from gtd_jax.learner.reads import fields_read, trace_update
+from gtd_jax.learner.reads import asks_if_ended, fields_read, trace_update
 from gtd_jax.learner.sparse import sparse_if_possible
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
 from gtd_jax.problems.problem import Problem
@@ -177,6 +177,10 @@ def _attempt(
             _blame_absent_fields(shapes, start.result, error)
         raise
     step = step_from(state)
+    # Others do not get the field, since a further array would not fit a buffer of the caller's.
+    if not collector.marks_ends and asks_if_ended(step.jaxpr):
+        marking = dataclasses.replace(collector, marks_ends=True)
+        return _attempt(algorithm, setting, marking, problem, traced_params, mode, dense_because)
     read = fields_read(step.jaxpr, t, step.result)
     return dataclasses.replace(shapes, state=state, fields_read=read, code=_code(start, step))
 

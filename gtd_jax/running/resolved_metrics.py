@@ -14,6 +14,7 @@ from gtd_jax.checks import inputs
 from gtd_jax.control.distributions import Softmax
 from gtd_jax.learner.functions import linear_values
 from gtd_jax.learner.params import Params
+from gtd_jax.learner.recurrence import forgetting
 from gtd_jax.learner.trainable import flattened
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.finite.mdp import FiniteProblem
@@ -168,7 +169,7 @@ def _weights(snapshot: Snapshot) -> Array:
 
 
 def _start_value(snapshot: Snapshot) -> Array:
-    values = value_function(snapshot.adapter, snapshot.state)
+    values = value_function(snapshot.adapter, forgetting(snapshot.state))
     value = snapshot.problem.evaluator().start_value(*values, snapshot.problem_state)
     return jnp.asarray(value, float)
 

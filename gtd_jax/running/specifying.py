@@ -10,6 +10,7 @@ from gtd_jax.checks import inputs
 from gtd_jax.checks.inputs import noting
 from gtd_jax.checks.machine import fits_memory
 from gtd_jax.learner.encoder import RawEncoder
+from gtd_jax.learner.recurrence import has_carries
 from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.acting import Interactive
@@ -25,6 +26,8 @@ from gtd_jax.running.spec import RunSpec
 from gtd_jax.tracing.dtypes import dtypes_of
 from gtd_jax.tracing.fingerprints import fingerprint_of_jaxpr
 from gtd_jax.tracing.types import Array, Tree
+
+_OF_STATES = "rmspbe", "rmsve", "rmsbe", "neu", "objective"
 
 
 def make_spec(probe: Probe, problem: Problem, options: Options) -> RunSpec:
@@ -62,6 +65,8 @@ def _default_metrics(probe: Probe, problem: Problem) -> tuple[str, ...]:
         names = ("objective",)
     else:
         names = ("value",) if probe.adapter.values else ()
+    if has_carries(probe.state):
+        names = tuple(dict.fromkeys("value" if name in _OF_STATES else name for name in names))
     if not probe.adapter.algorithm.differential:
         return names
     names = tuple(name for name in names if name not in dict(problem.missing_errors))
@@ -76,6 +81,12 @@ def _completed(
         raise ValueError(
             f"the metric {metric.name!r} is for agents that act: the episodes that "
             f"{probe.adapter.name} learns from belong to the behaviour policy"
+        )
+    if metric.built_in in _OF_STATES and has_carries(probe.state):
+        raise ValueError(
+            f"the metric {metric.built_in!r} needs a value or policy for each state, but those of "
+            f"{probe.adapter.name} depend on what its recurrent network has seen. Measure 'value', "
+            "an agent's returns, or 'return_error' on a stream"
         )
     if metric.built_in == "average_reward" and not hasattr(probe.state, "average_reward"):
         raise ValueError(f"{probe.adapter.name} has no state.average_reward to measure")

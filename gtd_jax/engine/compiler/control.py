@@ -75,11 +75,12 @@ def switch(
         results[body] = branch([copy(x, block=body) for x in held], body)
     slots = []
     for outputs in zip(*results.values(), strict=True):
+        shape, dtype = outputs[0].type
         batched = any(x.batched for x in outputs)
         # A large output that a branch has left as it was, or has only patched, is updated in place.
         sources = (_source(x, held) for x in outputs if x.size > _FEW)
         slot = next((x for x in sources if x and x.batched == batched and x not in slots), None)
-        slots.append(slot or LazyArray(*outputs[0].type, block=block, batched=batched))
+        slots.append(slot or LazyArray(shape, dtype, block=block, batched=batched))
     return _after(which, slots, results, block, repeats=False)
 
 

@@ -75,12 +75,11 @@ def with_network(
             f"{refusal}: its statistics need the gradients themselves. For Damped TD, use "
             "gtd.deep.damped_td(network)"
         )
-    try_out = functools.cache(functools.partial(_try_out, algorithm, secondary, refusal))
-    lifted = lift(parts, network, secondary, try_out(()))
+    lifted = lift(parts, network, secondary, _try_out(algorithm, secondary, refusal, ()))
 
     def start(parts: Parts, params: Params, theta: Weights, seed: Seed) -> State:
         if switches := _switches(algorithm, params):
-            try_out(switches)
+            _try_out(algorithm, secondary, refusal, switches)
         return lifted.start(parts, params, theta, seed)
 
     kind = "" if secondary == "network" else f"_{secondary}"
@@ -150,6 +149,7 @@ def _experience(by_action: bool) -> tuple[Transition, Transition]:
     )
 
 
+@functools.lru_cache(maxsize=256)
 @flags.with_plain_arithmetic
 def _try_out(
     algorithm: Algorithm, secondary: Secondary, refusal: str, switches: _Switches

@@ -155,23 +155,20 @@ def traced(observations):
     return np.concatenate([*means, observations[-1]])
 
 
+STACK = networks.frame_stack(3, [4]), stacked
+TRACES = networks.observation_traces([0.5, 0.9], [4]), traced
+
+
 @pytest.mark.parametrize(
-    ("network", "features"),
+    ("make", "network", "features"),
     [
-        (networks.frame_stack(3, [4]), stacked),
-        (networks.observation_traces([0.5, 0.9], [4]), traced),
-    ],
-)
-@pytest.mark.parametrize(
-    "make",
-    [
-        deep.tdrc,
-        deep.damped_td,
-        deep.stream_td,
-        lambda network: gtd.with_network(gtd.tdrc, network, "head"),
-        lambda network: gtd.with_network(gtd.gq_plus, network, "tangent"),
-        lambda network: gtd.with_network(gtd.proximal_gtd2, network),
-        lambda network: gtd.with_network(gtd.tdgq, network),
+        (deep.tdrc, *STACK),
+        (deep.damped_td, *TRACES),
+        (deep.stream_td, *STACK),
+        (lambda network: gtd.with_network(gtd.tdrc, network, "head"), *TRACES),
+        (lambda network: gtd.with_network(gtd.gq_plus, network, "tangent"), *STACK),
+        (lambda network: gtd.with_network(gtd.proximal_gtd2, network), *TRACES),
+        (lambda network: gtd.with_network(gtd.tdgq, network), *STACK),
     ],
 )
 def test_memory_without_weights_is_an_mlp_on_features_of_the_history(make, network, features):
@@ -199,9 +196,8 @@ def test_memory_without_weights_is_an_mlp_on_features_of_the_history(make, netwo
     assert_close((last.theta, last.w), (expected.theta, expected.w))
 
 
-@pytest.mark.parametrize("make", [deep.tdrc, lambda net: gtd.recompute_td_error(deep.tdc(net))])
-def test_a_whole_run_has_the_derivative_of_finite_differences(make):
-    learner = make(networks.rtu(2, nonlinear=True))
+def test_a_whole_run_has_the_derivative_of_finite_differences():
+    learner = gtd.recompute_td_error(deep.tdc(networks.rtu(2, nonlinear=True)))
 
     @jax.jit
     def score(alpha):

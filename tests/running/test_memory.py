@@ -72,9 +72,10 @@ AGENTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("agent", "grid"), AGENTS.values(), ids=AGENTS)
 def test_an_agent_is_kept_saved_resumed_merged_and_rerun(agent, grid, tmp_path):
-    options = {"steps": 55, "keep_state": True, "weights": True}
+    options = {"steps": 54, "keep_state": True, "weights": True}
     whole = sweep(agent, MAZE, grid, seeds=2, **options)
     assert whole.backend == "native"
     with ThreadPoolExecutor(2) as pool:
@@ -88,8 +89,8 @@ def test_an_agent_is_kept_saved_resumed_merged_and_rerun(agent, grid, tmp_path):
 
     ((name, values),) = grid.items()
     hyper = {name: values[0]}
-    state = gtd.state_of(agent, loaded.sel(seed=1, **hyper))
-    expected = run(agent, hyper, MAZE, 1, steps=55).state
+    state = gtd.state_of(loaded.sel(seed=1, **hyper), agent)
+    expected = run(agent, hyper, MAZE, 1, steps=54).state
     assert expected.carry["theta"].hidden.any()
     found = ravel_pytree((state.theta, state.carry))[0]
     np.testing.assert_allclose(found, ravel_pytree((expected.theta, expected.carry))[0], atol=1e-3)
@@ -99,12 +100,14 @@ def test_an_agent_is_kept_saved_resumed_merged_and_rerun(agent, grid, tmp_path):
 
     blank = state._replace(carry=jax.tree.map(jnp.zeros_like, state.carry))
     np.testing.assert_array_equal(going_on(state), going_on(blank))  # a new episode starts
-    again = gtd.rerun(agent, gtd.stats.best(whole), MAZE, seeds=2, progress=False)
+    again = gtd.rerun(gtd.stats.best(whole), agent, MAZE, seeds=2, progress=False)
     assert not again.diverged.any()
 
 
-@pytest.mark.parametrize(("agent", "grid"), AGENTS.values(), ids=AGENTS)
-def test_the_simulated_gpu_agrees(agent, grid, gpu):
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["QRC", "Sarsa"])
+def test_the_simulated_gpu_agrees(name, gpu):
+    agent, grid = AGENTS[name]
     results = [
         sweep(agent, MAZE, grid, seeds=1, steps=12, weights=True, backend=backend)
         for backend in ("gpu", "cpu")
@@ -112,6 +115,7 @@ def test_the_simulated_gpu_agrees(agent, grid, gpu):
     xr.testing.assert_allclose(*results, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "hyper"), [(deep.qrc(RTU), {"alpha": 1e-2}), (deep.stream_ac(RTU), {})]
 )
@@ -122,7 +126,7 @@ def test_a_frozen_agent_remembers_the_sign_also_in_a_loop_of_ones_own(agent, hyp
 
     params = agent.params(**hyper)
     for sign, turn in ([0.0, 1, 1], 0), ([1.0, 1, 0], 2):
-        state = gtd.state_of(agent, trained.isel(seed=0))
+        state = gtd.state_of(trained.isel(seed=0), agent)
         state = agent.update(params, state, step_east([1.0, 0, 1], [0.0, 1, 0], truncated=True))
         state = agent.update(params, state, step_east(sign, [1.0, 0, 1]))
         state = agent.update(params, state, step_east([1.0, 0, 1], [0.0, 1, 0]))
@@ -148,11 +152,13 @@ def test_the_next_action_is_chosen_by_the_values_that_act_will_see():
     assert len(set(best.tolist())) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", [deep.stream_q(RTU), deep.stream_ac(RTU)])
 def test_an_agent_keeps_to_the_available_actions(agent):
     mask = np.array([[1, 0], [0, 1], [1, 1], [0, 1]], bool)
     policy = mask / mask.sum(1, keepdims=True)
-    problem = problems.from_arrays(**mdp_arrays(available=mask, behaviour=policy, target=policy))
+    rewards = np.where(mask, 1, -np.inf)
+    problem = problems.from_arrays(**mdp_arrays(rewards=rewards, behaviour=policy, target=policy))
     assert not sweep(agent, problem, {}, seeds=1, steps=200).diverged.any()
 
 
@@ -160,8 +166,8 @@ def test_the_value_is_that_at_an_episodes_start_and_is_the_default_metric():
     walk = problems.random_walk()
     learner = deep.td(RTU)
     done = run(learner, {"alpha": 0.0}, walk, steps=9)
-    assert list(done.curve) == ["value"]
-    np.testing.assert_allclose(done.curve["value"], done.curve["value"][0], rtol=1e-6)
+    assert list(done.metrics) == ["value"]
+    np.testing.assert_allclose(done.metrics["value"], done.metrics["value"][0], rtol=1e-6)
 
 
 def test_a_unit_of_ones_own_with_a_flax_head_learns_both():

@@ -197,7 +197,41 @@ def _wrong(
                 shaken = [_shaken(x, random) if x.size <= largest else x for x in arguments]
                 results = list(map(np.asarray, function(*shaken)))
                 wrong = [n for n in wrong if _NOISE * gap(n, results, shaken) < excesses[n]]
+        for _ in range(_TRIALS):
+            if wrong:
+                results, given = _rounded_anew(function, arguments, random)
+                wrong = [
+                    n
+                    for n in wrong
+                    if results[n].size > _PART or _NOISE * gap(n, results, given) < excesses[n]
+                ]
     return wrong
+
+
+def _rounded_anew(
+    function: Callable[..., Leaves], arguments: Leaves, random: np.random.RandomState
+) -> tuple[Leaves, Leaves]:
+    """The mean of the results on either side of the arguments, and the mean of those two places.
+
+    The slope drops out, and rounding remains. That shows the noise in 1 − p for a probability p
+    near 1, which a change in the last digits of the arguments does not move at all.
+    """
+
+    def is_moved(leaf: np.ndarray) -> bool:
+        return leaf.dtype.kind == "f" and leaf.size <= _PART
+
+    def sides(leaf: np.ndarray) -> Leaves:
+        if not is_moved(leaf):
+            return [leaf, leaf]
+        share = np.finfo(leaf.dtype).eps ** 0.5 * random.uniform(-1, 1, leaf.shape)
+        return [np.asarray(leaf * (1 + sign * share), leaf.dtype) for sign in (1, -1)]
+
+    def means(firsts: Leaves, seconds: Leaves) -> Leaves:
+        pairs = zip(map(np.asarray, firsts), map(np.asarray, seconds), strict=True)
+        return [(a.astype(float) + b) / 2 if is_moved(a) else a for a, b in pairs]
+
+    above, below = zip(*map(sides, arguments), strict=True)
+    return means(function(*above), function(*below)), means(above, below)
 
 
 def _parts(leaf: np.ndarray) -> list[slice]:

@@ -49,6 +49,7 @@ nav:
       - actor_critics.md
       - networks.md
       - replay.md
+      - memory.md
   - Problems:
       - problems.md
       - custom_problems.md
@@ -95,6 +96,7 @@ nav:
       - Layer norms: results/layer_norm/report.md
       - Target period: results/target_period/report.md
       - Breakout: results/breakout/report.md
+      - Memory: results/memory/report.md
       - Benchmark: results/benchmark/report.md
       - GPU compile: results/gpu_compile/report.md
   - Project:

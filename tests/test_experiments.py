@@ -26,6 +26,7 @@ FIGURES = {
     "target_period": 1,
     "breakout": 1,
     "critics": 1,
+    "memory": 1,
     "benchmark": 0,
 }
 
@@ -33,7 +34,14 @@ FIGURES = {
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "figures"), FIGURES.items())
 def test_the_quick_version_writes_its_report(name, figures, tmp_path):
-    if name in ("mountain_car", "deep_control", "layer_norm", "target_period", "breakout"):
+    if name in (
+        "mountain_car",
+        "deep_control",
+        "layer_norm",
+        "target_period",
+        "breakout",
+        "memory",
+    ):
         pytest.importorskip("gymnax")
     importlib.import_module(f"experiments.{name}").main(["--quick", "--out", str(tmp_path)])
     report = (tmp_path / "report.md").read_text(encoding="utf-8")

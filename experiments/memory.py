@@ -115,7 +115,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     failed = []
     for trial, ax in zip(chosen, axes, strict=True):
         results = results_of(trial, report.quick)
-        gtd.plot.learning_curves(results, ax, legend=False)
+        bounds = (-1, 1) if "MemoryChain" in trial.name else None  # gymnax does not declare them
+        gtd.plot.learning_curves(results, ax, legend=False, bounds=bounds)
         scores = {label: late_score(result) for label, result in results.items()}
         sign = -1 if isinstance(trial.problem, gtd.problems.Stream) else 1
         leads = {

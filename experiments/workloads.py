@@ -205,6 +205,10 @@ def own_cartpole_actor_critic(name: str) -> Workload:
     return own_cartpole(name)._replace(algorithm=agent, hyper={"kappa": [1, 2, 3, 4]})
 
 
+def recurrent_cartpole(name: str) -> Workload:
+    return own_cartpole(name)._replace(algorithm=gtd.deep.qrc(gtd.networks.rtu(16, [32])))
+
+
 def breakout(name: str) -> Workload:
     agent = gtd.deep.qrc(gtd.networks.minatar())
     return control(name, agent, "Breakout-MinAtar", {"alpha": [1e-4]}, 4, 10_000)
@@ -233,6 +237,7 @@ _TABLE: list[tuple[Any, ...]] = [
     ("TDRC(λ), 32-32 networks, 4 settings", deep_prediction),
     ("QRC(λ) on our own CartPole, 32-32 networks", own_cartpole),
     ("Stream AC(λ) on our own CartPole, 32-32 networks", own_cartpole_actor_critic),
+    ("QRC(λ) on our own CartPole, 16 RTUs and 32 units", recurrent_cartpole),
 ]
 if importlib.util.find_spec("gymnax"):
     _TABLE += [

@@ -5,14 +5,34 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import jax.numpy as jnp
+
 from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.learner.functions import Gated
-from gtd_jax.tracing.types import Array
+from gtd_jax.learner.reads import fields_read, trace_update
+from gtd_jax.learner.transition import Transition
+from gtd_jax.tracing.types import Array, Tree
 
 
 def _refuse_init(*arguments: object, **keywords: object) -> NoReturn:
     raise ValueError("this agent has no init; call start(params, key, observation, actions)")
+
+
+class _GatedByCopy(Gated):
+    """Only the update itself knows which part of its state a single environment has taught."""
+
+    def __call__(self, params: Tree, state: Tree, t: Transition) -> Tree:
+        if not (isinstance(t, Transition) and jnp.ndim(t.active)):
+            return super().__call__(params, state, t)
+        traced, new = trace_update(lambda t: self.function(params, state, t), t)
+        if (read := fields_read(traced, t, new)) and "active" not in read:
+            raise ValueError(
+                "Transition.active has an entry for each environment, but this update does not "
+                "read it, so it would learn from the steps that are marked False. Leave those out "
+                "in the update, or use an environment that resets within the same step"
+            )
+        return self.function(params, state, t)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -44,9 +64,14 @@ class Agent(Algorithm):
             They start afresh when a run goes on, and are all that changes in `gtd.evaluate`.
         off_policy: In a run, the problem's behaviour policy or a log chooses the actions, and `act`
             is not called. Each transition then has `behaviour_prob`.
+        envs: In how many environments it acts at once. The observations, masks, actions and
+            transitions of `start`, `act` and `update` then have a leading axis of that length, and
+            `predict` still takes one observation. If `active` has that axis too, `update` itself
+            must leave out the rows that are False. The default of None means no such axis.
 
     Raises:
-        ValueError: If `params` is no NamedTuple type, or one of the functions cannot be called.
+        ValueError: If `params` is no NamedTuple type, one of the functions cannot be called, or
+            `envs` is no positive integer or is given with `off_policy`.
 
     Examples:
         >>> import gtd_jax as gtd, jax
@@ -70,6 +95,7 @@ class Agent(Algorithm):
     update: Callable[..., Any]
     predict: Callable[..., Array] | None = None  # type: ignore[assignment]
     off_policy: bool = False
+    envs: int | None = None
     init: Callable[..., NoReturn] = _refuse_init
 
     def __repr__(self) -> str:
@@ -78,7 +104,15 @@ class Agent(Algorithm):
     def _wrap_functions(self) -> None:
         inputs.function("start", self.start)
         inputs.function("act", self.act)
-        object.__setattr__(self, "update", Gated.of(self.update, advancing=()))
+        if self.envs is not None:
+            object.__setattr__(self, "envs", inputs.count("envs", self.envs))
+        if self.envs and self.off_policy:
+            raise ValueError(
+                f"{self.name} has off_policy=True, so it follows the problem's one stream of "
+                "experience, and cannot have envs. Leave one of the two out"
+            )
+        gate = _GatedByCopy if self.envs else Gated
+        object.__setattr__(self, "update", gate.of(self.update, advancing=()))
 
 
 def takes_keyword(function: Callable[..., object], name: str) -> bool:

@@ -24,6 +24,7 @@ from gtd_jax.learner.starting import first_state
 from gtd_jax.learner.trainable import trainable
 from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.sampling import as_key
+from gtd_jax.tracing.trees import tree_repeated
 from gtd_jax.tracing.types import Array, Bits, Key, Tree, Weights
 
 TracedParams: TypeAlias = Mapping[str, Array]  # the hyper-parameters that are traced
@@ -41,6 +42,7 @@ class Example:
         actions: How many an agent has, or their `Box`. None for a learner.
         masks: Whether some actions are not always available.
         image: Whether features with several axes are one input, and not a row for each action.
+        stacked: The first observations of all copies, if the run steps several.
     """
 
     experience: Tree
@@ -48,6 +50,7 @@ class Example:
     actions: int | Box | None = dataclasses.field(default=None, metadata={"static": True})
     masks: bool = dataclasses.field(default=False, metadata={"static": True})
     image: bool = dataclasses.field(default=False, metadata={"static": True})
+    stacked: Tree = None
 
     @property
     def observation(self) -> Tree:
@@ -188,7 +191,10 @@ def _agent(agent: Agent, learner: Adapter) -> Adapter:
     """Nothing is known of its state, so all of that may be weights."""
 
     def start(params: Params, key: Key, example: Example, earlier: Tree) -> Tree:
-        positional: list[Tree] = [params, key, example.experience]
+        observations = example.stacked
+        if observations is None:
+            observations = tree_repeated(example.experience, agent.envs)
+        positional: list[Tree] = [params, key, observations]
         keywords: dict[str, Tree] = {}
         if takes_keyword(agent.start, "actions"):
             keywords["actions"] = example.actions

@@ -101,19 +101,19 @@ def _step(spec: RunSpec, inputs: Inputs, carry: Carry, bits: Bits, live: Flag) -
     )
     state = cast(adapter.kept(carry.state, adapter.update(params, acted, t)), spec.dtypes)
 
+    taken = spec.collector.transitions
     if spec.by_episode:
         state = select_state(live, state, carry.state)
-        elapsed = carry.elapsed + jnp.asarray(ended & live, jnp.int32)
-        steps_done = carry.steps_done + (live & (carry.steps_done < MOST_STEPS)).astype(jnp.int32)
+        counts = live & (carry.steps_done <= MOST_STEPS - taken)
+        steps_done = carry.steps_done + taken * counts.astype(jnp.int32)
     else:
         live = True  # the engine takes no step beyond the last
-        elapsed = carry.elapsed + 1
-        steps_done = carry.steps_done + 1
+        steps_done = carry.steps_done + taken
 
     divergence = carry.divergence.after(spec, problem, carry.state, state, t, live)
     snapshot = Snapshot(problem, adapter, state, problem_state, steps_done, (params, acted, t))
-    measurements = carry.measurements.after(
-        spec, schedule, snapshot, elapsed, ended, live, divergence.diverged
+    measurements, elapsed = carry.measurements.after(
+        spec, schedule, snapshot, carry.elapsed, ended, live, divergence.diverged
     )
     return with_raw_keys(Carry(problem_state, state, measurements, divergence, elapsed, steps_done))
 

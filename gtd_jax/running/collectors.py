@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, cast
+from typing import ClassVar, ParamSpec, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,16 @@ from gtd_jax.learner.params import Params
 from gtd_jax.learner.spaces import Box
 from gtd_jax.learner.sparse import Features, densify
 from gtd_jax.learner.transition import Transition
+from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.problems.acting import ACTION, NEXT_ACTION, Interactive, ProblemState
 from gtd_jax.problems.logged.replay import LoggedProblem
 from gtd_jax.problems.problem import Problem, Step
 from gtd_jax.running.adapters import Adapter, Example
+from gtd_jax.tracing.trees import tree_index
 from gtd_jax.tracing.types import Array, Bits, Tree
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _FOR_AGENTS = "phi", "reward", "discount", "next_phi", "truncated", "behaviour_prob", "interest"
 
 
@@ -37,6 +41,8 @@ class Collector(abc.ABC):
         follows_target: The transitions are about the problem's target policy.
         dense: Sparse features are written out in full.
         marks_ends: Transitions have the field `ended`.
+        envs: How many copies of the problem take each step together. Its states and its steps then
+            have a leading axis of that length. None for one copy and no such axis.
     """
 
     acts: ClassVar[bool] = False
@@ -44,6 +50,18 @@ class Collector(abc.ABC):
 
     dense: bool = False
     marks_ends: bool = False
+    envs: int | None = None
+
+    @property
+    def transitions(self) -> int:
+        """How many of them one step makes."""
+        return self.envs or 1
+
+    def for_each_copy(self, function: Callable[P, T]) -> Callable[P, T]:
+        return jax.vmap(function) if self.envs else function
+
+    def of_first_copy(self, tree: T) -> T:
+        return tree_index(tree, 0) if self.envs else tree
 
     @abc.abstractmethod
     def start(self, problem: Problem, bits: Bits) -> tuple[Tree, Example]:
@@ -114,8 +132,10 @@ class ByAgent(Collector):
 
     def start(self, problem: Problem, bits: Bits) -> tuple[Tree, Example]:
         assert isinstance(problem, Interactive)
-        first = problem.start_episode(bits)
-        return first, _for_agent(problem, *self._observe(problem, first.env_state))
+        first = self.for_each_copy(problem.start_episode)(self._bits_by_copy(bits))
+        observed = self._observe(problem, first.env_state)
+        example = _for_agent(problem, *self.of_first_copy(observed))
+        return first, dataclasses.replace(example, stacked=observed[0] if self.envs else None)
 
     def collect(
         self,
@@ -130,10 +150,13 @@ class ByAgent(Collector):
         here = cast(ProblemState, problem_state)
         observation, available = self._observe(problem, here.env_state)
         actions = problem.actions
-        action, state = act(adapter, params, state, bits, observation, available, actions)
+        action, state = act(
+            adapter, params, state, bits, observation, available, actions, self.envs
+        )
         # The check for divergence reports an action out of range. It must not reach the tables.
         allowed = action if isinstance(actions, Box) else jnp.clip(action, 0, actions - 1)
-        problem_state, outcome, ended = problem.take_action(bits, here, allowed)
+        take_action = self.for_each_copy(problem.take_action)
+        problem_state, outcome, ended = take_action(self._bits_by_copy(bits), here, allowed)
         next_observation, next_available = self._observe(problem, outcome.env_state)
         transition = Transition(
             phi=observation,
@@ -142,15 +165,22 @@ class ByAgent(Collector):
             discount=outcome.discount,
             next_phi=next_observation,
             truncated=outcome.truncated,
-            interest=problem.interest_at(here.env_state),
+            interest=self.for_each_copy(problem.interest_at)(here.env_state),
             available=available,
             next_available=next_available,
         )
         return self._marked(Step(problem_state, transition, ended)), state
 
     def _observe(self, problem: Interactive, env_state: Tree) -> tuple[Features, Array | None]:
-        features = problem.features_at(env_state)
-        return densify(features) if self.dense else features, problem.available_at(env_state)
+        def observe(env_state: Tree) -> tuple[Features, Array | None]:
+            features = problem.features_at(env_state)
+            return densify(features) if self.dense else features, problem.available_at(env_state)
+
+        return self.for_each_copy(observe)(env_state)
+
+    def _bits_by_copy(self, bits: Bits) -> Bits:
+        """Two of the step's words are the key of each copy's own. The agent gets two others."""
+        return random_bits(bits[:ACTION], 0, self.envs, len(bits)).T if self.envs else bits
 
 
 def _for_agent(problem: Problem, observation: Tree, available: Array | None) -> Example:
@@ -167,21 +197,25 @@ def act(
     observation: Tree,
     available: Array | None,
     actions: int | Box | None,
+    envs: int | None,
 ) -> tuple[Array, Tree]:
-    """Asks the agent for an action, with the random bits of a step, and checks its form."""
+    """Asks the agent for its actions, with the random bits of a step, and checks their form."""
     assert adapter.act
     own_bits = bits[ACTION : NEXT_ACTION + 1]
     action, acted = adapter.act(params, state, own_bits, observation, available)
     action = jnp.asarray(action) if isinstance(action, int | float) else action
+    copies = (envs,) if envs else ()
     if isinstance(actions, Box):
-        vector = jnp.atleast_1d(jnp.asarray(action, float))
-        action = inputs.shaped(f"the action of {adapter.name}", vector, actions.shape)
-    elif getattr(action, "size", 0) == 1 and action.dtype.kind in "biu":
-        action = action.astype(jnp.int32).reshape(())
+        action = jnp.asarray(action, float)
+        action = action[..., None] if action.ndim == len(copies) else action
+        inputs.shaped(f"the action of {adapter.name}", action, (*copies, *actions.shape))
+    elif getattr(action, "size", 0) == (envs or 1) and action.dtype.kind in "biu":
+        action = action.astype(jnp.int32).reshape(copies)
     else:
+        each = f" in each of its {envs} environments" if envs else ""
         raise ValueError(
             f"the act of {adapter.name} must return (action, state), with one integer for the "
-            f"action, but its action is {action!r}"
+            f"action{each}, but its action is {action!r}"
         )
     # Only its arrays are compared, since a state may note that `act` had a mask.
     check_alike(f"the act of {adapter.name}", state, acted, jax.tree.leaves)

@@ -103,7 +103,9 @@ def _collector(algorithm: Algorithm, problem: Problem, mode: Mode) -> Collector:
             ", which does not allow every action in every state: its act must take the keyword "
             "`available`",
         )
-    return ForOffPolicyAgent() if learns and algorithm.off_policy else ByAgent()
+    if not learns:  # the first episodes to end among many copies would be the shortest
+        return ByAgent()
+    return ForOffPolicyAgent() if algorithm.off_policy else ByAgent(envs=algorithm.envs)
 
 
 def _refuse_guess(algorithm: Algorithm, problem: Problem) -> None:

@@ -105,6 +105,18 @@ class DivergenceCheck(NamedTuple):
         self, spec: RunSpec, problem: Problem, old: Tree, new: Tree, t: Transition, live: Flag
     ) -> "DivergenceCheck":
         """Checks a step from the state `old` to `new`, and the values where it began."""
+
+        def check(t: Transition) -> DivergenceCheck:
+            return self._after_transition(spec, problem, old, new, t, live)
+
+        if spec.collector.envs is None:
+            return check(t)
+        worst = jax.tree.map(lambda by_copy: by_copy.max(axis=0), jax.vmap(check)(t))
+        return worst._replace(began_finite=self.began_finite)
+
+    def _after_transition(
+        self, spec: RunSpec, problem: Problem, old: Tree, new: Tree, t: Transition, live: Flag
+    ) -> "DivergenceCheck":
         values = _checked_values(spec.adapter, problem, old, new, t)
         t, values = lax.stop_gradient((t, values))
         limit = self.limit

@@ -15,13 +15,17 @@ from gtd_jax.learner.transition import Transition
 from gtd_jax.problems.sampling import as_key
 from gtd_jax.running.adapters import Adapter, Example, TracedParams, act_with_key
 from gtd_jax.tracing import dependence
+from gtd_jax.tracing.trees import tree_repeated
 from gtd_jax.tracing.types import Array, Bits, Tree
 
 
 def frozen(
     adapter: Adapter, greedy: bool, traced_params: TracedParams, example: Example
 ) -> Adapter:
-    """Freezes an adapted agent. The arrays in the last two arguments may be mere shapes."""
+    """Freezes an adapted agent. The arrays in the last two arguments may be mere shapes.
+
+    It acts in one environment. An agent with `envs` is shown that one in the place of each.
+    """
     agent = adapter.algorithm
     assert isinstance(agent, Agent)
     keywords = {"greedy": True} if greedy and names_keyword(agent.act, "greedy") else {}
@@ -31,14 +35,16 @@ def frozen(
         params: Params, state: Tree, bits: Bits, observation: Tree, available: Array | None
     ) -> tuple[Array, Tree]:
         state = jax.tree.map(_not_counting, state, is_leaf=_is_scaling)
-        action, acted = act_with_key(agent, params, state, bits, observation, available, **keywords)
+        shown = tree_repeated((observation, available), agent.envs)
+        action, acted = act_with_key(agent, params, state, bits, *shown, **keywords)
+        action = action[0] if agent.envs else action
         if predict:  # its act cannot be told to be greedy
             action = greedy_action(predict(state, observation), as_key(bits), available)
         return action, acted
 
     def update(params: Params, state: Tree, t: Transition) -> Tree:
         t = t.replace(behaviour_prob=jnp.ones(())) if agent.off_policy else t
-        return adapter.update(params, state, t)
+        return adapter.update(params, state, tree_repeated(t, agent.envs))
 
     acting = dataclasses.replace(adapter, act=act, update=update)
     declared = agent.memory != Agent.memory
@@ -57,7 +63,9 @@ def _is_scaling(node: Tree) -> bool:
 
 def _not_counting(node: Tree) -> Tree:
     """A scaling would otherwise count an episode's first observation before it scales it."""
-    return node._replace(starting=jnp.bool_(False)) if isinstance(node, Scaling) else node
+    if not isinstance(node, Scaling):
+        return node
+    return node._replace(starting=jnp.zeros_like(node.starting))
 
 
 def _with_memory_of(source: Tree, state: Tree, memory: tuple[str, ...]) -> Tree:

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gtd_jax.learner.transition import Transition
 from gtd_jax.numerics.sums import Mean, Sum
 from gtd_jax.running.resolved_metrics import ResolvedMetric, Snapshot
 from gtd_jax.running.spec import RunSpec, Schedule
 from gtd_jax.tracing.batching import when
 from gtd_jax.tracing.differentiation import root
-from gtd_jax.tracing.trees import tree_index, tree_where
+from gtd_jax.tracing.trees import tree_index, tree_repeated, tree_where
 from gtd_jax.tracing.types import Array, Flag, Scalar
 
 
@@ -55,8 +56,18 @@ class Reading(NamedTuple):
     sum: Sum
 
 
+class ByCopy(NamedTuple):
+    """What each copy of the problem has for itself, so that it is scored as a run of one is."""
+
+    sums: list[Sum]
+    episodes: Episodes | None
+
+
 class Measurements(NamedTuple):
-    """The readings and curves of a run. Each list has an entry per metric."""
+    """The readings and curves of a run. Each list has an entry per metric.
+
+    With several copies of the problem, the fields of `ByCopy` have a leading axis.
+    """
 
     readings: list[Reading]
     # A curve has a row for the start, one per evaluation time, and a spare one. The list is empty
@@ -83,7 +94,7 @@ class Measurements(NamedTuple):
             rows = len(schedule.eval_times) + 2
             curves = [jnp.full((rows, *value.shape), value) for value in first]
             recent = [Mean.empty(*m.shape) if m.averaged else None for m in spec.metrics]
-        return cls(
+        one = cls(
             readings=[Reading(value, Sum.zero(*value.shape)) for value in first],
             curves=curves,
             recent=recent,
@@ -91,6 +102,15 @@ class Measurements(NamedTuple):
             episodes=Episodes.none() if spec.collector.acts else None,
             next_eval=jnp.int32(0),
         )
+        return one._with(tree_repeated(one._by_copy, spec.collector.envs))
+
+    @property
+    def _by_copy(self) -> ByCopy:
+        return ByCopy([reading.sum for reading in self.readings], self.episodes)
+
+    def _with(self, own: ByCopy) -> "Measurements":
+        readings = [old._replace(sum=new) for old, new in zip(self.readings, own.sums, strict=True)]
+        return self._replace(readings=readings, episodes=own.episodes)
 
     def after(
         self,
@@ -101,9 +121,46 @@ class Measurements(NamedTuple):
         ended: Flag,
         live: Flag,
         diverged: Array,
-    ) -> "Measurements":
-        """Takes the metrics that are due after a step. `ended` says whether its episode has."""
+    ) -> tuple["Measurements", Array]:
+        """Takes the metrics that are due after a step, and returns `elapsed` with that step too.
+
+        The transitions of several copies count one after another. So no time is missed, however
+        many of them one step passes.
+        """
+        if spec.collector.envs is None:
+            return self._after_transition(spec, schedule, snapshot, elapsed, ended, live, diverged)
         assert snapshot.update is not None
+        params, state, transitions = snapshot.update
+
+        def take_turn(
+            so_far: tuple[Measurements, Array], copy: tuple[ByCopy, Transition, Flag]
+        ) -> tuple[tuple[Measurements, Array], ByCopy]:
+            measurements, elapsed = so_far
+            own, t, ended = copy
+            seen = snapshot._replace(update=(params, state, t))
+            counts = live & (elapsed < schedule.length) if spec.by_episode else True
+            measurements, elapsed = measurements._with(own)._after_transition(
+                spec, schedule, seen, elapsed, ended, counts, diverged
+            )
+            return (measurements, elapsed), measurements._by_copy
+
+        first = self._with(tree_index(self._by_copy, 0)), elapsed
+        (last, elapsed), by_copy = lax.scan(take_turn, first, (self._by_copy, transitions, ended))
+        return last._with(by_copy), elapsed
+
+    def _after_transition(
+        self,
+        spec: RunSpec,
+        schedule: Schedule,
+        snapshot: Snapshot,
+        elapsed: Array,
+        ended: Flag,
+        live: Flag,
+        diverged: Array,
+    ) -> tuple["Measurements", Array]:
+        """Counts one transition. `ended` says whether its episode has."""
+        assert snapshot.update is not None
+        elapsed += jnp.asarray(ended & live, jnp.int32) if spec.by_episode else 1
         metrics = spec.metrics
         new = self
         if self.episodes is not None:
@@ -126,7 +183,7 @@ class Measurements(NamedTuple):
             new = new._add(metrics, periodic, snapshot, passed, counts)
             at_point &= tree_index(schedule.on_curve, self.next_eval)
         new = new._write_curves(metrics, snapshot, ended, at_point, diverged)
-        return new._replace(next_eval=self.next_eval + passed.astype(jnp.int32))
+        return new._replace(next_eval=self.next_eval + passed.astype(jnp.int32)), elapsed
 
     def _add(
         self,
@@ -225,6 +282,7 @@ class Measurements(NamedTuple):
         means, finals, curves = {}, {}, {}
         for number, metric in enumerate(spec.metrics):
             latest, (total, _) = self.readings[number]
+            total = total.sum(axis=0) if spec.collector.envs else total
             counted = schedule.counted if metric.periodic else None
             taken = schedule.length if counted is None else counted.sum()
             if count := self.counted[number]:
@@ -253,17 +311,19 @@ class Measurements(NamedTuple):
         total: Array,
         curve: Array | None,
     ) -> tuple[Array, Array | None]:
-        """The total and the curve, with the first episode's score for the steps before its end."""
+        """The total and the curve, with a first episode's score for the steps before its end."""
         assert self.episodes is not None  # only agents get such metrics
-        value = self.episodes.first[int(metric.built_in == "episode_length")]
-        length = self.episodes.first[1]
+        returns, lengths = jnp.atleast_2d(self.episodes.first).T
+        values = lengths if metric.built_in == "episode_length" else returns
+        earlier_steps, copy = jnp.divmod(jnp.append(0, schedule.eval_times) - 1, len(values))
+        early = earlier_steps + 1 < lengths[copy]
         if counted is None:
-            total += value * jnp.maximum(length - 1, 0)
+            total += jnp.sum(values * jnp.maximum(lengths - 1, 0))
         else:
-            total += value * jnp.sum(counted & (schedule.eval_times < length))
+            turns = copy[1:] == jnp.arange(len(values))[:, None]
+            total += jnp.sum(values * jnp.sum(turns & counted & early[1:], axis=1))
         if curve is not None:
-            early = jnp.append(0, schedule.eval_times) < length
-            curve = jnp.where(early & jnp.isfinite(curve), value, curve)
+            curve = jnp.where(early & jnp.isfinite(curve), values[copy], curve)
         return total, curve
 
 

@@ -126,7 +126,7 @@ def _latest(key: Hashable) -> _Latest:
 
 def _explain(error: Exception, algorithm: Algorithm, example: Example) -> None:
     if example.actions is not None and not algorithm.built_in:
-        shape = jnp.shape(example.observation)
+        shape = jnp.shape(example.observation if example.stacked is None else example.stacked)
         error.add_note(f"The observations that {algorithm.name} gets here have shape {shape}.")
     if isinstance(error, TypeError | IndexError) and (
         "trace" in str(error).lower() or "integer" in str(error)
@@ -213,7 +213,7 @@ def _trace_step(shapes: Probe, state: Tree, t: Transition) -> _Trace:
         if shapes.collector.acts:
             actions = shapes.example.actions
             action, acted = collectors.act(
-                adapter, params, state, bits, t.phi, t.available, actions
+                adapter, params, state, bits, t.phi, t.available, actions, shapes.collector.envs
             )
             t = t.replace(action=action)
         new = adapter.update(params, acted, t)

@@ -150,7 +150,7 @@ def summarised_run(
 
     def run_loop() -> Summary:
         inputs = Inputs(problem, traced_params, schedule._replace(length=length), start)
-        steps = None if spec.by_episode else length
+        steps = spec.loop_steps(length)
         return whole_run(build(spec), inputs, key, problem.bits_width, length, steps)
 
     if flags.eager():

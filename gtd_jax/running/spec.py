@@ -61,6 +61,10 @@ class RunSpec:
         """How many numbers the metrics give together."""
         return sum(math.prod(metric.shape) for metric in self.metrics)
 
+    def loop_steps(self, length: int) -> int | None:
+        """How many steps of the Loop a run of that length takes, if that is known ahead."""
+        return None if self.by_episode else length // self.collector.transitions
+
     def weights(self, state: Tree) -> Array:
         """θ as a result keeps it. Any but linear weights are flattened into one vector."""
         theta = theta_of(self.adapter, state, "weights=True")

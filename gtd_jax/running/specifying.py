@@ -43,6 +43,12 @@ def make_spec(probe: Probe, problem: Problem, options: Options) -> RunSpec:
             f"steps={options.steps:,} is more than the {problem.steps:,} of this stream. Pass "
             f"steps={problem.steps} for one pass, or episodes= for several"
         )
+    if (envs := probe.collector.envs) and options.steps and (rest := options.length % envs):
+        raise ValueError(
+            f"steps={options.length:,} counts the transitions of all {envs} environments of "
+            f"{probe.adapter.name}, so {envs} must divide it. Pass "
+            f"steps={options.length - rest + envs}"
+        )
     requested = _default_metrics(probe, problem) if options.metrics is None else options.metrics
     metrics = resolved_metrics.resolve(requested)
     return RunSpec(
@@ -112,7 +118,9 @@ def _traced(metric: ResolvedMetric, probe: Probe) -> ResolvedMetric:
     def take(
         problem: Problem, state: Tree, step: Array, update: tuple[TracedParams, Transition] | None
     ) -> Array:
-        arguments = (adapter.params(update[0]), state, update[1]) if update else None
+        arguments = None
+        if update:
+            arguments = adapter.params(update[0]), state, probe.collector.of_first_copy(update[1])
         return metric.take(Snapshot(problem, adapter, state, None, step, arguments))
 
     state = probe.state

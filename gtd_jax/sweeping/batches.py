@@ -87,7 +87,7 @@ def make_batch(
         lambda leaf: leaf[None, None, None], schedule._replace(length=np.array(length, np.int32))
     )
     inputs = Inputs(problems, traced_params, times, start)
-    steps = None if spec.by_episode else length
+    steps = spec.loop_steps(length)
     width = jax.tree.map(lambda leaf: leaf[0, 0, 0], problems).bits_width
     return Batch(_loop(spec, keeps), shape, inputs, keys, width, length, steps, spec.collector.acts)
 

@@ -23,6 +23,13 @@ def tree_index(table: T, *index: Array | int) -> T:
     return jax.tree.map(one, table)
 
 
+def tree_repeated(tree: T, count: int | None) -> T:
+    """Every array of a pytree, `count` times along a new first axis. None adds no axis."""
+    if count is None:
+        return tree
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *jnp.shape(leaf))), tree)
+
+
 def tree_where(condition: Flag, if_true: T, if_false: T) -> T:
     """`jnp.where` on every array of two pytrees, with one condition for all."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

@@ -64,6 +64,7 @@ if TYPE_CHECKING:
     from gtd_jax.sweeping.cell_state import params_of, state_of
     from gtd_jax.sweeping.grid_sweep import sweep
     from gtd_jax.sweeping.one_call import run_grid
+    from gtd_jax.sweeping.saved_states import load_state, save_state
     from gtd_jax.sweeping.unfinished import load_checkpoint
 
 __all__ = [
@@ -117,6 +118,7 @@ __all__ = [
     "kalman_td",
     "load",
     "load_checkpoint",
+    "load_state",
     "log_uniform",
     "lspe",
     "lstd",
@@ -138,6 +140,7 @@ __all__ = [
     "run_grid",
     "sarsa",
     "save",
+    "save_state",
     "state_of",
     "stats",
     "sthtd_mp",
@@ -167,12 +170,14 @@ _LAZY_FUNCTIONS = {
     "evaluate": "selection.evaluating",
     "load": "results.storage",
     "load_checkpoint": "sweeping.unfinished",
+    "load_state": "sweeping.saved_states",
     "merge": "results.merging",
     "params_of": "sweeping.cell_state",
     "rank": "ranking.standings",
     "rerun": "selection.rerunning",
     "run_grid": "sweeping.one_call",
     "save": "results.storage",
+    "save_state": "sweeping.saved_states",
     "state_of": "sweeping.cell_state",
     "sweep": "sweeping.grid_sweep",
     "tune": "selection.tuning",

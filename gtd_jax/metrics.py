@@ -26,7 +26,7 @@ from gtd_jax.results.bounds import Bounds, read_bounds
 from gtd_jax.tracing import flags
 from gtd_jax.tracing.types import Array, Key, Scalar, Tree, Weights
 
-__all__ = ["Metric", "neu", "rmsbe", "rmspbe", "rmsve"]
+__all__ = ["Metric", "frozen_return", "neu", "rmsbe", "rmspbe", "rmsve"]
 
 Function: TypeAlias = Callable[[Any, Weights], Scalar]
 StateFunction: TypeAlias = Callable[[Any, Any, Array], Scalar]
@@ -82,6 +82,41 @@ class Metric:
             raise ValueError("pass of_state or of_transition, which gets the state too, not both")
         if self.of_state or self.of_transition:
             inputs.function("a metric of the state or the transition", self.function)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FrozenReturn(Metric):
+    """What `frozen_return` makes."""
+
+    episodes: int
+    greedy: bool
+
+
+def frozen_return(episodes: int = 5, *, greedy: bool = True) -> Metric:
+    """Makes the metric "frozen_return", an agent's mean return while it does not learn.
+
+    At each point of the curve, a copy of the agent acts as in `gtd.evaluate`, in episodes of its
+    own. The training's experience and numbers stay as they would be without it.
+
+    Args:
+        episodes: How many the copy takes at each point.
+        greedy: As in `gtd.evaluate`.
+
+    Returns:
+        A metric for `metrics=`, for which higher is better. The problem needs a time limit.
+
+    Raises:
+        ValueError: If `episodes` is not a positive integer.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> agent, maze = gtd.deep.stream_q(gtd.networks.mlp([8])), gtd.problems.t_maze(2)
+        >>> metric = gtd.metrics.frozen_return(episodes=5)
+        >>> gtd.sweep(agent, maze, {}, seeds=2, steps=500, metrics=metric).frozen_return.dims
+        ('seed', 'step')
+    """
+    count = inputs.count("episodes", episodes)
+    return FrozenReturn("frozen_return", "higher", episodes=count, greedy=bool(greedy))
 
 
 def rmspbe(problem: Problem, theta: Tree, network: Network | None = None) -> Array:

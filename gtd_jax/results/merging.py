@@ -1,12 +1,14 @@
-"""Joins results for further seeds or settings."""
+"""Joins results for further seeds, settings or tasks."""
 
 import dataclasses
+from collections import ChainMap
 from collections.abc import Sequence
 from typing import cast, overload
 
 import numpy as np
 import xarray as xr
 
+from gtd_jax.results import tasks
 from gtd_jax.results.datasets import (
     FINISHED,
     record_of,
@@ -14,7 +16,16 @@ from gtd_jax.results.datasets import (
     with_backends,
     with_record,
 )
-from gtd_jax.results.record import SETTING, Axis, Json, Label, Record, Topic, named_differences
+from gtd_jax.results.record import (
+    SETTING,
+    Axis,
+    Json,
+    Label,
+    Record,
+    Topic,
+    named_differences,
+    state_names,
+)
 
 _MUST_AGREE: list[Topic] = [
     "name",
@@ -37,11 +48,12 @@ def merge(*results: xr.Dataset | Sequence[xr.Dataset]) -> xr.Dataset: ...
 
 
 def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
-    """Joins several sweeps that differ only in their seeds or swept values into one result.
+    """Joins several sweeps that differ only in their seeds, swept values or tasks into one result.
 
     Together they must fill a whole grid, since a missing cell has no honest value. Where they
     overlap, they must agree up to rounding. Settings from a list are matched by their values, and
-    get a new label if theirs is taken.
+    get a new label if theirs is taken. Tasks are joined by the names that a dict of problems gave
+    them, and each may have a chosen setting and a network of its own.
 
     Args:
         *results: Results of `gtd.sweep`, or lists of them. Or dicts of results that all have the
@@ -53,9 +65,10 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
 
     Raises:
         ValueError: If there are no results, one is not from a sweep, or dicts have different names
-            or are mixed with single results. If the results differ in anything but their seeds and
-            swept values, give one label two values, disagree where they overlap, or leave cells
-            missing. If neither their records nor an overlap shows that they ran the same algorithm.
+            or are mixed with single results. If the results differ in anything but their seeds,
+            swept values and tasks, give one label two values, disagree where they overlap, or leave
+            cells missing. If neither their records nor an overlap shows that they ran the same
+            algorithm.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -77,6 +90,53 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
     parts = list(map(_finished, parts))
     if record_of(parts[0]).listed and all(SETTING in part.dims for part in parts):
         parts = _with_common_setting_labels(parts)
+    records = list(map(record_of, parts))
+    labels = list(map(tasks.labels_of, parts, records))
+    alike = all(record.problem_axes == records[0].problem_axes for record in records)
+    if (alike and all(own == labels[0] for own in labels)) or len(labels[0]) != 1:
+        return _of_same_tasks(parts)
+    (axis,) = labels[0]
+    by_task: dict[Label, list[xr.Dataset]] = {}
+    for part, own in zip(parts, labels, strict=True):
+        if list(own) != [axis]:
+            raise ValueError(f"cannot merge results of which only some have the axis {axis!r}")
+        for label in own[axis]:
+            by_task.setdefault(label, []).append(tasks.one_task(part, axis, label))
+    return _of_different_tasks(list(map(_of_same_tasks, by_task.values())), axis)
+
+
+def _refuse(mismatches: list[str]) -> None:
+    if mismatches:
+        remedy = "Sweep them alike"
+        if any(mismatch.startswith("problems") for mismatch in mismatches):
+            remedy += ", and give each task a name of its own, as in {'cartpole': problem}"
+        raise ValueError(
+            f"cannot merge results that differ in {'; '.join(dict.fromkeys(mismatches))}. {remedy}"
+        )
+
+
+def _of_different_tasks(parts: list[xr.Dataset], axis: str) -> xr.Dataset:
+    """Each part has one task. Their fingerprints differ with their shapes, and so say nothing."""
+
+    def shared(part: xr.Dataset) -> dict[str, object]:
+        record = record_of(part)
+        facts: dict[str, object] = {
+            str(k): set(labels.tolist()) for k, labels in part.indexes.items()
+        }
+        facts["variables"] = set(part.data_vars) - set(state_names(part))
+        facts["versions"] = record.versions
+        facts["stages of training"] = record.runs and len(record.runs.past.stages)
+        return facts | record.shared_by_tasks()
+
+    for part in parts:
+        _refuse(named_differences(shared(parts[0]), shared(part)))
+    ordered = [part.sel(dict(parts[0].indexes)) for part in parts]
+    return tasks.joined(ordered, axis, _joined(list(map(record_of, parts))))
+
+
+def _of_same_tasks(parts: list[xr.Dataset]) -> xr.Dataset:
+    if len(parts) == 1:
+        return parts[0].copy(deep=True)
     first = parts[0]
     records = [record_of(part) for part in parts]
     axes = [name for name in (*records[0].swept, "seed") if name in first.dims]
@@ -84,10 +144,7 @@ def merge(*results: object) -> xr.Dataset | dict[str, xr.Dataset]:
         mismatches = named_differences(_layout(first, axes), _layout(part, axes))
         for earlier in records[:number]:
             mismatches = earlier.differences(record, *_MUST_AGREE) + mismatches
-        if mismatches:
-            raise ValueError(
-                f"cannot merge results that differ in {'; '.join(dict.fromkeys(mismatches))}"
-            )
+        _refuse(mismatches)
 
     labels = {
         axis: list(dict.fromkeys(label for part in parts for label in part[axis].values.tolist()))
@@ -210,9 +267,14 @@ def _joined(records: list[Record]) -> Record:
                     )
     first = records[0]
     swept = {k: Axis(list(v), list(v.values())) for k, v in values.items()}
-    comparable_code = [
-        source.runs.code for source in records if source.runs and source.code_compares_with(first)
-    ]
+    comparable = [source for source in records if source.code_compares_with(first)]
+    comparable_code = [source.runs.code for source in comparable if source.runs]
     code = {key: value for fingerprints in comparable_code for key, value in fingerprints.items()}
     runs = first.runs and dataclasses.replace(first.runs, code=code)
-    return dataclasses.replace(first, swept=swept, runs=runs)
+    problems = [
+        dataclasses.replace(
+            problem, algorithm_code=dict(ChainMap(*(dict(p.algorithm_code) for p in same)))
+        )
+        for problem, *same in zip(first.problems, *(r.problems for r in comparable), strict=True)
+    ]
+    return dataclasses.replace(first, problems=problems, swept=swept, runs=runs)

@@ -6,7 +6,7 @@ Checkpoints, `merge`, `rerun` and `compare` all use it to tell whether two exper
 import dataclasses
 import json
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -29,6 +29,11 @@ def even_times(length: int, points: int) -> np.ndarray:
     return np.rint(np.linspace(0, length, min(points, length + 1))).astype(np.int32)
 
 
+def state_names(variables: Iterable[Hashable]) -> list[str]:
+    """Those of a result's variables that are arrays of kept states."""
+    return [name for name in map(str, variables) if f"{name}.".startswith(("state.", "state["))]
+
+
 class Sketch(NamedTuple):
     """A summary of a problem that identifies it up to rounding.
 
@@ -39,6 +44,11 @@ class Sketch(NamedTuple):
 
     outline: str
     projections: Sequence[float]
+
+
+class ArrayType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +66,8 @@ class ProblemRecord:
         sketch: What tells it from other problems. Results up to release 0.2.0 have none.
         former_digest: The digest that those results have for it, if that differs from `digest`.
         start_shapes: If states were kept, the shapes that they were made from on this problem.
+        algorithm_code: What `Runs.code` would be if this problem had been swept alone.
+        padded: The true types of the kept arrays that differ between the problems.
     """
 
     digest: str
@@ -68,13 +80,19 @@ class ProblemRecord:
     former_digest: str = ""
     start_shapes: Json = None
     deterministic: bool = False
+    algorithm_code: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    padded: Mapping[str, ArrayType | None] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "ProblemRecord":
         """Reads it from the JSON of any file format."""
         sketch = Sketch(*fields["sketch"]) if fields.get("sketch") else None
         resampled = fields.get("resampled", fields.get("factory") == "from_log")
-        return cls(**{**fields, "sketch": sketch, "resampled": resampled})
+        padded = {
+            name: own and ArrayType(tuple(own[0]), own[1])
+            for name, own in fields.get("padded", {}).items()
+        }
+        return cls(**{**fields, "sketch": sketch, "resampled": resampled, "padded": padded})
 
     def __str__(self) -> str:
         return (
@@ -125,6 +143,7 @@ class MetricRecord:
         mean_points: How many points its mean is over, or 0 if it is over every update or episode.
         averaged: Whether a point of its curve is a mean over the episodes or steps since the
             previous point. Up to format 2, it was always a single value.
+        arguments: Those of the function in `gtd.metrics` that made it, if one did.
     """
 
     built_in: str
@@ -132,6 +151,7 @@ class MetricRecord:
     code: Sequence[str]
     mean_points: Sequence[int]
     averaged: bool = False
+    arguments: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     @property
     def curve_point(self) -> str:
@@ -283,6 +303,29 @@ class Record:
             )
         )
 
+    def restricted(self, labels: Mapping[str, Sequence[Label]]) -> "Record":
+        """The record that a sweep of only these problems would have. It names every axis."""
+        if {name: list(own) for name, own in labels.items()} == self.problem_axes:
+            return self
+        axes = self.problem_axes.items()
+        places = np.ix_(*([whole.index(label) for label in labels[name]] for name, whole in axes))
+        cells = np.ravel_multi_index(places, [len(whole) for _, whole in axes]).ravel()
+        problems = [self.problems[cell] for cell in cells]
+        runs = self.runs
+        if runs:
+            metrics = {
+                name: dataclasses.replace(
+                    metric,
+                    code=[metric.code[cell] for cell in cells],
+                    mean_points=[metric.mean_points[cell] for cell in cells],
+                )
+                for name, metric in runs.metrics.items()
+            }
+            code = combined_code([problem.algorithm_code for problem in problems])
+            runs = dataclasses.replace(runs, metrics=metrics, code=code)
+        kept = {name: list(labels[name]) for name, _ in axes}
+        return dataclasses.replace(self, problem_axes=kept, problems=problems, runs=runs)
+
     def code_compares_with(self, other: "Record") -> bool:
         """Whether equal functions are sure to have equal fingerprints in both records."""
         precisions = (record.runs and record.runs.precision for record in (self, other))
@@ -297,7 +340,7 @@ class Record:
             return True
         if self.runs.calls_back or other.runs.calls_back:
             return False
-        if self.runs.code == other.runs.code:
+        if self.runs.code and self.runs.code == other.runs.code:
             return True
         if self.code_compares_with(other):
             return bool(self.runs.code.keys() & other.runs.code.keys())
@@ -312,11 +355,10 @@ class Record:
         old, new = (record._facts(topics, aliases) for record in (self, other))
         if "measurement" in topics and self.defines_metrics and other.defines_metrics:
             old, new = old | self._metric_definitions(), new | other._metric_definitions()
+        mismatches = named_differences(old, new)
         if self.runs and other.runs and self.code_compares_with(other):
             old_code, new_code = (record._code(topics) for record in (self, other))
-            old |= {key: value for key, value in old_code.items() if key in new_code}
-            new |= {key: value for key, value in new_code.items() if key in old_code}
-        mismatches = named_differences(old, new)
+            mismatches += [key for key, code in old_code.items() if new_code.get(key, code) != code]
         if "problems" in topics:
             mismatches += self.problem_differences(self.problems, other, other.problems)
         return mismatches
@@ -333,13 +375,19 @@ class Record:
         for old, new in zip(old_problems, new_problems, strict=True):
             if not old.same_as(new, by_code=False):
                 changed = named_differences(old.arguments, new.arguments)
-                detail = (
-                    changed[0] if changed and old.factory == new.factory else f"was {old}, is {new}"
-                )
+                detail = changed[0] if changed else "other arrays or functions"
+                if old.factory != new.factory:
+                    detail = f"now from {new.factory or 'another source'}"
                 return [f"problems ({old.factory}: {detail})"]
             if not old.same_as(new, by_code=self.versions == other.versions):
-                return [f"problems (the environment, features or policies of {old})"]
+                return [f"problems (the environment, features or policies of {old.factory})"]
         return []
+
+    def shared_by_tasks(self) -> dict[str, object]:
+        """What must be the same for all tasks of one result, by its name in messages."""
+        facts = self._facts(["name", "fixed", "length", "measurement"], {})
+        facts = {key: value for key, value in facts.items() if not key.startswith("errors_at")}
+        return facts | self._metric_definitions() | {"swept hyper-parameters": list(self.swept)}
 
     def _aliases(self, other: "Record") -> dict[str, str]:
         """Maps each short digest that a shared problem has had to its digest in this record."""
@@ -381,7 +429,7 @@ class Record:
     def _metric_definitions(self) -> dict[str, object]:
         metrics = self.runs.metrics if self.runs else {}
         return {
-            f"the metric {name}": (metric.built_in, metric.better)
+            f"the metric {name}": (metric.built_in, metric.better, *metric.arguments.items())
             for name, metric in metrics.items()
         }
 
@@ -395,6 +443,14 @@ class Record:
                 for name, metric in self.runs.metrics.items()
             }
         return code
+
+
+def combined_code(by_problem: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """The fingerprints of a sweep, from those on each of its problems in any order."""
+    return {
+        name: " or ".join(sorted({own.get(name, "") for own in by_problem}))
+        for name in by_problem[0]
+    }
 
 
 def named_differences(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:

@@ -83,7 +83,9 @@ def _init(spec: RunSpec, inputs: Inputs, bits: Bits) -> Carry:
         divergence = divergence._replace(excess=jnp.where(start.diverged, jnp.inf, 0.0))
         problem_state = problem.resumed(bits, problem_state, steps_done, start.position)
 
-    snapshot = Snapshot(problem, adapter, state, problem_state, steps_done)
+    snapshot = Snapshot(
+        problem, adapter, state, problem_state, steps_done, traced_params=traced_params, bits=bits
+    )
     measurements = Measurements.start(spec, schedule, snapshot)
     carry = Carry(problem_state, state, measurements, divergence, jnp.int32(0), steps_done)
     # A weakly typed leaf would make the same carry compile anew once it has been saved.
@@ -111,7 +113,16 @@ def _step(spec: RunSpec, inputs: Inputs, carry: Carry, bits: Bits, live: Flag) -
         steps_done = carry.steps_done + taken
 
     divergence = carry.divergence.after(spec, problem, carry.state, state, t, live)
-    snapshot = Snapshot(problem, adapter, state, problem_state, steps_done, (params, acted, t))
+    snapshot = Snapshot(
+        problem,
+        adapter,
+        state,
+        problem_state,
+        steps_done,
+        (params, acted, t),
+        traced_params=traced_params,
+        bits=bits,
+    )
     measurements, elapsed = carry.measurements.after(
         spec, schedule, snapshot, carry.elapsed, ended, live, divergence.diverged
     )

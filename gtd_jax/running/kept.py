@@ -6,6 +6,7 @@ import numpy as np
 
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.streams.stream import Stream
+from gtd_jax.results.record import state_names
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -49,8 +50,3 @@ def check_columns(result: "xr.Dataset", problem: Problem) -> None:
         record = record_of(result)
         numbers = np.unique(problem_indices(record, result))
         problem.check_goes_on_from([record.problems[number] for number in numbers])
-
-
-def state_names(result: "xr.Dataset") -> list[str]:
-    names = map(str, result.data_vars)
-    return [name for name in names if f"{name}.".startswith(("state.", "state["))]

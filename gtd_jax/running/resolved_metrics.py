@@ -22,9 +22,9 @@ from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.streams.stream import Stream
 from gtd_jax.results.bounds import UNBOUNDED, Bounds
 from gtd_jax.results.record import Better
-from gtd_jax.running.adapters import Adapter, ValueFunction
+from gtd_jax.running.adapters import Adapter, TracedParams, ValueFunction
 from gtd_jax.tracing.trees import tree_index
-from gtd_jax.tracing.types import Array, Scalar, Tree, Weights
+from gtd_jax.tracing.types import Array, Bits, Scalar, Tree, Weights
 
 OneMetric: TypeAlias = str | metrics.Function | metrics.Metric
 Metrics: TypeAlias = OneMetric | Sequence[OneMetric] | Mapping[str, OneMetric]
@@ -40,6 +40,8 @@ class Snapshot(NamedTuple):
     step: Array
     update: tuple[Params, Tree, Transition] | None = None  # the arguments of the latest one
     episode: Array | None = None  # the return and the length that an agent is credited with
+    traced_params: TracedParams | None = None
+    bits: Bits | None = None  # those of the latest step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +61,7 @@ class ResolvedMetric:
         code: The fingerprint of the caller's function.
         shape: The shape of its value.
         bounds: The lowest and the highest value, if the caller declared them.
+        arguments: Those of the function in `gtd.metrics` that made it.
     """
 
     name: str
@@ -73,12 +76,13 @@ class ResolvedMetric:
     code: str = ""
     shape: tuple[int, ...] = ()
     bounds: Bounds | None = None
+    arguments: tuple[tuple[str, int], ...] = ()
 
     def bounds_on(self, problem: Problem) -> Bounds:
         """Its bounds as the caller declared them, or else as far as the problem shows them."""
         if self.bounds is not None:
             return self.bounds
-        if self.built_in == "episode_return":
+        if self.built_in in ("episode_return", "frozen_return"):
             return problem.return_bounds
         if self.built_in == "episode_length":
             return 1, problem.time_limit or np.inf
@@ -174,6 +178,10 @@ def _start_value(snapshot: Snapshot) -> Array:
     return jnp.asarray(value, float)
 
 
+def _not_yet_known(snapshot: Snapshot) -> Array:
+    raise AssertionError("make_spec completes this metric")
+
+
 def _objective(snapshot: Snapshot) -> Array:
     problem = cast(FiniteProblem, snapshot.problem)
     assert snapshot.adapter.policy
@@ -253,6 +261,17 @@ def resolve(requested: Metrics) -> tuple[ResolvedMetric, ...]:
 
 
 def _resolve(metric: str | Callable[..., Scalar] | metrics.Metric, name: str) -> ResolvedMetric:
+    if isinstance(metric, metrics.FrozenReturn):
+        return ResolvedMetric(
+            name or "frozen_return",
+            _not_yet_known,
+            metric.better,
+            "frozen_return",
+            bounds=metric.bounds,
+            arguments=(("episodes", metric.episodes), ("greedy", metric.greedy)),
+        )
+    if metric == "frozen_return":
+        return _resolve(metrics.frozen_return(), name)
     if isinstance(metric, metrics.Metric):
         plain = _resolve(metric.function, name)
         if metric.of_state and callable(metric.function):

@@ -19,6 +19,7 @@ from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.streams.stream import Stream
 from gtd_jax.running import resolved_metrics
 from gtd_jax.running.adapters import TracedParams
+from gtd_jax.running.frozen_return import with_frozen_agent
 from gtd_jax.running.options import Options
 from gtd_jax.running.probing import Probe
 from gtd_jax.running.resolved_metrics import ResolvedMetric, Snapshot, theta_of, value_function
@@ -94,6 +95,8 @@ def _completed(
             f"{probe.adapter.name} depend on what its recurrent network has seen. Measure 'value', "
             "an agent's returns, or 'return_error' on a stream"
         )
+    if metric.built_in == "frozen_return":
+        return with_frozen_agent(metric, probe, problem)
     if metric.built_in == "average_reward" and not hasattr(probe.state, "average_reward"):
         raise ValueError(f"{probe.adapter.name} has no state.average_reward to measure")
     if metric.of_transition and metric.built_in:

@@ -8,13 +8,13 @@ import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.control.state import MOST_STEPS, AgentState, stored_part
+from gtd_jax.results.record import state_names
 from gtd_jax.running.kept import (
     POSITION,
     STEPS_DONE,
     is_result,
     kept_states,
     only_cell,
-    state_names,
 )
 from gtd_jax.running.upgrading import upgraded
 from gtd_jax.tracing.dtypes import with_raw_keys
@@ -39,8 +39,11 @@ def _name(path: tuple[object, ...]) -> str:
 
 def named_arrays(state: Tree) -> dict[str, Array]:
     """The arrays that a result stores of a state, by names such as "state.theta"."""
-    leaves = jax.tree.leaves_with_path(with_raw_keys(stored_part(state)))
-    return {_name(path): leaf for path, leaf in leaves}
+    return arrays_by_path(stored_part(state))
+
+
+def arrays_by_path(state: Tree) -> dict[str, Array]:
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(with_raw_keys(state))}
 
 
 def shapes_of(state: Tree) -> dict[str, tuple[int, ...]]:
@@ -55,7 +58,16 @@ def as_state(
 
     `shapes` are those of the arrays for one run. They must match the state's.
     """
-    expected = shapes_of(like)
+    remedy = "Go on with the same network, on a problem with the same observations and actions"
+    check_shapes(shapes, shapes_of(like), remedy)
+    shaped = jax.eval_shape(with_raw_keys, stored_part(like))
+    return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], shaped)
+
+
+def check_shapes(
+    shapes: Mapping[str, tuple[int, ...]], expected: Mapping[str, tuple[int, ...]], remedy: str
+) -> None:
+    """Refuses a state whose arrays are not the expected ones, and names the first of them."""
     for name in {**expected, **shapes}:
         if shapes.get(name) != expected.get(name):
             has, needs = (
@@ -63,10 +75,9 @@ def as_state(
                 for by_name in (shapes, expected)
             )
             raise ValueError(
-                f"the given state has {has}, but this learner on this problem has {needs}"
+                f"the given state has {has}, but this learner on this problem has {needs}. "
+                + remedy
             )
-    shaped = jax.eval_shape(with_raw_keys, stored_part(like))
-    return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], shaped)
 
 
 def read_steps_done(state: object, steps_done: Array | int | None) -> Array | int:
@@ -106,8 +117,18 @@ def single_start(state: object, steps_done: Array | int, like: Tree) -> StartSta
 
 def start_from_cell(cell: "xr.Dataset", like: Tree) -> StartState:
     """Makes a start state in the structure of `like` from a result of one run."""
+    from gtd_jax.results.datasets import problem_indices, record_of  # these import xarray
+    from gtd_jax.results.tasks import unpadded
+
+    record = record_of(cell)
     kept = upgraded(kept_states(cell), like)
-    stored = _as_one_state({name: kept[name].values for name in state_names(kept)}, like)
+    arrays = {name: kept[name].values for name in state_names(kept)}
+    (problem, *others) = (
+        record.problems[number] for number in problem_indices(record, cell).values
+    )
+    if others and problem.padded:
+        raise ValueError("this run no longer says which task it is of. Select it without drop=True")
+    stored = _as_one_state(unpadded(arrays, problem.padded), like)
     position = np.int32(kept[POSITION]) if POSITION in kept else None
     return StartState(stored, np.int32(kept[STEPS_DONE]), np.bool_(kept.diverged), position)
 

@@ -16,7 +16,7 @@ from gtd_jax.control.agent import Agent
 from gtd_jax.control.state import AgentState, stored_part
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
 from gtd_jax.learner.network import Network
-from gtd_jax.running.kept import state_names
+from gtd_jax.results.record import state_names
 from gtd_jax.running.start_shapes import Arrays, StartShapes
 from gtd_jax.tracing.types import Tree
 

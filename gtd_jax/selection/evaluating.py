@@ -2,29 +2,39 @@
 
 import dataclasses
 from concurrent.futures import Executor
+from typing import TypeVar, cast
 
 import numpy as np
 import xarray as xr
 
 from gtd_jax.control.agent import Agent
 from gtd_jax.engine.backends.processors import Backend
+from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import ProblemGrid, Problems, as_grid
 from gtd_jax.results.datasets import record_of
 from gtd_jax.results.record import Record
-from gtd_jax.running.options import CurvePoints, Options
+from gtd_jax.running.options import CurvePoints, Mode, Options
 from gtd_jax.running.resolved_metrics import Metrics
-from gtd_jax.selection.selections import holds_functions, selected_like, settings_of
-from gtd_jax.sweeping import labels
+from gtd_jax.selection.selections import (
+    grid_for,
+    holds_functions,
+    selected_like,
+    settings_of,
+    swept_for,
+)
+from gtd_jax.sweeping import labels, several
 from gtd_jax.sweeping.cell_state import check_network
-from gtd_jax.sweeping.grid_sweep import run_study
-from gtd_jax.sweeping.several import Folder
+from gtd_jax.sweeping.grid_sweep import run_studies, run_study
+from gtd_jax.sweeping.several import Algorithms, Folder
 from gtd_jax.sweeping.study import Study
 from gtd_jax.tracing import flags
 
+Trained = TypeVar("Trained", xr.Dataset, dict[str, xr.Dataset])
+
 
 def evaluate(
-    agent: Agent,
-    trained: xr.Dataset,
+    agent: Agent | Algorithms,
+    trained: Trained,
     problem_or_grid: Problems,
     *,
     episodes: int | None = None,
@@ -37,15 +47,16 @@ def evaluate(
     version: str | None = None,
     executor: Executor | None = None,
     backend: Backend = "auto",
-) -> xr.Dataset:
+) -> Trained:
     """Lets every trained agent of a sweep act without learning, and scores its episodes.
 
     Each agent acts and updates as it did in training, but keeps only the fields of its `memory`. So
     the weights and the scalings stay as they are. The random numbers are new ones.
 
     Args:
-        agent: The one that was swept.
-        trained: Its sweep with `keep_state=True`, or any selection from that.
+        agent: The one that was swept, or the list or dict of them.
+        trained: Its sweep with `keep_state=True`, or any selection from that. Or a dict of
+            those by name.
         problem_or_grid: The training problem, or another with the same observations and actions.
             A single problem serves for all the problems that `trained` has.
         episodes: How many each run takes. Pass this or `steps`.
@@ -64,7 +75,7 @@ def evaluate(
 
     Returns:
         A result like a sweep's, over the axes of `trained`. `episode_return_mean` is each run's
-        mean return. A run that diverged in training counts as diverged.
+        mean return. A run that diverged in training counts as diverged. A dict gives a dict.
 
     Raises:
         ValueError: If `agent` is no agent or not the one that was swept, if `trained` kept no
@@ -81,25 +92,50 @@ def evaluate(
         >>> gtd.evaluate(agent, trained, cliff, episodes=3).episode_return_mean.values.tolist()
         [-13.0, -13.0]
     """
+    options = Options(steps, episodes, metrics, curve_points, "auto")
+    mode: Mode = "greedy" if greedy else "exploring"
+    named = several.by_name(agent)
+    by_name = isinstance(trained, dict)
+    results = trained if isinstance(trained, dict) else {"": trained}
+    with flags.plain_arithmetic():
+        grid = as_grid(problem_or_grid)
+        studies = {
+            name: _study(swept_for(name, result, named), result, grid, options, mode, version)
+            for name, result in results.items()
+        }
+        if by_name:
+            scores = run_studies(studies, progress, checkpoint, executor, backend)
+        else:
+            scores = {
+                k: run_study(v, progress, checkpoint, executor, backend) for k, v in studies.items()
+            }
+    for name, study in studies.items():
+        result = selected_like(results[name], scores[name])
+        if study.start and options.unit in result.coords:  # it does not go on with the count
+            result[options.unit] = result[options.unit] - study.start.past.elapsed
+        scores[name] = result.sel(seed=results[name].seed.values)
+    return cast(Trained, scores if by_name else scores[""])
+
+
+def _study(
+    agent: Algorithm,
+    trained: xr.Dataset,
+    grid: ProblemGrid,
+    options: Options,
+    mode: Mode,
+    version: str | None,
+) -> Study:
     if not isinstance(agent, Agent):
         raise ValueError(f"evaluate needs an agent, which can act, but got {agent!r}")
     record = record_of(trained)
-    if record.algorithm != agent.name:
-        raise ValueError(f"the result is of {record.algorithm}, and not of {agent.name}")
-    options = Options(steps, episodes, metrics, curve_points, "auto")
-    with flags.plain_arithmetic():
-        check_network(trained, agent)
-        grid = _over_problem_axes(as_grid(problem_or_grid), trained)
-        seeds = np.atleast_1d(trained.seed.values)
-        learning = Study(agent, grid, settings_of(agent, trained), seeds, options, version=version)
-        if holds_functions(record):
-            _check_functions(record, learning)
-        options = dataclasses.replace(options, mode="greedy" if greedy else "exploring")
-        study = dataclasses.replace(learning, options=options, state=trained)
-        result = selected_like(trained, run_study(study, progress, checkpoint, executor, backend))
-    if study.start and options.unit in result.coords:  # it does not continue the training's count
-        result[options.unit] = result[options.unit] - study.start.past.elapsed
-    return result.sel(seed=trained.seed.values)
+    check_network(trained, agent)
+    seeds = np.atleast_1d(trained.seed.values)
+    grid = grid_for(trained, grid)
+    learning = Study(agent, grid, settings_of(agent, trained), seeds, options, version=version)
+    if holds_functions(record):
+        _check_functions(record, learning)
+    frozen = dataclasses.replace(options, mode=mode)
+    return dataclasses.replace(learning, options=frozen, state=trained)
 
 
 def _check_functions(record: Record, study: Study) -> None:
@@ -111,12 +147,3 @@ def _check_functions(record: Record, study: Study) -> None:
             "agent's default is the one that was swept. Evaluate it with the versions, the "
             "precision and the functions that it was trained with"
         )
-
-
-def _over_problem_axes(grid: ProblemGrid, trained: xr.Dataset) -> ProblemGrid:
-    """A single problem, once for each of the problems that the agents were trained on."""
-    names = [name for name in record_of(trained).problem_axes if name in trained.dims]
-    if grid.axes or not names:
-        return grid
-    axes = {name: trained[name].values for name in names}
-    return ProblemGrid(axes, grid.problems * int(np.prod([trained.sizes[name] for name in names])))

@@ -9,17 +9,22 @@ import xarray as xr
 
 from gtd_jax.control.agent import Agent
 from gtd_jax.learner.algorithm import Algorithm
-from gtd_jax.metrics import Metric
+from gtd_jax.metrics import Metric, frozen_return
 from gtd_jax.problems.grid import ProblemGrid, Problems, as_grid
 from gtd_jax.results.bounds import BOUNDS, common_bounds
 from gtd_jax.results.datasets import record_of
 from gtd_jax.results.merging import agree
-from gtd_jax.results.record import Record, Runs, named_differences
-from gtd_jax.running.kept import state_names
+from gtd_jax.results.record import Record, Runs, state_names
 from gtd_jax.running.options import Options
 from gtd_jax.running.resolved_metrics import OneMetric
 from gtd_jax.running.start import read_steps_done
-from gtd_jax.selection.selections import holds_functions, selected_like, settings_of
+from gtd_jax.selection.selections import (
+    grid_for,
+    holds_functions,
+    selected_like,
+    settings_of,
+    swept_for,
+)
 from gtd_jax.sweeping import labels, several
 from gtd_jax.sweeping.grid_sweep import Keywords, run_studies, run_study
 from gtd_jax.sweeping.settings import Seeds, read_seeds
@@ -66,7 +71,8 @@ def rerun(
     Args:
         chosen: A result, or a dict of results by name, usually from `gtd.stats.best`.
         algorithm: The algorithm that was swept, or the list or dict of them.
-        problem_or_grid: The problem or the grid that was swept.
+        problem_or_grid: The problem or the grid that was swept. For a selection of tasks, those
+            tasks are enough.
         seeds: A count of seeds to follow the highest one used, or a sequence of unused seeds.
             Default: as many as before.
         **options: Keywords of `gtd.sweep` to change, such as `curve_points`. Metric functions that
@@ -95,10 +101,7 @@ def rerun(
     state = changes.pop("state", None)
 
     def study(name: str, result: xr.Dataset) -> Study:
-        swept = named.get(name) or named.get(record_of(result).algorithm)
-        if swept is None and len(named) > 1:
-            raise ValueError(f"the result {name!r} is of none of the algorithms {list(named)}")
-        swept = swept or next(iter(named.values()))
+        swept = swept_for(name, result, named)
         start_state = several.state_for(state, name, swept)
         return _study(result, swept, grid, seeds, start_state, dict(changes))
 
@@ -126,8 +129,11 @@ def _study(
     record = record_of(chosen)
     if record.runs is None:
         raise ValueError("an exact result has no seeds to rerun; pass its setting to gtd.sweep")
-    if record.algorithm != algorithm.name:
-        raise ValueError(f"the result is of {record.algorithm}, and not of {algorithm.name}")
+    if state is None and record.problems[0].algorithm_code:  # which an older result lacks
+        grid = grid_for(chosen, grid)
+        if list(grid.axes) == list(record.problem_axes):
+            record = record.restricted({name: own.tolist() for name, own in grid.axes.items()})
+    assert record.runs
     keeps = KeptOutputs(*(bool(changes.pop(name, False)) for name in ("weights", "keep_state")))
     steps_done = read_steps_done(state, changes.pop("steps_done", None))
     version = changes.pop("version", None)
@@ -146,20 +152,22 @@ def _study(
     proven = record.proves_same_algorithm(new_record)
     if not (differences or proven) and isinstance(algorithm, Agent):
         # Rounding can change an action, so an agent need not repeat its numbers.
-        differences, proven = _agent_differences(chosen, new_record, study)
+        differences, proven = _agent_differences(chosen, record, new_record, study)
     if differences:
         raise ValueError(
             "this is not the algorithm and the problem that the result was swept on. They differ "
-            f"in: {'; '.join(differences)}"
+            f"in: {'; '.join(differences)}. Pass the ones that were swept. To try a setting on "
+            "others, give it to gtd.sweep"
         )
     if not proven:
         _check_by_repeating(chosen, dataclasses.replace(study, options=original_options))
     return study
 
 
-def _agent_differences(chosen: xr.Dataset, new: Record, study: Study) -> tuple[list[str], bool]:
+def _agent_differences(
+    chosen: xr.Dataset, old: Record, new: Record, study: Study
+) -> tuple[list[str], bool]:
     """How an agent has changed across precisions or versions, and whether anything was compared."""
-    old = record_of(chosen)
     assert old.runs is not None
     assert new.runs is not None
     if old.versions == new.versions:
@@ -176,17 +184,19 @@ def _agent_differences(chosen: xr.Dataset, new: Record, study: Study) -> tuple[l
         cell = dict.fromkeys(chosen.diverged.dims, 0)  # release 0.2.0 recorded no shapes
         known.setdefault(labels.WEIGHT_SHAPES, str(sorted(x.isel(cell).shape for x in weights)))
     names = [name for name in known if name.startswith(kinds) and name in new.runs.code]
-    shapes = ({name: code[name] for name in names} for code in (known, new.runs.code))
-    return named_differences(*shapes), bool(names) and not (
-        holds_functions(old) or new.runs.calls_back
-    )
+    changed = [name for name in names if known[name] != new.runs.code[name]]
+    return changed, bool(names) and not (holds_functions(old) or new.runs.calls_back)
 
 
 def _options(chosen: xr.Dataset, runs: Runs, changes: dict[str, Any]) -> Options:
     """Rebuilds the sweep's options, with its built-in metrics. Others must be in `changes`."""
     metrics: dict[str, OneMetric] = {}
     for name, metric in runs.metrics.items():
-        if metric.built_in:
+        if metric.built_in == "frozen_return":
+            metrics[name] = frozen_return(
+                metric.arguments["episodes"], greedy=bool(metric.arguments["greedy"])
+            )
+        elif metric.built_in:
             bounds = common_bounds(chosen.get(f"{name}_mean", xr.DataArray()).attrs.get(BOUNDS))
             metrics[name] = Metric(metric.built_in, metric.better, bounds=bounds)
         elif "metrics" not in changes:

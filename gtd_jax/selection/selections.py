@@ -1,6 +1,7 @@
 """Running the settings of a selection from a result again, and selecting alike from the new one."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,10 @@ import xarray as xr
 
 from gtd_jax.checks.axes import fixed, split_axes
 from gtd_jax.learner.algorithm import Algorithm
+from gtd_jax.problems.grid import ProblemGrid
 from gtd_jax.results.datasets import record_of
 from gtd_jax.results.record import SETTING, Json, Record
+from gtd_jax.results.tasks import labels_of
 from gtd_jax.running.options import read_setting
 from gtd_jax.sweeping.settings import Settings, read_list, read_settings
 
@@ -78,6 +81,42 @@ def _listed(
             name: value for name, value in static_params.items() if name in listed.fixed
         },
     )
+
+
+def swept_for(name: str, result: xr.Dataset, algorithms: Mapping[str, Algorithm]) -> Algorithm:
+    """The algorithm that a result is of: that under the result's key, or under its own name."""
+    swept = record_of(result).algorithm
+    candidates = [algorithms[name]] if name in algorithms else list(algorithms.values())
+    found = [algorithm for algorithm in candidates if algorithm.name == swept]
+    if not found:
+        others = " or ".join(algorithm.name for algorithm in candidates)
+        raise ValueError(f"the result is of {swept}, and not of {others}")
+    if len(found) > 1:
+        raise ValueError(
+            f"several of these algorithms are named {swept}. Pass the one that was swept"
+        )
+    return found[0]
+
+
+def grid_for(chosen: xr.Dataset, grid: ProblemGrid) -> ProblemGrid:
+    """The part of a grid that a selection is of. A single problem stands for each of its tasks."""
+    labels = labels_of(chosen, record_of(chosen))
+    axes = {name: np.array(own) for name, own in labels.items()}
+    if not grid.axes:
+        return ProblemGrid(axes, grid.problems * math.prod(map(len, axes.values())))
+    if list(grid.axes) != list(axes):
+        return grid
+    places = []
+    for name, own in labels.items():
+        given = grid.axes[name].tolist()
+        if missing := [label for label in own if label not in given]:
+            raise ValueError(
+                f"the result has {name}={missing[0]!r}, which these problems lack. Pass that one "
+                f"too, or select the others first with .sel({name}={given})"
+            )
+        places.append(list(map(given.index, own)))
+    cells = np.ravel_multi_index(np.ix_(*places), grid.shape).ravel()
+    return ProblemGrid(axes, tuple(grid.problems[cell] for cell in cells))
 
 
 def selected_like(chosen: xr.Dataset, result: xr.Dataset) -> xr.Dataset:

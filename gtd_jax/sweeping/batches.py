@@ -92,12 +92,9 @@ def make_batch(
     return Batch(_loop(spec, keeps), shape, inputs, keys, width, length, steps, spec.collector.acts)
 
 
-def batch_of(study: Study, group: Group) -> Batch:
+def batch_of(study: Study, group: Group, start: StartState | None) -> Batch:
     """Makes the batch over a group's problems, the study's seeds and the group's settings."""
     problems = along(int(group.per_seed), stack(group.problems))
     traced_params = along(2, shared_where_equal(group.settings.traced_params))
-    start = None
-    if study.start:
-        start = study.start.at(np.array(group.cells), group.settings.numbers, study.settings.count)
     arguments = group.sizes, problems, traced_params, group.schedule, study.keys(group), start
     return make_batch(group.spec, study.keeps, *arguments)

@@ -2,16 +2,18 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import cast
 
 import jax
 import numpy as np
 import xarray as xr
 
 from gtd_jax.results.datasets import problem_indices, record_of
-from gtd_jax.results.record import SETTING, Past
-from gtd_jax.running.kept import POSITION, STEPS_DONE, kept_states, state_names
-from gtd_jax.running.start import StartState, as_state, single_start
+from gtd_jax.results.record import SETTING, Past, state_names
+from gtd_jax.results.tasks import Types, unpadded
+from gtd_jax.running.kept import POSITION, STEPS_DONE, kept_states
+from gtd_jax.running.start import StartState, arrays_by_path, as_state, single_start
 from gtd_jax.running.upgrading import upgraded
 from gtd_jax.sweeping.settings import Settings
 from gtd_jax.tracing.fingerprints import digest
@@ -23,7 +25,9 @@ class SweepStart:
     """Where each run of a sweep begins.
 
     Attributes:
-        states: Views of shape [*problem axes, *swept axes, seeds, ...].
+        states: Views of shape [*problem axes, *swept axes, seeds, ...]. The state is a dict of
+            named arrays.
+        padded: For each problem, the true types of the arrays that are stored padded.
         past: What the result's record will say of the earlier stages.
         source: A hash of the state, or of the earlier result's code and settings, but no seeds.
         numbers: A hash of all that the runs begin from.
@@ -31,16 +35,17 @@ class SweepStart:
     """
 
     states: StartState
+    padded: Sequence[Types]
     past: Past
     source: str
     numbers: str
     stage: int
 
-    def at(self, cells: np.ndarray, settings: np.ndarray, count: int) -> StartState:
+    def at(self, cells: np.ndarray, settings: np.ndarray, count: int, like: Tree) -> StartState:
         """Selects the start states of some runs, as arrays of [cells, seeds, settings, ...].
 
         `count` is the number of settings in the whole sweep. A leaf that all runs share has a
-        length of 1 along the three axes.
+        length of 1 along the three axes. `like` has the shapes of these runs' state.
         """
         shape = self.states.steps_done.shape
         runs = (cells[:, None, None] * count + settings) * shape[-1] + np.arange(shape[-1])[:, None]
@@ -52,13 +57,19 @@ class SweepStart:
             )
             return first[None, None, None] if shared else leaf[np.unravel_index(runs, shape)]
 
-        return jax.tree.map(select_runs, self.states)
+        selected = jax.tree.map(select_runs, self.states)
+        stored = cast(dict[str, np.ndarray], selected.state)
+        for types in {repr(self.padded[cell]): self.padded[cell] for cell in cells}.values():
+            arrays = unpadded(stored, types)
+            state = as_state(arrays, {name: x.shape[3:] for name, x in arrays.items()}, like)
+        return selected._replace(state=state)
 
 
 def read_start(
     state: object,
     steps_done: int,
     axes: Mapping[str, np.ndarray],
+    problems: int,
     settings: Settings,
     unit: str,
     like: Tree,
@@ -66,12 +77,13 @@ def read_start(
     """Reads a sweep's start from a learner's state with `steps_done` behind it, or a result."""
     shape = tuple(map(len, axes.values()))
     if isinstance(state, xr.Dataset):
-        return _from_result(_with_labels_of(settings, state), axes, unit, like)
+        return _from_result(_with_labels_of(settings, state), axes, problems, unit, like)
     start = jax.tree.map(np.asarray, single_start(state, steps_done, like))
-    states = jax.tree.map(lambda leaf: np.broadcast_to(leaf, shape + leaf.shape), start)
+    named = start._replace(state=arrays_by_path(start.state))
+    states = jax.tree.map(lambda leaf: np.broadcast_to(leaf, shape + leaf.shape), named)
     past = Past([f"{steps_done:,} steps to a given state"], steps_done if unit == "step" else 0)
     identity = digest(start)
-    return SweepStart(states, past, identity, identity, stage=0)
+    return SweepStart(states, [{}] * problems, past, identity, identity, stage=0)
 
 
 def _with_labels_of(settings: Settings, result: xr.Dataset) -> xr.Dataset:
@@ -100,7 +112,7 @@ def _with_labels_of(settings: Settings, result: xr.Dataset) -> xr.Dataset:
 
 
 def _from_result(
-    result: xr.Dataset, axes: Mapping[str, np.ndarray], unit: str, like: Tree
+    result: xr.Dataset, axes: Mapping[str, np.ndarray], count: int, unit: str, like: Tree
 ) -> SweepStart:
     record = record_of(result)
     kept = upgraded(kept_states(result), like)
@@ -123,10 +135,8 @@ def _from_result(
             sizes | {k: n for k, n in variable.sizes.items() if k not in sizes}
         ).values
 
-    arrays = {name: spread(name) for name in names}
-    shapes = {name: array.shape[len(sizes) :] for name, array in arrays.items()}
     states = StartState(
-        as_state(arrays, shapes, like),
+        {name: spread(name) for name in names},
         spread(STEPS_DONE),
         spread("diverged"),
         spread(POSITION) if POSITION in kept else None,
@@ -134,8 +144,14 @@ def _from_result(
 
     assert record.runs is not None  # an exact result keeps no states
     runs = record.runs
-    earlier_problems = np.unique(problem_indices(record, kept))
-    problems = [record.problems[number] for number in earlier_problems]
+    numbers = problem_indices(record, kept)
+    problems = [record.problems[number] for number in np.unique(numbers)]
+    if numbers.shape[-1] > 1 and problems[0].padded:
+        raise ValueError(
+            "these runs no longer say which task they are of. Select without drop=True"
+        )
+    by_cell = numbers[..., 0].variable.set_dims(sizes).values.reshape(count, -1)[:, 0]
+    padded = [record.problems[number].padded for number in by_cell]
     problem_text = (
         problems[0] if len(problems) == 1 else f"problems {_hash([p.digest for p in problems])}"
     )
@@ -146,7 +162,7 @@ def _from_result(
     selected_labels = {k: kept[k].values.tolist() for k in record.swept if k not in kept.dims}
     source = _hash([runs.code, record.fixed, selected_labels])
     return SweepStart(
-        states, past, source, digest([kept[k].values for k in kept]), len(past.stages)
+        states, padded, past, source, digest([kept[k].values for k in kept]), len(past.stages)
     )
 
 

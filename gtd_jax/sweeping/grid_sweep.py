@@ -98,9 +98,11 @@ def sweep(
     Args:
         algorithm: A learner or an agent: built in, composed or your own. A list or a dict of them
             gives a dict of results by name, and each ignores the hyper-parameters that it lacks.
-        problem_or_grid: A problem, a family, a dict of named ones, or a `problem_grid`.
+        problem_or_grid: A problem, a family, a dict of named ones, or a `problem_grid`. They may
+            differ in their observations and actions.
         hyper: A dict that gives each hyper-parameter one value, or values to sweep: a sequence, or
             a dict of labelled values. A list of settings instead makes the one axis `setting`.
+            Several algorithms may have a grid each, in a dict by their names.
         seeds: A count, or a sequence of integers. Seed s is `run` with `jax.random.key(s)`.
         steps: The length of a run. Pass this or `episodes`.
         episodes: The length of a run, with metrics taken at each episode's end.
@@ -182,6 +184,7 @@ def run_studies(
         for study in studies.values():
             labels.check_names(study)
             labels.record(study)
+            study.starts  # noqa: B018
     folders = several.note_folders(checkpoint, studies)
     return {
         name: run_study(study, progress, folders[name], executor, backend)
@@ -204,7 +207,7 @@ def run_study(
     layout = labels.layout(study)
     backends: set[str] = set()
     request = None if checkpoint is None else checkpoint_request(checkpoint, study, record, layout)
-    batches = [batch_of(study, group) for group in study.groups]
+    batches = [batch_of(study, *pair) for pair in zip(study.groups, study.starts, strict=True)]
 
     def checked(finished: Finished) -> tuple[int, Tile, dict[str, np.ndarray]]:
         finished.results.faults.refuse()

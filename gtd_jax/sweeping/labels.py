@@ -9,7 +9,7 @@ import numpy as np
 from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import ProblemGrid
 from gtd_jax.results import bounds
-from gtd_jax.results.record import Axis, Json, MetricRecord, Past, Record, Runs
+from gtd_jax.results.record import Axis, Json, MetricRecord, Past, Record, Runs, combined_code
 from gtd_jax.results.version import __version__
 from gtd_jax.running.kept import POSITION, STEPS_DONE
 from gtd_jax.running.probing import Probe
@@ -34,10 +34,9 @@ def check_names(study: Study) -> None:
         names += [metric.name + suffix for suffix in ("", "_mean", "_final", "_entry")]
     names += ["theta", "feature", "prediction"] if study.keeps.weights else []
     if study.keeps.state:
-        study.check_one_shape("keep_state=True")
         if len({group.problems[0].deterministic for group in study.groups}) > 1:
             raise ValueError("with keep_state=True, sweep streams apart from other problems")
-        names += [STEPS_DONE, *shapes_of(study.groups[0].probe.state)]
+        names += [STEPS_DONE, *_stored_shapes(study)]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"{repeated[0]!r} would name two things in the result; rename one of them")
     shapes = {
@@ -47,8 +46,14 @@ def check_names(study: Study) -> None:
     }
     if len(shapes) > 1:
         raise ValueError(
-            f"weights=True needs weights of one shape, but these have {sorted(shapes)}"
+            "weights=True needs weights of one shape on all problems and settings. Pass "
+            "keep_state=True instead, and take a run's state with gtd.state_of"
         )
+
+
+def _stored_shapes(study: Study) -> dict[str, tuple[int, ...]]:
+    padded = {name: flat.shape for name, flat in study.padded_types.items()}
+    return shapes_of(study.groups[0].probe.state) | padded
 
 
 def _as_json(value: object) -> Json:
@@ -81,21 +86,20 @@ def grid_record(
     )
 
 
-def _shapes(study: Study) -> dict[str, str]:
-    """Describes the shapes of an agent's weights and state.
+def _code(study: Study, group: Group) -> dict[str, str]:
+    """The fingerprints of a group's algorithm, and for an agent the shapes of its arrays.
 
-    They identify an agent across versions, which its numbers cannot do.
+    Those shapes identify an agent across versions, which its numbers cannot do.
     """
-    shapes_by_name: dict[str, set[str]] = {}
-    for group in (group for group in study.groups if not group.spec.collector.follows_target):
+    code = {name: digest([np.bytes_(recorded(own))]) for name, own in group.probe.code.items()}
+    if not group.spec.collector.follows_target:
         state = group.probe.state
-        for name, arrays in {
-            WEIGHT_SHAPES: getattr(state, "theta", state),
-            STATE_SHAPES: state,
-        }.items():
-            shapes = sorted(leaf.shape for leaf in jax.tree.leaves(arrays))
-            shapes_by_name.setdefault(name + group.settings.where, set()).add(str(shapes))
-    return {name: " or ".join(sorted(shapes)) for name, shapes in shapes_by_name.items()}
+        for name, arrays in (WEIGHT_SHAPES, getattr(state, "theta", state)), (STATE_SHAPES, state):
+            code[name] = str(sorted(leaf.shape for leaf in jax.tree.leaves(arrays)))
+    code = {name + group.settings.where: own for name, own in code.items()}
+    if study.start:
+        code["the state that they went on from"] = digest([np.bytes_(study.start.source)])
+    return code
 
 
 def _calls_back(group: Group) -> bool:
@@ -111,14 +115,11 @@ def _start_shapes(probe: Probe) -> Json:
 def record(study: Study) -> Record:
     """The record of a sweep."""
     options = study.options
-    code: dict[str, list[np.bytes_]] = {}
+    code: list[dict[str, str]] = [{} for _ in study.grid.problems]
     for group in study.groups:
-        for name, fingerprint in group.probe.code.items():
-            code.setdefault(name + group.settings.where, []).append(
-                np.bytes_(recorded(fingerprint))
-            )
-    if study.start:
-        code["the state that they went on from"] = [np.bytes_(study.start.source)]
+        own = _code(study, group)
+        for cell in group.cells:
+            code[cell] |= own
     by_cell = {cell: group for group in study.groups for cell in group.cells}
     cell_groups = [by_cell[cell] for cell in sorted(by_cell)]
 
@@ -131,6 +132,7 @@ def record(study: Study) -> Record:
             [recorded(metric.code) for metric, _ in by_problem],
             points,
             by_problem[0][0].averaged and 0 < options.points <= options.length,
+            dict(by_problem[0][0].arguments),
         )
 
     runs = Runs(
@@ -143,17 +145,20 @@ def record(study: Study) -> Record:
             metric.name: metric_record(number)
             for number, metric in enumerate(cell_groups[0].spec.metrics)
         },
-        code={name: digest(fingerprints) for name, fingerprints in code.items()} | _shapes(study),
+        code=combined_code(code),
         past=study.start.past if study.start else Past(),
         calls_back=any(map(_calls_back, study.groups)),
     )
     sweep_record = grid_record(study.algorithm, study.grid, study.settings, runs)
-    if not study.keeps.state:
-        return sweep_record
     problems = [
-        dataclasses.replace(problem, start_shapes=_start_shapes(group.probe))
-        for problem, group in zip(sweep_record.problems, cell_groups, strict=True)
+        dataclasses.replace(problem, algorithm_code=own)
+        for problem, own in zip(sweep_record.problems, code, strict=True)
     ]
+    if study.keeps.state:
+        problems = [
+            dataclasses.replace(problem, start_shapes=_start_shapes(group.probe), padded=types)
+            for problem, group, types in zip(problems, cell_groups, study.uneven_types, strict=True)
+        ]
     return dataclasses.replace(sweep_record, problems=problems)
 
 
@@ -210,7 +215,7 @@ def layout(study: Study) -> ResultLayout:
             coords[options.unit] = elapsed + times[spec.first_point :]
     variables["diverged"] = variable()
     if study.keeps.state:
-        for name, shape in sorted({**shapes_of(state), STEPS_DONE: ()}.items()):
+        for name, shape in sorted({**_stored_shapes(study), STEPS_DONE: ()}.items()):
             variables[name] = variable(*(f"{name}_{axis}" for axis in range(len(shape))))
         if study.groups[0].problems[0].deterministic:
             variables[POSITION] = variable(f"{POSITION}_0")
@@ -219,4 +224,4 @@ def layout(study: Study) -> ResultLayout:
         variables["theta"] = variable(*["prediction", "feature"][-rank:])
     sizes = len(study.grid), study.settings.count, len(study.seeds)
     batches = [(group.cells, group.settings.numbers.tolist()) for group in study.groups]
-    return ResultLayout(list(study.axes), coords, variables, sizes, batches)
+    return ResultLayout(list(study.axes), coords, variables, sizes, batches, study.padded_types)

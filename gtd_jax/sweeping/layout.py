@@ -7,6 +7,8 @@ import numpy as np
 import xarray as xr
 
 from gtd_jax.engine.loop import Tile
+from gtd_jax.results import tasks
+from gtd_jax.results.record import ArrayType
 
 
 class ResultLayout(NamedTuple):
@@ -18,6 +20,7 @@ class ResultLayout(NamedTuple):
         variables: Each variable's further dimensions and its attributes, by its name.
         sizes: The numbers of problems, settings and seeds.
         batches: For each of the engine's batches, the indices of its problems and of its settings.
+        padded: The arrays of kept states that differ between the problems, as they are stored.
     """
 
     dims: list[str]
@@ -25,20 +28,24 @@ class ResultLayout(NamedTuple):
     variables: Mapping[str, tuple[list[str], dict[str, str]]]
     sizes: tuple[int, int, int]
     batches: list[tuple[list[int], list[int]]]
+    padded: Mapping[str, ArrayType]
 
     def as_json(self) -> dict[str, object]:
         return self._replace(coords=xr.Dataset(coords=self.coords).to_dict())._asdict()
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "ResultLayout":
-        return cls(**fields)._replace(coords=xr.Dataset.from_dict(fields["coords"]).coords)
+        coords = xr.Dataset.from_dict(fields["coords"]).coords
+        padded = {name: ArrayType(*own) for name, own in fields.get("padded", {}).items()}
+        return cls(**{**fields, "coords": coords, "padded": padded})
 
     def gather(self, tiles: Iterable[tuple[int, Tile, Mapping[str, np.ndarray]]]) -> xr.Dataset:
         """Joins the variables of tiles, each given with its batch. Runs in no tile get zeros."""
-        arrays: dict[str, np.ndarray] = {}
+        arrays = {k: np.zeros((*self.sizes, *to.shape), to.dtype) for k, to in self.padded.items()}
         for batch, (problems, seeds, settings), variables in tiles:
             cells, numbers = map(np.take, self.batches[batch], (problems, settings))
             for name, part in variables.items():
+                part = tasks.padded(part, 3, self.padded[name]) if name in self.padded else part
                 if name not in arrays:
                     arrays[name] = np.zeros((*self.sizes, *part.shape[3:]), part.dtype)
                 arrays[name][cells[:, None], numbers, seeds.start : seeds.stop] = part.swapaxes(

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from gtd_jax.checks.files import as_folder, not_ours, replacing
 from gtd_jax.control.agent import Agent
@@ -43,14 +43,22 @@ def by_name(algorithms: Algorithm | Algorithms) -> dict[str, Algorithm]:
 
 
 def grids_by_name(algorithms: Mapping[str, Algorithm], hyper: Grid) -> dict[str, Grid]:
-    """Gives each algorithm the part of a grid that it has hyper-parameters for."""
-    rows = [as_dict(row) for row in (hyper if is_list(hyper) else [hyper])]
+    """Gives each algorithm its own grid, or the part of a shared one that it has a use for."""
     known = dict.fromkeys(
         name for algorithm in algorithms.values() for name in algorithm.params._fields
     )
+    if isinstance(hyper, Mapping) and hyper.keys() & (algorithms.keys() - known.keys()):
+        if odd := sorted(map(str, hyper.keys() ^ algorithms.keys())):
+            raise ValueError(
+                f"with a grid for each algorithm, the keys of hyper must be {list(algorithms)}, "
+                f"but {odd[0]!r} is {'missing' if odd[0] in algorithms else 'among them'}"
+            )
+        return {name: cast(Grid, hyper[name]) for name in algorithms}
+    rows = [as_dict(row) for row in (hyper if is_list(hyper) else [hyper])]
     if unknown := [name for row in rows for name in row if name not in known]:
         raise ValueError(
-            f"unknown hyper-parameter {unknown[0]!r}: these algorithms take {', '.join(known)}"
+            f"unknown hyper-parameter {unknown[0]!r}: these algorithms take {', '.join(known)}. "
+            f"To give each a grid of its own, name them {list(algorithms)}"
         )
     grids: dict[str, Grid] = {}
     for name, algorithm in algorithms.items():

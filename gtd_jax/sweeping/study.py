@@ -14,13 +14,16 @@ from gtd_jax.learner.algorithm import Algorithm
 from gtd_jax.problems.grid import Family, ProblemGrid
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.sampling import seed_keys
+from gtd_jax.results import tasks
+from gtd_jax.results.record import ArrayType
+from gtd_jax.results.tasks import Types
 from gtd_jax.running import compatibility
 from gtd_jax.running.kept import check_columns, is_result
 from gtd_jax.running.options import Options
 from gtd_jax.running.probing import Probe
 from gtd_jax.running.spec import RunSpec, Schedule
 from gtd_jax.running.specifying import make_spec
-from gtd_jax.running.start import check_countable, shapes_of
+from gtd_jax.running.start import StartState, check_countable, named_arrays
 from gtd_jax.sweeping.continuing import SweepStart, read_start
 from gtd_jax.sweeping.settings import Settings, SettingsGroup
 from gtd_jax.tracing.dtypes import bytes_of, signature
@@ -92,13 +95,14 @@ class Study:
     def start(self) -> SweepStart | None:
         if self.state is None:
             return None
-        self.check_one_shape("going on from a state")
         if is_result(self.state):
             for problem in (problem for group in self.groups for problem in group.problems):
                 check_columns(self.state, problem)
         like = self.groups[0].probe.state
         unit = self.options.unit
-        start = read_start(self.state, self.steps_done, self.axes, self.settings, unit, like)
+        start = read_start(
+            self.state, self.steps_done, self.axes, len(self.grid), self.settings, unit, like
+        )
         check_countable(int(start.states.steps_done.max()), self.options.steps)
         return start
 
@@ -110,11 +114,36 @@ class Study:
         later = self.start and not group.problems[0].resampled
         return seed_keys(self.seeds, self.start.stage if self.start and later else 0)
 
-    def check_one_shape(self, purpose: str) -> None:
-        """Refuses runs whose states differ in shape."""
-        first, *others = (shapes_of(group.probe.state) for group in self.groups)
-        if other := next((shapes for shapes in others if shapes != first), None):
-            raise ValueError(f"{purpose} needs states of one shape, but has {first} and {other}")
+    @functools.cached_property
+    def starts(self) -> list[StartState | None]:
+        """Those of each group. Making them checks that every state fits its problem."""
+        start = self.start
+        count = self.settings.count
+        return [
+            start.at(np.array(group.cells), group.settings.numbers, count, group.probe.state)
+            if start
+            else None
+            for group in self.groups
+        ]
+
+    @functools.cached_property
+    def uneven_types(self) -> list[Types]:
+        """For each problem, the types of the state's arrays that differ between the problems."""
+        by_cell: dict[int, dict[str, ArrayType]] = {}
+        for group in self.groups:
+            arrays = jax.eval_shape(named_arrays, group.probe.state)
+            types = {name: ArrayType(x.shape, x.dtype.name) for name, x in arrays.items()}
+            if any(by_cell.setdefault(cell, types) != types for cell in group.cells):
+                raise ValueError(
+                    "keep_state=True needs states of one shape in all settings. Sweep each value "
+                    "of a size, such as buffer_size, in a call of its own"
+                )
+        return tasks.differing([by_cell[cell] for cell in sorted(by_cell)])
+
+    @property
+    def padded_types(self) -> dict[str, ArrayType]:
+        """The flat arrays in which a result keeps those."""
+        return tasks.padded_types(self.uneven_types) if self.keeps.state else {}
 
     @functools.cached_property
     def groups(self) -> list[Group]:

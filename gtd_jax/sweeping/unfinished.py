@@ -59,7 +59,7 @@ def _read(folder: Path) -> xr.Dataset | None:
     layout = ResultLayout.read(identity["layout"])
     record = Record.read(identity["record"])
     backends: set[str] = set()
-    if not (tiles := list(_saved_tiles(checkpoint, layout, backends))):
+    if not (tiles := list(_saved_tiles(checkpoint, layout, record, backends))):
         return None
     assert record.runs is not None
     result = layout._replace(variables={**layout.variables, _ELAPSED: ([], {})}).gather(tiles)
@@ -77,7 +77,7 @@ def _read(folder: Path) -> xr.Dataset | None:
 
 
 def _saved_tiles(
-    checkpoint: Checkpoint, layout: ResultLayout, backends: set[str]
+    checkpoint: Checkpoint, layout: ResultLayout, record: Record, backends: set[str]
 ) -> Iterator[tuple[int, Tile, dict[str, np.ndarray]]]:
     """Adds to `backends` those that ran them."""
     tiles = (
@@ -85,8 +85,10 @@ def _saved_tiles(
         for batch, (cells, settings) in enumerate(layout.batches)
         for tile in checkpoint.plans[batch].tiles((len(cells), layout.sizes[2], len(settings)))
     )
-    names = [*sorted(layout.variables), _ELAPSED]  # as JAX orders the leaves of `Outputs`
     for number, (batch, tile) in enumerate(tiles):
+        types = record.problems[layout.batches[batch][0][0]].padded
+        present = [name for name in layout.variables if types.get(name, True)]
+        names = [*sorted(present), _ELAPSED]  # as JAX orders the leaves of `Outputs`
         progress = checkpoint.load(number)
         if leaves := progress.results or progress.preview:
             if any(fault.any() for fault in leaves[len(names) :]):

@@ -199,11 +199,11 @@ def _wrong(
                 wrong = [n for n in wrong if _NOISE * gap(n, results, shaken) < excesses[n]]
         for _ in range(_TRIALS):
             if wrong:
-                results, given = _rounded_anew(function, arguments, random)
+                means, given = _rounded_anew(function, arguments, random)
                 wrong = [
                     n
                     for n in wrong
-                    if results[n].size > _PART or _NOISE * gap(n, results, given) < excesses[n]
+                    if means[n].size > _PART or _NOISE * gap(n, means, given) < excesses[n]
                 ]
     return wrong
 

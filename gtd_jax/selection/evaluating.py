@@ -95,6 +95,8 @@ def evaluate(
     options = Options(steps, episodes, metrics, curve_points, "auto")
     mode: Mode = "greedy" if greedy else "exploring"
     named = several.by_name(agent)
+    if learners := [each for each in named.values() if not isinstance(each, Agent)]:
+        raise ValueError(f"evaluate needs an agent, which can act, but got {learners[0]!r}")
     by_name = isinstance(trained, dict)
     results = trained if isinstance(trained, dict) else {"": trained}
     with flags.plain_arithmetic():
@@ -125,8 +127,6 @@ def _study(
     mode: Mode,
     version: str | None,
 ) -> Study:
-    if not isinstance(agent, Agent):
-        raise ValueError(f"evaluate needs an agent, which can act, but got {agent!r}")
     record = record_of(trained)
     check_network(trained, agent)
     seeds = np.atleast_1d(trained.seed.values)

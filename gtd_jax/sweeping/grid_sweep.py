@@ -1,6 +1,7 @@
 """`gtd.sweep`."""
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
@@ -118,7 +119,7 @@ def sweep(
             with `keep_state`, in which each run finds its own; or a dict of those by name.
         steps_done: The steps behind a learner's state, for an agent's schedule and for metrics.
             Default: the count in an agent's state, and otherwise 0.
-        progress: Show a progress bar.
+        progress: Show a progress bar, in a terminal or a notebook.
         checkpoint: A folder. The same call goes on from there after any interruption, and
             `gtd.load_checkpoint` reads what is finished so far.
         version: Names the state of your host callbacks, whose edits a checkpoint cannot see.
@@ -236,7 +237,8 @@ def progress_bar(
     title: str, total: int, shown: bool, unit: str = "runs"
 ) -> Iterator[Callable[[float], object]]:
     """Shows a progress bar, and yields a function that adds an amount of finished work to it."""
-    if not shown:
+    # Elsewhere a bar cannot be drawn again in its place, and would fill a log.
+    if not (shown and (sys.stderr.isatty() or "ipykernel" in sys.modules)):
         yield lambda done: None
         return
     with warnings.catch_warnings(action="ignore"):  # it falls back to text without ipywidgets

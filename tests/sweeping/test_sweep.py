@@ -1,3 +1,4 @@
+import sys
 from typing import NamedTuple
 
 import jax
@@ -91,6 +92,9 @@ def test_a_million_runs_go_in_tiles(plans):
     assert result.rmspbe_mean[-1, -1] == near(corner.mean["rmspbe"], rel=1e-5)
 
 
-def test_progress_is_shown(capsys):
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_is_shown_in_a_terminal_and_not_in_a_log(terminal, capsys, monkeypatch):
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     gtd.sweep(gtd.td, walk(), {"alpha": 0.1}, seeds=1, steps=12)
-    assert "TD" in capsys.readouterr().err
+    assert ("TD" in capsys.readouterr().err) == terminal

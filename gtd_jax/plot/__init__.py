@@ -4,6 +4,7 @@ from gtd_jax.plot.curves import learning_curves, problem_axis, sensitivity
 from gtd_jax.plot.legends import legend
 from gtd_jax.plot.looks import look
 from gtd_jax.plot.maps import heat_map, stability_map
+from gtd_jax.plot.profiles import profile
 from gtd_jax.plot.ranks import ranking
 from gtd_jax.plot.streams import predictions
 from gtd_jax.plot.vectors import trajectories
@@ -15,6 +16,7 @@ __all__ = [
     "look",
     "predictions",
     "problem_axis",
+    "profile",
     "ranking",
     "sensitivity",
     "stability_map",

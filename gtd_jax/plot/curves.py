@@ -62,7 +62,7 @@ def learning_curves(
         >>> ax.figure.savefig("curves.png")
     """
     lines = []
-    for label, result in _labelled(results):
+    for label, result in labelled(results):
         name = stats.scores(result, metric).attrs["metric"]
         if name not in result:
             raise ValueError(
@@ -123,7 +123,7 @@ def sensitivity(
         >>> ax.get_xlabel(), ax.get_ylabel()
         ('α', 'Mean RMSPBE')
     """
-    labelled_results = _labelled(results)
+    labelled_results = labelled(results)
     swept_values = [result[along] for _, result in labelled_results if along in _varied(result)]
     if not swept_values:
         raise ValueError(f"no result has the axis {along!r}")
@@ -162,6 +162,8 @@ def problem_axis(
 ) -> Panel:
     """Plots the score along a problem axis, at the one setting that is best on average along it.
 
+    Problems with names, such as those of a dict, get points with error bars and no line.
+
     Args:
         results: A result of `gtd.sweep` on several problems, a list of them, or a dict by label.
         ax: The axes to draw on. Default: those of a new figure.
@@ -193,12 +195,12 @@ def problem_axis(
             result,
             stats.scores(stats.best(result, metric, average=along, allow_diverged=True), metric),
         )
-        for label, result in _labelled(results)
+        for label, result in labelled(results)
     ]
     return _draw(lines, along, ax, legend, statistic, bounds, is_curve=False)
 
 
-def _labelled(results: Results) -> list[tuple[str, xr.Dataset]]:
+def labelled(results: Results) -> list[tuple[str, xr.Dataset]]:
     """Pairs each result with its label, and refuses any that is not from a sweep."""
     pairs = naming.labelled(results)
     for _, result in pairs:
@@ -255,9 +257,11 @@ def _draw(
         points.append(bands.with_band(values, statistic, bounds))
     ax = frames.axes_or_new(ax)
     worst_is_low = example.attrs.get("better") == "higher"
-    for (label, result, _), band in zip(lines, points, strict=True):
+    # Points with names share a place on the axis, so those of each result stand a little aside.
+    offsets = (np.arange(len(lines)) - (len(lines) - 1) / 2) * min(0.12, 0.7 / len(lines))
+    for (label, result, _), band, offset in zip(lines, points, offsets, strict=True):
         style = looks.distinct_look(ax, wording.literal(label), result)
-        _line(ax, label, band, along, style, is_curve, worst_is_low)
+        _line(ax, label, band, along, style, is_curve, worst_is_low, offset)
 
     ax.set_xlabel(wording.axis_label(along))
     ax.set_ylabel(wording.metric_label(example, statistic))
@@ -279,9 +283,13 @@ def _line(
     style: looks.Look,
     is_curve: bool,
     worst_is_low: bool,
+    offset: float,
 ) -> None:
     x, y = band[along].values, band.estimate.values
-    x = x if x.dtype.kind in "iuf" else np.array([wording.literal(entry) for entry in x])
+    is_joined = x.dtype.kind in "iuf"  # nothing lies between two names
+    if not is_joined:
+        x = frames.places(ax.xaxis, [wording.literal(entry) for entry in x]) + offset
+        style = style | {"linestyle": "none"}
     diverged = np.isinf(y)
     suffix = looks.DIVERGED if diverged.all() or (is_curve and diverged.any()) else ""
     # On a curve, a few markers tell similar dashes apart. They are staggered from line to line.
@@ -291,13 +299,16 @@ def _line(
         np.where(diverged, np.nan, y),
         label=wording.literal(label) + suffix,
         linewidth=1.5,
-        markersize=3.5,
+        markersize=3.5 if is_joined else 5,
         markevery=(marker_spacing * len(ax.lines) * 2 // 7 % marker_spacing, marker_spacing),
         **style,
     )
     if "low" in band:
         low, high = bands.drawable_ends(band)
-        ax.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
+        if is_joined:
+            ax.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
+        else:
+            ax.vlines(x, low, high, color=style["color"], linewidth=1.2)
     if diverged.any():
         inset = 0.025 + 0.035 * (sum(line.get_gid() == _DIVERGED for line in ax.lines) % 8)
         cross_xs = x[diverged][:1] if is_curve else x[diverged]

@@ -1,5 +1,6 @@
 """Helpers for the axes of a plot, and for the dimensions of the values that it shows."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
 import matplotlib.pyplot as plt
@@ -8,7 +9,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator
+from matplotlib.ticker import FuncFormatter, Locator, LogLocator, MaxNLocator
 
 if TYPE_CHECKING:
 
@@ -36,14 +37,42 @@ def plain_numbers(axis: Axis) -> None:
 
 
 def short_counts(axis: Axis) -> None:
-    """Labels a long axis of steps as 20k or 1.5M, so that its labels do not touch."""
+    """Labels a long axis of steps as 20k or 1.5M, and with so few ticks that no labels touch."""
+    axis.set_major_locator(_RoomyTicks())
+    axis.set_major_formatter(FuncFormatter(lambda value, _: _count(value, axis)))
 
-    def label(value: float, _: int) -> str:
-        largest = max(np.abs(axis.get_view_interval()))
-        unit, suffix = (1e6, "M") if largest >= 1e6 else (1e3, "k") if largest >= 1e4 else (1, "")
-        return f"{value / unit:.10g}{suffix}" if value else "0"
 
-    axis.set_major_formatter(FuncFormatter(label))
+def _count(value: float, axis: Axis) -> str:
+    view = axis.get_view_interval()
+    largest = max(np.abs(view))
+    unit, suffix = (1e6, "M") if largest >= 1e6 else (1e3, "k") if largest >= 1e4 else (1, "")
+    if 1 < unit > 2 * np.ptp(view):  # so near, 59,525 is easier to read than 59.525k
+        return f"{value:,.10g}"
+    return f"{value / unit:.10g}{suffix}" if value else "0"
+
+
+class _RoomyTicks(Locator):
+    """matplotlib's own ticks leave room for four digits. These do for the labels of `_count`."""
+
+    def __call__(self) -> Sequence[float]:
+        assert isinstance(self.axis, Axis)
+        low, high = sorted(self.axis.get_view_interval())
+        room = self.axis.get_tick_space()  # in units of 3 em, and a digit is 0.64 em wide
+        for bins in range(min(9, max(1, room)), 0, -1):
+            ticks = MaxNLocator(bins, steps=[1, 2, 2.5, 5, 10]).tick_values(low, high)
+            longest = max(len(_count(tick, self.axis)) for tick in ticks)
+            if 3 * room * (ticks[1] - ticks[0]) >= (0.64 * longest + 0.5) * (high - low):
+                break
+        return ticks
+
+
+def places(axis: Axis, names: Sequence[str]) -> np.ndarray:
+    """Puts names on an axis, after any that it has, and gives their positions."""
+    axis.update_units(names)
+    positions = np.asarray(axis.convert_units(names), float)
+    low, high = axis.get_data_interval()
+    axis.set_data_interval(min(low, positions.min() - 0.4), max(high, positions.max() + 0.4))
+    return positions
 
 
 def axes_or_new(ax: Axes | None, size: tuple[float, float] = (6.6, 3.8)) -> Panel:

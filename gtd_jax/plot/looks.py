@@ -1,11 +1,14 @@
 """The colour, line style and marker of each algorithm, which together are its look."""
 
 import zlib
+from collections.abc import Iterable
 from typing import Any, Protocol, TypedDict, runtime_checkable
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 
 # From the colour-blind-safe palettes of Okabe and Ito, and of Tol.
 _FAMILY_COLOURS = {
@@ -21,7 +24,21 @@ _FAMILY_COLOURS = {
     "lstd": "#888888",
     "damped": "#44AA99",
 }
+# These meet each other, Q(λ) in black and QRC(λ) in blue, but seldom the linear families whose
+# colours they borrow.
+_DEEP_COLOURS = {
+    "replay_qrc": "#009E73",
+    "stream": "#CC79A7",
+    "stream_ac": "#D55E00",
+    "dqn": "#888888",
+    "ppo": "#56B4E9",
+    "gradient_ppo": "#882255",
+    "pqn": "#E69F00",
+}
+# Each of these counts as a family of its own, whichever rule it learns by.
+_AGENTS_APART = "replay_qrc", "stream_ac", "ppo", "gradient_ppo", "pqn"
 _SPARE_COLOURS = ("#AA4499", "#332288", "#CC6677", "#117733", "#663300")
+_COLOURS = *_FAMILY_COLOURS.values(), *_SPARE_COLOURS
 _DASHES: tuple[tuple[float, ...], ...] = (
     (),
     (4, 1.5),
@@ -52,6 +69,9 @@ class Styled(Protocol):
     """The attributes of an algorithm that plots use."""
 
     @property
+    def name(self) -> str: ...
+
+    @property
     def family(self) -> str: ...
 
     @property
@@ -61,7 +81,8 @@ class Styled(Protocol):
 def look(result_or_algorithm: xr.Dataset | Styled) -> dict[str, Any]:
     """Gives an algorithm's colour, line style and marker, so that other plots can match these.
 
-    Its family chooses the colour, and its variant chooses the line style and the marker.
+    Its family chooses the colour, and its variant chooses the line style and the marker. The
+    published deep agents each have a colour of their own.
 
     Args:
         result_or_algorithm: An algorithm, or a result of sweeping one.
@@ -78,19 +99,25 @@ def look(result_or_algorithm: xr.Dataset | Styled) -> dict[str, Any]:
         >>> list(look), look["color"]
         (['color', 'linestyle', 'marker'], '#0072B2')
     """
-    return dict(_own_look(result_or_algorithm))
+    return dict(_own_look(*_family_and_variant(result_or_algorithm)))
 
 
-def _own_look(source: xr.Dataset | Styled) -> Look:
+def _family_and_variant(source: xr.Dataset | Styled) -> tuple[str, int]:
     if isinstance(source, xr.Dataset) and {"family", "variant"} <= source.attrs.keys():
+        name = str(source.attrs.get("algorithm"))
         family = str(source.attrs["family"])
         variant = int(source.attrs["variant"])
     elif isinstance(source, Styled) and not isinstance(source, xr.Dataset | xr.DataArray):
+        name = source.name
         family = source.family
         variant = source.variant
     else:
         raise ValueError(f"look needs an algorithm or a result of gtd.sweep, got {type(source)}")
-    colour = _FAMILY_COLOURS.get(family)
+    return name if name in _AGENTS_APART else family, variant
+
+
+def _own_look(family: str, variant: int) -> Look:
+    colour = (_FAMILY_COLOURS | _DEEP_COLOURS).get(family)
     if colour is None:
         shift, spare = divmod(zlib.crc32(family.encode()), len(_SPARE_COLOURS))
         colour = _SPARE_COLOURS[spare]
@@ -117,8 +144,8 @@ def distinct_look(ax: Axes, label: str, result: xr.Dataset) -> Look:
     assigned = _ASSIGNED_LOOKS.setdefault(ax.figure, {})
     key = label, sum(str(line.get_label()).removesuffix(DIVERGED) == label for line in ax.lines)
     if key not in assigned:
-        family = result.attrs["family"]
-        default_look = _own_look(result)
+        family, variant = _family_and_variant(result)
+        default_look = _own_look(family, variant)
         taken = [
             (assigned_look["color"], assigned_look["linestyle"])
             for assigned_look, _ in assigned.values()
@@ -126,14 +153,13 @@ def distinct_look(ax: Axes, label: str, result: xr.Dataset) -> Look:
         other_families_colours = {
             assigned_look["color"] for assigned_look, owner in assigned.values() if owner != family
         }
-        colours = *_SPARE_COLOURS, *reversed(_FAMILY_COLOURS.values())
+        colours = sorted(_COLOURS, key=lambda colour: -_distance(colour, dict(taken)))
         alternatives = [
             _look(colour, line + len(assigned))
             for line in range(len(_DASHES))
             for colour in colours
         ]
-        alternatives.sort(key=lambda candidate: candidate["color"] in dict(taken))
-        may_keep = family in _FAMILY_COLOURS or default_look["color"] not in other_families_colours
+        may_keep = default_look["color"] not in other_families_colours
         candidates = [default_look, *alternatives] if may_keep else alternatives
         unused = [
             candidate
@@ -144,7 +170,13 @@ def distinct_look(ax: Axes, label: str, result: xr.Dataset) -> Look:
     return assigned[key][0]
 
 
+def _distance(colour: str, others: Iterable[str]) -> float:
+    """How far a colour lies from the nearest of some others. The eye weights green the most."""
+    gaps = (np.subtract(to_rgb(colour), to_rgb(other)) for other in others)
+    return min((float(gap**2 @ [2, 4, 3]) for gap in gaps), default=0)
+
+
 def entry_look(number: int) -> Look:
     """Gives the look of one entry of a vector."""
-    line, colour = divmod(number, len(colours := [*_FAMILY_COLOURS.values(), *_SPARE_COLOURS]))
-    return _look(colours[colour], line) | {"marker": None}
+    line, colour = divmod(number, len(_COLOURS))
+    return _look(_COLOURS[colour], line) | {"marker": None}

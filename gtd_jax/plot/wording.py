@@ -4,6 +4,8 @@ import xarray as xr
 
 from gtd_jax.results import naming
 
+_LONG = 32  # characters
+
 
 def literal(text: object) -> str:
     """Escapes text for matplotlib, so that `$` starts no formula and `_` hides no legend entry."""
@@ -16,4 +18,6 @@ def axis_label(name: str) -> str:
 
 
 def metric_label(values: xr.DataArray, statistic: str = "mean") -> str:
-    return literal(naming.metric_label(values, statistic))
+    """A long label has its notes on a second line, so that it fits beside a small panel."""
+    label = literal(naming.metric_label(values, statistic))
+    return "\n(".join(label.rsplit(" (", 1)) if len(label) > _LONG else label

@@ -102,7 +102,7 @@ def _mostly_shared(terms: np.ndarray) -> np.ndarray:
     return (ordered[:, further:] == ordered[:, :-further]).any(axis=(0, 1))
 
 
-def _batches(seeds: int, resamples: int) -> Iterator[slice]:
+def batches(seeds: int, resamples: int) -> Iterator[slice]:
     """Splits the resamples, so that memory does not grow with seeds times resamples."""
     rows = max(1, _ENTRIES_AT_ONCE // seeds)
     return (slice(first, min(first + rows, resamples)) for first in range(0, resamples, rows))
@@ -131,7 +131,7 @@ def _bootstrap_t(
 
     generator = np.random.default_rng(0)
     pivots = []
-    for batch in _batches(seeds, resamples):
+    for batch in batches(seeds, resamples):
         counts = generator.multinomial(seeds, np.full(seeds, 1 / seeds), batch.stop - batch.start)
         mean, variance = _resampled_moments(terms, counts, cut)
         # A resample of one value has no spread, and so a pivot beyond all the others.
@@ -194,7 +194,7 @@ def _lowest_mean(
     means = []
     # The first quantile decides the end of a tie, so it is spread evenly, and not drawn.
     above_first = np.linspace(0, 1, resamples)[:, None] ** (1 / seeds)
-    for batch in _batches(seeds, resamples):
+    for batch in batches(seeds, resamples):
         uniforms = generator.random((batch.stop - batch.start, seeds))
         uniforms[:, 0] = 1
         shares_above = above_first[batch] * -np.sort(-uniforms, axis=1)

@@ -38,8 +38,9 @@ def labelled(
         if not isinstance(result, xr.Dataset | xr.DataArray):
             raise ValueError(f"expected a result of gtd.sweep, got {type(result)}")
         record = find_record(result)
-        if record and key in (None, record.algorithm):
-            return record.label
+        names = record.attributes() if record else result.attrs  # an aggregate has no record
+        if "label" in names and key in (None, names.get("algorithm")):
+            return str(names["label"])
         return "" if key is None else str(key)
 
     labels = [label(key, result) for key, result in pairs]
@@ -58,8 +59,17 @@ def metric_label(values: xr.DataArray, statistic: str = "mean") -> str:
     prefix = {f"{metric}_mean": "Mean ", f"{metric}_final": "Final "}.get(str(values.name), "")
     label = prefix + display_name if prefix or not is_built_in else display_name.capitalize()
     notes = ["estimated"] if "estimated" in values.attrs else []
+    is_of_episodes = values.attrs.get("built_in") in ("episode_return", "episode_length")
+    if is_of_episodes and values.attrs.get("mean_over") == "updates":
+        notes.append("weighted by steps")
     notes += ["IQM"] if statistic == "iqm" else []
     return f"{label} ({', '.join(notes)})" if notes else label
+
+
+def metric_phrase(values: xr.DataArray) -> str:
+    """Names a variable in the middle of a heading, such as "mean RMSPBE"."""
+    label = metric_label(values)
+    return label[0].lower() + label[1:] if label[1:2].islower() else label
 
 
 def is_error(values: xr.DataArray) -> bool:

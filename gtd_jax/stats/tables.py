@@ -1,7 +1,7 @@
 """Results as text."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -9,13 +9,16 @@ import xarray as xr
 from gtd_jax.checks import inputs
 from gtd_jax.results import naming, rankings, typesetting
 from gtd_jax.results.bounds import Bounds
-from gtd_jax.results.datasets import Result, find_record
+from gtd_jax.results.datasets import Result, find_record, problem_indices
 from gtd_jax.results.record import SETTING
+from gtd_jax.results.typesetting import Table
 from gtd_jax.stats.choosing import Statistic, scores
 from gtd_jax.stats.uncertainty import interval
 
 _FORMATS = {"markdown": typesetting.markdown, "latex": typesetting.latex}
 _MAX_CELLS = 10_000
+_PROBLEMS = "_problems"  # the variable of a summary that says what each cell was run on
+_Place = TypeVar("_Place")
 
 
 def text(value: float | xr.Dataset, digits: int = 3) -> str:
@@ -98,15 +101,17 @@ def table(
     statistic: Statistic = "mean",
     bounds: Bounds | None = None,
 ) -> str:
-    """Typesets a ranking, or chosen results, as a table with 95% intervals.
+    """Typesets a ranking, chosen results or their aggregates as a table with 95% intervals.
 
     Args:
         result: A ranking from `gtd.rank`, which gets a row for each family. Or one result or
             variable, a list of them, or a dict by name, which get a row for each algorithm and each
-            value of the axes that are left.
+            value of the axes that are left. So do those of `aggregate` and `improvement`, which
+            have their own metric and statistic.
         metric: The score to show; see `scores`. A ranking ignores this, `columns` and `settings`.
-        format: "markdown" or "latex". Either way, special characters in names are escaped.
-        columns: An axis whose values go side by side.
+        format: "markdown" or "latex". Either way, special characters in names are escaped. LaTeX
+            has the best estimate on each problem in bold, if the metric has a direction.
+        columns: An axis whose values go side by side, under the name of the metric.
         settings: Whether to show the chosen hyper-parameters.
         digits: How many significant digits the scores have.
         statistic: "mean", or "iqm" for the interquartile mean over the seeds.
@@ -133,63 +138,146 @@ def table(
     typeset = inputs.one_of("format", format, _FORMATS)
     digits = inputs.count("digits", digits)
     if isinstance(result, xr.Dataset) and rankings.is_ranking(result):
-        return typeset(_ranking_rows(result, digits))
-    rows: dict[tuple[object, ...], dict[str, str]] = {}
-    leading_columns: dict[str, None] = {"Algorithm": None}
+        return typeset(_ranking_table(result, digits))
+    cells: list[_Cell] = []
     for number, (label, named_result) in enumerate(naming.labelled(result)):
-        values = scores(named_result, metric)
-        if columns is not None and columns not in values.dims:
-            raise ValueError(f"columns={columns!r} is no axis of {label}; it has {values.dims}")
-        for coordinates, setting, score in _cells(values, digits, statistic, bounds):
-            heading = (
-                coordinates.pop(columns) if columns else naming.metric_label(values, statistic)
-            )
-            coordinates = {
-                naming.SYMBOLS.get(name, name): value for name, value in coordinates.items()
-            }
-            leading_columns |= dict.fromkeys(coordinates)
-            row = rows.setdefault(
-                (number, *coordinates.values()), {"Algorithm": label, **coordinates}
-            )
-            if settings and setting and not columns:
-                row["Setting"] = setting
-                leading_columns["Setting"] = None
-            row[f" {heading}"] = (
-                f"{score}; {setting}" if settings and setting and columns else score
-            )
-    names = list(leading_columns | {name: None for row in rows.values() for name in row})
-    return typeset([names, *([row.get(name, "") for name in names] for row in rows.values())])
+        if isinstance(named_result, xr.Dataset) and {"estimate", "low", "high"} <= {*named_result}:
+            summary = named_result
+        else:
+            summary = _summary(scores(named_result, metric), statistic, bounds)
+        if columns is not None and columns not in (axes := summary.estimate.dims):
+            raise ValueError(f"columns={columns!r} is no axis of {label}; it has {axes}")
+        cells += _cells(summary, number, label, digits)
+    return typeset(_laid_out(cells, columns, settings))
 
 
-def _cells(
-    values: xr.DataArray, digits: int, statistic: Statistic, bounds: Bounds | None
-) -> Iterator[tuple[dict[str, str], str, str]]:
-    """Yields the coordinates, the setting and the score of each cell, as text."""
-    axes = [str(name) for name in values.dims if name != "seed"]
-    shape = [values.sizes[name] for name in axes]
-    if np.prod(shape) > _MAX_CELLS:
+class _Cell(NamedTuple):
+    """One score of a table.
+
+    Attributes:
+        result: The number of its result.
+        label: The name of that result.
+        heading: The name of its metric and statistic.
+        coordinates: Its value on each axis.
+        contest: What a rival must share: the problem, and all coordinates but the settings.
+        setting: The hyper-parameters that were chosen for it.
+        text: The score with its interval.
+        merit: The estimate as shown, signed so that higher is better. −inf if it cannot win.
+    """
+
+    result: int
+    label: str
+    heading: str
+    coordinates: dict[str, str]
+    contest: frozenset[object]
+    setting: str
+    text: str
+    merit: float
+
+
+def _summary(values: xr.DataArray, statistic: Statistic, bounds: Bounds | None) -> xr.Dataset:
+    """Describes the runs in each cell of a variable, in the form that `aggregate` gives."""
+    size = values.size // values.sizes.get("seed", 1)
+    if size > _MAX_CELLS:
         raise ValueError(
-            f"a table of {np.prod(shape):,} cells is more than {_MAX_CELLS:,}; choose first, "
+            f"a table of {size:,} cells is more than {_MAX_CELLS:,}; choose first, "
             "with gtd.stats.best or .sel"
         )
-    intervals = (
-        interval(values, statistic=statistic, bounds=bounds) if "seed" in values.dims else None
+    if "seed" in values.dims:
+        summary = interval(values, statistic=statistic, bounds=bounds)
+        diverged = (abs(values) == np.inf).sum("seed")
+        summary = summary.assign(diverged=diverged, runs=values.sizes["seed"])
+    else:
+        summary = values.to_dataset(name="estimate")
+    if record := find_record(values):
+        names = np.array([problem.digest + problem.code for problem in record.problems], object)
+        numbers = problem_indices(record, values)
+        summary[_PROBLEMS] = numbers.dims[:-1], names[numbers.values].sum(axis=-1)
+    return summary.assign_attrs(
+        record.attributes() if record else {},
+        heading=naming.metric_label(values, statistic),
+        better=values.attrs.get("better"),
     )
-    chosen_names = [
-        name for name in _hyperparameter_names(values) if name not in axes and name != SETTING
-    ]
-    for index in np.ndindex(*shape):
-        cell = values.isel(indexers := dict(zip(axes, index, strict=True)))
-        score = text(cell.item() if intervals is None else intervals.isel(indexers), digits)
-        if intervals is not None and (num_diverged := np.isinf(cell.values).sum()):
-            count = f"{num_diverged} of {cell.size} diverged"
-            survives = statistic == "iqm" and score != "diverged"
-            score = f"{score}; {count}" if survives else count
+
+
+def _cells(summary: xr.Dataset, number: int, label: str, digits: int) -> Iterator[_Cell]:
+    axes = [str(name) for name in summary.estimate.dims]
+    hyperparameters = {*_hyperparameter_names(summary), SETTING}
+    chosen_names = [name for name in _hyperparameter_names(summary) if name not in (*axes, SETTING)]
+    sign = {"higher": 1, "lower": -1}.get(summary.attrs.get("better", ""), np.nan)
+    for index in np.ndindex(*summary.estimate.shape):
+        cell = summary.isel(dict(zip(axes, index, strict=True)))
+        estimate = cell.estimate.item()
+        score = text(cell if "low" in cell else estimate, digits)
+        if "diverged" in cell and cell.diverged:
+            count = f"{cell.diverged.item()} of {cell.runs.item()} diverged"
+            score = f"{score}; {count}" if np.isfinite(estimate) else count
         coordinates = {name: str(cell[name].item()) for name in axes}
-        yield coordinates, _setting(cell, chosen_names), score + _edge_flag(cell)
+        shared = [item for item in coordinates.items() if item[0] not in hyperparameters]
+        merit = sign * float(text(estimate, digits))
+        yield _Cell(
+            number,
+            label,
+            summary.attrs.get("heading", "Estimate"),
+            coordinates,
+            frozenset([*shared, cell.get(_PROBLEMS, xr.DataArray("")).item()]),
+            _setting(cell, chosen_names),
+            score + _edge_flag(cell),
+            merit if np.isfinite(merit) else -np.inf,
+        )
 
 
-def _ranking_rows(ranking: xr.Dataset, digits: int) -> list[list[str]]:
+def _laid_out(cells: Sequence[_Cell], columns: str | None, settings: bool) -> Table:
+    """Gives each result a row for each value of its axes, other than `columns`."""
+    headings = {cell.heading for cell in cells}
+    has_title = columns is not None and len(headings) == 1
+    rows: dict[tuple[object, ...], dict[str, str]] = {}
+    leading_columns: dict[str, None] = {"Algorithm": None}
+    contests: dict[object, dict[tuple[tuple[object, ...], str], float]] = {}
+    for cell in cells:
+        coordinates = {
+            naming.SYMBOLS.get(name, name): value
+            for name, value in cell.coordinates.items()
+            if name != columns
+        }
+        leading_columns |= dict.fromkeys(coordinates)
+        key = cell.result, *coordinates.values()
+        row = rows.setdefault(key, {"Algorithm": cell.label, **coordinates})
+        setting = cell.setting if settings else ""
+        # The space keeps a score's column apart from a leading one of the same name.
+        if columns is None:
+            name = f" {cell.heading}"
+            row[name] = cell.text
+            if setting:
+                row["Setting"] = setting
+                leading_columns["Setting"] = None
+        else:
+            value = cell.coordinates[columns]
+            name = f" {value}" if has_title else f" {cell.heading}, {value}"
+            row[name] = f"{cell.text}; {setting}" if setting else cell.text
+        contests.setdefault((name, cell.contest), {})[key, name] = cell.merit
+    names = list(leading_columns | {name: None for row in rows.values() for name in row})
+    numbers = {key: number for number, key in enumerate(rows, 1)}
+    winners = {
+        (numbers[key], names.index(name))
+        for merits in contests.values()
+        for key, name in _winners(merits)
+    }
+    body = ([row.get(name, "") for name in names] for row in rows.values())
+    title = (
+        f"{cells[0].heading}, by {naming.SYMBOLS.get(str(columns), columns)}" if has_title else ""
+    )
+    return Table([names, *body], winners, title, len(leading_columns))
+
+
+def _winners(merits: Mapping[_Place, float]) -> list[_Place]:
+    """The places of the highest merit. There are none without a rival, or if none can win."""
+    highest = max(merits.values())
+    is_contest = len(merits) > 1 and highest > -np.inf
+    return [place for place, merit in merits.items() if is_contest and merit == highest]
+
+
+def _ranking_table(ranking: xr.Dataset, digits: int) -> Table:
     def cell_text(standing: xr.Dataset) -> str:
         if (status := standing.status.item()) == rankings.DOES_NOT_APPLY:
             return status
@@ -201,11 +289,15 @@ def _ranking_rows(ranking: xr.Dataset, digits: int) -> list[list[str]]:
         unstable = rankings.instability(standing)
         return status + rankings.edge_mark(standing) + (f"; {unstable}" if unstable else "")
 
+    def merit(standing: xr.Dataset) -> float:
+        is_ranked = standing.status.item() == rankings.RANKED
+        return -float(text(standing.error_ratio.item(), digits)) if is_ranked else -np.inf
+
     ranking = rankings.as_grid(ranking)
-    return [[rankings.corner(ranking), *map(str, ranking.label.values)]] + [
-        [
-            str(name),
-            *(cell_text(ranking.isel(family=row, algorithm=i)) for i in range(len(ranking.label))),
-        ]
-        for row, name in enumerate(rankings.family_names(ranking))
-    ]
+    rows = [[rankings.corner(ranking), *map(str, ranking.label.values)]]
+    winners = []
+    for row, name in enumerate(rankings.family_names(ranking)):
+        standings = [ranking.isel(family=row, algorithm=i) for i in range(len(ranking.label))]
+        rows.append([str(name), *map(cell_text, standings)])
+        winners += _winners({(row + 1, i + 1): merit(each) for i, each in enumerate(standings)})
+    return Table(rows, winners)

@@ -19,7 +19,12 @@ from gtd_jax.stats.choosing import Statistic, scores
 from gtd_jax.stats.variable_bounds import bounds_of
 
 Across: TypeAlias = Literal["problems", "steps"]
-_TRIMMED_SHARES = {"mean": 0.0, "iqm": 0.25}
+TRIMMED_SHARES = {"mean": 0.0, "iqm": 0.25}
+
+
+def tail_of(confidence: float) -> float:
+    """The probability beyond each end of an interval."""
+    return (1 - inputs.fraction("confidence", confidence)) / 2
 
 
 def _interval(
@@ -35,8 +40,8 @@ def _interval(
     It describes their spread if `spread` is set or the seeds are resamples of a log, and otherwise
     their `statistic`.
     """
-    trim = inputs.one_of("statistic", statistic, _TRIMMED_SHARES)
-    tail = (1 - inputs.fraction("confidence", confidence)) / 2
+    trim = inputs.one_of("statistic", statistic, TRIMMED_SHARES)
+    tail = tail_of(confidence)
     resamples = inputs.count("resamples", resamples)
     if any("seed" not in values.dims for values in variables):
         raise ValueError("an interval needs the seed axis; do not average over it first")
@@ -61,6 +66,11 @@ def _interval(
     # Rounding may have put the estimate just beyond a bound.
     within_bounds = rows[1:].clip(np.minimum(lowest, rows[0]), np.maximum(highest, rows[0]))
     rows[1:] = np.where(np.isinf(rows[0]) | one_run, rows[1:], within_bounds)
+    return as_dataset(rows, cells)
+
+
+def as_dataset(rows: np.ndarray, cells: xr.DataArray) -> xr.Dataset:
+    """Names the rows of intervals [3, cells], and gives them the axes of `cells`."""
     named_rows = zip(("estimate", "low", "high"), rows.reshape(3, *cells.shape), strict=True)
     return xr.Dataset({name: (cells.dims, row) for name, row in named_rows}, cells.coords)
 
@@ -222,7 +232,17 @@ def compare(
         >>> list(difference), difference.estimate.item() < 0
         (['estimate', 'low', 'high', 'sign'], True)
     """
-    a, b = scores(first, metric), scores(second, metric)
+    a = scores(first, metric)
+    b = aligned(a, scores(second, metric), across, paired=True)
+    result = _interval([a, b], confidence, resamples, bounds=bounds, statistic=statistic)
+    result = result.drop_vars([name for name in result.coords if name not in result.dims])
+    return result.assign(sign=(result.low > 0).astype(int) - (result.high < 0))
+
+
+def aligned(
+    a: xr.DataArray, b: xr.DataArray, across: Across | Sequence[Across], paired: bool
+) -> xr.DataArray:
+    """Puts `b` in the order of `a`, and refuses it if the two do not measure the same thing."""
     if (
         None not in (names := [values.attrs.get("metric") for values in (a, b)])
         and names[0] != names[1]
@@ -233,10 +253,11 @@ def compare(
             f"cannot compare results with the axes {a.dims} and {b.dims}; "
             "choose settings first, with gtd.stats.best or .sel"
         )
-    for name in a.dims:
+    axes = [name for name in a.dims if paired or name != "seed"]
+    for name in axes:
         if set(a[name].values.tolist()) != set(b[name].values.tolist()):
-            raise ValueError(f"a paired comparison needs the same values of {name} in both results")
-    b = b.sel({name: a[name].values for name in a.dims})
+            raise ValueError(f"a comparison needs the same values of {name} in both results")
+    b = b.sel({name: a[name].values for name in axes})
     allowed = [across] if isinstance(across, str) else list(across)
     for topic in allowed:
         inputs.one_of("across", topic, dict.fromkeys(("problems", "steps")))
@@ -246,9 +267,7 @@ def compare(
             f"cannot compare results that differ in {'; '.join(mismatches)}. If other problems or "
             "lengths are the point, pass across='problems' or across='steps'"
         )
-    result = _interval([a, b], confidence, resamples, bounds=bounds, statistic=statistic)
-    result = result.drop_vars([name for name in result.coords if name not in result.dims])
-    return result.assign(sign=(result.low > 0).astype(int) - (result.high < 0))
+    return b.transpose(*a.dims)
 
 
 def value_interval(result: xr.Dataset, *, confidence: float = 0.95) -> xr.Dataset:

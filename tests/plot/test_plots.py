@@ -1,10 +1,14 @@
+import itertools
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from matplotlib.colors import to_rgb
 
 import gtd_jax as gtd
 from gtd_jax import plot, stats
-from tests.helpers import ALGORITHMS, HYPER, sweep, walk
+from gtd_jax.plot import frames
+from tests.helpers import ALGORITHMS, GRID, HYPER, sweep, walk
 
 
 def test_every_algorithm_has_a_look_of_its_own():
@@ -113,3 +117,57 @@ def test_a_return_error_is_drawn_on_a_log_scale_under_any_name():
     result = sweep(gtd.td, stream, grid, seeds=1, steps=stream.steps, metrics=metrics)
     assert plot.learning_curves(result).get_yscale() == "log"
     assert plot.sensitivity(result).get_yscale() == "log"
+
+
+def nearest(colours):
+    pairs = itertools.combinations(map(to_rgb, colours), 2)
+    return min(np.linalg.norm(np.subtract(*pair)) for pair in pairs)
+
+
+def test_colours_that_meet_are_far_apart(td):
+    network = gtd.networks.mlp([4])
+    names = "q_lambda", "qrc", "stream_q", "stream_ac", "dqn", "replay_qrc"
+    agents = [vars(gtd.deep)[name](network) for name in names]
+    agents += [agents[0].alias(name, name) for name in ("ppo", "gradient_ppo", "pqn")]
+    assert nearest(plot.look(agent)["color"] for agent in agents) > 0.2
+    ax = plot.learning_curves(dict.fromkeys("abcd", td.sel(target=0.5, alpha=0.1)))
+    assert nearest(line.get_color() for line in ax.lines) > 0.6
+
+
+def test_named_problems_are_points_with_error_bars(td):
+    problems = dict(zip("xyz", GRID.problems, strict=True))
+    named = sweep(gtd.td, problems, {"alpha": 0.1}, seeds=5, steps=300, curve_points=11)
+    ax = plot.problem_axis({"a": named, "b": named}, along="problem")
+    assert [line.get_linestyle() for line in ax.lines] == ["None"] * 2
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["x", "y", "z"]
+    assert (ax.lines[0].get_xdata() < ax.lines[1].get_xdata()).all()
+    interval = stats.interval(named)
+    ends = np.array(ax.collections[0].get_segments())[..., 1]
+    np.testing.assert_allclose(ends.T, [interval.low, interval.high])
+    assert plot.problem_axis(td, along="target").lines[0].get_linestyle() == "-"
+
+
+@pytest.mark.parametrize("rows", [(59_500, 59_700), (1_200_000, 1_200_040), (0, 300_000)])
+@pytest.mark.parametrize("inches", [2.5, 4, 6.6])
+def test_the_labels_of_steps_do_not_touch(rows, inches):
+    _, ax = plt.subplots(figsize=(inches, 2))
+    ax.set_xlim(rows)
+    frames.short_counts(ax.xaxis)
+    boxes = [label.get_window_extent() for label in ax.get_xticklabels()]
+    assert len(boxes) > 1
+    assert all(left.x1 < right.x0 for left, right in itertools.pairwise(boxes))
+
+
+def test_a_profile_is_the_share_of_runs_above_each_score(td):
+    result = td.sel(alpha=0.1).copy(deep=True)
+    result.rmspbe_mean[0, :6] = np.inf
+    result.rmspbe_mean[1, 0] = 1e30
+    ax = plot.profile(result, (0.5, 0))
+    x, y = ax.lines[0].get_data()
+    normalised = (result.rmspbe_mean.values.astype(float) - 0.5) / -0.5
+    np.testing.assert_allclose(y, [(normalised > score).mean() for score in x])
+    assert (y[0], y[-1], len(x)) == (0.9, 0, 56)
+    assert ax.get_xlim()[0] > -1.1
+    assert ax.get_legend().get_texts()[0].get_text() == "TD (diverged)"
+    with pytest.raises(ValueError, match="axis 'alpha'"):
+        plot.profile(td, (0.5, 0))

@@ -1,12 +1,12 @@
 """The published learners and agents with networks. Each is made from a network.
 
-An agent scales its observations and rewards, and results stay raw. All but the actor-critic act
+An agent scales its observations and rewards, and results stay raw. Those without an actor act
 ε-greedily, with ε falling from `epsilon_start` to `epsilon` over `epsilon_steps`, and learn the
 greedy policy's values.
 """
 
 import dataclasses
-from typing import TypedDict, Unpack
+from typing import Literal, TypedDict, Unpack
 
 from gtd_jax import policies
 from gtd_jax.agents import agent
@@ -14,12 +14,16 @@ from gtd_jax.algorithms import damped, gradient
 from gtd_jax.algorithms.deep_gradient import gtd2, stream_td, td, tdc, tdrc
 from gtd_jax.algorithms.dqn import target_td
 from gtd_jax.algorithms.maei import maei_gtd2, maei_tdc
+from gtd_jax.checks import inputs
 from gtd_jax.control.actor_critic import ActorCritic, actor_critic
+from gtd_jax.control.rollouts.gradient_ppo import GRADIENT_PPO_PARAMS, GradientPPO
+from gtd_jax.control.rollouts.ppo import PPO, PPO_PARAMS
+from gtd_jax.control.rollouts.pqn import PQN, PQN_PARAMS
 from gtd_jax.control.value_agent import ValueAgent
 from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.lifting import Secondary
 from gtd_jax.learner.network import Network
-from gtd_jax.learner.optimizers import Optimizer, with_optimizer
+from gtd_jax.learner.optimizers import Optimizer, StepSizeSchedule, with_optimizer
 from gtd_jax.learner.replay import with_replay
 from gtd_jax.learner.scaling import with_scaling
 from gtd_jax.learner.with_network import with_network
@@ -28,9 +32,12 @@ __all__ = [
     "control",
     "damped_td",
     "dqn",
+    "gradient_ppo",
     "gtd2",
     "maei_gtd2",
     "maei_tdc",
+    "ppo",
+    "pqn",
     "q_lambda",
     "qrc",
     "replay_qrc",
@@ -253,6 +260,159 @@ def stream_ac(
     defaults = {"actor_alpha": 1.0, "actor_lam": None, "entropy": 0.01, "actor_kappa": 3.0}
     published = dataclasses.replace(agent.with_defaults(**defaults), variant=1)
     return published.alias("stream_ac", "Stream AC(λ)")
+
+
+@cached
+def ppo(
+    network: Network,
+    *,
+    envs: int | None = 8,
+    schedule: StepSizeSchedule | None = None,
+    scale_observations: bool = True,
+    scale_rewards: bool = True,
+) -> PPO:
+    """Makes an agent of Proximal Policy Optimisation (Schulman et al. 2017).
+
+    It takes discrete or continuous actions. Each environment takes `rollout` = 256 steps. The agent
+    then makes `epochs` = 4 passes over them in `minibatches` = 32 parts, with Adam, and with each
+    network's gradient shortened to `max_norm` = 0.5. The critic has `alpha` = 0.0003, `lam` = 0.95
+    and `value_clip` = 0.2. The actor has `actor_alpha` = 0.0003, `clip` = 0.2 and `entropy` = 0.
+
+    Args:
+        network: The form of the actor and of the critic, which have separate weights.
+        envs: In how many environments it acts at once, as in `gtd.Agent`.
+        schedule: An optax schedule that multiplies the step sizes. It counts minibatches.
+        scale_observations: As in `gtd.with_scaling`. All environments share the statistics.
+        scale_rewards: Likewise.
+
+    Returns:
+        An agent with `predict` and `policy` as from `gtd.actor_critic`. In its state, `theta` holds
+        the critic's weights and `actor` the actor's.
+
+    Raises:
+        ValueError: If `network` is no `gtd.Network` or is recurrent, `envs` is no positive integer,
+            or `schedule` cannot be called.
+
+    Examples:
+        >>> import gtd_jax as gtd, jax
+        >>> agent = gtd.deep.ppo(gtd.networks.mlp([64, 64]), envs=4)
+        >>> params, key, x = agent.params(), jax.random.key(0), jax.numpy.ones((4, 3))
+        >>> agent.act(params, agent.start(params, key, x, actions=2), key, x)[0].shape
+        (4,)
+    """
+    return PPO(
+        "ppo",
+        PPO_PARAMS,
+        label="PPO",
+        family="td",
+        values="state",
+        network=network,
+        envs=envs,
+        schedule=schedule,
+        scale_observations=bool(scale_observations),
+        scale_rewards=bool(scale_rewards),
+    )
+
+
+@cached
+def gradient_ppo(
+    network: Network,
+    *,
+    rule: Literal["tdrc", "tdc", "gtd2"] = "tdrc",
+    envs: int | None = 8,
+    schedule: StepSizeSchedule | None = None,
+    scale_observations: bool = True,
+    scale_rewards: bool = True,
+) -> GradientPPO:
+    """Makes an agent of PPO whose critic learns by gradient TD(λ) (Elelimy et al. 2025).
+
+    It has the hyper-parameters of `ppo` but `value_clip`, with `alpha` = 0.003 and `minibatches` =
+    8. A minibatch holds whole sequences of `sequence` = 32 steps. A third network estimates the
+    advantage, with the step size `alpha` · `eta`, where `eta` = 1. TDRC also has `reg` = 1.
+
+    Args:
+        network: The form of all three networks, which have separate weights.
+        rule: The critic's.
+        envs: As in `ppo`.
+        schedule: As in `ppo`.
+        scale_observations: As in `ppo`.
+        scale_rewards: As in `ppo`.
+
+    Returns:
+        An agent as from `ppo`, whose state also has the third network's weights in `w`.
+
+    Raises:
+        ValueError: If `rule` is unknown, and for the causes that `ppo` lists.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> agent = gtd.deep.gradient_ppo(gtd.networks.mlp([64, 64]), rule="tdc")
+        >>> agent.label, agent.params().sequence
+        ('Gradient PPO (TDC)', 32)
+    """
+    params = inputs.one_of("rule", rule, GRADIENT_PPO_PARAMS)
+    published = rule == "tdrc"
+    return GradientPPO(
+        "gradient_ppo" if published else f"gradient_ppo_{rule}",
+        params,
+        label="Gradient PPO" if published else f"Gradient PPO ({rule.upper()})",
+        family="gtd2" if rule == "gtd2" else "tdc",
+        variant=int(rule == "tdc"),
+        values="state",
+        network=network,
+        rule=rule,
+        envs=envs,
+        schedule=schedule,
+        scale_observations=bool(scale_observations),
+        scale_rewards=bool(scale_rewards),
+    )
+
+
+@cached
+def pqn(
+    network: Network,
+    *,
+    envs: int | None = 32,
+    schedule: StepSizeSchedule | None = None,
+    scale_observations: bool = True,
+    scale_rewards: bool = True,
+) -> PQN:
+    """Makes an agent of Q(λ) from rollouts, with no replay or target network (Gallici et al. 2025).
+
+    Each environment takes `rollout` = 64 steps. The agent then makes `epochs` = 4 passes over them
+    in `minibatches` = 16 parts, with RAdam, `alpha` = 0.001, `lam` = 0.95 and `max_norm` = 10. Its
+    ε falls as that of `qrc` does, and counts the steps of all environments.
+
+    Args:
+        network: It should have a layer norm on every hidden layer.
+        envs: As in `ppo`.
+        schedule: As in `ppo`.
+        scale_observations: As in `ppo`.
+        scale_rewards: As in `ppo`.
+
+    Returns:
+        An agent for discrete actions. Its `predict` gives the action values at one observation.
+
+    Raises:
+        ValueError: For the causes that `ppo` lists.
+
+    Examples:
+        >>> import gtd_jax as gtd
+        >>> agent = gtd.deep.pqn(gtd.networks.mlp([64, 64], layer_norm=True))
+        >>> agent.envs * agent.params().rollout
+        2048
+    """
+    return PQN(
+        "pqn",
+        PQN_PARAMS,
+        label="PQN",
+        values="action",
+        network=network,
+        envs=envs,
+        schedule=schedule,
+        scale_observations=bool(scale_observations),
+        scale_rewards=bool(scale_rewards),
+    )
 
 
 @cached

@@ -2,17 +2,18 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import Algorithm, cached
 from gtd_jax.learner.combinators import parts_of, rebuilt
-from gtd_jax.learner.network import Network, Values
+from gtd_jax.learner.network import Input, Network, Values
 from gtd_jax.learner.observations import PerAction
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.parts import Seed, Stage
@@ -23,6 +24,7 @@ from gtd_jax.tracing.dependence import of_outputs, union
 from gtd_jax.tracing.differentiation import root
 from gtd_jax.tracing.dtypes import is_float
 from gtd_jax.tracing.jaxprs import shape_of
+from gtd_jax.tracing.trees import tree_repeated, tree_where
 from gtd_jax.tracing.types import Array, Flag, Scalar, Tree
 
 _MAX_COUNT = 2**31 - 2  # a count stops growing here, so that it does not overflow
@@ -63,6 +65,10 @@ class RunningMoments(NamedTuple):
         return jnp.where(varied, (x - self.mean.total) / jnp.where(varied, deviation, 1), 0)
 
 
+Moments: TypeAlias = tuple[RunningMoments | None, RunningMoments | None]
+Own: TypeAlias = tuple[Array, Array]  # the fields of a `Scaling` that belong to one episode
+
+
 class Scaling(NamedTuple):
     """The running statistics of `with_scaling`. The moments of what is not scaled are None."""
 
@@ -70,6 +76,49 @@ class Scaling(NamedTuple):
     returns: RunningMoments | None  # of `discounted`
     discounted: Array  # u = r + γu, or r on an episode's last step
     starting: Array  # the next observation is an episode's first, and is not yet counted
+
+    @classmethod
+    def none(
+        cls, network: Network, weights: Tree, x: Input, observations: bool, rewards: bool
+    ) -> "Scaling":
+        """The statistics before any step, for inputs like `x`."""
+        # If each action's features were scaled separately, all actions would come to look alike.
+        if observations and network.takes_floats and not isinstance(x, PerAction):
+            if not network.input_dtype:
+                _refuse_indices(network, weights, network.as_input(x))
+            moments = RunningMoments.none(jnp.shape(x))
+        else:
+            moments = None
+        returns = RunningMoments.none(()) if rewards else None
+        return cls(moments, returns, jnp.zeros(()), jnp.bool_(True))
+
+    def after(self, t: Transition) -> "Scaling":
+        observations, returns, discounted, starting = self
+        ended = jnp.logical_or(t.discount == 0, t.truncated).reshape(())
+        if observations:
+            observations = observations.plus(t.phi, starting).plus(
+                t.next_phi, jnp.reshape(t.discount != 0, ())
+            )
+        if returns:
+            discounted = jnp.reshape(t.reward + jnp.where(ended, 0, t.discount * discounted), ())
+            returns = returns.plus(discounted)
+        return Scaling(observations, returns, discounted, ended)
+
+    def for_copies(self, count: int) -> "Scaling":
+        """Several environments share the moments, and each has the other fields for itself."""
+        return Scaling(*self[:2], *tree_repeated(self[2:], count))
+
+    def after_each(self, transitions: Transition) -> "Scaling":
+        """Counts a step of each environment in turn, but for those that are not active."""
+
+        def count(moments: Moments, copy: tuple[Own, Transition]) -> tuple[Moments, Own]:
+            own, t = copy
+            old = Scaling(*moments, *own)
+            new = tree_where(t.active, old.after(t), old)
+            return new[:2], new[2:]
+
+        moments, own = lax.scan(count, self[:2], (self[2:], transitions))
+        return Scaling(*moments, *own)
 
     @property
     @jax.jit
@@ -99,17 +148,7 @@ class Scaling(NamedTuple):
 def _start(
     network: Network, observations: bool, rewards: bool, params: Params, state: State, seed: Seed
 ) -> Scaling:
-    x = seed.example.phi
-    # If each action's features were scaled separately, all actions would come to look alike.
-    observations = observations and network.takes_floats and not isinstance(x, PerAction)
-    if observations and not network.input_dtype:
-        _refuse_indices(network, state.theta, network.as_input(x))
-    return Scaling(
-        RunningMoments.none(jnp.shape(x)) if observations else None,
-        RunningMoments.none(()) if rewards else None,
-        jnp.zeros(()),
-        jnp.bool_(True),
-    )
+    return Scaling.none(network, state.theta, seed.example.phi, observations, rewards)
 
 
 def _refuse_indices(network: Network, weights: Tree, x: Array) -> None:
@@ -135,16 +174,7 @@ def _refuse_indices(network: Network, weights: Tree, x: Array) -> None:
 
 
 def _count(params: Params, state: State, t: Transition) -> tuple[Scaling, Transition]:
-    observations, returns, discounted, starting = state.scaling
-    ended = jnp.logical_or(t.discount == 0, t.truncated).reshape(())
-    if observations:
-        observations = observations.plus(t.phi, starting).plus(
-            t.next_phi, jnp.reshape(t.discount != 0, ())
-        )
-    if returns:
-        discounted = jnp.reshape(t.reward + jnp.where(ended, 0, t.discount * discounted), ())
-        returns = returns.plus(discounted)
-    return Scaling(observations, returns, discounted, ended), t
+    return state.scaling.after(t), t
 
 
 def scaled(before: State, after: State, t: Transition) -> Transition:

@@ -12,6 +12,7 @@ from gtd_jax.control.actor_critic import ActorCritic
 from gtd_jax.control.agent import Agent, names_keyword, takes_keyword
 from gtd_jax.control.arguments import Spaces, as_observation
 from gtd_jax.control.distributions import Gaussian, Softmax
+from gtd_jax.control.rollouts.ppo import PPO
 from gtd_jax.control.state import AgentState, Setup, with_memory_of
 from gtd_jax.control.value_agent import ValueAgent
 from gtd_jax.errors.evaluator import Predict
@@ -217,7 +218,7 @@ def _agent(agent: Agent, learner: Adapter) -> Adapter:
         act=functools.partial(act_with_key, agent),
         values=None if agent.predict is None else values,
         linear=False,
-        policy=agent.policy if isinstance(agent, ActorCritic) else None,
+        policy=agent.policy if isinstance(agent, ActorCritic | PPO) else None,
         watched=lambda state: state,
     )
 

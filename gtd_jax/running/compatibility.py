@@ -7,6 +7,7 @@ import jax
 
 from gtd_jax.control.actor_critic import ActorCritic
 from gtd_jax.control.agent import Agent, takes_keyword
+from gtd_jax.control.rollouts.agent import RolloutAgent
 from gtd_jax.control.value_agent import ValueAgent
 from gtd_jax.learner.algorithm import Algorithm, DoesNotApply
 from gtd_jax.learner.encoder import LinearEncoder, NetworkEncoder, RawEncoder
@@ -58,7 +59,7 @@ def pair(
 ) -> Probe:
     """Adapts an algorithm to the structure of a problem from `encoded_for`, or refuses the pair."""
     if isinstance(actions_of(problem), Box) and not _reads_raw_features(algorithm):
-        advice = "Use gtd.actor_critic or gtd.deep.stream_ac"
+        advice = "Use gtd.actor_critic, gtd.deep.stream_ac or gtd.deep.ppo"
         raise _refusal(algorithm, problem, f", whose actions are continuous. {advice}")
     if algorithm.values not in ("both", problem.values):
         advice = ". Make features for each action with gtd.features.per_action or one_hot(S, A)"
@@ -118,6 +119,8 @@ def _refuse_guess(algorithm: Algorithm, problem: Problem) -> None:
         raise ValueError(f"for {algorithm.name}, the result of features {ROWS_OR_IMAGE}")
     if isinstance(algorithm, ActorCritic):
         linear = algorithm.is_linear_in_observation
+    elif isinstance(algorithm, RolloutAgent):
+        linear = algorithm.is_linear
     else:
         linear = algorithm.is_linear and not _reads_raw_features(algorithm)
     if doubt == "number" and linear:

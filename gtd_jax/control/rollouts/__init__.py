@@ -1,0 +1,1 @@
+"""Agents that learn from rollouts of several environments."""

@@ -30,6 +30,9 @@ class StreamLike(Protocol):
     def steps(self) -> int: ...
 
     @property
+    def step_rows(self) -> np.ndarray | None: ...
+
+    @property
     def identity(self) -> str: ...
 
 
@@ -43,7 +46,8 @@ def predictions(
 ) -> Panel:
     """Plots what learners predicted at each row of a stream, over the return that really followed.
 
-    Where a point of the curve is a mean over several rows, the returns are averaged alike.
+    Where a point of the curve is a mean over several rows, the returns are averaged alike. Their
+    line has a gap where they are not known.
 
     Args:
         results: A result of `gtd.sweep` with `steps=` and the metric "predictions", a list of them,
@@ -74,17 +78,24 @@ def predictions(
         raise ValueError(f"stream must be a problem from gtd.problems.from_stream, got {stream!r}")
     entry = inputs.count("entry", entry, least=0, most=len(stream.names) - 1)
     lines = [(k, result, _curve(result, stream, entry)) for k, result in naming.labelled(results)]
-    returns = stream.returns.reshape(len(stream.returns), -1)[:, entry]
-    sums = np.append(0, np.cumsum(returns, dtype=float))
+    rows = np.arange(stream.steps) if stream.step_rows is None else stream.step_rows
+    returns = stream.returns.reshape(len(stream.returns), -1)[
+        rows[rows < len(stream.returns)], entry
+    ]
+    sums = np.append(0, np.nancumsum(returns, dtype=float))
+    unknown = np.append(0, np.cumsum(np.isnan(returns)))
     first, last, _ = lines[0][2]
     first, last = first[last <= len(returns)], last[last <= len(returns)]
 
     ax = frames.axes_or_new(ax)
-    means = (sums[last] - sums[first]) / (last - first)
-    ax.plot((first + last - 1) / 2, means, color="0.75", linewidth=3, label="Return")
+    means = np.where(unknown[last] > unknown[first], np.nan, sums[last] - sums[first]) / (
+        last - first
+    )
+    ax.plot((rows[first] + rows[last - 1]) / 2, means, color="0.75", linewidth=3, label="Return")
     for label, result, (first, last, values) in lines:
         look = looks.distinct_look(ax, text := wording.literal(label), result)
-        ax.plot((first + last - 1) / 2, values, linewidth=1.2, label=text, markersize=0, **look)
+        middles = (rows[first] + rows[last - 1]) / 2
+        ax.plot(middles, values, linewidth=1.2, label=text, markersize=0, **look)
     ax.set(xlabel="Row", ylabel=wording.literal(stream.names[entry]))
     frames.short_counts(ax.xaxis)
     ax.grid(alpha=0.25, linewidth=0.5)
@@ -94,7 +105,7 @@ def predictions(
 
 
 def _curve(result: xr.Dataset, stream: StreamLike, entry: int) -> tuple[np.ndarray, ...]:
-    """For each point: its first row, the row after its last, and the mean over the seeds."""
+    """For each point: its first step, the step after its last, and the mean over the seeds."""
     stats.swept(result)
     record = record_of(result)
     if "predictions" not in result or "step" not in result.dims or record.runs is None:

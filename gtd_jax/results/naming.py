@@ -9,8 +9,9 @@ from gtd_jax.results.datasets import find_record
 
 SYMBOLS = {"alpha": "α", "eta": "η", "lam": "λ", "zeta": "ζ", "epsilon": "ε"}
 _ACRONYMS = "rmspbe", "rmsve", "rmsbe", "neu", "mspbe", "msve"
-_ERRORS = *_ACRONYMS, "return_error"
-_IN_WORDS = "value", "weights", "average_reward", "objective", "return_error", "predictions"
+_OF_RETURNS = "return_error", "return_errors", "relative_return_error"
+_ERRORS = *_ACRONYMS, *_OF_RETURNS
+_IN_WORDS = "value", "weights", "average_reward", "objective", "predictions", *_OF_RETURNS
 ResultType = TypeVar("ResultType", bound=xr.Dataset | xr.DataArray)
 
 

@@ -38,7 +38,7 @@ class Faults(NamedTuple):
         if _is_set(self.nothing_scored):
             raise ValueError(
                 "no row of this run has a known return, so it has no return_error. The last rows "
-                "of a stream lack one, since too little follows them. Let the run take earlier "
+                "of a recording lack one, since too little follows them. Let the run take earlier "
                 "rows too, lower the discount, or pass metrics=[] to learn without a score"
             )
         if _is_set(self.bad_experience):

@@ -23,7 +23,6 @@ from gtd_jax.problems.streams.stream import Stream
 from gtd_jax.results.bounds import UNBOUNDED, Bounds
 from gtd_jax.results.record import Better
 from gtd_jax.running.adapters import Adapter, TracedParams, ValueFunction
-from gtd_jax.tracing.trees import tree_index
 from gtd_jax.tracing.types import Array, Bits, Scalar, Tree, Weights
 
 OneMetric: TypeAlias = str | metrics.Function | metrics.Metric
@@ -198,15 +197,25 @@ def _predictions(snapshot: Snapshot) -> Array:
     return jnp.asarray(values, float).reshape(cast(Stream, snapshot.problem).returns.shape[1:])
 
 
-def _has_return(snapshot: Snapshot) -> Array:
+def _return(snapshot: Snapshot) -> tuple[Array, Array]:
+    """What followed a step's first row, and whether that is known."""
     stream = cast(Stream, snapshot.problem)
-    return stream.row_before(snapshot.problem_state) < len(stream.returns)
+    return stream.return_at(stream.row_before(snapshot.problem_state))
 
 
-def _squared_return_error(snapshot: Snapshot) -> Array:
-    stream = cast(Stream, snapshot.problem)
-    row = jnp.minimum(stream.row_before(snapshot.problem_state), len(stream.returns) - 1)
-    return jnp.mean((_predictions(snapshot) - tree_index(stream.returns, row)) ** 2)
+def _of_returns(name: str, pool: Callable[[Stream, Array], Array]) -> ResolvedMetric:
+    """An error against a stream's returns. `pool` gets the squared error of each prediction."""
+
+    def take(snapshot: Snapshot) -> Array:
+        squares = (_predictions(snapshot) - _return(snapshot)[0]) ** 2
+        return pool(cast(Stream, snapshot.problem), squares)
+
+    def counts(snapshot: Snapshot) -> Array:
+        return _return(snapshot)[1]
+
+    return ResolvedMetric(
+        name, take, "lower", name, of_transition=True, counts=counts, squared=True
+    )
 
 
 def _of_episodes(name: str, index: int, better: Better | None) -> ResolvedMetric:
@@ -229,14 +238,11 @@ BUILT_IN = {
         ResolvedMetric("average_reward", _average_reward, built_in="average_reward"),
         ResolvedMetric("weights", _weights, built_in="weights"),
         ResolvedMetric("predictions", _predictions, built_in="predictions", of_transition=True),
-        ResolvedMetric(
-            "return_error",
-            _squared_return_error,
-            "lower",
-            "return_error",
-            of_transition=True,
-            counts=_has_return,
-            squared=True,
+        _of_returns("return_error", lambda stream, squares: squares.mean()),
+        _of_returns("return_errors", lambda stream, squares: squares),
+        _of_returns(
+            "relative_return_error",
+            lambda stream, squares: (squares / stream.return_variances).mean(),
         ),
         _of_episodes("episode_return", 0, "higher"),
         _of_episodes("episode_length", 1, None),  # short is good in a maze, and bad for a pole

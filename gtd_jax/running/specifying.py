@@ -102,7 +102,9 @@ def _completed(
     if metric.of_transition and metric.built_in:
         if not isinstance(problem, Stream):
             raise ValueError(f"the metric {metric.built_in!r} needs a problem from from_stream")
-        shape = () if metric.squared else problem.returns.shape[1:]
+        problem.require(metric.built_in)
+        for_each = metric.built_in in ("predictions", "return_errors")
+        shape = problem.returns.shape[1:] if for_each else ()
         return dataclasses.replace(metric, shape=shape)
     costly = metric.of_values and _is_costly(metric.built_in, probe, problem)
     if metric.built_in == "objective":

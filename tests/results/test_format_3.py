@@ -7,6 +7,8 @@ import gtd_jax as gtd
 from tests.helpers import DATA
 from tests.results.format_3_sources import METRICS, OPTIONS, SWEEPS
 
+METRICS = METRICS | {"stream": "return_error"}  # several cumulants now get a further metric
+
 
 @pytest.fixture(scope="module")
 def stored():

@@ -2,25 +2,29 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gtd_jax.checks import inputs
-from gtd_jax.checks.machine import aligned_zeros, fits_memory
+from gtd_jax.checks.machine import fits_memory
 from gtd_jax.learner.encoder import LinearEncoder
 from gtd_jax.learner.sparse import NOT_FINITE, Features
 from gtd_jax.problems.arguments import FeatureFunction, features_from, observed
 from gtd_jax.problems.recipe import recorded, with_recipe
 from gtd_jax.problems.remaking import following_edits
 from gtd_jax.problems.sketching import sketch
-from gtd_jax.problems.streams.stream import Stream
+from gtd_jax.problems.streams.returns import Targets
+from gtd_jax.problems.streams.stream import RETURN_ERRORS, Stream
 from gtd_jax.tracing.dtypes import abstract, bytes_of
 from gtd_jax.tracing.fingerprints import digest, fingerprint
 from gtd_jax.tracing.types import Array, Numbers, Tree
 
-_UNKNOWN_SHARE = 1e-3  # a return counts as known once the future beyond the data weighs less
+if TYPE_CHECKING:
+    from gtd_jax.problems.streams.tables import Recording
+
 _ROWS_AT_ONCE = 2**13
 _SKETCHED = 64  # rows at which a feature function's results are recorded
 _NO_MODEL = "a stream has no model. Use 'return_error' or 'rmsve'"
@@ -30,8 +34,11 @@ _NO_MODEL = "a stream has no model. Use 'return_error' or 'rmsve'"
 def from_stream(
     observations: object,
     cumulants: object,
-    discounts: Numbers,
+    discounts: Numbers | None = None,
     *,
+    row_discounts: object = None,
+    ratios: object = None,
+    ends: object = None,
     features: FeatureFunction | None = None,
     times: object = None,
     sensors: Sequence[Hashable] | None = None,
@@ -39,21 +46,26 @@ def from_stream(
 ) -> Stream:
     """Makes a problem of predicting signals from T rows that were recorded in time order.
 
-    The step from row t to row t + 1 pays the cumulant of row t + 1, so one pass has T − 1 steps.
-    With K cumulants or K discounts, a learner becomes a horde of K predictions.
+    The step from row t to row t + 1 has the cumulant, the discount and the ratio of row t + 1. With
+    K cumulants, discounts or ratios, a learner becomes a horde of K predictions.
 
     Args:
         observations: An array [T, d], or a table such as a DataFrame.
         cumulants: The signals whose discounted sums are predicted, [T] or [T, K]. With a table,
             this may also be the header of a column, or a list of headers.
         discounts: A number below 1, or [K] of them. A discount γ looks about 1/(1 − γ) rows ahead.
+        row_discounts: A discount in [0, 1] for each row, given as the cumulants are. It multiplies
+            `discounts`, which may then be left out.
+        ratios: The importance ratio π/μ of the action that led to each row, given likewise.
+        ends: A flag for each row, or its header. It marks the last row of a recording. No step
+            leaves that row, and no trace, carry or return goes past it.
         features: A jittable function from one row of observations to its features. Default: the
             row itself.
         times: The time of each row, or the headers of the columns that have it. It is only checked
             to be in order, and is no observation. Default: the times in a table's columns and
             index.
-        sensors: The headers of the columns that make up an observation. Default: all but times and
-            row numbers.
+        sensors: The headers of the columns that make up an observation. Default: all but times,
+            row numbers, and the columns of `row_discounts`, `ratios` and `ends`.
         initial_weights: [n], or [K, n]. Default: zeros.
 
     Returns:
@@ -75,16 +87,34 @@ def from_stream(
     """
     from gtd_jax.problems.streams import tables  # pandas is slow to import
 
-    recording = tables.read(observations, cumulants, times, sensors)
+    recording = tables.read(
+        observations,
+        cumulants,
+        times,
+        sensors,
+        row_discounts=row_discounts,
+        ratios=ratios,
+        ends=ends,
+    )
     rows = recording.observations.values
-    signals = recording.cumulants.values
-    gammas = tables.read_discounts(discounts, recording.cumulants)
-    shape = np.broadcast_shapes(signals.shape[1:], gammas.shape)
-    signals = signals[:, 0] if signals.shape[1:] not in ((), shape) else signals
+    targets = _targets(recording, tables.read_discounts(discounts, recording))
+    shape = targets.shape
+    signals = targets.cumulants
     function = observed if features is None else inputs.function("features", features)
     example = abstract(rows[0])
-    returns = _returns(signals, gammas, shape, held=rows.nbytes + signals.nbytes)
-    data = [_digest(rows), _digest(signals), np.float32(gammas)]
+    factors = {"row_discounts": targets.row_discounts, "ratios": targets.ratios}
+    factors = {name: values for name, values in factors.items() if values is not None}
+    held = bytes_of([rows, signals, factors])
+    returns = targets.returns(held)
+    variances = targets.variances(returns)
+    missing_errors = dict.fromkeys(["rmspbe", "rmsbe", "neu"], _NO_MODEL)
+    if reason := targets.why_unscored():
+        missing_errors |= dict.fromkeys(["rmsve", *RETURN_ERRORS], reason)
+
+    step_rows = np.flatnonzero(~targets.ends).astype(np.int32) if targets.ends[:-1].any() else None
+    order = [_digest(rows), _digest(signals), *([] if step_rows is None else [step_rows])]
+    data = [*order, np.float32(targets.discounts)]
+    data += [np.bytes_(name.encode() + _digest(values)) for name, values in factors.items()]
 
     def raw_features(observation: Array) -> Features:
         with inputs.noting("features must be written with jax.numpy, or be computed beforehand."):
@@ -94,7 +124,7 @@ def from_stream(
         encoder = LinearEncoder(len(jax.eval_shape(raw_features, example).shape) > 1)
         size = jax.eval_shape(lambda x: encoder.observe(raw_features(x)), example).shape[-1]
         fits_memory(
-            rows.nbytes + signals.nbytes + returns.nbytes + 8 * math.prod(shape) * size,
+            held + returns.nbytes + 8 * math.prod(shape) * size,
             f"the stream, with initial weights of shape {(*shape, size)},",
             "Use fewer features, cumulants or discounts",
         )
@@ -105,17 +135,21 @@ def from_stream(
         stream = Stream(
             observations=rows,
             cumulants=signals,
-            discounts=gammas,
+            discounts=targets.discounts,
+            row_discounts=targets.row_discounts,
+            ratios=targets.ratios,
+            step_rows=step_rows,
             returns=returns,
-            tag=np.int32(int(digest(data[:2])[:7], 16)),
+            return_variances=variances,
+            tag=np.int32(int(digest(order)[:7], 16)),
             feature_function=function,
-            names=_names(recording.cumulants.headers, gammas, shape),
+            names=_names(recording, targets),
             sensors=recording.observations.headers,
             initial_weights=np.broadcast_to(weights, (*shape, size)).copy(),
             errors={},
-            missing_errors=tuple(dict.fromkeys(["rmspbe", "rmsbe", "neu"], _NO_MODEL).items()),
+            missing_errors=tuple(missing_errors.items()),
             value_scale=np.float64(np.maximum(signals.max(0), -signals.min(0)) + np.zeros(shape)),
-            off_policy=np.False_,
+            off_policy=np.bool_(targets.ratios is not None and (targets.ratios[1:] != 1).any()),
             values="state",
             episodic=True,
             encoder=encoder,
@@ -127,49 +161,50 @@ def from_stream(
     return following_edits(make, lambda: fingerprint(raw_features, example))
 
 
-def _returns(
-    cumulants: np.ndarray, discounts: np.ndarray, shape: tuple[int, ...], held: int
-) -> np.ndarray:
-    """Sums the discounted cumulants after each row, as far as the rows show those sums.
-
-    `held` is the number of bytes that the stream takes already.
-    """
-    largest = discounts.max()
-    unknown = math.ceil(math.log(_UNKNOWN_SHARE, largest)) if largest else 1
-    if (known := len(cumulants) - unknown) < 1:
+def _targets(recording: "Recording", discounts: np.ndarray) -> Targets:
+    """Pairs the columns up into predictions. One of a kind serves them all."""
+    given = {
+        "cumulants": recording.cumulants,
+        "row_discounts": recording.row_discounts,
+        "ratios": recording.ratios,
+    }
+    arrays = {name: columns.values for name, columns in given.items() if columns}
+    shapes = {name: array.shape[1:] for name, array in arrays.items()}
+    shapes["discounts"] = discounts.shape
+    counts = {name: shape[0] for name, shape in shapes.items() if shape not in ((), (1,))}
+    if len(set(counts.values())) > 1:
         raise ValueError(
-            f"the stream has {len(cumulants):,} rows, but a return with discount {largest:g} is "
-            f"only known after {unknown:,} further rows. Lower the discount, or pass more rows"
+            f"there are {' and '.join(f'{count} {name}' for name, count in counts.items())}. Each "
+            "prediction has one of each, so repeat a column for each prediction that shares it"
         )
-    blocks = 2 * 8 * min(len(cumulants), _ROWS_AT_ONCE)  # the sums below are in float64
-    fits_memory(
-        held + math.prod(shape) * (known * cumulants.itemsize + blocks),
-        f"the stream, with returns of shape {(known, *shape)},",
-        "Pass fewer rows, cumulants or discounts",
+    shape = np.broadcast_shapes(*shapes.values())
+    arrays = {name: x if x.shape[1:] in ((), shape) else x[:, 0] for name, x in arrays.items()}
+    return Targets(
+        shape,
+        arrays["cumulants"],
+        discounts,
+        arrays.get("row_discounts"),
+        arrays.get("ratios"),
+        recording.ends,
     )
-    returns = aligned_zeros((known, *shape), cumulants.dtype)
-    following = np.zeros(shape)
-    for first in reversed(range(0, len(cumulants) - 1, _ROWS_AT_ONCE)):
-        paid = cumulants[first + 1 :][:_ROWS_AT_ONCE].astype(float)
-        paid = paid[:, None] if paid.ndim <= len(shape) else paid
-        block = np.broadcast_to(paid, (len(paid), *shape)).copy()
-        block[-1] += discounts * following
-        for doubling in range((len(block) - 1).bit_length()):  # each doubles the rows summed
-            reach = 2**doubling
-            block[:-reach] += discounts**reach * block[reach:]
-        kept = returns[first:][: len(block)]
-        following = block[0]
-        kept[...] = block[: len(kept)]
-    return returns
 
 
-def _names(
-    headers: tuple[str, ...] | None, discounts: np.ndarray, shape: tuple[int, ...]
-) -> tuple[str, ...]:
-    count = math.prod(shape)
-    signals = np.broadcast_to(headers or [f"Prediction {k}" for k in range(count)], count)
-    pairs = zip(signals, np.broadcast_to(discounts, count), strict=True)
-    return tuple(f"{signal}, γ = {discount:g}" for signal, discount in pairs)
+def _names(recording: "Recording", targets: Targets) -> tuple[str, ...]:
+    count = math.prod(targets.shape)
+
+    def each(headers: Sequence[str] | None, default: Sequence[str]) -> list[str]:
+        return np.broadcast_to(headers or default, count).tolist()
+
+    signals = each(recording.cumulants.headers, [f"Prediction {k}" for k in range(count)])
+    gammas = [f"{discount:g}" for discount in np.broadcast_to(targets.discounts, count)]
+    if recording.row_discounts:
+        pairs = zip(gammas, each(recording.row_discounts.headers, ["γ(t)"]), strict=True)
+        gammas = [header if gamma == "1" else f"{gamma} × {header}" for gamma, header in pairs]
+    names = [f"{signal}, γ = {gamma}" for signal, gamma in zip(signals, gammas, strict=True)]
+    if recording.ratios:
+        pairs = zip(names, each(recording.ratios.headers, ["ρ(t)"]), strict=True)
+        names = [f"{name}, ρ = {header}" for name, header in pairs]
+    return tuple(names)
 
 
 def _digest(rows: np.ndarray) -> np.bytes_:

@@ -75,7 +75,7 @@ def is_filler(cells: pd.Series) -> bool:
     return cells.isna().all() or (cells.is_unique and bool((_numbers(cells) % 1 == 0).all()))
 
 
-def _is_doubtful(cells: pd.Series, is_first: bool) -> bool:
+def _is_doubtful(cells: pd.Series, is_first: bool, ends: np.ndarray) -> bool:
     """Whether a column could be a clock or a counter as well as a reading."""
     is_reset_index = cells.name in _RESET_INDEX and cells.dtype.kind in "iu"
     if _names_time(cells.name) or _is_saved_index(cells.name) or is_reset_index:
@@ -84,7 +84,7 @@ def _is_doubtful(cells: pd.Series, is_first: bool) -> bool:
     if not (is_named or is_first or _is_unix_time(cells.iloc[:1])):
         return False
     numbers = _numbers(cells)
-    steps = np.diff(numbers)
+    steps = np.diff(numbers)[~ends[:-1]]
     if not steps.any() or not ((steps >= 0).all() or (steps <= 0).all()):
         return False
     counts_rows = cells.dtype.kind in "iu" and (abs(steps) == 1).all()
@@ -99,12 +99,12 @@ def _dates_first(parts: Sequence[times.Times]) -> list[times.Times]:
     return sorted(parts, key=lambda part: not (part.has_dates or "date" in _words(part.name)))
 
 
-def check_given_times(parts: Sequence[tuple[str, pd.Series]]) -> None:
+def check_given_times(parts: Sequence[tuple[str, pd.Series]], ends: np.ndarray) -> None:
     """Checks the order of the times that the caller named, which together make one time."""
-    times.check_order(_dates_first([times.read(name, cells) for name, cells in parts]))
+    times.check_order(_dates_first([times.read(name, cells) for name, cells in parts]), ends)
 
 
-def check_found_times(index: pd.Index, columns: Sequence[pd.Series] = ()) -> None:
+def check_found_times(index: pd.Index, ends: np.ndarray, columns: Sequence[pd.Series] = ()) -> None:
     """Checks the order of these columns of times, and of any times in the index."""
     levels = [pd.Series(index.get_level_values(k)) for k in range(index.nlevels)]
     found = [times.read(_index_name(level), level) for level in levels if _is_time_index(level)]
@@ -115,11 +115,11 @@ def check_found_times(index: pd.Index, columns: Sequence[pd.Series] = ()) -> Non
     advice = ". If the times are elsewhere, pass times="
     if any(cells.dtype.kind in "iuf" for cells in columns):
         advice += ", and list the columns that are readings in sensors="
-    times.check_order([first, *others], advice)
+    times.check_order([first, *others], ends, advice)
     for part in others:
         # Numbers that break no tie may be a reading, such as the time that something took.
         if part.has_dates or (part.cells.dtype.kind in "iuf" and first.values.is_unique):
-            times.check_order([part], f". The times of {first.name} are in order{advice}")
+            times.check_order([part], ends, f". The times of {first.name} are in order{advice}")
 
 
 def time_columns(table: pd.DataFrame, readings: Collection[int]) -> list[int]:
@@ -129,12 +129,17 @@ def time_columns(table: pd.DataFrame, readings: Collection[int]) -> list[int]:
 
 
 def reading_columns(
-    name: str, table: pd.DataFrame, clocks: Collection[int], readings: Collection[int]
+    name: str,
+    table: pd.DataFrame,
+    clocks: Collection[int],
+    readings: Collection[int],
+    ends: np.ndarray,
 ) -> list[int]:
     """Returns the positions of the columns that hold readings.
 
-    `clocks` are the positions of the times that are checked. `readings` are those of the columns
-    that the caller has shown to be readings.
+    `clocks` are the positions of the times that are checked, and of columns with another role.
+    `readings` are those of the columns that the caller has shown to be readings. A clock may begin
+    anew after each of the `ends`.
     """
     kept = []
     doubtful = []
@@ -146,7 +151,7 @@ def reading_columns(
             continue
         kept.append(position)
         in_calendar = has_calendar and "".join(_words(header)) in _CALENDAR
-        if position not in readings and (in_calendar or _is_doubtful(cells, position == 0)):
+        if position not in readings and (in_calendar or _is_doubtful(cells, position == 0, ends)):
             doubtful.append(header)
     if doubtful:
         remedy = "list the columns that are readings in sensors="

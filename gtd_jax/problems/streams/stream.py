@@ -10,26 +10,35 @@ from jax import lax
 from gtd_jax.errors.evaluator import Evaluator, Predict
 from gtd_jax.learner.sparse import Features
 from gtd_jax.learner.transition import Transition
-from gtd_jax.numerics.sums import Sum
+from gtd_jax.numerics.sums import Mean
 from gtd_jax.problems.arguments import FeatureFunction, features_from
 from gtd_jax.problems.problem import Problem, Step, pytree, static
 from gtd_jax.results.record import ProblemRecord
 from gtd_jax.tracing.trees import tree_index
 from gtd_jax.tracing.types import Array, Bits, Tree
 
+RETURN_ERRORS = "return_error", "return_errors", "relative_return_error"
+_BY_ROW = "row_discounts", "ratios", "ends"
+
 
 @pytree
 class Stream(Problem):
     """Replays T recorded rows in order. `gtd.problems.from_stream` makes one.
 
-    One pass is an episode of T − 1 steps, which ends by truncation. The state is the number of the
-    row that the next step starts from. A stream can be large, so its arrays are in JAX's precision.
+    One pass is an episode, with a step from every row but the last of each recording. A recording
+    ends by truncation. The state is the number of the next step. A stream can be large, so its
+    arrays are in JAX's precision.
 
     Attributes:
         observations: [T, ...].
         cumulants: [T], or [T, K] if the predictions differ in them.
         discounts: A number, or [K].
-        returns: What really followed each row but the last few: [rows], or [rows, K].
+        row_discounts: [T] or [T, K], a factor on those. None if there is none.
+        ratios: [T] or [T, K]. None if none were given.
+        step_rows: The row that each step leaves. None for a single recording.
+        returns: What really followed each row but the last few: [rows], or [rows, K]. It is NaN
+            where a recording ends too soon to show that.
+        return_variances: Those of the known returns: a number, or [K].
         tag: A number that tells this stream from others.
         feature_function: Maps one observation to its features.
         names: A label for each prediction.
@@ -48,7 +57,11 @@ class Stream(Problem):
     observations: Array
     cumulants: Array
     discounts: Array
+    row_discounts: Array | None = None
+    ratios: Array | None = None
+    step_rows: Array | None = None
     returns: Array
+    return_variances: Array
     tag: Array
     feature_function: FeatureFunction = static()
     names: tuple[str, ...] = static()
@@ -57,7 +70,7 @@ class Stream(Problem):
     @property
     def steps(self) -> int:
         """The number of steps in one pass."""
-        return len(self.observations) - 1
+        return len(self.observations) - 1 if self.step_rows is None else len(self.step_rows)
 
     @property
     def record(self) -> ProblemRecord:
@@ -66,7 +79,8 @@ class Stream(Problem):
         headers = (
             {"sensors": list(self.sensors), "predictions": list(self.names)} if self.sensors else {}
         )
-        return dataclasses.replace(record, arguments={**record.arguments, **headers})
+        given = {k: v for k, v in record.arguments.items() if v is not None or k not in _BY_ROW}
+        return dataclasses.replace(record, arguments={**given, **headers})
 
     def check_goes_on_from(self, earlier: Sequence[ProblemRecord]) -> None:
         """Refuses weights that were learned for other columns, or for these in another order."""
@@ -88,7 +102,9 @@ class Stream(Problem):
 
     @property
     def default_metrics(self) -> tuple[str, ...]:
-        return ("return_error",)
+        if self.cumulants.shape[1:] in ((), (1,)):
+            return ("return_error",)
+        return "relative_return_error", "return_error"  # the cumulants' units may differ
 
     @property
     def bits_width(self) -> int:
@@ -99,9 +115,18 @@ class Stream(Problem):
         observation = tree_index(self.observations, row)
         return self.encoder.observe(features_from(self.feature_function, observation))
 
+    def _row_of(self, step: Array) -> Array:
+        return step if self.step_rows is None else tree_index(self.step_rows, step)
+
     def row_before(self, state: Array) -> Array:
         """Returns the row that the latest step started from."""
-        return jnp.where(state == 0, self.steps, state) - 1
+        return self._row_of(jnp.where(state == 0, self.steps, state) - 1)
+
+    def return_at(self, row: Array) -> tuple[Array, Array]:
+        """Returns what followed a row, and whether that is known. If it is not, it is 0."""
+        returns = tree_index(self.returns, jnp.minimum(row, len(self.returns) - 1))
+        known = (row < len(self.returns)) & ~jnp.isnan(jnp.ravel(returns)[0])
+        return jnp.where(known, returns, 0), known
 
     def start_features(self, state: Array) -> Array:
         return self.features_at(0)
@@ -121,17 +146,29 @@ class Stream(Problem):
         return jnp.where(position[0] == self.tag, position[1], 0).astype(jnp.int32)
 
     def behaviour_step(self, bits: Bits, state: Array) -> Step:
-        ended = state + 1 == self.steps
-        transition = Transition(
-            phi=self.features_at(state),
-            reward=jnp.asarray(tree_index(self.cumulants, state + 1), float),
+        is_last = state + 1 == self.steps
+        following = jnp.where(is_last, 0, state + 1)
+        row = self._row_of(state)
+
+        def of_step(column: Array) -> Array:
+            return jnp.asarray(tree_index(column, row + 1), float)
+
+        t = Transition(
+            phi=self.features_at(row),
+            reward=of_step(self.cumulants),
             discount=jnp.asarray(self.discounts, float),
-            next_phi=self.features_at(state + 1),
-            target_prob=jnp.ones(()),
-            behaviour_prob=jnp.ones(()),
-            truncated=ended,
+            next_phi=self.features_at(row + 1),
+            truncated=is_last if self.step_rows is None else self._row_of(following) != row + 1,
         )
-        return Step(jnp.where(ended, 0, state + 1), transition, ended)
+        if self.ratios is None:
+            t = t.replace(target_prob=jnp.ones(()), behaviour_prob=jnp.ones(()))
+        else:
+            t = t.replace(rho=of_step(self.ratios))
+        if self.row_discounts is not None:
+            t = t.replace(discount=t.discount * of_step(self.row_discounts))
+        if self.row_discounts is not None or self.step_rows is not None:
+            t = t.replace(ended=t.truncated)  # the end of a recording, and not a discount of 0
+        return Step(following, t, is_last)
 
 
 def _in_place(new: Sequence[str], old: Sequence[str]) -> set[str]:
@@ -149,14 +186,12 @@ class _ReturnEvaluator(Evaluator):
         return jnp.reshape(values, self.stream.returns.shape[1:])
 
     def squared_error(self, name: str, predict: Predict, theta: Tree) -> Array:
-        returns = self.stream.returns
+        def add(row: Array, mean: Mean) -> Mean:
+            returns, known = self.stream.return_at(row)
+            return mean.plus((self._values(predict, theta, row) - returns) ** 2, known)
 
-        def add(row: Array, total: Sum) -> Sum:
-            return total.plus((self._values(predict, theta, row) - tree_index(returns, row)) ** 2)
-
-        return lax.fori_loop(0, len(returns), add, Sum.zero(*returns.shape[1:])).total / len(
-            returns
-        )
+        rows, *shape = self.stream.returns.shape
+        return lax.fori_loop(0, rows, add, Mean.empty(*shape)).value(jnp.inf)
 
     def error(self, name: str, predict: Predict, theta: Tree) -> Array:
         return super().error(name, predict, theta).mean()

@@ -33,41 +33,85 @@ class _OtherTable(Protocol):
 
 
 class Recording(NamedTuple):
-    """The numbers of a stream, [T, ...] and [T] or [T, K]."""
+    """A stream's numbers. `ends` is [T], `observations` [T, ...], the rest [T] or [T, K]."""
 
     observations: Columns
     cumulants: Columns
+    ends: np.ndarray
+    row_discounts: Columns | None = None
+    ratios: Columns | None = None
 
 
-def read(observations: object, cumulants: object, times: object, sensors: object) -> Recording:
-    """Reads these arguments of `from_stream`, and checks that the rows are in time order."""
+def read(
+    observations: object, cumulants: object, times: object, sensors: object, **by_row: object
+) -> Recording:
+    """Reads these arguments of `from_stream`, and checks that the rows are in time order.
+
+    `by_row` has the arguments `row_discounts`, `ratios` and `ends`.
+    """
     observed = _as_rows("observations", observations)
-    if isinstance(observations, _Labelled | Mapping) and isinstance(cumulants, _Labelled):
-        _check_same_index(pd.DataFrame(observed).index, cumulants.index)
+    by_row = {name: given for name, given in by_row.items() if given is not None}
+    for name, given in {"cumulants": cumulants, **by_row}.items():
+        if isinstance(observations, _Labelled | Mapping) and isinstance(given, _Labelled):
+            _check_same_index(name, pd.DataFrame(observed).index, given.index)
     if isinstance(observed, pd.DataFrame):
-        observed, signals = _from_table(observed, cumulants, times, sensors)
+        return _from_table(observed, cumulants, times, sensors, by_row)
+    for name, given in {
+        "cumulants": cumulants,
+        "times": times,
+        "sensors": sensors,
+        **by_row,
+    }.items():
+        if isinstance(given, str) or (name == "sensors" and given is not None):
+            raise ValueError(f"{name}={given!r} names columns, but observations is no table")
+    ends = _read_ends(by_row.pop("ends", None), len(observed))
+    if times is None:
+        _check_index(observations, ends)
     else:
-        for name, given in ("cumulants", cumulants), ("times", times), ("sensors", sensors):
-            if isinstance(given, str) or (name == "sensors" and given is not None):
-                raise ValueError(f"{name}={given!r} names columns, but observations is no table")
-        if times is None:
-            _check_index(observations)
-        else:
-            _check_times(times, len(observed))
-        signals = _own_cumulants(cumulants, checked=times is not None)
-    recording = Recording(
-        columns.read("observations", observed), columns.read("cumulants", signals)
-    )
-    shapes = (len(observed),), (len(observed), None)
-    advice = ", a row per observation"
-    inputs.shaped("cumulants", recording.cumulants.values, *shapes, advice=advice)
-    return recording
+        _check_times(times, ends)
+    signals = _own_cumulants(cumulants, ends, checked=times is not None)
+    return _recording(observed, signals, ends, by_row)
+
+
+def _recording(
+    observed: TableOrArray, signals: TableOrArray, ends: np.ndarray, by_row: Mapping[str, object]
+) -> Recording:
+    observations = columns.read("observations", observed)
+    cumulants = _for_each_row("cumulants", signals, len(ends))
+    factors = {name: _for_each_row(name, given, len(ends)) for name, given in by_row.items()}
+    for name, (values, _) in factors.items():
+        inputs.refuse(name, values, values < 0, "must not be negative")
+        if name == "row_discounts":
+            inputs.refuse(name, values, values > 1, "must be at most 1")
+    return Recording(observations, cumulants, ends, **factors)
+
+
+def _for_each_row(name: str, given: object, rows: int) -> Columns:
+    numbers = columns.read(name, _as_rows(name, given))
+    inputs.shaped(name, numbers.values, (rows,), (rows, None), advice=", a row per observation")
+    return numbers
+
+
+def _read_ends(given: object, rows: int) -> np.ndarray:
+    """Says for each row whether it is the last of a recording, as the last of all always is."""
+    is_last = np.arange(rows) == rows - 1
+    if given is None:
+        return is_last
+    flags = columns.read("ends", _as_rows("ends", given)).values
+    inputs.shaped("ends", flags, (rows,), (rows, 1), advice=", a flag for each row")
+    rule = "must be true on the last row of each recording, and false elsewhere"
+    inputs.refuse("ends", flags, (flags != 0) & (flags != 1), rule)
+    return is_last | (flags.ravel() == 1)
 
 
 def _from_table(
-    table: pd.DataFrame, cumulants: object, times: object, sensors: object
-) -> tuple[TableOrArray, TableOrArray]:
-    """Returns the sensors and the cumulants, where the other arguments may name columns."""
+    table: pd.DataFrame,
+    cumulants: object,
+    times: object,
+    sensors: object,
+    by_row: dict[str, object],
+) -> Recording:
+    """Reads a table, whose columns the other arguments may name."""
     chosen = None if sensors is None else _positions("sensors", sensors, table)
     if isinstance(times, str) and times in table.index.names and times not in table:
         times = table.index.get_level_values(times)
@@ -75,6 +119,17 @@ def _from_table(
     clocks = _named_columns("times", times, table)
     if predicted and not isinstance(cumulants, pd.Series) and (times is None or clocks):
         table = _without_blank_end(table, clocks)
+
+    taken: list[int] = []
+    for name, given in by_row.items():
+        parts = (
+            [cells for _, cells in given.items()] if isinstance(given, pd.DataFrame) else [given]
+        )
+        named = [k for part in parts for k in _named_columns(name, part, table)]
+        taken += named
+        if named and not isinstance(given, _Labelled):
+            by_row[name] = table.iloc[:, named[0] if _is_header(given, table) else named]
+    ends = _read_ends(by_row.pop("ends", None), len(table))
 
     last = table.iloc[:, -1]
     if not chosen and last.isna().all() and not roles.is_filler(last):
@@ -84,32 +139,35 @@ def _from_table(
         )
     if times is None:
         clocks = roles.time_columns(table, chosen or [])
-        roles.check_found_times(table.index, [table.iloc[:, k] for k in clocks])
+        roles.check_found_times(table.index, ends, [table.iloc[:, k] for k in clocks])
     elif clocks:
-        parts = [(f"the column {table.columns[k]!r}", table.iloc[:, k]) for k in clocks]
-        roles.check_given_times(parts)
+        given_times = [(f"the column {table.columns[k]!r}", table.iloc[:, k]) for k in clocks]
+        roles.check_given_times(given_times, ends)
     else:
-        _check_times(times, len(table))
+        _check_times(times, ends)
 
     # To predict a column is to call it a reading, unless the whole table is predicted.
     readings = [] if len(predicted) == table.shape[1] > 1 else predicted
-    kept = chosen or roles.reading_columns("observations", table, clocks, readings)
+    kept = chosen or roles.reading_columns("observations", table, clocks + taken, readings, ends)
     observed = table if kept == list(range(table.shape[1])) else table.iloc[:, kept]
     if isinstance(cumulants, pd.Series) and predicted:
-        return observed, cumulants
+        return _recording(observed, cumulants, ends, by_row)
     if _is_header(cumulants, table):
-        return observed, table.iloc[:, predicted[0]]
+        return _recording(observed, table.iloc[:, predicted[0]], ends, by_row)
     known = {*observed, *table.columns[[k for k in readings if k not in clocks]]}
     signals = table.iloc[:, predicted] if predicted else cumulants
     checked = times is not None or bool(predicted)
-    return observed, _own_cumulants(signals, checked, known, set(table.columns[clocks]))
+    left_out = set(table.columns[clocks + taken if cumulants is table else clocks])
+    return _recording(
+        observed, _own_cumulants(signals, ends, checked, known, left_out), ends, by_row
+    )
 
 
-def _check_same_index(observed: pd.Index, predicted: pd.Index) -> None:
-    if len(observed) == len(predicted) and not observed.equals(predicted):
+def _check_same_index(name: str, observed: pd.Index, other: pd.Index) -> None:
+    if len(observed) == len(other) and not observed.equals(other):
         raise ValueError(
-            "observations and cumulants must have the same index. If their rows belong together "
-            "as they are, pass the cumulants as an array"
+            f"observations and {name} must have the same index. If their rows belong together "
+            f"as they are, pass the {name} as an array"
         )
 
 
@@ -213,65 +271,70 @@ def _without_blank_end(table: pd.DataFrame, clocks: list[int]) -> pd.DataFrame:
     return table
 
 
-def _check_times(times: object, rows: int) -> None:
+def _check_times(times: object, ends: np.ndarray) -> None:
     """Checks times that were given as values, in one column or several."""
     if isinstance(times, pd.Index):
         times = times.to_frame()
     given = pd.DataFrame(_as_rows("times", times))
-    if len(given) != rows:
+    if len(given) != (rows := len(ends)):
         raise ValueError(f"times has {len(given):,} entries, but observations has {rows:,} rows")
-    roles.check_given_times([("times", cells) for _, cells in given.items()])
+    roles.check_given_times([("times", cells) for _, cells in given.items()], ends)
 
 
-def _check_index(data: object) -> None:
+def _check_index(data: object, ends: np.ndarray) -> None:
     """Checks any times that label the rows of a Series or a DataArray."""
     if isinstance(data, pd.Series):
-        roles.check_found_times(data.index)
+        roles.check_found_times(data.index, ends)
     if isinstance(data, xr.DataArray):
-        roles.check_found_times(data.get_index(data.dims[0]))
+        roles.check_found_times(data.get_index(data.dims[0]), ends)
 
 
 def _own_cumulants(
     cumulants: object,
+    ends: np.ndarray,
     checked: bool,
     reading_headers: Collection[Hashable] = (),
-    time_headers: Collection[Hashable] = (),
+    left_out: Collection[Hashable] = (),
 ) -> TableOrArray:
     """Leaves out the cumulants' own times, and checks those unless the order is `checked`."""
     signals = _as_rows("cumulants", cumulants)
+    if len(signals) != len(ends):
+        return signals  # it is refused for its shape
     if not isinstance(signals, pd.DataFrame):
         if not checked:
-            _check_index(cumulants)
+            _check_index(cumulants, ends)
         return signals
     readings = [k for k, header in enumerate(signals) if header in reading_headers]
     clocks = roles.time_columns(signals, readings)
     if not checked:
-        roles.check_found_times(signals.index, [signals.iloc[:, k] for k in clocks])
-    clocks += [k for k, header in enumerate(signals) if header in time_headers]
-    return signals.iloc[:, roles.reading_columns("cumulants", signals, clocks, readings)]
+        roles.check_found_times(signals.index, ends, [signals.iloc[:, k] for k in clocks])
+    clocks += [k for k, header in enumerate(signals) if header in left_out]
+    return signals.iloc[:, roles.reading_columns("cumulants", signals, clocks, readings, ends)]
 
 
-def read_discounts(given: object, cumulants: Columns) -> np.ndarray:
+def read_discounts(given: object, recording: Recording) -> np.ndarray:
     """Reads one discount, or one for each prediction. Named ones go with their cumulants."""
+    cumulants = recording.cumulants
     rows, *width = cumulants.values.shape
+    if given is None:
+        if recording.row_discounts is None:
+            raise ValueError("a stream needs discounts, or row_discounts= with one for each row")
+        return np.ones(())
     if isinstance(given, Mapping | pd.Series) and cumulants.headers:
         by_name = {str(header).strip(): discount for header, discount in given.items()}
         if by_name.keys() == set(cumulants.headers) and len(by_name) == len(given):
             given = [by_name[header] for header in cumulants.headers]
     if _varies_by_row(given, rows, width):
         raise ValueError(
-            "a discount cannot vary by row. Pass one number, or one for each prediction. For as "
-            "many predictions as there are rows, give each its own column of cumulants"
+            "discounts cannot vary by row. Pass those that do as row_discounts=. For as many "
+            "predictions as there are rows, give each its own column of cumulants"
         )
     discounts = inputs.shaped("discounts", inputs.unit_interval("discounts", given), (), (None,))
     if not discounts.size:
         raise ValueError("discounts is empty. Pass one number, or one for each prediction")
-    inputs.refuse("discounts", discounts, discounts >= 1, "must be below 1, since a stream goes on")
-    if width and discounts.ndim and width[0] not in (1, len(discounts)):
-        raise ValueError(
-            f"there are {width[0]} cumulants and {len(discounts)} discounts. Each "
-            "prediction has one of each, so repeat a cumulant for each of its discounts"
-        )
+    if recording.row_discounts is None:
+        rule = "must be below 1, since a stream goes on"
+        inputs.refuse("discounts", discounts, discounts >= 1, rule)
     return discounts
 
 

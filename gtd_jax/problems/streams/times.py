@@ -137,16 +137,17 @@ def _passes_midnight(clock: Times) -> np.ndarray:
     return (steps < 0) & (steps + _DAY <= 2 * steps.max(initial=0)) & (clock.values.max() < _DAY)
 
 
-def check_order(parts: Sequence[Times], advice: str = "") -> None:
+def check_order(parts: Sequence[Times], ends: np.ndarray, advice: str = "") -> None:
     """Refuses times that go back. Each part orders the rows in which the earlier parts are equal.
 
-    Equal times pass, as from a coarse clock.
+    Equal times pass, as from a coarse clock, and so does any time after one of the `ends`.
     """
     steps = _steps(parts[0])
     if parts[0].is_clock:
         steps[_passes_midnight(parts[0]) & (np.median(steps if len(steps) else 0) >= 0)] = 1
     for part in parts[1:]:
         steps = np.where(steps == 0, _steps(part), steps)
+    steps[ends[:-1]] = 0
     if not (steps < 0).any():
         return
     row = (steps < 0).argmax() + 1
@@ -158,7 +159,7 @@ def check_order(parts: Sequence[Times], advice: str = "") -> None:
     else:
         remedy = (
             "Sort the rows by their time, unless the clock was set back there. If another "
-            "recording begins there, make a stream of each"
+            "recording begins there, mark the row before it in ends="
         )
     raise ValueError(
         f"the rows must be in time order, but row {row} of "

@@ -121,7 +121,7 @@ def test_a_clock_that_is_reset_has_not_passed_midnight():
 
 def test_recordings_in_one_table_and_times_of_the_cumulants_are_checked():
     units = pd.MultiIndex.from_product([[1, 2], WHEN[: ROWS // 2]])
-    with pytest.raises(ValueError, match=r"row 60 of the index.*a stream of each"):
+    with pytest.raises(ValueError, match=r"row 60 of the index.*in ends="):
         from_stream(TABLE.set_axis(units), "light", 0.5)
     backwards = TABLE.set_axis(WHEN[::-1])
     for cumulants in backwards.light, backwards, backwards.reset_index():

@@ -89,6 +89,8 @@ def control(
         'GQ+ (mlp)'
     """
     wrapped = with_scaling(learner, observations=scale_observations, rewards=scale_rewards)
+    if not wrapped.network:
+        raise ValueError(f"{learner.name} has no network. Give it one with gtd.with_network")
     wrapped = with_optimizer(wrapped, optimizer) if optimizer else wrapped
     value_agent = agent(wrapped, policies.decaying_epsilon_greedy, policies.greedy, cut_traces=True)
     return value_agent.alias(f"{learner.name}_control", learner.label)
@@ -254,7 +256,7 @@ def stream_ac(
         3.0
     """
     critic = with_scaling(
-        stream_td(network), observations=scale_observations, rewards=scale_rewards
+        stream_td(network), observations=scale_observations, rewards=scale_rewards, centre=False
     )
     agent = actor_critic(critic, network)
     defaults = {"actor_alpha": 1.0, "actor_lam": None, "entropy": 0.01, "actor_kappa": 3.0}

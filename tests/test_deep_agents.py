@@ -221,7 +221,7 @@ def test_results_are_chosen_rerun_saved_and_tuned_like_any_other(tmp_path):
             lambda: gtd.exact.sweep(gtd.with_replay(gtd.td), problems.baird(), {"alpha": 1}),
             "random",
         ),
-        (lambda: run(deep.td(NET), {"alpha": 1}, problems.rooms(), steps=1), "horde does not"),
+        (lambda: run(deep.td(NET), {"alpha": 1}, problems.rooms(), steps=1), "on a stream"),
         (lambda: run(deep.qrc(networks.minatar()), {"alpha": 1}, CUE, steps=1), "needs an image"),
         (
             lambda: run(
@@ -233,7 +233,8 @@ def test_results_are_chosen_rerun_saved_and_tuned_like_any_other(tmp_path):
         (lambda: deep.qrc([32, 32]), "network must come from"),
         (lambda: networks.mlp([32, 0]), "hidden must be at least"),
         (lambda: deep.stream_q(NET, optimizer=optax.adam), "step size is part"),
-        (lambda: gtd.with_scaling(gtd.td), "has no network"),
+        (lambda: gtd.with_scaling(gtd.sarsa), "has no network"),
+        (lambda: deep.control(gtd.td), "has no network"),
         (lambda: gtd.with_replay(gtd.td, buffer_size=8), "larger than buffer_size"),
     ],
 )

@@ -235,6 +235,7 @@ def stream_td(network: Network) -> Algorithm:
 
     It is `gtd.with_step_bound(gtd.deep.td(network))`, with the published α = 1, λ = 0.8 and κ = 2.
     The published learner also scales its observations and rewards, which `gtd.with_scaling` adds.
+    It does not centre them, as with `centre=False`.
 
     Args:
         network: Gives the values.

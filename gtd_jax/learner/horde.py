@@ -9,13 +9,16 @@ import numpy as np
 from gtd_jax.checks import inputs
 from gtd_jax.learner.algorithm import Algorithm, LearnerState, cached
 from gtd_jax.learner.functions import Predictor
+from gtd_jax.learner.joint import joint
 from gtd_jax.learner.params import Params, build
 from gtd_jax.learner.transition import FEATURE_FIELDS, Transition
-from gtd_jax.tracing.types import Array, Numbers
+from gtd_jax.tracing.types import Array, Key, Numbers
 
 
 class Horde(Algorithm):
-    """An algorithm whose state has a leading axis of predictions."""
+    """An algorithm that learns many predictions: by a network with an output for each, or else with
+    a leading axis in its state.
+    """
 
     def _wrap_functions(self) -> None:
         """Its members are gated one by one."""
@@ -37,6 +40,14 @@ def _per_prediction(params: Params, predictions: int) -> dict[str, Array]:
     return {k: jnp.broadcast_to(v, (predictions, *v.shape[1:])) for k, v in arrays.items()}
 
 
+def _own_fields(t: Transition, predictions: int) -> dict[str, Array]:
+    """Picks the fields that have an entry for each prediction."""
+    fields = {k: v for k, v in t.given.items() if np.ndim(v) > (k in FEATURE_FIELDS)}
+    for name, value in fields.items():
+        inputs.shaped(name, value, (predictions, ...), advice=" in this horde")
+    return fields
+
+
 def _with(params: Params, own: dict[str, Array]) -> Params:
     return build(type(params), params._asdict() | own)
 
@@ -48,17 +59,19 @@ def horde(algorithm: Algorithm) -> Algorithm:
     `gtd.run` and `gtd.sweep` apply this themselves on a problem with many predictions.
 
     Args:
-        algorithm: A linear learner without replay.
+        algorithm: A linear learner without replay, or a learner with a network.
 
     Returns:
         An algorithm whose `init` takes weights of shape [G, n], and whose state has a leading axis
         of length G. In a transition, a field with an extra leading axis of length G has an entry
         for each prediction, and any other field is shared. `reward` is the cumulant. A
         hyper-parameter that is an array has an entry for each prediction along its first axis.
+        A network instead has one set of weights with G outputs, and one value of each
+        hyper-parameter. Its transitions have G rewards or G discounts.
 
     Raises:
-        ValueError: If the algorithm is a horde already, or is `seeded`, as one with a network or
-            replay is.
+        ValueError: If the algorithm is a horde already, or is linear and has replay. If it has a
+            network, and its steps for several predictions cannot be added up.
 
     Examples:
         >>> import gtd_jax as gtd, jax.numpy as jnp
@@ -72,37 +85,48 @@ def horde(algorithm: Algorithm) -> Algorithm:
         raise ValueError(f"horde needs a gtd.Algorithm, got {algorithm!r}")
     if isinstance(algorithm, Horde):
         raise ValueError(f"{algorithm.name} is a horde already")
-    if algorithm.seeded:
+    fields = {f.name: getattr(algorithm, f.name) for f in dataclasses.fields(algorithm) if f.init}
+    if algorithm.network:
+        parts = joint(algorithm)
+        return dataclasses.replace(
+            Horde(**fields), init=parts.init, update=parts.update, parts=None
+        )
+    if algorithm.seeded and not (algorithm.parts and set(algorithm.parts.stages) == {"scaling"}):
         raise ValueError(
             f"a horde does not apply to {algorithm.name}: it takes linear learners without replay. "
             "Sweep each prediction as a problem of its own"
         )
 
-    def init(params: Params, initial_weights: Numbers) -> LearnerState:
+    def init(
+        params: Params,
+        initial_weights: Numbers,
+        *,
+        key: Key | None = None,
+        example: Transition | None = None,
+    ) -> LearnerState:
         weights = jnp.asarray(initial_weights)
         inputs.shaped("initial_weights", weights, (None, None), advice=", a row per prediction")
 
-        def init_prediction(own: dict[str, Array], row: Array) -> LearnerState:
-            return algorithm.init(_with(params, own), row)
+        def init_prediction(
+            own: dict[str, Array], row: Array, fields: dict[str, Array]
+        ) -> LearnerState:
+            seed = {"key": key, "example": example and example.replace(**fields)}
+            return algorithm.init(_with(params, own), row, **(seed if algorithm.seeded else {}))
 
-        return jax.vmap(init_prediction)(_per_prediction(params, len(weights)), weights)
+        fields = _own_fields(example, len(weights)) if example else {}
+        return jax.vmap(init_prediction)(_per_prediction(params, len(weights)), weights, fields)
 
     def update(params: Params, state: LearnerState, t: Transition) -> LearnerState:
-        per_prediction = {k: v for k, v in t.given.items() if np.ndim(v) > (k in FEATURE_FIELDS)}
-        for name, value in per_prediction.items():
-            inputs.shaped(name, value, (len(state.theta), ...), advice=" in this horde")
-
         def update_prediction(
             own: dict[str, Array], state: LearnerState, fields: dict[str, Array]
         ) -> LearnerState:
             return algorithm.update(_with(params, own), state, t.replace(**fields))
 
         own = _per_prediction(params, len(state.theta))
-        return jax.vmap(update_prediction)(own, state, per_prediction)
+        return jax.vmap(update_prediction)(own, state, _own_fields(t, len(state.theta)))
 
     def predict(state: LearnerState, features: Array) -> Array:
         return jax.vmap(algorithm.predict, (0, None))(state, features)
 
-    fields = {f.name: getattr(algorithm, f.name) for f in dataclasses.fields(algorithm) if f.init}
     own = Predictor(None, predict if algorithm.has_own_predict else None)
     return dataclasses.replace(Horde(**fields), init=init, update=update, predict=own, parts=None)

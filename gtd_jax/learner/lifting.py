@@ -97,8 +97,8 @@ class _Lifted:
             "next_phi_behaviour": lambda: weighted(next_values, t.need("next_behaviour")),
             "next_phi_sampled": lambda: (
                 of_action(next_values, t.need("next_action"))
-                if by_action
-                else read(t.need("next_phi_sampled"))[0]
+                if by_action and (t.next_action is not None or t.next_phi_sampled is None)
+                else of_action(read(t.need("next_phi_sampled")), t.action)
             ),
         }
         return jnp.stack([readings[field]() for field in self.fields])

@@ -203,7 +203,7 @@ class Network:
 
         def successor(next_input: T, discount: Scalar) -> T:
             def unless_terminated(next_leaf: Array, leaf: Array) -> Array:
-                return jnp.where(discount == 0, leaf, next_leaf)
+                return jnp.where(jnp.all(discount == 0), leaf, next_leaf)
 
             if next_input is None:
                 return next_input

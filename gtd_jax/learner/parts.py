@@ -107,6 +107,8 @@ class Parts:
         start: `(parts, params, theta, seed) -> State` with the secondary weights and the trace.
         stages: Each under the name of its field of the state. After "replay", the transition is a
             batch.
+        bounded: The hyper-parameter `kappa` bounds the length of a step.
+        decays_weights: A direction holds the weights themselves, and not only features.
     """
 
     directions: Mapping[str, Direction]
@@ -123,6 +125,8 @@ class Parts:
     network: Network | None = None
     start: Callable[["Parts", Params, Weights, Seed], State] = _from_zero
     stages: Mapping[str, Stage] = dataclasses.field(default_factory=dict)
+    bounded: bool = False
+    decays_weights: bool = False
 
     def __post_init__(self) -> None:
         if self.network and "replay" in self.stages:
@@ -159,7 +163,7 @@ class Parts:
         """
         as_weights: Callable[..., Weights] = as_network_weights if self.network else as_floats
         theta = as_weights(initial_weights)
-        example = example and self._prepared(theta, example.with_joined_features())
+        example = example and self.prepared(theta, example.with_joined_features())
         seed = Seed(key, example)
         state = self.start(self, params, theta, seed)
         if self.network and self.network.recurrence:
@@ -167,7 +171,9 @@ class Parts:
                 carry=carries.first_carries(self.network, state, seed.example.phi)
             )
         if self.inner:
-            state = state._replace(inner=self.inner.init(params, theta, key=key, example=example))
+            state = state._replace(
+                inner=self.inner.init(params, state.theta, key=key, example=example)
+            )
         if make := self.optimizer:
             states = {
                 name: self._optimizer_state(make(self._step_size(name, params)), name, state)
@@ -185,7 +191,15 @@ class Parts:
         """Learns from one transition."""
         return self.learn(params, *self.through_stages(params, state, t))
 
-    def _prepared(self, theta: Tree, t: Transition) -> Transition:
+    def check(self, theta: Weights, t: Transition) -> None:
+        """Refuses a transition that does not fit the weights."""
+        if self.network:
+            self.network.check(theta, t)
+        else:  # with scaling, the last weight is that of a constant feature
+            t.check_single(theta[:-1] if "scaling" in self.stages else theta)
+
+    def prepared(self, theta: Tree, t: Transition) -> Transition:
+        """Returns the transition as the stages get it."""
         return self.network.prepared(theta, t) if self.network else t.with_float_features()
 
     @flags.with_plain_arithmetic
@@ -197,16 +211,13 @@ class Parts:
         Returns the state, and the transition or the batch for `learn`.
         """
         t = t.with_joined_features()
-        if self.network:
-            self.network.check(state.theta, t)
-        else:
-            t.check_single(state.theta)
+        self.check(state.theta, t)
         self.trace.check_interest(t)
         if state.trace is None and "lam" in self.trace.hyper and params.lam is not None:
             raise ValueError("this state has no trace, since it was made from params without lam")
 
         new = state
-        t = self._prepared(state.theta, t)
+        t = self.prepared(state.theta, t)
         stages = {name: self.stages[name] for name in _STAGES if name in self.stages}
         for name, stage in stages.items():
             field, t = stage.step(params, new, t)

@@ -67,7 +67,7 @@ def _empty(name: str, params: Params, state: State, seed: Seed) -> ReplayBuffer:
 
 def _add_and_sample(params: Params, state: State, t: Transition) -> tuple[ReplayBuffer, Transition]:
     buffer: ReplayBuffer = state.replay
-    size = jnp.size(buffer.rows.transitions.reward)
+    size = jnp.shape(buffer.rows.transitions.reward)[0]
 
     def write(rows: Array, row: Array) -> Array:
         if is_float(row) and not is_float(rows):

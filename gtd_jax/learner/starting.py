@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from gtd_jax.learner.algorithm import Algorithm, LearnerState
-from gtd_jax.learner.network import outputs_for
+from gtd_jax.learner.horde import Horde
+from gtd_jax.learner.joint import first_prediction
+from gtd_jax.learner.network import Network, outputs_for
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.types import Key, Tree, Weights
@@ -36,10 +38,22 @@ def first_state(
     assert example is not None
     for_network, for_learner = jax.random.split(key)
     if network:
-        if theta is None and network.from_linear and initial_weights is not None:
-            theta = network.from_linear(jnp.asarray(initial_weights), outputs_for(example))
+        single = first_prediction(example) if isinstance(learner, Horde) else example
+        if theta is None and initial_weights is not None:
+            theta = _from_linear(network, jnp.asarray(initial_weights), outputs_for(single))
         theta = (
-            network.draw(for_network, example.phi, outputs_for(example)) if theta is None else theta
+            network.draw(for_network, single.phi, outputs_for(single)) if theta is None else theta
         )
-        network.check(theta, example)
+        network.check(theta, single)
     return learner.init(params, theta, key=for_learner, example=example)
+
+
+def _from_linear(network: Network, weights: Weights, outputs: int) -> Tree:
+    """The network that starts at linear weights, or None. A horde's have a row for each output."""
+    if not (start := network.from_linear):
+        return None
+    if weights.ndim == 1:
+        return start(weights, outputs)
+    return jax.tree.map(
+        lambda *parts: jnp.concatenate(parts, -1), *(start(row, 1) for row in weights)
+    )

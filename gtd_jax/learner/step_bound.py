@@ -71,6 +71,7 @@ def with_step_bound(algorithm: Algorithm) -> Algorithm:
         directions={"theta": direction},
         trace=dataclasses.replace(parts.trace, holds_step_size=True),
         other_traces="none",
+        bounded=True,
     )
     return rebuilt(
         algorithm,

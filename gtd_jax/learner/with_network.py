@@ -75,7 +75,8 @@ def with_network(
             f"{refusal}: its statistics need the gradients themselves. For Damped TD, use "
             "gtd.deep.damped_td(network)"
         )
-    lifted = lift(parts, network, secondary, _try_out(algorithm, secondary, refusal, ()))
+    fields, decays_weights = _try_out(algorithm, secondary, refusal, ())
+    lifted = lift(parts, network, secondary, fields)
 
     def start(parts: Parts, params: Params, theta: Weights, seed: Seed) -> State:
         if switches := _switches(algorithm, params):
@@ -85,7 +86,7 @@ def with_network(
     kind = "" if secondary == "network" else f"_{secondary}"
     return rebuilt(
         algorithm,
-        dataclasses.replace(lifted, start=start),
+        dataclasses.replace(lifted, start=start, decays_weights=decays_weights),
         0,
         name=f"{algorithm.name}_{network.name}{kind}",
         label=f"{algorithm.label} ({network.name}{kind.replace('_', ', ')})",
@@ -153,8 +154,11 @@ def _experience(by_action: bool) -> tuple[Transition, Transition]:
 @flags.with_plain_arithmetic
 def _try_out(
     algorithm: Algorithm, secondary: Secondary, refusal: str, switches: _Switches
-) -> tuple[str, ...]:
-    """Returns the feature vectors that a rule reads. Refuses one that a linear network changes."""
+) -> tuple[tuple[str, ...], bool]:
+    """Returns the feature vectors that a rule reads, and whether it decays its weights.
+
+    Refuses a rule that a linear network changes.
+    """
     setting = {k: _stand_in(declared, i) for i, (k, declared) in enumerate(algorithm.hyper.items())}
     with jax.core.eval_context(), jax.enable_x64(True):
         return _compared(algorithm, setting | dict(switches), secondary, refusal)
@@ -162,7 +166,7 @@ def _try_out(
 
 def _compared(
     algorithm: Algorithm, setting: dict[str, object], secondary: Secondary, refusal: str
-) -> tuple[str, ...]:
+) -> tuple[tuple[str, ...], bool]:
     parts = _bare(parts_of(algorithm, "with_network"))
     params = build(algorithm.params, setting)
     theta = np.linspace(-1, 2, _FEATURES)
@@ -184,13 +188,13 @@ def _compared(
         state = jax.lax.scan(lambda s, t: (rule.update(scaled, s, t), None), state, stream)[0]
         return state.theta.ravel()
 
-    def run_both() -> tuple[Array, Array, bool | Array]:
+    def run_both() -> tuple[Array, Array, bool | Array, Array]:
         lifted = lift(parts, _LINEAR, secondary, fields)
         expected = jax.vmap(functools.partial(final_theta, parts, theta, linear_stream))(_UNITS)
         actual = jax.vmap(functools.partial(final_theta, lifted, theta[:, None], network_stream))(
             _UNITS
         )
-        return expected, actual, _predicts(parts, params, first)
+        return expected, actual, _predicts(parts, params, first), _decays(parts, params, first)
 
     try:
         optional = (k for k in FEATURE_FIELDS[2:] if k in first.given)
@@ -198,7 +202,7 @@ def _compared(
             *FEATURE_FIELDS[:2],
             *(k for k in optional if depends_on(step, {k: first.given[k]})),
         )
-        expected, actual, predicts = jax.device_get(jax.jit(run_both)())
+        expected, actual, predicts, decays = jax.device_get(jax.jit(run_both)())
     except (TypeError, ValueError, IndexError) as error:
         raise ValueError(f"{refusal}: it fails on features of another length ({error})") from error
     tolerance = 1e-9 * np.abs(expected).max(axis=1, keepdims=True)
@@ -212,7 +216,17 @@ def _compared(
             f"{refusal} with a {secondary}: its secondary weights average updates, and predict "
             "nothing. Pass secondary='tangent'"
         )
-    return fields
+    return fields, bool(decays)
+
+
+def _decays(parts: Parts, params: Params, t: Transition) -> Array:
+    """Whether a direction is anything but 0 where all features are."""
+    ones = jnp.ones(_FEATURES)
+    weights = {name: ones * 2**number for number, name in enumerate(parts.directions)}
+    state = parts.init(params, ones)._replace(**weights)
+    t = t.replace(**{k: 0 * v for k, v in t.given.items() if k in FEATURE_FIELDS})
+    e = parts.trace.advance(params, state, t)[0]
+    return jnp.array([f(params, state, t, e) for f in parts.directions.values()]).any()
 
 
 def _predicts(parts: Parts, params: Params, t: Transition) -> bool | Array:

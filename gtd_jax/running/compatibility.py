@@ -19,6 +19,7 @@ from gtd_jax.problems.grid import Family
 from gtd_jax.problems.logged.replay import LoggedProblem
 from gtd_jax.problems.problem import Problem
 from gtd_jax.problems.simulated.simulator import SimulatedProblem
+from gtd_jax.problems.streams.stream import Stream
 from gtd_jax.running.collectors import ByAgent, Collector, ForLearner, ForOffPolicyAgent, actions_of
 from gtd_jax.running.options import Mode, Setting
 from gtd_jax.running.probing import POLICY_FIELDS, Probe, probe
@@ -42,7 +43,12 @@ def _reads_raw_features(algorithm: Algorithm) -> bool:
 def encoded_for(algorithm: Algorithm, problem: Problem) -> Problem:
     """The problem with the encoder that the algorithm needs."""
     if problem.predictions:
-        return problem
+        if not algorithm.network or isinstance(algorithm, Agent):
+            return problem
+        if not isinstance(problem, Stream):
+            raise _refusal(
+                algorithm, problem, ": a network makes many predictions only on a stream"
+            )
     if isinstance(algorithm, Agent) and _reads_raw_features(algorithm):
         if algorithm.predict is None and not algorithm.off_policy:
             return problem

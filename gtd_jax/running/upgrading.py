@@ -1,4 +1,4 @@
-"""Makes up for what the states in results of format 2 lack. Nothing else knows of that format.
+"""Makes up for what the states in results of earlier releases lack. Nothing else knows of those.
 
 `load` cannot do this: it has no algorithm to say which arrays are needed, and it changes no number.
 """
@@ -29,9 +29,21 @@ ROWS = "state.replay.rows.transitions."
 def upgraded(kept: "xr.Dataset", like: Tree) -> "xr.Dataset":
     """Kept states in the present form. `like` has the shapes of the state that goes on."""
     learner = stored_part(like)
+    kept = _with_centres(kept, learner)
     if kept.attrs.get("gtd_jax_version") != "0.2.0" or not isinstance(learner, LearnerState):
         return kept
     return _with_masks(_from_0_2_0(kept, learner), learner)
+
+
+def _with_centres(kept: "xr.Dataset", like: Tree) -> "xr.Dataset":
+    """Values that were learned without a centre go on with one that stays at 0."""
+    for path, leaf in jax.tree.leaves_with_path(like):
+        name = f"state{jax.tree_util.keystr(path)}"
+        scaling, found, part = name.partition(".scaling.centre.")
+        if found and name not in kept and f"{scaling}.scaling.returns.count" in kept:
+            value = np.full(leaf.shape, np.inf if part == "weight.total" else 0, leaf.dtype)
+            kept = kept.assign({name: ([f"{name}_{axis}" for axis in range(leaf.ndim)], value)})
+    return kept
 
 
 def _with_masks(kept: "xr.Dataset", like: LearnerState) -> "xr.Dataset":

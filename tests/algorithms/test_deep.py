@@ -132,7 +132,7 @@ def test_scaling_matches_the_reference(x64):
 
 
 def test_a_reward_that_never_varies_is_its_own_unit():
-    learner = gtd.with_scaling(deep.td(networks.linear()))
+    learner = gtd.with_scaling(deep.td(networks.linear()), centre=False)
     t = gtd.Transition(phi=[1.0], next_phi=[1.0], reward=3.0, discount=0.0)
     state = learner.init(params := learner.params(alpha=0.1), np.zeros((1, 1)), example=t)
     for _ in range(3):

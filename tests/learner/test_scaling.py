@@ -9,7 +9,8 @@ import pytest
 import gtd_jax as gtd
 from gtd_jax import deep, networks
 from tests.algorithms import test_deep
-from tests.helpers import one_state, random_stream, rows, run
+from tests.helpers import DATA, mdp_arrays, one_state, random_stream, rows, run, sweep
+from tests.running.format_2_sources import SCALED, WALK
 
 KEY = jax.random.key(0)
 TD = deep.td(networks.linear())
@@ -40,7 +41,7 @@ def test_what_stands_after_a_termination_is_not_counted():
 
 
 def test_a_buffer_holds_raw_rows_and_the_rule_sees_them_in_the_present_units():
-    learner, stream = gtd.with_scaling(gtd.with_replay(TD, 64, 1)), random_stream()
+    learner, stream = gtd.with_scaling(gtd.with_replay(TD, 64, 1), centre=False), random_stream()
     stream = stream.replace(reward=np.append(np.ones(39), 500))
     state = trained(learner, stream)
     np.testing.assert_allclose(state.replay.rows.transitions.phi[:40], stream.phi, rtol=1e-6)
@@ -62,7 +63,7 @@ def test_pixels_stay_bytes_in_a_buffer_and_floats_are_not_rounded_to_them():
 
 
 def test_a_run_that_goes_on_begins_a_new_discounted_sum():
-    learner, options = gtd.with_scaling(TD), {"metrics": [], "curve_points": 0}
+    learner, options = gtd.with_scaling(TD, centre=False), {"metrics": [], "curve_points": 0}
     first = run(learner, {"alpha": 0.01}, one_state(1.0), steps=30, **options).state
     later = run(learner, {"alpha": 0.01}, one_state(2.0), steps=1, state=first, **options).state
     assert (first.scaling.discounted > 9, later.scaling.discounted) == (True, 2)
@@ -83,7 +84,7 @@ CODED = gtd.Transition(phi=[2], next_phi=[1], reward=1.0, discount=0.0)
 
 def after_one_step(apply, observations=True, **declared):
     network = gtd.Network(lambda *_: jnp.zeros(3), apply, **declared)
-    learner = gtd.with_scaling(deep.td(network), observations=observations)
+    learner = gtd.with_scaling(deep.td(network), observations=observations, centre=False)
     params = learner.params(alpha=0.5)
     state = learner.update(params, learner.init(params, jnp.zeros(3), example=CODED), CODED)
     return learner.predict(state, [2]), state
@@ -140,3 +141,49 @@ def test_with_terminations_it_matches_the_reference_but_for_what_follows_them(x6
         if number:
             factor = np.sqrt(1 + 1e-8 / state.scaling.returns.deviation**2)
             np.testing.assert_allclose(scaled.reward / factor, expected_rewards[number], atol=1e-9)
+
+
+PHASE = np.arange(600) / 5
+SENSORS = np.column_stack([np.sin(PHASE), np.cos(PHASE)])
+
+
+@pytest.mark.parametrize(
+    ("learner", "hyper"),
+    [
+        (gtd.tdc, {"alpha": 0.02, "lam": 0.5}),
+        pytest.param(deep.stream_td(networks.mlp([8])), {}, marks=pytest.mark.slow),
+    ],
+)
+def test_units_and_offsets_of_each_sensor_do_not_matter(learner, hyper, x64):
+    options = {"seeds": 1, "steps": 500, "metrics": "predictions", "curve_points": "all"}
+    units, offsets, discounts = np.array([1, 1000]), np.array([273.15, 0]), np.array([0.9, 0.5])
+    streams = [
+        gtd.problems.from_stream(x, x, discounts) for x in (SENSORS, SENSORS * units + offsets)
+    ]
+    usual, other = (
+        sweep(gtd.with_scaling(learner), stream, hyper, **options).predictions[0].values[2:]
+        for stream in streams
+    )
+    np.testing.assert_allclose((other - offsets / (1 - discounts)) / units, usual, atol=1e-6)
+    returns = streams[0].returns[400:500]
+    assert ((usual[-100:] - returns).std(axis=0) < 0.5 * returns.std(axis=0)).all()
+
+
+def test_with_terminations_a_scaled_linear_rule_finds_the_true_values():
+    """An offset in the rewards then adds more to some states than to others."""
+    arrays = mdp_arrays(terminal=np.arange(4) == 3) | {"start": 0, "features": np.eye(4)}
+    problem = gtd.problems.from_arrays(**arrays | {"rewards": arrays["rewards"] + 273})
+    result = sweep(
+        gtd.with_scaling(gtd.td), problem, {"alpha": 3e-4}, seeds=3, steps=200_000, metrics="rmsve"
+    )
+    assert (result.rmsve_final < 0.25 * np.std(problem.true_values[:3])).all()
+
+
+def test_a_state_from_before_centring_goes_on_as_it_would_have():
+    stored = gtd.load(DATA / "format_2_states.nc")["scaled_replay"].isel(alpha=0, seed=0)
+    uncentred = gtd.with_scaling(gtd.with_replay(deep.td(networks.mlp([4])), 40, 4), centre=False)
+    centred, plain = (
+        run(learner, {"alpha": 0.01}, WALK, steps=20, state=stored, metrics="rmsve")
+        for learner in (SCALED, uncentred)
+    )
+    np.testing.assert_allclose(centred.metrics["rmsve"], plain.metrics["rmsve"], rtol=1e-6)

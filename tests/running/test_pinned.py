@@ -116,7 +116,7 @@ KINDS = {
     "horde": lambda: (gtd.tdc, stream([0.5, 0.8]), LAM, {}),
     "dense": lambda: (squaring(), slope(features=TILES), {}, {"metrics": "value"}),
     "log": lambda: (gtd.tdc, log(), {}, {}),
-    "network": lambda: (gtd.with_scaling(deep.tdrc(NET)), stream(), LAM, {}),
+    "network": lambda: (gtd.with_scaling(deep.tdrc(NET), centre=False), stream(), LAM, {}),
     "replay": lambda: (gtd.with_replay(gtd.gq, 16, 4), choices(), {}, {}),
     "q_learning": lambda: (agents.q_learning, masked(), LAM, {}),
     "sarsa": lambda: (gtd.agent(gtd.sarsa), masked(), {}, {"steps": None, "episodes": 9}),

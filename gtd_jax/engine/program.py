@@ -17,6 +17,7 @@ from gtd_jax.engine.loop import Loop, first_carry, take_steps
 from gtd_jax.numerics.random_bits import random_bits
 from gtd_jax.tracing import dependence, flags
 from gtd_jax.tracing.programs import KEPT
+from gtd_jax.tracing.pruning import pruned
 from gtd_jax.tracing.simplifying import simplified
 from gtd_jax.tracing.types import Array, Bits, Flag
 
@@ -81,7 +82,8 @@ def _replayed(closed: ClosedJaxpr) -> Callable[..., Leaves]:
 class Program:
     """`loop` takes and gives lists of arrays, and each of its functions is traced only once.
 
-    The jaxprs `init`, `step` and `finish` have XLA's simplifications, which `as_written` lacks.
+    The jaxprs `init`, `step` and `finish` have XLA's simplifications and no unused equations,
+    unlike those of `as_written`.
     """
 
     def __init__(
@@ -119,7 +121,7 @@ class Program:
                 jax.make_jaxpr(step)(self.inputs, self.carry, bits, scalar(bool)),
                 jax.make_jaxpr(finish)(self.inputs, self.carry),
             )
-            self.init, self.step, self.finish = map(simplified, self.as_written)
+            self.init, self.step, self.finish = map(pruned, map(simplified, self.as_written))
             self.done = jax.make_jaxpr(done)(self.carry)
         self.loop = Loop(_replayed(self.init), _replayed(self.step), done, _replayed(self.finish))
         if flags.eager():  # the caller wants to see values

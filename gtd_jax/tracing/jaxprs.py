@@ -14,6 +14,7 @@ from gtd_jax.tracing.types import Array
 T = TypeVar("T")
 _CALLS = {
     *("jit", "closed_call", "checkpoint", "remat2"),
+    *("call", "eval_jaxpr", "composite", "xla_metadata_call"),
     *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
 }
 

@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Callable
 
+import numpy as np
+
 from gtd_jax.engine.compiler import functions, scalars
-from gtd_jax.engine.compiler.arrays import DEAR, LazyArray, Type, converted, pointwise, spread
+from gtd_jax.engine.compiler.arrays import DEAR, LazyArray, Type, converted, iota, pointwise, spread
 from gtd_jax.engine.compiler.shapes import Rules
-from gtd_jax.engine.compiler.terms import BOOL, Term, Unsupported
+from gtd_jax.engine.compiler.terms import BOOL, Affine, Index, Term, Unsupported
 
 _FEW = 8  # entries
 
@@ -38,8 +40,29 @@ def _wave(name: str, out: Type, x: LazyArray) -> LazyArray:
 
 
 def _bitcast(out: Type, x: LazyArray, *, new_dtype: object) -> LazyArray:
-    if x.dtype.itemsize != out.dtype.itemsize or BOOL in (x.dtype, out.dtype):
+    """The narrower dtype has one more axis, along which the lowest bits come first."""
+    if BOOL in (x.dtype, out.dtype):
         raise Unsupported(f"a bitcast from {x.dtype} to {out.dtype}")
+    old, new = (np.dtype(f"u{dtype.itemsize}") for dtype in (x.dtype, out.dtype))
+
+    def part(whole: Term, place: Term) -> Term:
+        bits = scalars.shift(
+            "lshr", scalars.bitcast(whole, old), scalars.mul(place, 8 * new.itemsize)
+        )
+        return scalars.bitcast(scalars.convert(bits, new), out.dtype)
+
+    def joined(index: Index) -> Term:
+        parts = [scalars.bitcast(x[[*index, Affine(k)]], old) for k in range(x.shape[-1])]
+        placed = [
+            scalars.shift("shl", scalars.convert(bits, new), 8 * old.itemsize * k)
+            for k, bits in enumerate(parts)
+        ]
+        return scalars.bitcast(functools.reduce(scalars.either, placed), out.dtype)
+
+    if old.itemsize > new.itemsize:
+        return pointwise(out, part, x, iota(Type(out.shape, old), len(x.shape)))
+    if old.itemsize < new.itemsize:
+        return LazyArray(*out, (x,), joined, DEAR)
     return pointwise(out, lambda entry: scalars.bitcast(entry, out.dtype), x, cost=0)
 
 

@@ -84,7 +84,7 @@ def _less_multiples(x: Term, count: Term, period: decimal.Decimal, parts: int) -
 def _exp_parts(x: Term) -> tuple[Term, Term, Term]:
     """p, a and b with exp(x) = (1 + p)ab. One power of two cannot reach the range's ends."""
     kind = np.finfo(x.dtype)
-    x = clamp(-1.1 * math.log(kind.max), x, 1.1 * math.log(kind.max))
+    x = clamp(-1.2 * math.log(kind.max), x, 1.1 * math.log(kind.max))  # below every denormal
     count, exponent = _nearest_whole(x, 1 / math.log(2))
     r = _less_multiples(x, count, _LN_2, 2)
     half = shift("ashr", exponent, 1)

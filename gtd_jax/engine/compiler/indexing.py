@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr
 
 from gtd_jax.engine.compiler import scalars
 from gtd_jax.engine.compiler.arrays import (
@@ -132,12 +131,11 @@ def _scatter(
     *,
     dimension_numbers: lax.ScatterDimensionNumbers,
     mode: lax.GatherScatterMode,
-    update_jaxpr: Jaxpr | None,
+    update_jaxpr: scalars.Binary | None,
     update_consts: Sequence[object],
 ) -> LazyArray:
-    combine = scalars.CHEAP.get(kind)
-    if not combine and update_jaxpr and list(update_jaxpr.outvars) != list(update_jaxpr.invars[1:]):
-        raise Unsupported("a scatter that applies a function")
+    """For the kind "set", `reading` has made a function of terms of any `update_jaxpr`."""
+    combine = scalars.CHEAP.get(kind, update_jaxpr)
     if out.dtype == BOOL and kind in ("add", "sub", "mul"):
         raise Unsupported(f"scatter-{kind} of booleans")
     lookup = _Lookup(x, indices, new.shape, dimension_numbers, mode)

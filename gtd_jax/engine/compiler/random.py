@@ -35,10 +35,11 @@ def _joined(high: Term, low: Term) -> Term:
     return either(shift("shl", convert(high, KEY), 32), convert(low, KEY))
 
 
-def _threefry(key: Term, counter: Term) -> tuple[Term, Term]:
-    """Threefry-2x32 with 20 rounds (Salmon et al. 2011), on a counter that fits the second word."""
+def _threefry(key: Term, counter: Term, high: Term | None = None) -> tuple[Term, Term]:
+    """Threefry-2x32 with 20 rounds (Salmon et al. 2011). `high` is the counter's first word."""
     keys = [*_words(key), xor(xor(*_words(key)), 0x1BD11BDA)]
-    a, b = keys[0], add(convert(counter, WORD), keys[1])
+    a = keys[0] if high is None else add(high, keys[0])
+    b = add(convert(counter, WORD), keys[1])
     for group in range(1, 6):
         for rotation in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
             a = add(a, b)
@@ -78,6 +79,16 @@ def _bits(out: Type, key: LazyArray, *, shape: Shape, bit_width: int) -> LazyArr
     return converted(mixed, out.dtype)
 
 
+def _hashed_words(out: Type, *words: LazyArray) -> list[LazyArray]:
+    """Of a key's two words and a counter's."""
+
+    def both(first: Term, second: Term, high: Term, low: Term) -> Term:
+        return _joined(*_threefry(_joined(first, second), low, high))
+
+    hashed = pointwise(Type(out.shape, KEY), both, *words, cost=_HASH)
+    return [pointwise(out, lambda key: _words(key)[0], hashed), converted(hashed, WORD)]
+
+
 def _wrap(out: Type, x: LazyArray, *, impl: object) -> LazyArray:
     return LazyArray(*out, (x,), lambda at: _joined(x[[*at, ZERO]], x[[*at, Affine(1)]]), 1)
 
@@ -96,6 +107,7 @@ def _seed(out: Type, seed: LazyArray, *, impl: object) -> LazyArray:
 
 
 RULES: Rules = {
+    "threefry2x32": _hashed_words,
     "random_wrap": _wrap,
     "random_unwrap": _unwrap,
     "random_seed": _seed,

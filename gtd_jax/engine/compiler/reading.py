@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -11,31 +11,52 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.typing import ArrayLike
 
 from gtd_jax.engine.compiler import (
+    borrowed,
+    composites,
     control,
     elementwise,
+    higher_order,
     indexing,
+    linear_algebra,
     products,
     random,
     reductions,
     scalars,
     shapes,
+    special,
 )
 from gtd_jax.engine.compiler.arrays import TOP, Block, LazyArray, Type, full, pointwise
-from gtd_jax.engine.compiler.composites import COMPOSITES
 from gtd_jax.engine.compiler.layout import Layout
-from gtd_jax.engine.compiler.terms import BOOL, INT32, ArrayBuffer, Unsupported, row_major
+from gtd_jax.engine.compiler.terms import BOOL, INT32, ArrayBuffer, Term, Unsupported, row_major
 from gtd_jax.tracing.batching import any_in_batch_p
 from gtd_jax.tracing.dependence import of_equation, scan_layout
 from gtd_jax.tracing.dtypes import is_key
 from gtd_jax.tracing.jaxprs import callee, opened
+from gtd_jax.tracing.pruning import pruned
 
 RULES = shapes.RULES | indexing.RULES | reductions.RULES | random.RULES | elementwise.RULES
+COMPOSITES: dict[str, Callable[..., object]] = {
+    **composites.COMPOSITES,
+    **special.COMPOSITES,
+    **linear_algebra.COMPOSITES,
+    **higher_order.COMPOSITES,
+    **borrowed.COMPOSITES,
+}
+# On one device, these give back their operands whatever their parameters.
+_IDENTITIES = {
+    *("copy", "stop_gradient", "optimization_barrier", "random_clone", "name", "stage"),
+    *("device_put", "sharding_constraint", "reshard", "layout_constraint", "xla_metadata_value"),
+}
 # Parameters that change no result on one device, and those that are known only at their defaults.
 _HINTS = {
     *("sharding", "out_sharding", "weak_type", "precision", "unroll", "linear", "_split_transpose"),
     *("indices_are_sorted", "unique_indices"),
 }
-_DEFAULTS = {"accuracy": None, "out_dtype": None, "num_streams": 1, "branches_platforms": None}
+_DEFAULTS: dict[str, tuple[object, ...]] = {
+    "accuracy": (None, *jax.lax.AccuracyMode),  # a mode, unlike a tolerance, promises no bound
+    "out_dtype": (None,),
+    "num_streams": (1,),
+}
 _NAMES = "bool", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))
 _DTYPES = {name: np.dtype(name) for name in _NAMES} | {"key<fry>": random.KEY}
 
@@ -76,16 +97,24 @@ class Reader:
         self._made: dict[Hashable, Sequence[LazyArray]] = {}
 
     def read(
-        self, closed: Jaxpr | ClosedJaxpr, inputs: Sequence[LazyArray], block: Block = TOP
+        self, closed: ClosedJaxpr, inputs: Sequence[LazyArray], block: Block = TOP
     ) -> list[LazyArray]:
-        """The outputs of a jaxpr."""
+        """The outputs of a jaxpr. What they do not depend on is never looked at."""
+        return self._read(pruned(closed), inputs, block)
+
+    def _read(
+        self, closed: Jaxpr | ClosedJaxpr, inputs: Sequence[LazyArray], block: Block
+    ) -> list[LazyArray]:
         jaxpr, constants = opened(closed)
         known = dict(zip(jaxpr.invars, inputs, strict=True))
-        for var, value in zip(jaxpr.constvars, constants, strict=True):
-            known[var] = self._constant(var.aval, value)
+        values = dict(zip(jaxpr.constvars, constants, strict=True))
 
         def find(var: Var | Literal) -> LazyArray:
-            return self._constant(var.aval, var.val) if isinstance(var, Literal) else known[var]
+            if isinstance(var, Literal):
+                return self._constant(var.aval, var.val)
+            if var not in known:
+                known[var] = self._constant(var.aval, values[var])
+            return known[var]
 
         for equation in products.with_transposes_folded(jaxpr):
             outs = [type_of(var.aval) for var in equation.outvars]
@@ -116,31 +145,70 @@ class Reader:
     ) -> Sequence[LazyArray]:
         name = equation.primitive.name
         if (inner := callee(equation)) is not None:
-            return self.read(inner, inputs, block)
+            return self._read(inner, inputs, block)
+        if name in _IDENTITIES:
+            return inputs
         if equation.primitive is any_in_batch_p:
             return [control.in_any_lane(inputs[0], self.lanes)]
         params = {
             key: value
             for key, value in equation.params.items()
-            if key not in _HINTS and not (key in _DEFAULTS and value == _DEFAULTS[key])
+            if key not in _HINTS and value not in _DEFAULTS.get(key, ())
         }
         if method := _CONTROL.get(name):
             _check_parameters(name, method, *params)
             return method(self, equation, outs, inputs, block, **params)
-        if not (rule := self._rules.get(name) or COMPOSITES.get(name)) or equation.effects:
+        if equation.effects:
             raise Unsupported(f"the primitive {name}")
+        if not (rule := self._rules.get(name) or COMPOSITES.get(name)):
+            lowering = borrowed.lowering_of(equation.primitive)
+            return self._traced(lowering, equation, equation.params, inputs, block)
         _check_parameters(name, rule, *params)
         if not any(np.prod(out.shape) if out.shape else 1 for out in outs):
             return [full(out, 0) for out in outs]
         if name in COMPOSITES:
-            avals = [var.aval for var in equation.invars]
-            return self.read(
-                jax.make_jaxpr(functools.partial(rule, **params))(*avals), inputs, block
-            )
+            return self._traced(rule, equation, params, inputs, block)
+        if name == "scatter" and params["update_jaxpr"]:
+            update = ClosedJaxpr(params["update_jaxpr"], params["update_consts"])
+            params |= {
+                "update_jaxpr": functools.partial(self._on_terms, update),
+                "update_consts": (),
+            }
         if (key := (name, *params.items(), *outs, *inputs)) not in self._made:
-            made = rule(outs[0], *inputs, **params)
+            made = self._rules[name](outs[0], *inputs, **params)
             self._made[key] = made if isinstance(made, list) else [made]
         return self._made[key]
+
+    def _traced(
+        self,
+        function: Callable[..., object],
+        equation: JaxprEqn,
+        params: Mapping[str, object],
+        inputs: Sequence[LazyArray],
+        block: Block,
+    ) -> list[LazyArray]:
+        """Reads a JAX function of an equation's operands in its place."""
+        avals = [var.aval for var in equation.invars]
+        # The user's settings are meant for the user's code.
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            closed = jax.make_jaxpr(functools.partial(function, **params))(*avals)
+        return self.read(closed, inputs, block)
+
+    def _on_terms(self, closed: ClosedJaxpr, *entries: Term) -> Term:
+        """A function of scalars, which may have no part that needs memory."""
+
+        def scalar(entry: Term) -> LazyArray:
+            return LazyArray((), entry.dtype, element=lambda _: entry)
+
+        (result,) = self.read(closed, list(map(scalar, entries)))
+        waiting = {result}
+        seen = set()
+        while waiting:
+            seen.add(array := waiting.pop())
+            if array.stored or array.patches or not array.element:
+                raise Unsupported("a scatter that applies a function with loops or arrays in it")
+            waiting |= set(array.operands) - seen
+        return result[()]
 
     def _cond(
         self,
@@ -150,9 +218,12 @@ class Reader:
         block: Block,
         *,
         branches: Sequence[ClosedJaxpr],
+        branches_platforms: shapes.Platforms | None = None,
     ) -> list[LazyArray]:
-        bodies = [functools.partial(self.read, branch) for branch in branches]
+        bodies = [functools.partial(self._read, branch) for branch in branches]
         which, *operands = inputs
+        if branches_platforms:  # the other branches may hold what only their platforms know
+            return bodies[shapes.place_of_cpu(branches_platforms)](operands, block)
         if which.batched:
             return control.switch_by_lane(which, bodies, operands, outs, block, self.lanes)
         return control.switch(which, bodies, operands, block)
@@ -171,12 +242,12 @@ class Reader:
     ) -> list[LazyArray]:
         tested, rest = inputs[:cond_nconsts], inputs[cond_nconsts:]
         if cond_jaxpr.out_avals[0].shape:
-            raise Unsupported("a while loop under vmap, whose members end at different times")
+            return self._traced(higher_order.while_any, equation, equation.params, inputs, block)
         return control.loop(
             rest[body_nconsts:],
             _batched_outputs(equation, inputs),
-            lambda carry, at: self.read(cond_jaxpr, [*tested, *carry], at),
-            lambda carry, at: self.read(body_jaxpr, [*rest[:body_nconsts], *carry], at),
+            lambda carry, at: self._read(cond_jaxpr, [*tested, *carry], at),
+            lambda carry, at: self._read(body_jaxpr, [*rest[:body_nconsts], *carry], at),
             block,
             self.lanes,
         )
@@ -221,7 +292,7 @@ class Reader:
                 corner = [zero] * len(y.shape)
                 return indexing.dynamic_update_slice(ys.type, ys, one, row, *corner)
 
-            new = self.read(jaxpr, [*fixed, *carry, *map(read_row, rest[carries:])], at)
+            new = self._read(jaxpr, [*fixed, *carry, *map(read_row, rest[carries:])], at)
             following = pointwise(counter, scalars.add, count, full(counter, 1))
             return [following, *new[:carries], *map(write_row, stacks, new[carries:])]
 

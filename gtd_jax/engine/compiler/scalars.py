@@ -152,14 +152,32 @@ def integer_pow(x: Term, y: int) -> Term:
 def reduce_precision(x: Term, exponent_bits: int, mantissa_bits: int) -> Term:
     kind = np.finfo(x.dtype)
     bits = bitcast(x, f"u{x.dtype.itemsize}")
+    if (cut := int(kind.nmant - mantissa_bits)) > 0:
+        odd = both(shift("lshr", bits, cut), 1)
+        dropped = like(bits, 2**cut - 1)
+        bits = both(add(add(bits, odd), 2 ** (cut - 1) - 1), xor(dropped, _all_ones(bits)))
+    rounded = bitcast(bits, x.dtype)
     if exponent_bits < kind.nexp:
-        raise Unsupported("reduce_precision to fewer bits of exponent")
-    if (cut := int(kind.nmant - mantissa_bits)) < 1:
-        return x
-    odd = both(shift("lshr", bits, cut), 1)
-    dropped = like(bits, 2**cut - 1)
-    rounded = both(add(add(bits, odd), 2 ** (cut - 1) - 1), xor(dropped, _all_ones(bits)))
-    return where(ne(x, x), x, bitcast(rounded, x.dtype))
+        size = absolute(rounded)
+        size = where(lt(size, 2.0 ** (2 - 2 ** (exponent_bits - 1))), like(x, 0), size)
+        size = where(ge(size, 2.0 ** (2 ** (exponent_bits - 1))), like(x, np.inf), size)
+        rounded = intrinsic("copysign", size, x)
+    return where(ne(x, x), x, rounded)
+
+
+def _leading_zeros(x: Term) -> Term:
+    """They are the zeros that are left once the highest one has been copied to all below it."""
+    for power in range((8 * x.dtype.itemsize).bit_length() - 1):
+        x = either(x, shift("lshr", x, 2**power))
+    return intrinsic("ctpop", xor(x, _all_ones(x)))
+
+
+def _high_product(a: Term, b: Term) -> Term:
+    if a.dtype.itemsize == 8:
+        raise Unsupported(f"mulhi of {a.dtype}")
+    wide = np.dtype(f"{a.dtype.kind}{2 * a.dtype.itemsize}")
+    product = mul(convert(a, wide), convert(b, wide))
+    return convert(shift("lshr", product, 8 * a.dtype.itemsize), a.dtype)
 
 
 def select(which: Term, *cases: Term) -> Term:
@@ -179,6 +197,8 @@ CHEAP: dict[str, Callable[..., Term]] = {
     **{"max": maximum, "min": minimum, "clamp": clamp, "sign": _sign},
     **{name: functools.partial(intrinsic, name) for name in ("floor", "ceil")},
     "population_count": functools.partial(intrinsic, "ctpop"),
+    **dict.fromkeys(["fma", "fmuladd"], functools.partial(intrinsic, "fma")),
+    **{"clz": _leading_zeros, "mulhi": _high_product},
     "is_finite": lambda x: lt(absolute(x), np.inf),
     "square": lambda x: mul(x, x),
     "one_minus_square": lambda x: mul(add(x, 1), sub(like(x, 1), x)),

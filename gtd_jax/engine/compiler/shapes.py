@@ -21,9 +21,10 @@ from gtd_jax.engine.compiler.arrays import (
     transposed,
     view,
 )
-from gtd_jax.engine.compiler.terms import ZERO, Index, Shape, Term, combined, row_major
+from gtd_jax.engine.compiler.terms import ZERO, Index, Shape, Term, Unsupported, combined, row_major
 
 Rules: TypeAlias = dict[str, Callable[..., LazyArray | list[LazyArray]]]
+Platforms: TypeAlias = Sequence[Sequence[str] | None]  # for each branch; None is the default
 
 
 def reshaped(x: LazyArray, shape: Shape) -> LazyArray:
@@ -148,11 +149,18 @@ def _tile(out: Type, x: LazyArray, *, reps: Shape) -> LazyArray:
     return reshaped(spread(x, pairs, range(1, len(pairs), 2)), out.shape)
 
 
+def place_of_cpu(platforms: Platforms) -> int:
+    """Every target takes the CPU's branch, since its code is checked against XLA on the CPU."""
+    for place, names in enumerate(platforms):
+        if names is None or "cpu" in names:
+            return place
+    raise Unsupported("platform_dependent without a branch for the CPU")
+
+
 RULES: Rules = {
-    **dict.fromkeys(
-        ["copy", "stop_gradient", "optimization_barrier", "random_clone"],
-        lambda out, *operands: list(operands),
-    ),
+    "empty": lambda out, *, shape, dtype: full(out, 0),
+    "empty2": lambda out, *, dtype, memory_space: full(out, 0),
+    "platform_index": lambda out, *, platforms: full(out, place_of_cpu(platforms)),
     "iota": lambda out, *, dimension, dtype, shape: iota(out, dimension),
     "broadcast_in_dim": _broadcast,
     "transpose": lambda out, x, *, permutation: transposed(x, permutation),

@@ -21,7 +21,9 @@ from tests.engine.backends.test_cuda import interrupted
 from tests.engine.test_engine import EXPECTED, counting, forget_programs, totals
 from tests.helpers import sweep, walk
 
-UNKNOWN = counting(lambda total: total + 0 * jax.lax.digamma(total + 1))
+UNKNOWN = counting(
+    lambda total: total + 0 * jax.lax.approx_max_k(total + jax.numpy.ones(2), 1)[0][0]
+)
 Status = enum.Enum("Status", "CUDA_SUCCESS CUDA_ERROR_NO_DEVICE")
 
 
@@ -59,13 +61,13 @@ def test_what_is_no_back_end_is_refused(monkeypatch):
 
 @pytest.mark.filterwarnings("error")
 def test_an_unknown_primitive_runs_on_xla_and_is_named_in_one_warning():
-    reason = "XLA, because the native back end does not know the primitive digamma"
+    reason = "XLA, because the native back end does not know the primitive approx_top_k"
     assert fell_back(UNKNOWN) == reason == ran_on(UNKNOWN)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 def test_a_named_processor_never_falls_back(backend, gpu):
-    with pytest.raises(ValueError, match=f'backend="{backend}" cannot run.*digamma'):
+    with pytest.raises(ValueError, match=f'backend="{backend}" cannot run.*approx_top_k'):
         ran_on(UNKNOWN, backend=backend)
     with jax.disable_jit(), pytest.raises(ValueError, match="jit is disabled"):
         ran_on(backend=backend)
@@ -83,7 +85,7 @@ def test_a_default_gpu_runs_native_code_unless_the_cpu_is_named(gpu):
     assert not gpu.launches
     assert ran_on() == "native, on a GPU"
     assert gpu.launches
-    assert fell_back(UNKNOWN).endswith("digamma")
+    assert fell_back(UNKNOWN).endswith("approx_top_k")
 
 
 @pytest.mark.usefixtures("_jax_on_a_gpu")

@@ -102,7 +102,8 @@ def test_runs_go_on_from_a_state_that_the_cpu_kept(gpu):
 
 def test_xla_makes_a_start_that_the_compiler_does_not_know(gpu):
     network = gtd.Network(
-        lambda key, x, _: jax.random.orthogonal(key, len(x))[0], lambda w, x: jnp.tanh(w @ x)[None]
+        lambda key, x, _: jax.random.normal(key, x.shape, "bfloat16").astype(x.dtype),
+        lambda w, x: jnp.tanh(w @ x)[None],
     )
     arguments = gtd.deep.td(network), problems.random_walk(), ALPHAS
     agrees_with_the_cpu(*arguments, seeds=2, steps=9, metrics="value")

@@ -61,6 +61,7 @@ nav:
       - continuing.md
       - statistics.md
       - plots.md
+      - suites.md
       - ranking.md
       - exact.md
       - clusters.md

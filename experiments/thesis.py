@@ -117,8 +117,10 @@ def chapters_5_and_7(report: Report, slices: dict[str, Results]) -> None:
 
 
 def summary(report: Report, scores: dict[str, xr.DataArray]) -> None:
-    report.text("Mean RMSPBE × 1,000:")
-    scaled = {label: 1000 * errors for label, errors in scores.items()}
+    scaled = {
+        label: (1000 * errors).assign_attrs(metric="Mean RMSPBE × 1,000")
+        for label, errors in scores.items()
+    }
     report.results(stats.table(scaled, columns="features", settings=False))
 
 

@@ -7,7 +7,9 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast, runtime_checkable
 
 import chex
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gtd_jax.checks import inputs
 from gtd_jax.learner.eligibility import ValueKind
@@ -265,6 +267,11 @@ def td_error(theta: chex.Array, t: Transition) -> Array:
         >>> float(gtd.td_error(jnp.array([1.0, 4.0]), t))
         2.0
     """
+    if any(leaf is not theta and np.ndim(leaf) for leaf in jax.tree.leaves(theta)):
+        raise ValueError(
+            f"td_error needs a vector of linear weights, but got a {type(theta).__name__}. For a "
+            "network, compute the error from the learner's predict(state, x)"
+        )
     t = t.with_joined_features()
     if t.phi.ndim == 2 and t.action is not None and jnp.ndim(t.reward) == 0:
         raise ValueError(

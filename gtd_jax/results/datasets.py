@@ -76,7 +76,7 @@ def problem_indices(record: Record, values: Result) -> xr.DataArray:
         np.arange(len(record.problems)).reshape(shape), dict(record.problem_axes)
     )
     for name in record.problem_axes:
-        with contextlib.suppress(KeyError):  # the axis may have been relabelled
+        with contextlib.suppress(KeyError, ValueError):  # the axis may have been relabelled
             if name in values.coords:
                 numbers = numbers.sel({name: values[name].reset_coords(drop=True)})
                 continue

@@ -11,7 +11,15 @@ SYMBOLS = {"alpha": "α", "eta": "η", "lam": "λ", "zeta": "ζ", "epsilon": "ε
 _ACRONYMS = "rmspbe", "rmsve", "rmsbe", "neu", "mspbe", "msve"
 _OF_RETURNS = "return_error", "return_errors", "relative_return_error"
 _ERRORS = *_ACRONYMS, *_OF_RETURNS
-_IN_WORDS = "value", "weights", "average_reward", "objective", "predictions", *_OF_RETURNS
+_IN_WORDS = (
+    "value",
+    "weights",
+    "average_reward",
+    "objective",
+    "predictions",
+    "frozen_return",
+    *_OF_RETURNS,
+)
 ResultType = TypeVar("ResultType", bound=xr.Dataset | xr.DataArray)
 
 

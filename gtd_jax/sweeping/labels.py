@@ -193,7 +193,9 @@ def layout(study: Study) -> ResultLayout:
         name = metric.name
         attrs = {"metric": name, "built_in": metric.built_in, "better": metric.better}
         attrs["estimated"] = (
-            "from samples" if estimated and not (metric.averaged or metric.shape) else None
+            "from samples"
+            if estimated and not (metric.averaged or metric.shape or metric.arguments)
+            else None
         )
         attrs[bounds.BOUNDS] = bounds.as_attribute(_bounds_by_problem(study, metric))
         default_mean_over = (

@@ -1,6 +1,7 @@
 """`gtd.sweep` against plain vmap + scan and against C, timed in turns in one process."""
 
 import functools
+import importlib.util
 import os
 import platform
 import re
@@ -98,6 +99,16 @@ def comparisons(report: Report) -> None:
     )
     rows = [on_both_back_ends(name, make()) for name, make in SWEEPS.items()]
     report.table(["Sweep", "XLA", "Native", "Ratio"], rows)
+    if importlib.util.find_spec("gymnax"):
+        report.heading("PPO")
+        report.text(
+            """Two step sizes and four seeds on CartPole, for 131,072 steps each, as the median of
+            three. The plain program collects whole rollouts in a scan, as PureJaxRL does."""
+        )
+        slow, fast = median_seconds(importlib.import_module("experiments.plain_ppo").rivals(), 3)
+        row = [f"{slow:.2f} s", f"{fast:.2f} s", f"{slow / fast:.1f}×"]
+        print("PPO", *row, sep=" | ", flush=True)
+        report.table(["Plain vmap + scan", "Sweep", "Ratio"], [row])
     report.heading("An agent in a Python loop")
     report.text(
         """The time of a jitted `act` and a jitted `update`, as the median of five loops. With

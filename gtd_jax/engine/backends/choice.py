@@ -33,6 +33,9 @@ def plan(
     """For so many workers with such a processor. See `execute` for `lanes_like`."""
     target = processor.target
     reason = processor.reason_for_xla
+    if target and processor.platform == "cpu" and backend == "auto":
+        reason = cpu.slower_than_xla(program)
+        target = None if reason else target
     if target and processor.platform == "cpu":
         sizes = tuple(map(max, batch.shape, lanes_like or batch.shape))
         alone = batch.chaotic or lanes_like == (1, 1, 1)

@@ -27,6 +27,17 @@ from gtd_jax.tracing.jaxprs import equations, shape_of
 
 FIRST_INSTRUCTIONS = 10**9  # in a call whose speed is not yet known
 _BRIEF_ENTRIES = 2**16  # a kernel that runs once and goes through fewer is not optimised
+# The shorter sides up to which our factorisations were timed to keep up with LAPACK's.
+_AS_FAST = {"cholesky": 64, "triangular_solve": 64, "svd": 16, "eigh": 8}
+
+
+def slower_than_xla(program: Program) -> str:
+    """Why native code would be, if it would. What a branch does may be too rare to matter."""
+    for equation in equations(program.step.jaxpr, branches=False):
+        most = _AS_FAST.get(name := equation.primitive.name)
+        if most and min(shape_of(equation.invars[0]).shape[-2:]) > most:
+            return f"every step takes {name} of a matrix above {most} × {most}, where XLA wins"
+    return ""
 
 
 def plan(

@@ -26,7 +26,7 @@ from gtd_jax.engine.compiler.arrays import (
 from gtd_jax.engine.compiler.layout import Layout
 from gtd_jax.engine.compiler.reductions import reduced, slid
 from gtd_jax.engine.compiler.shapes import padded, reshaped, sliced
-from gtd_jax.engine.compiler.terms import Index, Shape, combined
+from gtd_jax.engine.compiler.terms import BOOL, Index, Shape, combined
 from gtd_jax.tracing.jaxprs import shape_of
 
 
@@ -75,8 +75,8 @@ def with_transposes_folded(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 def _sum_of_products(left: LazyArray, right: LazyArray, summed: int) -> LazyArray:
     """Of two arrays of one shape, over their last axes."""
     rank = len(left.shape)
-    products = pointwise(left.type, scalars.mul, left, right)
-    return reduced("add", products, range(rank - summed, rank))
+    times, plus = (scalars.both, "or") if left.dtype == BOOL else (scalars.mul, "add")
+    return reduced(plus, pointwise(left.type, times, left, right), range(rank - summed, rank))
 
 
 def dot(

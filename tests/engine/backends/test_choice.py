@@ -198,3 +198,17 @@ def test_on_xla_too_an_agent_does_not_depend_on_its_grid(length, tmp_path, monke
     xr.testing.assert_equal(
         whole(checkpoint=tmp_path).sel(alpha=[1e-2], lam=[0.8], seed=[3]), alone
     )
+
+
+def test_a_factorisation_that_xla_does_faster_goes_there_unless_it_is_rare_or_the_caller_insists():
+    def largest(problem, theta):
+        return jnp.linalg.eigvalsh(jnp.eye(9) * theta[0] + 1)[-1]
+
+    def backend(**options):
+        return sweep(
+            gtd.td, walk(), {"alpha": 0.1}, seeds=1, steps=3, metrics=largest, **options
+        ).backend
+
+    with pytest.warns(RuntimeWarning, match="every step takes eigh of a matrix above 8 × 8"):
+        assert backend().startswith("XLA")
+    assert backend(errors_at="curve_points") == backend(backend="cpu") == "native"

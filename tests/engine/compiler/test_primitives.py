@@ -170,11 +170,9 @@ def test_denormals_are_flushed_only_while_a_kernel_runs():
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x: jnp.linalg.cholesky(jnp.diag(x)), "primitive cholesky"),
         (lambda x: x.astype("bfloat16").astype("float32"), "dtype bfloat16"),
         (lambda x: jax.debug.print("{}", x) or x, "primitive debug"),
-        (lambda x: lax.exp(x, accuracy=lax.AccuracyMode.HIGHEST), "parameter accuracy"),
-        (lambda x: x.at[0].apply(jnp.sin), "applies a function"),
+        (lambda x: lax.exp(x, accuracy=lax.Tolerance(atol=1e-3)), "parameter accuracy"),
         (lambda x: jax.random.bits(jax.random.key(0, impl="rbg")), "dtype key<rbg>"),
     ],
 )

@@ -152,6 +152,11 @@ def test_a_transposed_product_with_other_uses_and_other_axes(layout):
     check(program, normal(layout, (2, 5, 3), (2, 3, 5)), layout)
 
 
+@in_all_layouts
+def test_a_product_of_boolean_matrices(layout):
+    check(lambda x, y: (x > 1) @ (y > 0), normal(layout, (5, 4), (4, 3)), layout)
+
+
 def test_batches_of_large_products():
     check(jnp.matmul, normal(ALONE, (2, 50, 70), (2, 70, 66)))
 

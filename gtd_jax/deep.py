@@ -285,7 +285,7 @@ def ppo(
         envs: In how many environments it acts at once, as in `gtd.Agent`.
         schedule: An optax schedule that multiplies the step sizes. It counts minibatches.
         scale_observations: As in `gtd.with_scaling`. All environments share the statistics.
-        scale_rewards: Likewise.
+        scale_rewards: Likewise, but the values are not centred.
 
     Returns:
         An agent with `predict` and `policy` as from `gtd.actor_critic`. In its state, `theta` holds
@@ -306,7 +306,6 @@ def ppo(
         "ppo",
         PPO_PARAMS,
         label="PPO",
-        family="td",
         values="state",
         network=network,
         envs=envs,
@@ -358,8 +357,8 @@ def gradient_ppo(
         "gradient_ppo" if published else f"gradient_ppo_{rule}",
         params,
         label="Gradient PPO" if published else f"Gradient PPO ({rule.upper()})",
-        family="gtd2" if rule == "gtd2" else "tdc",
-        variant=int(rule == "tdc"),
+        family="gradient_ppo",
+        variant=list(GRADIENT_PPO_PARAMS).index(rule),
         values="state",
         network=network,
         rule=rule,

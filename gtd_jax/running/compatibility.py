@@ -40,8 +40,16 @@ def _reads_raw_features(algorithm: Algorithm) -> bool:
     return isinstance(algorithm, Agent) and not isinstance(algorithm, ValueAgent)
 
 
+def _can_watch(agent: Agent) -> bool:
+    """Whether it can learn from the actions of another policy."""
+    return agent.off_policy or isinstance(agent, ActorCritic)
+
+
 def encoded_for(algorithm: Algorithm, problem: Problem) -> Problem:
     """The problem with the encoder that the algorithm needs."""
+    needs_environment = isinstance(algorithm, Agent) and not _can_watch(algorithm)
+    if needs_environment and not isinstance(problem, Interactive):
+        return problem  # which `pair` refuses
     if problem.predictions:
         if not algorithm.network or isinstance(algorithm, Agent):
             return problem
@@ -67,6 +75,7 @@ def pair(
     if isinstance(actions_of(problem), Box) and not _reads_raw_features(algorithm):
         advice = "Use gtd.actor_critic, gtd.deep.stream_ac or gtd.deep.ppo"
         raise _refusal(algorithm, problem, f", whose actions are continuous. {advice}")
+    collector = _collector(algorithm, problem, mode)
     if algorithm.values not in ("both", problem.values):
         advice = ". Make features for each action with gtd.features.per_action or one_hot(S, A)"
         raise _refusal(
@@ -77,7 +86,6 @@ def pair(
         )
     if isinstance(algorithm, Horde) and not problem.predictions:
         raise _refusal(algorithm, problem, ": a horde needs a problem with many predictions")
-    collector = _collector(algorithm, problem, mode)
     _refuse_guess(algorithm, problem)
     if problem.predictions and not isinstance(algorithm, Horde):
         algorithm = horde(algorithm)
@@ -93,8 +101,7 @@ def _collector(algorithm: Algorithm, problem: Problem, mode: Mode) -> Collector:
         raw = isinstance(problem.encoder, RawEncoder)  # so that its own predict is scored
         return ForLearner(encoder=(LinearEncoder if raw else RawEncoder)(problem.encoder.image))
     learns = mode == "learning"
-    can_watch = algorithm.off_policy or isinstance(algorithm, ActorCritic)
-    if learns and can_watch and isinstance(problem, LoggedProblem):
+    if learns and _can_watch(algorithm) and isinstance(problem, LoggedProblem):
         if problem.rows.behaviour_prob is None:
             raise _refusal(
                 algorithm, problem, ": it needs the log's behaviour_prob, for its ratios"

@@ -164,7 +164,7 @@ def test_logs_and_streams_are_refused():
         discount=0.9,
         held_out=0,
     )
-    for problem in log, problems.from_stream(rows, rows[:, 0], 0.5):
+    for problem in log, problems.from_stream(rows, rows[:, 0], 0.1):
         for name, (agent, _, hyper) in AGENTS.items():
             with pytest.raises(ValueError, match=f"{name} does not apply to .* an environment"):
                 run(agent, hyper, problem, steps=2)

@@ -1,6 +1,7 @@
 """What must hold for every composition of a rule with the combinators, on every kind of problem.
 
-`python -m tests.test_compositions FIRST LAST` tries the compositions with those seeds.
+`python -m tests.test_compositions FIRST LAST` tries the compositions with those seeds. From
+seed 200 on, they include recurrent networks and the agents that learn from rollouts.
 """
 
 import dataclasses
@@ -37,6 +38,13 @@ RULES = [
     NAIVE,
 ]
 DEEP_RULES = [deep.td, deep.tdrc, deep.maei_tdc]
+RECURRENT = [
+    gtd.networks.rtu(2),
+    gtd.networks.lru(2),
+    gtd.networks.gru(2, window=3),
+    gtd.networks.frame_stack(2),
+]
+FROM_ROLLOUTS = [deep.ppo, deep.gradient_ppo, deep.pqn]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,16 +84,27 @@ class Composition:
     by_action: bool
     has_actor: bool
     x64: bool
+    network: gtd.Network = NETWORK
+    scales: bool = False
+    counts: dict = dataclasses.field(default_factory=dict)
 
     @classmethod
     def drawn(cls, seed):
         random = np.random.RandomState(seed)
-        acts, has_network, has_replay = random.uniform(size=3) < (0.3, 0.6, 0.35)
+        network = NETWORK
+        if seed >= 200 and random.uniform() < 0.7:
+            network = RECURRENT[random.randint(len(RECURRENT))]
+        if seed >= 200 and random.uniform() < 0.35:
+            return cls.from_rollouts(random, network if random.uniform() < 0.1 else NETWORK)
+        chances = (0.3, 1, 0.1) if network.recurrence else (0.3, 0.6, 0.35)
+        acts, has_network, has_replay = random.uniform(size=3) < chances
         rule, wrappers = RULES[random.randint(len(RULES))], []
         if has_network and random.uniform() < 0.5:
-            rule = DEEP_RULES[random.randint(len(DEEP_RULES))](NETWORK)
+            # Maei's rules refuse a recurrent network as they are made.
+            makers = DEEP_RULES[:2] if network.recurrence else DEEP_RULES
+            rule = makers[random.randint(len(makers))](network)
         elif has_network:
-            wrappers += [lambda inner: gtd.with_network(inner, NETWORK)]
+            wrappers += [lambda inner: gtd.with_network(inner, network)]
         wrappers += [lambda inner: gtd.with_replay(inner, 7, 3)] * int(has_replay)
         wrappers += [lambda inner: gtd.with_optimizer(inner, optax.adam)] * random.randint(2)
         wrappers = [wrappers[i] for i in random.permutation(len(wrappers))]
@@ -96,19 +115,36 @@ class Composition:
         traced = not has_replay and "lam" in rule.hyper and random.uniform() < 0.5
         has_actor, x64 = random.uniform(size=2) < (0.4 * acts, 0.7)
         by_action |= acts and not (has_network or has_actor)
-        return cls(rule, tuple(wrappers), traced, acts, kind, by_action, has_actor, bool(x64))
+        choices = traced, acts, kind, by_action, has_actor, bool(x64)
+        return cls(rule, tuple(wrappers), *choices, network, gtd.with_scaling in wrappers)
+
+    @classmethod
+    def from_rollouts(cls, random, network):
+        make = FROM_ROLLOUTS[random.randint(len(FROM_ROLLOUTS))]
+        several, scales, scheduled, by_action, x64 = (
+            random.uniform(size=5) < (0.7, 0.7, 0.5, 0.1, 0.7)
+        ).tolist()
+        options = {"envs": 5 if several else None}
+        options |= {"scale_observations": scales, "scale_rewards": scales}
+        options |= {"schedule": optax.linear_schedule(1, 0, 30) if scheduled else None}
+        counts = {"rollout": 2 if several else 10, "minibatches": 5, "epochs": 2}
+        counts |= {"sequence": 2} if make is deep.gradient_ppo else {}
+        kind = random.choice(["finite", "environment", "log", "stream"], p=[0.4, 0.4, 0.1, 0.1])
+        wrappers = (lambda _: make(network, **options),)
+        choices = True, False, kind, by_action, False, x64
+        return cls(make(NETWORK), wrappers, *choices, network, scales, counts)
 
     def algorithm(self, wrapped=True):
         algorithm = self.rule
-        for wrap in self.wrappers if wrapped else ():
+        for wrap in self.wrappers if wrapped or self.counts else ():
             algorithm = wrap(algorithm)
         if self.has_actor:
-            return gtd.actor_critic(algorithm, NETWORK)
+            return gtd.actor_critic(algorithm, self.network)
         return gtd.agent(algorithm) if self.acts else algorithm
 
     @property
     def hyper(self):
-        hyper = {"alpha": 0.01} | ({"lam": 0.5} if self.traced else {})
+        hyper = {"alpha": 0.01} | ({"lam": 0.5} if self.traced else {}) | self.counts
         return hyper | ({"actor_alpha": 0.01} if self.has_actor else {})
 
     @property
@@ -155,7 +191,7 @@ def final_weights(algorithm, hyper, problem):
 
 def refusal(make, hyper, problem):
     try:
-        jax.eval_shape(lambda: run(make(), hyper, problem, steps=1, metrics=[]))
+        jax.eval_shape(lambda: run(make(), hyper, problem, steps=STEPS, metrics=[]))
     except ValueError as error:
         return str(error)
     return None
@@ -199,7 +235,14 @@ def check(seed):
 def verdict(drawn):
     hyper, problem = drawn.hyper, drawn.problem()
     if cause := refusal(drawn.algorithm, hyper, problem):
-        assert drawn.rule.name in cause or "Transition." in cause, cause
+        network = drawn.network.name
+        names = (
+            drawn.rule.name,
+            "Transition.",
+            f"recurrent network {network}",
+            f"{network} is recurrent",
+        )
+        assert any(name in cause for name in names), cause
         return "refused"
     # A network is the one wrapper that gives a rule more to work with: action values from states.
     if drawn.by_action or drawn.has_actor or not drawn.acts:
@@ -213,20 +256,21 @@ def verdict(drawn):
     np.testing.assert_allclose(result.theta[1, 1].values.ravel(), expected, atol=drawn.tolerance)
     assert result.backend == "native"
     check_storage(result)
-    if not drawn.acts:
+    if not isinstance(algorithm, gtd.Agent):
         check_plain_loop(algorithm, hyper, problem, expected, drawn.tolerance)
     filled = final_weights(algorithm, hyper, drawn.problem(filler=-999.0))
     np.testing.assert_allclose(filled, expected, atol=drawn.tolerance)
-    if gtd.with_scaling in drawn.wrappers:
+    if drawn.scales:
         unit = 1.0 if drawn.by_action else 2.0**-20  # features per action are not scaled
         converted = final_weights(algorithm, hyper, drawn.problem(unit=unit, pay=2.0**20))
         np.testing.assert_allclose(converted, expected, atol=drawn.tolerance)
     return "holds"
 
 
-QUICK = {1: "holds", 7: "refused", 8: "refused", 19: "refused"}
-# Among them are streams, hordes, logs, agents and actor-critics, in both precisions.
-SLOW = dict.fromkeys([2, 3, 5, 6, 14, 21, 37, 47], "holds")
+QUICK = {1: "holds", 7: "refused", 8: "refused", 19: "refused", 212: "refused", 218: "refused"}
+# Among them are streams, hordes, logs, agents, actor-critics, PQN and a stack of frames, in both
+# precisions.
+SLOW = dict.fromkeys([2, 3, 5, 6, 14, 21, 37, 47, 208, 220], "holds")
 
 
 @pytest.mark.parametrize(

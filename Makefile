@@ -41,7 +41,7 @@ studies: $(VENV)/installed
 		$(BIN)/python -m experiments.$$study || exit; done
 
 deep-studies: $(VENV)/installed
-	for study in layer_norm target_period deep_control breakout memory; do \
+	for study in layer_norm target_period deep_control breakout memory gradient_ppo; do \
 		$(BIN)/python -m experiments.$$study || exit; done
 
 benchmark: $(VENV)/installed

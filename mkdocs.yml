@@ -47,6 +47,7 @@ nav:
       - control.md
       - agent_loop.md
       - actor_critics.md
+      - rollouts.md
       - networks.md
       - replay.md
       - memory.md
@@ -98,6 +99,7 @@ nav:
       - Target period: results/target_period/report.md
       - Breakout: results/breakout/report.md
       - Memory: results/memory/report.md
+      - Gradient PPO: results/gradient_ppo/report.md
       - Benchmark: results/benchmark/report.md
       - GPU compile: results/gpu_compile/report.md
   - Project:

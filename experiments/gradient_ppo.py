@@ -92,7 +92,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     for ax, by_agent in zip(axes, results.values(), strict=True):
         gtd.plot.learning_curves(by_agent, ax, legend=False)
     gtd.plot.legend(figure, columns=2 if report.quick else 5)
-    report.figure(figure, "gradient_ppo", "Means over the seeds, with 95% intervals.")
+    report.figure(
+        figure,
+        "gradient_ppo",
+        """Means over the seeds, with 95% intervals. Where all ten seeds tie, as they do at 500 on
+        CartPole, an interval is wide, because it allows for rarer runs anywhere within the
+        bounds.""",
+    )
     report.write()
 
 

@@ -27,6 +27,7 @@ FIGURES = {
     "breakout": 1,
     "critics": 1,
     "memory": 1,
+    "gradient_ppo": 1,
     "benchmark": 0,
 }
 
@@ -41,6 +42,7 @@ def test_the_quick_version_writes_its_report(name, figures, tmp_path):
         "target_period",
         "breakout",
         "memory",
+        "gradient_ppo",
     ):
         pytest.importorskip("gymnax")
     importlib.import_module(f"experiments.{name}").main(["--quick", "--out", str(tmp_path)])

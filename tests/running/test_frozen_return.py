@@ -33,6 +33,7 @@ def test_it_is_the_return_of_the_greedy_policy_at_each_point():
         (deep.qrc(networks.rtu(4, [8])), {"alpha": 0.01}),
         (deep.stream_ac(networks.mlp([8])), {}),
         (deep.dqn(networks.mlp([8])), {"alpha": 0.01, "buffer_size": 50}),
+        (deep.ppo(networks.mlp([8]), envs=4), {"rollout": 16, "minibatches": 2}),
     ],
 )
 def test_the_trainings_numbers_are_unchanged(agent, hyper):

@@ -8,7 +8,14 @@ from gtd_jax import deep, networks
 from gtd_jax.tracing.dtypes import with_raw_keys
 
 X = jnp.array([0.5, -1.0])
-AGENTS = [deep.stream_ac(networks.rtu(2)), deep.dqn(networks.mlp([3])).with_defaults(alpha=0.1)]
+AGENTS = [
+    deep.stream_ac(networks.rtu(2)),
+    deep.dqn(networks.mlp([3])).with_defaults(alpha=0.1),
+    pytest.param(
+        deep.ppo(networks.mlp([3]), envs=None).with_defaults(rollout=3, minibatches=1),
+        marks=pytest.mark.slow,
+    ),
+]
 
 
 def assert_same(found, expected):

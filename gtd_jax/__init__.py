@@ -32,6 +32,7 @@ from gtd_jax.control.actor_critic import actor_critic
 from gtd_jax.control.agent import Agent
 from gtd_jax.control.state import AgentState
 from gtd_jax.learner.algorithm import Algorithm, td_error
+from gtd_jax.learner.averaging import with_averaging
 from gtd_jax.learner.building import from_parts
 from gtd_jax.learner.combinators import recompute_td_error, regularize, with_trace
 from gtd_jax.learner.horde import horde
@@ -156,6 +157,7 @@ __all__ = [
     "tune",
     "uniform",
     "vtrace",
+    "with_averaging",
     "with_network",
     "with_optimizer",
     "with_replay",

@@ -9,7 +9,7 @@ from gtd_jax.algorithms.td import td
 from gtd_jax.control.actor_critic import ActorCritic, actor_critic
 from gtd_jax.control.agent import Agent
 from gtd_jax.control.value_agent import ValueAgent
-from gtd_jax.learner.algorithm import Algorithm, cached, declare_built_in
+from gtd_jax.learner.algorithm import Algorithm, cached, declare_built_in, refuse_prediction_only
 from gtd_jax.learner.horde import Horde
 from gtd_jax.learner.network import Network
 from gtd_jax.learner.params import extended
@@ -66,9 +66,9 @@ def agent(
         and of both policies.
 
     Raises:
-        ValueError: If `learner` is no algorithm, is an agent or a horde, or learns only state
-            values. Also if a policy is no `Policy`, or shares the name of a hyper-parameter with
-            the learner.
+        ValueError: If `learner` is no algorithm, is an agent or a horde, learns only state values,
+            or is for prediction only. Also if a policy is no `Policy`, or shares the name of a
+            hyper-parameter with the learner.
 
     Examples:
         >>> import gtd_jax as gtd, jax
@@ -87,6 +87,7 @@ def agent(
         raise ValueError(
             f"learner must be an algorithm that learns one prediction, got {learner!r}"
         )
+    refuse_prediction_only(learner)
     if learner.values == "state":
         raise ValueError(f"an agent needs action values, but {learner.name} learns state values")
     used_policies = [behaviour] if target is None else [behaviour, target]

@@ -21,7 +21,7 @@ from gtd_jax.control.agent import Agent
 from gtd_jax.control.arguments import Spaces
 from gtd_jax.control.distributions import Gaussian, Softmax, distribution, output_count
 from gtd_jax.control.state import ReadsThrough
-from gtd_jax.learner.algorithm import Algorithm, cached, td_error
+from gtd_jax.learner.algorithm import Algorithm, cached, refuse_prediction_only, td_error
 from gtd_jax.learner.carries import having_seen, with_attached, with_successive_inputs
 from gtd_jax.learner.encoder import LinearEncoder, NetworkEncoder
 from gtd_jax.learner.horde import Horde
@@ -374,8 +374,8 @@ def actor_critic(
         `theta` holds the critic's weights and `actor` the actor's.
 
     Raises:
-        ValueError: If the critic is an agent or a horde, learns only action values, or has a
-            hyper-parameter of one of the names above.
+        ValueError: If the critic is an agent or a horde, learns only action values, is for
+            prediction only, or has a hyper-parameter of one of the names above.
 
     Examples:
         >>> import gtd_jax as gtd, jax
@@ -388,6 +388,7 @@ def actor_critic(
     """
     if not isinstance(critic, Algorithm) or isinstance(critic, Agent | Horde):
         raise ValueError(f"critic must be an algorithm that learns one prediction, got {critic!r}")
+    refuse_prediction_only(critic)
     if critic.values == "action":
         raise ValueError(f"a critic needs state values, but {critic.name} learns action values")
     check_is_network(network)

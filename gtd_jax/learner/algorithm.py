@@ -111,6 +111,7 @@ class Algorithm:
             one input, and gives [1] or a value for each action. If your values are not θ·φ, as when
             you normalise the features, pass a function of a state and one feature vector. Runs and
             agents then go by that.
+        prediction_only: Set this if it cannot follow values that change. Agents then refuse it.
         built_in: Whether all of its code is the library's, so that no run looks for edits to it.
         id: The name by which every release knows a built-in rule, or "".
 
@@ -148,6 +149,7 @@ class Algorithm:
     seeded: bool = False
     differential: bool = False
     predict: Callable[..., Array] = None  # type: ignore[assignment]
+    prediction_only: bool = dataclasses.field(default=False, kw_only=True)
     # These are no arguments, so that a copy with other functions loses them.
     built_in: bool = dataclasses.field(default=False, init=False, compare=False)
     id: str = dataclasses.field(default="", init=False, compare=False)
@@ -168,7 +170,7 @@ class Algorithm:
 
     def _wrap_functions(self) -> None:
         if self.network and self.network.recurrence:
-            if not self.parts:
+            if not self.keeps_carries:
                 reason = "only a rule that is made of parts keeps its carry. Use gtd.from_parts"
                 refuse_recurrent(self.network, self.name, reason)
             memory = dict.fromkeys([*self.memory, "carry", "inner.carry"])
@@ -229,6 +231,11 @@ class Algorithm:
         """Whether its update is that of its `parts`, so that combinators apply to it."""
         return self.parts is not None and cast(Gated, self.update).function == self.parts.update
 
+    @property
+    def keeps_carries(self) -> bool:
+        """Whether its update would advance the carry of a recurrent network."""
+        return self.parts is not None
+
     def with_defaults(self, **defaults: float | None) -> Self:
         """Returns the algorithm with other defaults for some of its hyper-parameters."""
         return self._with_same_code(params=extended(self.params, defaults))
@@ -238,6 +245,15 @@ class Algorithm:
         if self.has_own_predict and parts.network != self.network:
             raise ValueError(f"the predict of {self.name} is for linear weights, not for a network")
         return dataclasses.replace(self, **parts.algorithm_fields, **changes)
+
+
+def refuse_prediction_only(learner: Algorithm) -> None:
+    """Refuses a learner that could not follow an agent's policy."""
+    if learner.prediction_only:
+        raise ValueError(
+            f"{learner.name} is not for control: it is made for fixed values, and would lag ever "
+            "further behind an agent's. Use a rule with constant steps and no averaging, as gtd.tdc"
+        )
 
 
 def declare_built_in(members: Iterable[object]) -> None:

@@ -20,6 +20,7 @@ class Description(TypedDict, total=False):
     label: str
     ignores_policy: bool
     differential: bool
+    prediction_only: bool
     memory: tuple[str, ...]
     family: str
     variant: int

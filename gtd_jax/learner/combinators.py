@@ -15,6 +15,7 @@ OPTIMIZED = 16
 _RETRACED = 32
 REPLAYED = 64
 BOUNDED = 128
+AVERAGED = 256
 
 
 def parts_of(algorithm: Algorithm, combinator: str) -> Parts:
@@ -24,7 +25,8 @@ def parts_of(algorithm: Algorithm, combinator: str) -> Parts:
     if algorithm.parts is None or not algorithm.has_parts:
         raise ValueError(
             f"{combinator} does not apply to {algorithm.name}, whose update is opaque: it has no "
-            "separate directions. Build it with gtd.from_parts, and apply horde or agent last"
+            "separate directions. Build it with gtd.from_parts, and apply with_averaging, horde or "
+            "agent last"
         )
     return algorithm.parts
 

@@ -18,7 +18,9 @@ def ranking(result: xr.Dataset, ax: Axes | None = None) -> Panel:
     """Plots each rule's error relative to the baseline's, with its interval, on each family.
 
     Blue is better than the baseline, and orange is worse. A red frame means that the rule is
-    unstable on some of the problems, and † that its setting is on the edge of its range.
+    unstable on some of the problems, and † that its setting is on the edge of its range. The red
+    text also says on how many it is unstable at a small step, and where a typical long run ends if
+    that is above its start.
 
     Args:
         result: A result of `gtd.rank`, or a selection from it.
@@ -39,7 +41,7 @@ def ranking(result: xr.Dataset, ax: Axes | None = None) -> Panel:
     """
     result = rankings.as_grid(result).transpose("family", "algorithm")
     rows, columns = result.status.shape
-    ax = frames.axes_or_new(ax, (3 + 1.15 * columns, 1 + 0.62 * rows))
+    ax = frames.axes_or_new(ax, (3 + 1.15 * columns, 1 + 0.8 * rows))
     colours = LinearSegmentedColormap.from_list("ranking", ["#6BAED6", "white", "#F5A046"])
     ratios = np.ma.masked_invalid(result.error_ratio.values.clip(_TICKS[0], _TICKS[-1]))
     norm = LogNorm(_TICKS[0], _TICKS[-1])
@@ -75,14 +77,15 @@ def _annotate(ax: Axes, row: int, column: int, cell: xr.Dataset) -> None:
     if status == rankings.DOES_NOT_APPLY:
         write(0, status, 7, "0.35")
     elif status == rankings.NO_BASELINE:
-        write(-0.22, f"error {cell.error.item():#.3g}{edge}", 8)
-        write(0.05, status, 6.5, "0.25")
+        write(-0.3, f"error {cell.error.item():#.3g}{edge}", 8)
+        write(-0.1, status, 6.5, "0.25")
     elif np.isinf(ratio):
-        write(0, "diverged", 8)
+        write(-0.2, "diverged", 8)
     else:
-        write(-0.22, f"{ratio:#.3g}{edge}", 9)
-        write(0.05, f"{cell.low.item():#.3g} to {cell.high.item():#.3g}", 6.5, "0.25")
-    if unstable := rankings.instability(cell):
-        write(0.3, unstable, 5.5 if "sampled" in unstable else 7, _WARNING)
+        write(-0.3, f"{ratio:#.3g}{edge}", 9)
+        write(-0.1, f"{cell.low.item():#.3g} to {cell.high.item():#.3g}", 6.5, "0.25")
+    for line, text in enumerate(rankings.warnings(cell)):
+        write(0.08 + 0.145 * line, text, 7 if len(text) < 16 else 5.5, _WARNING)
+    if cell.unstable > 0:
         corner = column - 0.48, row - 0.47
         ax.add_patch(Rectangle(corner, 0.96, 0.94, fill=False, edgecolor=_WARNING, linewidth=1.2))

@@ -237,6 +237,10 @@ class Problem:
         """Returns where a run begins that goes on from another. By default that is `state`."""
         return state
 
+    def as_of(self, steps_done: Array) -> Self:
+        """Returns the task of the step that follows so many. By default it never changes."""
+        return self
+
     def behaviour_step(self, bits: Bits, state: Any) -> Step:
         """Does what `step` does, with random bits that were drawn ahead."""
         raise NotImplementedError

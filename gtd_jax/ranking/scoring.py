@@ -38,9 +38,8 @@ def study_of(
 ) -> Study:
     """The runs that tune and score a learner on a family."""
     options = Options(family.steps, None, {ERROR: metric}, 0, family.errors_at)
-    return Study(
-        algorithm, numbered(family.problems), settings, np.arange(2 * family.seeds), options
-    )
+    grid = numbered(family.as_scored(family.problems))
+    return Study(algorithm, grid, settings, np.arange(2 * family.seeds), options)
 
 
 def score(
@@ -48,9 +47,9 @@ def score(
 ) -> xr.Dataset:
     """Scores a learner on each problem of a family, at the setting that is chosen there.
 
-    The result has `error` over `problem` and the scoring seeds, and `on_edge` and `unstable` over
-    `problem`. A setting on the edge is flagged only if those inside have over `edge_gain` times its
-    error. Soon after `stop` is set, the call ends with a `CancelledError`.
+    The result has `error` over `problem` and the scoring seeds, and `on_edge` and the `Verdicts`
+    over `problem`. A setting on the edge is flagged only if those inside have over `edge_gain`
+    times its error. Soon after `stop` is set, the call ends with a `CancelledError`.
     """
     if folder is None:
         return _measured(study, padded, edge_gain, stop)
@@ -99,9 +98,10 @@ def _measured(study: Study, padded: Padded, edge_gain: float, stop: threading.Ev
         for name, coordinate in best.coords.items()
         if name in study.algorithm.hyper and coordinate.dims == ("problem",)
     }
+    verdicts = instability.verdicts(tested, chosen[:, 0], stop)
     variables = {
         "error": (("problem", "seed"), errors),
         "on_edge": ("problem", on_edge),
-        "unstable": ("problem", instability.unstable(tested, chosen[:, 0], stop)),
+        **{name: ("problem", values) for name, values in verdicts._asdict().items()},
     }
     return xr.Dataset(variables, attrs={"stability": "sampled", "setting": naming.setting(tuned)})

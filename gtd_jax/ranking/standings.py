@@ -66,10 +66,10 @@ def rank(
         problems: What to rank on, in place of the whole suite. Pass the names of some of the
             suite's families, or one family of yours, or a dict of them. A family is a problem, a
             list of problems or a grid.
-        rivals: The rules to compare with. Default: TD, Damped TD, GTD2, TDC, TDRC, GQ+, Hybrid-GQ,
-            ETD, Faded GQ+ and STHTD-MP.
+        rivals: The rules to compare with. Default: TD, averaged TD and TDC, Damped TD, GTD2, TDC,
+            TDRC, GQ+, Hybrid-GQ, ETD, Faded GQ+ and STHTD-MP.
         baseline: The rule whose error the others are divided by. Default: TD, or Differential TD.
-            On the suite's counterexamples it is GTD2, or Differential GQ.
+            On the suite's families where those diverge, it is GTD2 or Differential GQ.
         hyper: For each hyper-parameter, a range, values to choose from, or one value. It applies to
             the learners that have that name. By default `alpha`, `eta` and `ridge` have ranges, and
             the others keep their defaults.
@@ -83,11 +83,14 @@ def rank(
     Returns:
         A Dataset over `algorithm` and `family`. `error` is the geometric mean over the problems.
         `error_ratio` is the error against the baseline's, with its 95% interval from `low` to
-        `high`. `unstable` is the share of problems on which the chosen setting is unstable, and
-        `stability` says how that was found: "sampled". `setting` gives the median of each tuned
-        hyper-parameter, and `on_edge` the share of problems whose setting lies on the edge of a
-        range, if that matters. The coordinate `baseline` names each family's. `status`
-        is "ranked", or says why numbers are NaN: "no baseline" or "does not apply".
+        `high`. `unstable` is the share of problems on which the chosen setting is unstable, or
+        settles at over three times its initial error. `unstable_at_small_step` is the share on
+        which a sixteenth of its `alpha` fails too. `long_run` and `long_run_worst` are the median
+        and the highest ratio of a long run's last error to its first. `stability` says how all that
+        was found: "sampled". `setting` gives the median of each tuned hyper-parameter, and
+        `on_edge` the share of problems whose setting lies on the edge of a range, if that matters.
+        The coordinate `baseline` names each family's. `status` is "ranked", or says why numbers are
+        NaN: "no baseline" or "does not apply".
 
     Raises:
         ValueError: If the rules mix discounted and differential ones, one is an agent, two share a
@@ -268,7 +271,8 @@ def _members(members: Members) -> list[Problem]:
 
 
 _ABSENT: dict[str, object] = {
-    **dict.fromkeys(["error_ratio", "low", "high", "error", "unstable"], np.nan),
+    **dict.fromkeys(["error_ratio", "low", "high", "error"], np.nan),
+    **dict.fromkeys([*instability.Verdicts._fields, "long_run_worst"], np.nan),
     "stability": "",
     "on_edge": 0.0,
     "setting": "",
@@ -282,7 +286,10 @@ def _cell(outcome: ScoresOrRefusal, baseline: ScoresOrRefusal) -> dict[str, obje
         return _ABSENT
     errors = outcome.error.values.astype(float)
     cell = {**_ABSENT, **outcome.attrs, "status": rankings.NO_BASELINE}
-    cell |= {name: outcome[name].mean().item() for name in ("unstable", "on_edge")}
+    for name in "unstable", "unstable_at_small_step", "on_edge":
+        cell[name] = outcome[name].mean().item()
+    if (ratios := outcome.long_run.dropna("problem").values).size:
+        cell |= {"long_run": np.median(ratios), "long_run_worst": ratios.max()}
     cell["error"] = np.exp(np.log(np.maximum(errors.mean(axis=1), 1e-300)).mean())
     if isinstance(baseline, DoesNotApply):
         return cell

@@ -34,6 +34,13 @@ def garnet(seed: int, action_values: bool) -> Problem:
     )
 
 
+def opposite_mdp(seed: int) -> Problem:
+    """A random MDP of five states, whose target takes the action that the behaviour takes least."""
+    return problems.random_mdp(
+        seed, states=5, features=3, branching=1, policy_distance=1, discount=0.99
+    )
+
+
 def _moves(states: int, ring: bool) -> np.ndarray:
     """Action 0 goes left and action 1 right. The ends are joined, or else they are walls."""
     reached = np.arange(states)[:, None] + [-1, 1]

@@ -97,6 +97,7 @@ def _step(spec: RunSpec, inputs: Inputs, carry: Carry, bits: Bits, live: Flag) -
     adapter = spec.adapter
     params = adapter.params(traced_params)
     carry = with_typed_keys(carry)
+    problem = problem.as_of(carry.steps_done)
 
     (problem_state, t, ended), acted = spec.collector.collect(
         problem, carry.problem_state, bits, adapter, params, carry.state

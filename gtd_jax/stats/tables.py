@@ -286,8 +286,7 @@ def _ranking_table(ranking: xr.Dataset, digits: int) -> Table:
             status = text(xr.Dataset(ends), digits)
         else:
             status += f"; error {text(standing.error.item(), digits)}"
-        unstable = rankings.instability(standing)
-        return status + rankings.edge_mark(standing) + (f"; {unstable}" if unstable else "")
+        return "; ".join([status + rankings.edge_mark(standing), *rankings.warnings(standing)])
 
     def merit(standing: xr.Dataset) -> float:
         is_ranked = standing.status.item() == rankings.RANKED

@@ -121,6 +121,45 @@ def test_a_ranking_of_0_2_0_is_printed_and_drawn_with_its_marks():
     assert "100% unstable (sampled)" in [text.get_text() for text in gtd.plot.ranking(old).texts]
 
 
+def test_a_ranking_of_0_3_0_is_shown_as_it_was_and_never_beside_a_later_one():
+    old = gtd.load(Path(__file__).with_name("ranking_0_3_0.nc"))
+    header, _, row = gtd.stats.table(old).splitlines()
+    assert header == "| Family (suite version 2) | TD | GTD2 |"
+    assert row == "| baird (against GTD2) | 2.25 [2.09, 2.42]; 100% unstable | 1 [1, 1] |"
+    assert "100% unstable" in [text.get_text() for text in gtd.plot.ranking(old).texts]
+    new = rank(gtd.gtd2.alias("new"), problems=["baird"], rivals=[], steps=200)
+    assert (new.suite_version, new.stability_test) == (3, 3)
+    for show in gtd.stats.table, gtd.plot.ranking:
+        with pytest.raises(ValueError, match="Rank all the rules again"):
+            show(xr.concat([old, new], "algorithm", coords="minimal", compat="override"))
+
+
+def test_the_changing_family_is_a_run_on_a_task_and_then_on_its_reverse():
+    problem = suite.standard()["changing"].problems[1]
+    (changing,) = suite.ProblemSet([problem], 40, reverses=True).as_scored([problem])
+    seen = {"reward": gtd.Metric(lambda params, state, t: t.reward, of_transition=True)}
+    metrics = {"rmspbe": "rmspbe", "rmsve": "rmsve", "weights": "weights"} | seen
+    plain, changed = (
+        sweep(gtd.td, task, {"alpha": 0.1}, seeds=1, steps=40, metrics=metrics).isel(seed=0)
+        for task in (problem, changing)
+    )
+    signs = np.where(changed.step <= 20, 1, -1)
+    np.testing.assert_array_equal(changed.reward, signs * plain.reward)
+    mirrored = signs[:, None] * changed.weights.transpose("step", ...).values
+    for error in gtd.metrics.rmspbe, gtd.metrics.rmsve:
+        expected = [error(problem, theta) for theta in mirrored]
+        np.testing.assert_allclose(changed[error.__name__], expected, rtol=1e-5)
+
+
+def test_td_diverges_on_the_diverging_family_which_has_rewards():
+    for problem in suite.standard()["diverging"].problems:
+        outcomes, phi = problem.outcomes, problem.features
+        chances = problem.target.probability[..., None] * outcomes.probability
+        ahead = np.einsum("sak,sakn->sn", chances * outcomes.discount, phi[outcomes.successor])
+        assert np.linalg.eigvals(phi.T * problem.visitation @ (phi - ahead)).real.min() < -0.02
+        assert np.abs(problem.td_fixed_point).max() > 0.1
+
+
 def test_a_checkpoint_serves_no_verdict_of_another_test(ranking, folder, monkeypatch):
     def measure(*arguments):
         raise LookupError("measured again")
@@ -202,4 +241,4 @@ def test_the_suite_changes_only_with_its_version():
         np.float32(p.outcomes.reward) for family in families.values() for p in family.problems
     ]
     suite_digest = digest([np.bytes_(repr([sizes, suite.BUDGET, suite.SPACE])), rewards])
-    assert (suite.VERSION, suite_digest) == (2, "c1d589b809fd73c1")
+    assert (suite.VERSION, suite_digest) == (3, "afde263d395c6a6a")

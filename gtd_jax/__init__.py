@@ -22,6 +22,7 @@ from gtd_jax.algorithms.gradient import (
     tdc,
     tdrc,
 )
+from gtd_jax.algorithms.hedged import hedged_td
 from gtd_jax.algorithms.hybrid import ab, faded_gq_plus, htd, hybrid_gq, sthtd_mp, tdgq
 from gtd_jax.algorithms.least_squares import fpkf, kalman_td, lspe, lstd
 from gtd_jax.algorithms.residual import brm, brm_double
@@ -112,6 +113,7 @@ __all__ = [
     "gq_plus",
     "gtd",
     "gtd2",
+    "hedged_td",
     "horde",
     "htd",
     "hybrid_gq",

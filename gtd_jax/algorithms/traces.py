@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from gtd_jax.learner.eligibility import Eligibility, Trace, one_step, untraced
+from gtd_jax.learner.eligibility import NO_TRACE, Eligibility, Trace, one_step, untraced
 from gtd_jax.learner.params import Hyper, Params, fraction, non_negative
 from gtd_jax.learner.state import State
 from gtd_jax.learner.transition import Transition
@@ -53,6 +53,18 @@ def _init(params: Params, theta: Weights) -> TraceMemory | None:
 def accumulated(params: Params, memory: TraceMemory, phi: Array, t: Transition) -> Array:
     """φ + γ₋ λ ρ̃ e"""
     return phi + memory.decay * t.trace_rho * params.lam * memory.vector
+
+
+def before_ratio(
+    params: Params, memory: TraceMemory | None, phi: Array, t: Transition
+) -> tuple[Array, TraceMemory | None]:
+    """Gives z of the standard trace e = ρz, and the new memory. Without λ, z is `phi` itself."""
+    if params.lam is None:
+        return phi, memory
+    if memory is None:
+        raise ValueError(NO_TRACE)
+    z = accumulated(params, memory, phi, t)
+    return z, TraceMemory(t.rho * z, unless_truncated(t.discount, t))
 
 
 def _standard(

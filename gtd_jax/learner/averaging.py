@@ -90,8 +90,7 @@ def with_averaging(algorithm: Algorithm) -> Algorithm:
         it as its learner or critic.
 
     Raises:
-        ValueError: If the algorithm is an agent or a horde, averages already, or has a `predict` of
-            its own.
+        ValueError: If the algorithm is an agent or a horde, or has a `predict` of its own.
 
     Examples:
         >>> import gtd_jax as gtd
@@ -152,8 +151,6 @@ def _check(algorithm: Algorithm) -> None:
         raise ValueError(f"{refusal}: it is an agent, whose values change with its policy")
     if isinstance(algorithm, Horde):
         raise ValueError(f"{refusal}: it is a horde. Write gtd.horde(gtd.with_averaging(rule))")
-    if isinstance(algorithm, _Averaged):
-        raise ValueError(f"{refusal}: it averages already")
     if algorithm.has_own_predict:
         raise ValueError(
             f"{refusal}: it has a predict of its own, which may read weights that would not be "

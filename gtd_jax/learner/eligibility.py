@@ -13,6 +13,7 @@ from gtd_jax.learner.transition import Transition
 from gtd_jax.tracing.types import Array, Scalar, Tree, Weights
 
 ValueKind: TypeAlias = Literal["state", "action", "both"]
+NO_TRACE = "this state has no trace, since it was made from params without lam"
 
 
 class Eligibility(NamedTuple):

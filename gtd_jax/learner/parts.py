@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from gtd_jax.learner import carries
-from gtd_jax.learner.eligibility import Eligibility, Trace, one_step
+from gtd_jax.learner.eligibility import NO_TRACE, Eligibility, Trace, one_step
 from gtd_jax.learner.network import Network, as_network_weights, refuse_recurrent
 from gtd_jax.learner.params import Params
 from gtd_jax.learner.sparse import Features, as_array
@@ -214,7 +214,7 @@ class Parts:
         self.check(state.theta, t)
         self.trace.check_interest(t)
         if state.trace is None and "lam" in self.trace.hyper and params.lam is not None:
-            raise ValueError("this state has no trace, since it was made from params without lam")
+            raise ValueError(NO_TRACE)
 
         new = state
         t = self.prepared(state.theta, t)

@@ -66,8 +66,8 @@ def rank(
         problems: What to rank on, in place of the whole suite. Pass the names of some of the
             suite's families, or one family of yours, or a dict of them. A family is a problem, a
             list of problems or a grid.
-        rivals: The rules to compare with. Default: TD, averaged TD and TDC, Damped TD, GTD2, TDC,
-            TDRC, GQ+, Hybrid-GQ, ETD, Faded GQ+ and STHTD-MP.
+        rivals: The rules to compare with. Default: TD, averaged TD and TDC, Hedged TD, Damped TD,
+            GTD2, TDC, TDRC, GQ+, Hybrid-GQ, ETD, Faded GQ+ and STHTD-MP.
         baseline: The rule whose error the others are divided by. Default: TD, or Differential TD.
             On the suite's families where those diverge, it is GTD2 or Differential GQ.
         hyper: For each hyper-parameter, a range, values to choose from, or one value. It applies to

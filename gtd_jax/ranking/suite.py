@@ -8,6 +8,7 @@ from gtd_jax import problems
 from gtd_jax.algorithms.damped import damped_td
 from gtd_jax.algorithms.differential import differential_gq, differential_td
 from gtd_jax.algorithms.gradient import gq_plus, gtd2, tdc, tdrc
+from gtd_jax.algorithms.hedged import hedged_td
 from gtd_jax.algorithms.hybrid import faded_gq_plus, hybrid_gq, sthtd_mp
 from gtd_jax.algorithms.td import etd, td
 from gtd_jax.learner.algorithm import Algorithm
@@ -28,7 +29,7 @@ SPACE = {
 }
 # The first is the baseline. A feature that is always 0 must change none of them: see `sharing`.
 RIVALS = (
-    *(td, with_averaging(td), with_averaging(tdc), damped_td),
+    *(td, with_averaging(td), with_averaging(tdc), hedged_td, damped_td),
     *(gtd2, tdc, tdrc, gq_plus, hybrid_gq, etd, faded_gq_plus, sthtd_mp),
 )
 DIFFERENTIAL_RIVALS = differential_td, differential_gq

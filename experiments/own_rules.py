@@ -103,9 +103,9 @@ def plateau(report: Report) -> None:
     start = results["gtd2"].rmspbe.values.flat[0]
     report.heading("Rewards without noise, where TD diverges")
     report.text(
-        f"""On the θ → 2θ problem, the rewards make every TD error 0 at the solution. Each run starts
-        at an RMSPBE of {start:.2g}. These are the medians over the last quarter of {steps:,} steps,
-        at α = 0.01."""
+        f"""On the θ → 2θ problem, the rewards make every TD error 0 at the solution. Each run
+        starts at an RMSPBE of {start:.2g}. These are the medians over the last quarter of {steps:,}
+        steps, at α = 0.01."""
     )
     rows = [[name, *(f"{x.sel(problem=name):.2g}" for x in late)] for name in cases]
     report.table(["The solution", *(rule.label for rule in rules)], rows)

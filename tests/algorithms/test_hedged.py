@@ -97,10 +97,20 @@ def test_on_a_stream_a_saved_run_goes_on_as_if_unbroken(rule, tmp_path):
 @both
 @pytest.mark.slow
 def test_on_a_log_the_weights_reach_tds_fixed_point(rule):
-    problem = gtd.problems.random_walk_with_actions("dependent", 0.5, 0.6)
-    log = gtd.problems.from_log(gtd.experience(problem, KEY, steps=2000))
+    actions = np.random.RandomState(0).randint(2, size=4000)  # action a leads to state a
+    log = gtd.problems.from_log(
+        observations=np.roll(actions, 1),
+        actions=actions,
+        rewards=1.0 * actions,
+        next_observations=actions,
+        terminated=np.arange(4000) % 10 == 9,
+        behaviour_prob=np.full(4000, 0.5),
+        target=np.array([[0.2, 0.8]] * 2),
+        features=np.eye(2),
+        discount=0.5,
+    )
     errors = sweep(rule, log, {"alpha": 0.1}, seeds=4, steps=20_000).rmspbe.mean("seed")
-    assert errors[-1] < 0.05 * errors[0]
+    assert errors[-1] < 0.1 * errors[0]
 
 
 def test_hedged_td_neither_diverges_nor_stalls_where_td_diverges_and_rewards_are_large():

@@ -76,8 +76,11 @@ def two_states(solution: float) -> Problem:
     )
 
 
-def star(points: int, on_policy: bool = False, noise: float = 0.0) -> Problem:
-    """Baird's counterexample with another number of outer states, and perhaps with rewards."""
+def star(points: int, on_policy: bool = False, noise: float = 0.0, units: float = 1.0) -> Problem:
+    """Baird's counterexample with another number of outer states, and perhaps with rewards.
+
+    The last feature is made `units` times smaller than the first.
+    """
     states, outer = points + 1, np.arange(points)
     transitions, features = np.zeros((states, 2, states)), np.zeros((states, states + 1))
     transitions[:, 0, outer], transitions[:, 1, points] = 1 / points, 1
@@ -86,6 +89,8 @@ def star(points: int, on_policy: bool = False, noise: float = 0.0) -> Problem:
     target = behaviour if on_policy else np.ones(states, int)
     rewards = noise * np.random.RandomState(0).normal(size=(states, 2))
     weights = np.where(np.arange(states + 1) == points, 10, 1)
+    scales = np.geomspace(1, 1 / units, states + 1)
+    features, weights = features * scales, weights / scales
     start = np.full(states, 1 / states)
     return problems.from_arrays(
         transitions, rewards, 0.99, behaviour, target, features, start, initial_weights=weights

@@ -131,26 +131,29 @@ def errors(rule: gtd.Algorithm, quick: bool) -> dict[str, float]:
         "Changing": tuned(before.rmspbe_mean + after.rmspbe_mean.values),
         "Large α": np.exp(np.log(large).mean()).item(),
     }
-    if not quick:
-        found["Unequal units"] = tuned(
-            sweep(family(**KINDS["features in unequal units"])).rmspbe_mean
-        )
-        found["Nearly dependent"] = tuned(
-            sweep(family(**KINDS["nearly dependent features"])).rmspbe_mean
-        )
-        found["TD diverges"] = tuned(sweep([star(5, noise=size) for size in (0.3, 3)]).rmspbe_mean)
+    others = {
+        "Unequal units": family(**KINDS["features in unequal units"]),
+        "Nearly dependent": family(**KINDS["nearly dependent features"]),
+        "Stars": [star(5, noise=size) for size in (0.3, 3)],
+        "Stars in unequal units": [star(5, noise=size, units=30) for size in (0.3, 3)],
+    }
+    for name, members in () if quick else others.items():
+        found[name] = tuned(sweep(members).rmspbe_mean)
     return found
 
 
+_ILL_CONDITIONED = ["Unequal units", "Nearly dependent", "Stars in unequal units"]
 ATTEMPTS = [
     (stopped_count(300), ["Changing"]),
     (stopped_count(1000), ["Changing"]),
     (surprised_count(4), ["Changing"]),
+    (surprised_count(6), ["Changing"]),
     (surprised_count(8), ["Changing"]),
     (limited_step(1), ["Large α"]),
     (limited_step(4), ["Large α"]),
-    (mixed_by(full=False), ["Unequal units", "Nearly dependent"]),
-    (mixed_by(full=True), ["Unequal units", "Nearly dependent"]),
+    (limited_step(16), ["Large α"]),
+    (mixed_by(full=False), _ILL_CONDITIONED),
+    (mixed_by(full=True), _ILL_CONDITIONED),
 ]
 
 
@@ -160,9 +163,12 @@ def section(report: Report) -> None:
         f"""These attempts ran on a development set of their own. Each cell is an error against that
         of Hedged TD as it is, over 2,000 steps, with α chosen on other seeds. "Changing" goes on
         for as long again with the rewards reversed. "Large α" is the last error on the ordinary
-        problems at α = {LARGE_ALPHA:g}. "TD diverges" is two stars with rewards, and each other
-        family has 12 MDPs. **The test, fixed before the run:** an attempt succeeds if its ratio is
-        at most {GAIN} where its weakness shows, and at most {COST} everywhere else."""
+        problems at α = {LARGE_ALPHA:g}. TD diverges on the stars, of which there are two with
+        rewards. Each other family has 12 MDPs. **The test, fixed before the run:** an attempt succeeds if its ratio is
+        at most {GAIN} where its weakness shows, and at most {COST} everywhere else.
+
+        The stars in unequal units, the threshold of 6 and the limit of 16 were added after a first
+        round, in which no attempt succeeded and the mixing made no difference."""
     )
     plain = errors(gtd.hedged_td, report.quick)
     rows = []

@@ -36,5 +36,5 @@ class ReversingProblem(FiniteProblem):
 def reversing(problem: Problem, steps: int) -> ReversingProblem:
     """The problem with its rewards reversed after `steps`. Its recipe no longer holds."""
     assert isinstance(problem, FiniteProblem)
-    fields = vars(problem) | {"recipe": None, "reverses_after": np.int32(steps)}
-    return ReversingProblem(**fields)
+    changes = {"recipe": None, "reverses_after": np.int32(steps)}
+    return ReversingProblem(**{**vars(problem), **changes})  # type: ignore[arg-type]

@@ -37,7 +37,7 @@ reproduce: $(VENV)/installed
 	$(BIN)/python -m experiments.baird
 
 studies: $(VENV)/installed
-	for study in tdrc collision rooms leaderboard damped_td mountain_car frozen_lake critics; do \
+	for study in tdrc collision rooms leaderboard own_rules mountain_car frozen_lake critics; do \
 		$(BIN)/python -m experiments.$$study || exit; done
 
 deep-studies: $(VENV)/installed

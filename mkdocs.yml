@@ -42,7 +42,7 @@ nav:
   - Algorithms:
       - choosing.md
       - algorithms.md
-      - damped_td.md
+      - own_rules.md
       - writing_algorithms.md
       - control.md
       - agent_loop.md
@@ -90,7 +90,7 @@ nav:
       - Collision: results/collision/report.md
       - Rooms: results/rooms/report.md
       - Leaderboard: results/leaderboard/report.md
-      - Damped TD: results/damped_td/report.md
+      - The library's own rules: results/own_rules/report.md
       - Mountain Car: results/mountain_car/report.md
       - FrozenLake: results/frozen_lake/report.md
       - Critics: results/critics/report.md

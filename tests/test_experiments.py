@@ -18,7 +18,7 @@ FIGURES = {
     "collision": 3,
     "rooms": 4,
     "leaderboard": 1,
-    "damped_td": 2,
+    "own_rules": 2,
     "mountain_car": 1,
     "frozen_lake": 1,
     "deep_control": 2,

@@ -1,4 +1,4 @@
-"""Damped TD: TD, until its own steps make energy. `docs/damped_td.md` derives it.
+"""Damped TD: TD, until its own steps make energy. `docs/own_rules.md` derives it.
 
 x is φ, or with a network the gradient of the value, and d = x − γx′. The trace is e = ρz, where z
 is x if there is no λ. The secondary weights w follow the steps of θ, and h = z·w.
@@ -173,7 +173,7 @@ damped_td = _rule(
     "damped_td",
     trace=_damped(_linear),
     label="Damped TD",
-    doc="TD(λ) until TD starts to diverge, and then damped. Only α needs tuning.",
+    doc="TD(λ) until TD starts to diverge, and then damped. With rewards, it then stalls.",
 )
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from gtd_jax import problems
-from gtd_jax.problems import Problem
 
 # Each kind's name, and what it changes in `random_task`.
 KINDS: dict[str, dict[str, Any]] = {
@@ -33,7 +32,7 @@ def random_task(
     mean_reward: float = 0.0,
     constant: bool = False,
     sign: float = 1.0,
-) -> Problem:
+) -> problems.Problem:
     """An MDP of ten states and four features, whose target is a little off the behaviour.
 
     Args:
@@ -67,7 +66,7 @@ def random_task(
     )
 
 
-def two_states(solution: float) -> Problem:
+def two_states(solution: float) -> problems.Problem:
     """θ → 2θ, on which TD diverges. It starts 1 from the solution, where every TD error is 0."""
     phi, moves = np.array([[1.0], [2.0]]), np.tile(np.eye(2), (2, 1, 1))
     rewards, behaviour = solution * (phi - 0.99 * phi.T), [[0.8, 0.2]] * 2
@@ -76,7 +75,9 @@ def two_states(solution: float) -> Problem:
     )
 
 
-def star(points: int, on_policy: bool = False, noise: float = 0.0, units: float = 1.0) -> Problem:
+def star(
+    points: int, on_policy: bool = False, noise: float = 0.0, units: float = 1.0
+) -> problems.Problem:
     """Baird's counterexample with another number of outer states, and perhaps with rewards.
 
     The last feature is made `units` times smaller than the first.
@@ -97,7 +98,7 @@ def star(points: int, on_policy: bool = False, noise: float = 0.0, units: float 
     )
 
 
-def near_the_edge(first_seed: int, spirals: bool) -> Iterator[Problem]:
+def near_the_edge(first_seed: int, spirals: bool) -> Iterator[problems.Problem]:
     """Tiny MDPs on which TD converges, although its matrix A is not positive definite.
 
     They start far from the solution. With `spirals`, a mode turns over six times as fast as it
@@ -124,6 +125,6 @@ def near_the_edge(first_seed: int, spirals: bool) -> Iterator[Problem]:
             )
 
 
-def opposite(first_seed: int, count: int, **sizes: Any) -> list[Problem]:
+def opposite(first_seed: int, count: int, **sizes: Any) -> list[problems.Problem]:
     options: Any = {"branching": 1, "policy_distance": 1, "discount": 0.99} | sizes
     return [problems.random_mdp(first_seed + i, **options) for i in range(count)]

@@ -164,8 +164,9 @@ def section(report: Report) -> None:
         of Hedged TD as it is, over 2,000 steps, with α chosen on other seeds. "Changing" goes on
         for as long again with the rewards reversed. "Large α" is the last error on the ordinary
         problems at α = {LARGE_ALPHA:g}. TD diverges on the stars, of which there are two with
-        rewards. Each other family has 12 MDPs. **The test, fixed before the run:** an attempt succeeds if its ratio is
-        at most {GAIN} where its weakness shows, and at most {COST} everywhere else.
+        rewards. Each other family has 12 MDPs. **The test, fixed before the run:** an attempt
+        succeeds if its ratio is at most {GAIN} where its weakness shows, and at most {COST}
+        everywhere else.
 
         The stars in unequal units, the threshold of 6 and the limit of 16 were added after a first
         round, in which no attempt succeeded and the mixing made no difference."""

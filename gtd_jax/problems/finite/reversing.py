@@ -37,4 +37,4 @@ def reversing(problem: Problem, steps: int) -> ReversingProblem:
     """The problem with its rewards reversed after `steps`. Its recipe no longer holds."""
     assert isinstance(problem, FiniteProblem)
     changes = {"recipe": None, "reverses_after": np.int32(steps)}
-    return ReversingProblem(**{**vars(problem), **changes})  # type: ignore[arg-type]
+    return ReversingProblem(**{**vars(problem), **changes})

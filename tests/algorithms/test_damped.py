@@ -43,8 +43,11 @@ def test_the_energy_identity_holds_sample_by_sample(lam, values):
 @pytest.mark.parametrize("hyper", [{"alpha": 0.05}, {"alpha": 0.05, "lam": 0.8}])
 @pytest.mark.parametrize("problem", [gtd.problems.boyan_chain(), gtd.problems.random_walk()])
 def test_it_is_td_bit_for_bit_while_it_does_not_damp(problem, hyper):
-    results = sweep([gtd.td, gtd.damped_td], problem, hyper, seeds=2, steps=2000, weights=True)
-    np.testing.assert_array_equal(results["td"].theta, results["damped_td"].theta)
+    for seed in range(2):  # one at a time, since runs that go together add in another order
+        results = sweep(
+            [gtd.td, gtd.damped_td], problem, hyper, seeds=[seed], steps=2000, weights=True
+        )
+        np.testing.assert_array_equal(results["td"].theta, results["damped_td"].theta)
 
 
 @pytest.mark.parametrize("by_action", [False, True])

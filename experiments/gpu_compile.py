@@ -33,7 +33,7 @@ def steps_of(work: Workload) -> Code:
     found = []
 
     def intercept(*arguments: Any) -> None:
-        *_, batch, program, varies = arguments
+        batch, program, varies = arguments[3:6]
         ahead = draws_ahead(batch, program, varies)
         found.append(write(program, varies, H100, ahead).codes["advance"])
         raise InterruptedError

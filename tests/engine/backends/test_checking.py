@@ -47,6 +47,7 @@ def backends(batch, backend):
 @pytest.fixture
 def plant(monkeypatch):
     def plant(fault):
+        monkeypatch.setattr(reading, "_IDENTITIES", reading._IDENTITIES - {"optimization_barrier"})
         monkeypatch.setitem(reading.RULES, "optimization_barrier", lambda out, x: fault(x))
 
     return plant

@@ -283,7 +283,7 @@ def test_a_network_can_start_from_given_weights():
 
 
 def test_combinators_apply_to_the_learner_and_not_to_the_agent():
-    with pytest.raises(ValueError, match="apply horde or agent last"):
+    with pytest.raises(ValueError, match="horde or agent last"):
         gtd.with_replay(gtd.deep.q_lambda(NETWORK), 8, 2)
 
 

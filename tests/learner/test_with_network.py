@@ -205,5 +205,5 @@ def test_a_flag_that_makes_it_another_rule_is_refused_once_it_is_set():
 
 
 def test_an_agent_is_told_to_give_its_learner_the_network():
-    with pytest.raises(ValueError, match="apply horde or agent last"):
+    with pytest.raises(ValueError, match="horde or agent last"):
         gtd.with_network(gtd.agent(gtd.with_replay(gtd.td)), NET)

@@ -70,6 +70,7 @@ def test_replay_and_the_agents_run_natively_and_agree_with_xlas_optimiser():
     assert python("-c", ON_OPTIMISED_XLA, XLA_FLAGS="").count("agree") == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [deep.dqn, deep.qrc, deep.replay_qrc])
 def test_dqn_qrc_and_replay_stay_on_the_native_back_end(make):
     assert sweep(make(NET), CUE, {"alpha": 1e-3}, seeds=1, steps=40).backend == "native"
@@ -168,6 +169,7 @@ def test_other_libraries_plug_in_even_with_a_head(make):
     assert done.state.w.shape == (16, 2)
 
 
+@pytest.mark.slow
 def test_a_diverged_network_has_the_worst_score():
     learner = deep.td(networks.mlp([4], layer_norm=False))
     result = sweep(learner, problems.boyan_chain(), {"alpha": [1e-3, 50]}, seeds=2, steps=200)

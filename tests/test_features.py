@@ -64,6 +64,7 @@ def test_no_map_hides_nan(make):
         np.testing.assert_array_equal(call(jnp.array([0.5, np.inf])), call(jnp.array([0.5, 1])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", BOXED)
 def test_named_parts_meet_their_bounds_by_name(make):
     named = features.dense(make({"v": -1, "at": [0, 0]}, {"at": [4, 8], "v": 1}))
@@ -103,6 +104,7 @@ class Edges:
         return count + 1, jnp.stack([10.0 * n, n / 10, 0.18 * n - 1.2]), 1.0 + n, n == 0, False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", "xla", "gpu"])
 def test_every_back_end_finds_the_same_tiles(backend, gpu):
     box = [0, 0, -1.2], [100, 1, 0.6]

@@ -70,6 +70,7 @@ def test_products_ask_for_full_precision(algorithm):
     assert all("HIGHEST" in line for line in products)
 
 
+@pytest.mark.slow
 @every_algorithm
 def test_sparse_features_equal_dense(algorithm, x64):
     rng, stream = np.random.default_rng(1), stream_for(algorithm)
@@ -177,6 +178,7 @@ ACTION = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "by_action"),
     [(name, False) for name in [*BOTH, "brm_double"]] + [(name, True) for name in BOTH + ACTION],

@@ -50,6 +50,7 @@ def test_it_is_td_bit_for_bit_while_it_does_not_damp(problem, hyper):
         np.testing.assert_array_equal(results["td"].theta, results["damped_td"].theta)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_action", [False, True])
 def test_it_converges_where_td_diverges(by_action):
     baird, options = gtd.problems.baird(by_action), {"seeds": 3, "steps": 20_000}

@@ -190,6 +190,7 @@ def test_the_spiral_has_its_published_numbers(point, x64):
         assert change[0] == near(point[name], abs=1e-7)  # w is given to 11 digits
 
 
+@pytest.mark.slow
 def test_on_the_spiral_td_diverges_and_maeis_rules_converge():
     options = {"seeds": 20, "metrics": "rmsve", "weights": True}
     problem, network = problems.spiral(), networks.spiral()

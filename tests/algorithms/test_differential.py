@@ -76,6 +76,7 @@ def test_off_policy_both_find_the_targets_rate(learner, by_action):
     assert late.mean() == near(problem.average_reward, abs=0.01)
 
 
+@pytest.mark.slow
 @both_forms
 def test_on_the_counterexample_only_td_diverges(by_action):
     problem = problems.differential_counterexample(by_action)

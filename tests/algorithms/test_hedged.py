@@ -121,6 +121,7 @@ def test_hedged_td_neither_diverges_nor_stalls_where_td_diverges_and_rewards_are
     assert result.rmspbe_final.max() < 1e-2 * result.rmspbe[..., 0].min()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "learner",
     [

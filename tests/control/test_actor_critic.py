@@ -80,6 +80,7 @@ def test_the_objective_is_the_weighted_true_value(x64):
     assert problem.objective(arrays["target"]) == pytest.approx(expected, rel=1e-9)
 
 
+@pytest.mark.slow
 def test_off_pac_ends_at_the_worse_policy_and_ace_at_the_best():
     agents = [gtd.agents.off_pac(ALIASED, gtd.td), gtd.agents.ace(ALIASED, gtd.td)]
     off_pac, ace = sweep(

@@ -76,6 +76,7 @@ def test_it_is_swept_natively_saved_continued_and_rerun(tmp_path):
         sweep(edited, WALK, {"alpha": [0, 0.5]}, checkpoint=tmp_path / "work", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "state", [(), jnp.zeros(2), jax.random.key(3)], ids=["empty", "array", "key"]
 )
@@ -103,6 +104,7 @@ def test_weights_that_overflow_are_the_agents_divergence():
         assert result.episode_return_mean[1] == -np.inf
 
 
+@pytest.mark.slow
 def test_with_predict_large_values_diverge_and_errors_are_measured():
     def growing(params, state, t):
         return state | {"q": state["q"] * 2 + 1}

@@ -165,6 +165,7 @@ def test_actions_follow_the_policy_even_from_consecutive_seeds_and_avoid_masked_
     assert shares(available=[True, True, False])[2] == 0
 
 
+@pytest.mark.slow
 def test_sarsa_takes_the_action_that_it_learned_from_but_not_in_a_new_episode():
     agent = gtd.agent(gtd.sarsa)
     params, state = started(agent, epsilon=1, alpha=1)
@@ -219,6 +220,7 @@ EVERY_KIND = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("agent", "observations"), EVERY_KIND.values(), ids=EVERY_KIND)
 def test_the_state_keeps_its_form_and_nothing_after_a_termination_counts(agent, observations):
     if observations is None:
@@ -257,6 +259,7 @@ def test_params_and_state_can_be_pickled():
     assert jax.tree.structure((params, state)) == jax.tree.structure(pair)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_counting_the_steps_of_an_agents_state_also_under_jit():
     agent, problem = gtd.agents.q_learning, gtd.problems.random_walk_with_actions("tabular")
 

@@ -31,6 +31,7 @@ def started(name, **keywords):
     return agent, params, agent.start(params, KEY, x, 3, **keywords), t
 
 
+@pytest.mark.slow
 @each_agent
 def test_an_inactive_step_is_as_if_it_had_not_been(name):
     agent, params, first, t = started(name)
@@ -58,6 +59,7 @@ def test_a_learner_learns_nothing_from_an_inactive_step(learner):
     assert learner.update(params, state, t.replace(active=True)).theta.any()
 
 
+@pytest.mark.slow
 @each_agent
 def test_a_mask_in_act_or_a_promised_one_must_be_in_the_transition(name):
     agent, params, state, t = started(name)
@@ -81,6 +83,7 @@ def test_with_promised_masks_act_alone_can_be_scanned(name):
     assert MASK[jax.lax.scan(step, state, jax.random.split(KEY, 20))[1]].all()
 
 
+@pytest.mark.slow
 @each_agent
 def test_a_greedy_act_takes_the_best_available_action_even_if_the_flag_is_traced(name):
     agent, params, state, t = started(name)

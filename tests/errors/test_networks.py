@@ -103,6 +103,7 @@ def test_estimates_on_an_environment_are_near_the_exact_errors(outputs):
         metrics.rmsbe(simulated, theta, LINEAR)
 
 
+@pytest.mark.slow
 def test_on_a_log_a_linear_network_has_the_linear_numbers():
     t, ended = jax.device_get(gtd.experience(ring_as_arrays(20), jax.random.key(0), steps=2000))
     log = problems.from_log(

@@ -49,6 +49,7 @@ def own_rule(accumulate=jnp.add, direction=lambda z: z):
     return gtd.Algorithm("own", params, lambda params, x: CustomState(x, 0 * x, 0.0, 0.0), update)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "form"),
     [

@@ -99,6 +99,7 @@ def test_predict_gives_a_value_for_each_prediction(predictions):
         np.testing.assert_array_equal(many.predict(state, features), 2 * weights[:, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [gtd.tdc, gtd.lspe])
 def test_an_array_of_hyper_parameters_has_an_entry_for_each_prediction(algorithm):
     def learned(learner, weights, **setting):

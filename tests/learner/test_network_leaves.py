@@ -78,6 +78,7 @@ LEARNERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", LEARNERS.values(), ids=LEARNERS)
 def test_what_is_not_declared_trainable_acts_as_a_constant(make):
     t = gtd.Transition(phi=jnp.arange(5.0) / 5, next_phi=jnp.ones(5), reward=1.0, discount=0.9)
@@ -94,6 +95,7 @@ def test_what_is_not_declared_trainable_acts_as_a_constant(make):
     chex.assert_trees_all_close(theta["params"], learned(OUTSIDE)["params"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_error_takes_no_gradient_of_what_is_not_declared_trainable():
     def errors(network):
         done = run(deep.td(network), {"alpha": 0.05}, WALK, steps=9, metrics="neu")
@@ -200,6 +202,7 @@ def of_equinox():
     return network, lambda tree: tree.shift
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapted", [of_linen, of_nnx, of_equinox])
 def test_an_adapter_declares_indices_hidden_features_and_constants(adapted):
     network, constant = adapted()

@@ -40,6 +40,7 @@ def assert_same(actual, expected):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), actual, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", AGENTS.values(), ids=AGENTS)
 def test_parts_in_any_container_teach_what_their_vector_does(agent):
     x, next_x = np.append(A, B), np.append(B, -A)

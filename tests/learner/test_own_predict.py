@@ -39,6 +39,7 @@ def same(mine, plain):
         np.testing.assert_allclose(mine[name], plain[name], rtol=1e-3, atol=1e-5, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("discounts", [0.5, [0.5, 0.8]], ids=["one", "horde"])
 def test_on_a_stream_it_scores_as_td_does_on_normalised_rows(discounts, tmp_path):
     options = {
@@ -60,6 +61,7 @@ def test_on_a_stream_it_scores_as_td_does_on_normalised_rows(discounts, tmp_path
     np.testing.assert_allclose(gtd.state_of(mine, NORMALISING).theta, plain["state.theta"][0], 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:this sweep runs on XLA")
 @pytest.mark.parametrize("action_values", [False, True])
 def test_on_a_finite_problem_every_error_is_that_of_its_values(action_values):
@@ -70,6 +72,7 @@ def test_on_a_finite_problem_every_error_is_that_of_its_values(action_values):
     same(mine, sweep(gtd.td, doubled, HYPER, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("combine", [lambda rule: rule, gtd.with_replay], ids=["plain", "replay"])
 def test_an_agent_acts_by_it(combine):
     arrays = mdp_arrays(action_values=True, time_limit=9)

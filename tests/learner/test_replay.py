@@ -75,6 +75,7 @@ def test_a_linear_agent_bootstraps_from_what_is_greedy_now():
     np.testing.assert_allclose(problem.features[:2] @ theta, [[1, 1], [0, 1]], atol=2e-3)
 
 
+@pytest.mark.slow
 def test_the_target_network_is_copied_on_time():
     agent = deep.dqn(networks.linear())
     states = [
@@ -87,6 +88,7 @@ def test_the_target_network_is_copied_on_time():
     assert (states[1].target.theta != states[1].theta).any()
 
 
+@pytest.mark.slow
 def test_runs_by_episodes_agree_with_sweeps_and_never_select_a_whole_buffer():
     learner, hyper = gtd.with_replay(gtd.tdc, buffer_size=77, batch_size=4), {"alpha": 0.1}
     problem = problems.random_walk()

@@ -179,6 +179,7 @@ def test_with_terminations_a_scaled_linear_rule_finds_the_true_values():
     assert (result.rmsve_final < 0.25 * np.std(problem.true_values[:3])).all()
 
 
+@pytest.mark.slow
 def test_a_state_from_before_centring_goes_on_as_it_would_have():
     stored = gtd.load(DATA / "format_2_states.nc")["scaled_replay"].isel(alpha=0, seed=0)
     uncentred = gtd.with_scaling(gtd.with_replay(deep.td(networks.mlp([4])), 40, 4), centre=False)

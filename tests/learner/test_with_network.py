@@ -57,6 +57,7 @@ def test_a_linear_network_gives_each_rule_back(rule, x64):
         check_gives_back(rule, "tangent", values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "secondary", "values"),
     [("mine", "network", "state"), ("gq_plus", "head", "action"), ("tdgq", "network", "action")],

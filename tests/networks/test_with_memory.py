@@ -123,6 +123,7 @@ def test_the_gradient_is_that_of_autodiff_through_the_episode(network, step, sha
         assert_close(trace, slope)
 
 
+@pytest.mark.slow
 def test_a_window_unrolls_with_the_present_weights_and_one_step_further_for_the_next_value():
     learner = gtd.with_network(gtd.brm, networks.gru(3, window=3))
     params = learner.params(alpha=0.05)
@@ -159,6 +160,7 @@ STACK = networks.frame_stack(3, [4]), stacked
 TRACES = networks.observation_traces([0.5, 0.9], [4]), traced
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "network", "features"),
     [
@@ -196,6 +198,7 @@ def test_memory_without_weights_is_an_mlp_on_features_of_the_history(make, netwo
     assert_close((last.theta, last.w), (expected.theta, expected.w))
 
 
+@pytest.mark.slow
 def test_a_whole_run_has_the_derivative_of_finite_differences():
     learner = gtd.recompute_td_error(deep.tdc(networks.rtu(2, nonlinear=True)))
 
@@ -209,6 +212,7 @@ def test_a_whole_run_has_the_derivative_of_finite_differences():
     )
 
 
+@pytest.mark.slow
 def test_an_inactive_step_moves_the_carry_and_a_discount_of_zero_need_not_end_anything():
     learner = deep.td(networks.rtu(2))
     params = learner.params(alpha=0.1)

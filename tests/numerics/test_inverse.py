@@ -5,6 +5,7 @@ import gtd_jax as gtd
 from tests.helpers import replay
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ridge", "largest"), [(1e-6, 1), (1e-12, 1), (0.01, 1e9)])
 def test_lstd_in_float32_predicts_what_a_float64_solve_does(ridge, largest):
     rng = np.random.default_rng(0)

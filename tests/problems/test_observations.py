@@ -109,6 +109,7 @@ def test_nothing_after_an_environments_termination_is_seen():
     jax.tree.map(np.testing.assert_array_equal, experience(np.nan), experience(-999))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filler", [[np.inf], [-999], [0.5], [1e300], "over", [1, 2], None])
 @pytest.mark.parametrize("library", [np, jnp], ids=["NumPy", "JAX"])
 def test_nothing_after_a_logs_termination_is_seen(filler, library):
@@ -129,6 +130,7 @@ def made(kind, features, show=jnp.float32):
     return two_step_log(show, features=features, target=lambda x: [0.5, 0.5], held_out=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["environment", "log", "NumPy"])
 def test_rows_for_actions_must_be_declared_to_whatever_could_read_an_image(kind):
     def rows(x):
@@ -151,6 +153,7 @@ def test_per_action_declares_its_rows():
         made("environment", gtd.features.per_action(jnp.atleast_1d, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "show"), [("environment", jnp.int32), ("log", np.int64), ("log", np.float32)]
 )

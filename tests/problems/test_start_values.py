@@ -19,6 +19,7 @@ def chain():
     return problems.from_arrays(moves, 0, 0.5, [0, 0], [0, 0], table, 0, initial_weights=WEIGHTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

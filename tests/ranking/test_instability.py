@@ -33,6 +33,7 @@ def one_weight(discount, **options):
     )
 
 
+@pytest.mark.slow
 def test_slow_divergence_is_found_alike_with_and_without_a_clip():
     families = {"shrinks": one_weight(0.82), "grows": one_weight(0.84)}
     setting = {"alpha": 2**-10}
@@ -82,6 +83,7 @@ def test_noise_is_no_failure_of_a_run_that_starts_at_the_solution():
     assert (ranking.unstable, np.isnan(ranking.long_run)) == (0, True)
 
 
+@pytest.mark.slow
 def test_bounded_updates_that_spiral_outwards_are_unstable_under_any_metric():
     capped = gtd.Metric(lambda *at: gtd.metrics.rmsve(*at).clip(max=1), better="lower")
     rule = clipped_td(1)

@@ -59,6 +59,7 @@ def test_an_edge_is_flagged_only_where_it_matters(ranking):
     assert "†" in gtd.stats.table(narrow)
 
 
+@pytest.mark.slow
 def test_the_suite_scores_baird_against_gtd2_and_traces_only_with_traces():
     options = {"problems": ["baird", "traces"], "rivals": gtd.td, "steps": 200}
     ranking = rank(gtd.gtd, hyper={"eta": 1}, **options)
@@ -91,6 +92,7 @@ def test_every_learner_has_the_same_budget():
     assert {(setting["lam"], setting["eta"]) for setting in settings} == {(0, 1), (0.9, 1)}
 
 
+@pytest.mark.slow
 def test_a_checkpoint_reruns_only_what_was_edited_or_damaged(ranking, folder, monkeypatch):
     measured, measure = [], scoring._measured
     monkeypatch.setattr(
@@ -179,6 +181,7 @@ def test_an_error_in_the_rule_reaches_the_caller():
         rank(gtd.from_parts("faulty", theta=theta), **SMALL | {"rivals": []})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["tuning", "long runs"])
 def test_an_interrupt_ends_every_thread(stage, monkeypatch):
     work, first_call = Task.run, threading.Lock()

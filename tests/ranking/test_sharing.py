@@ -24,6 +24,7 @@ BY_STATE = [gtd.problems.boyan_chain(), gtd.problems.random_walk(), gtd.problems
 BY_ACTION = [gtd.problems.random_walk_with_actions(), gtd.problems.baird(action_values=True)]
 
 
+@pytest.mark.slow
 def test_padded_problems_have_one_shape_and_give_the_same_curves():
     padded = padded_alike(BY_STATE, features=True)
     assert len(set(map(signature, padded))) == 1
@@ -56,6 +57,7 @@ def test_no_default_rival_notices_a_feature_that_is_always_zero(rival):
     np.testing.assert_allclose(padded, np.pad(plain, (0, len(padded) - len(plain))), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_only_a_default_rival_under_a_built_in_error_gets_more_features():
     def sizes(algorithm, metric="rmspbe", name="boyan"):
         padded = sharing.padded(algorithm, suite.standard()["boyan"], metric, name)

@@ -42,6 +42,7 @@ def test_its_mean_is_over_the_steps_of_each_runs_own_episodes():
         assert result.reward_mean[seed].item() == pytest.approx(rewards.mean().item())
 
 
+@pytest.mark.slow
 def test_a_point_of_an_agents_curve_is_the_mean_of_the_episodes_since_the_last():
     agent, hyper = gtd.agents.q_learning, {"alpha": 0.1, "epsilon": 0.9}
     arrays = mdp_arrays(action_values=True, terminal=np.arange(4) == 3, start=0, time_limit=20)
@@ -55,6 +56,7 @@ def test_a_point_of_an_agents_curve_is_the_mean_of_the_episodes_since_the_last()
     np.testing.assert_allclose(by_step.episode_length[0], expected, 1e-6)
 
 
+@pytest.mark.slow
 def test_curves_of_single_episodes_are_not_mixed_with_averaged_ones():
     old = gtd.load(DATA / "format_2_states.nc")["dqn"]
     new = gtd.sweep(*SWEEPS["dqn"], steps=400, **OPTIONS)

@@ -77,6 +77,7 @@ def test_a_copy_that_never_finishes_reports_its_return_so_far():
     np.testing.assert_allclose(done.mean["episode_return"], (5 + 2 + 4) / 3, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("errors_at", ["updates", "curve_points"])
 def test_a_sweep_measures_once_a_time_has_been_passed(errors_at):
     metrics = {
@@ -119,6 +120,7 @@ def test_runs_in_lockstep_end_at_their_own_times():
     np.testing.assert_allclose(together.mean["episode_return"], alone.episode_return_mean)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_in_new_episodes_and_is_evaluated_in_one_copy():
     trained = sweep(AGENT, LINE, {}, seeds=1, steps=21, keep_state=True)
     assert gtd.state_of(trained, AGENT).clock.tolist() == [2, 1, 1]

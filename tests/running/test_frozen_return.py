@@ -11,6 +11,7 @@ from tests.helpers import one_state, run, sweep
 MAZE = problems.t_maze(2)
 
 
+@pytest.mark.slow
 def test_it_is_the_return_of_the_greedy_policy_at_each_point():
     features = gtd.features.one_hot(48, 4)
     cliff = problems.from_gymnasium("CliffWalking-v1", discount=1, features=features, time_limit=50)

@@ -16,6 +16,7 @@ def old():
     return gtd.load(DATA / "format_2_states.nc")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SWEEPS)
 def test_each_goes_on_from_where_it_ended(name, old):
     learner, problem, hyper = SWEEPS[name]

@@ -59,6 +59,7 @@ def test_an_agents_error_needs_a_policy_that_somebody_chose():
     )
 
 
+@pytest.mark.slow
 def test_a_networks_rmspbe_is_estimated_only_from_enough_samples():
     learner, hyper = gtd.deep.td(gtd.networks.mlp([2], layer_norm=False)), {"alpha": 0.01}
     few, enough = (gtd.problems.from_environment(CartPole(), samples=n, **FEW) for n in (130, 260))

@@ -43,6 +43,7 @@ def test_a_rule_of_ones_own_hears_from_a_run_where_episodes_end():
     assert run(counter, {}, delayed(0.0), episodes=2, metrics=[]).state.theta == 2
 
 
+@pytest.mark.slow
 def test_a_sweep_scores_the_predictions_of_a_loop_of_ones_own(x64):
     learner = gtd.with_optimizer(gtd.with_scaling(deep.tdrc(RTU)), optax.adam)
     stream = problems.trace_conditioning(300, distractors=2)
@@ -137,6 +138,7 @@ def step_east(here, there, **fields):
     return gtd.Transition(phi=here, action=1, reward=0.0, discount=0.98, next_phi=there, **fields)
 
 
+@pytest.mark.slow
 def test_the_next_action_is_chosen_by_the_values_that_act_will_see():
     agent = gtd.agent(gtd.with_network(gtd.sarsa, RTU))
     params = agent.params(alpha=0.0, epsilon=0.0)

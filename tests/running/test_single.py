@@ -22,6 +22,7 @@ def test_episodes_are_measured_at_their_ends():
     assert by_episodes.mean["rmspbe"] == near(by_episodes.metrics["rmspbe"].mean(), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [{"steps": 80}, {"episodes": 8}])
 def test_run_works_under_jit_vmap_and_grad(length, x64):
     def error(params, problem, key):

@@ -41,6 +41,7 @@ def test_every_cell_acts_greedily_and_learns_nothing(trained, tmp_path):
         gtd.merge(scores, trained)
 
 
+@pytest.mark.slow
 def test_a_selection_another_problem_and_exploration(trained):
     cell = trained.sel(problem="long", alpha=1, seed=5)
     assert evaluate(AGENT, cell, cliff()).episode_return_mean.item() == -13
@@ -68,6 +69,7 @@ def test_a_network_acts_as_its_predict_says_with_its_scaling_frozen():
         evaluate(other, result, WALK, episodes=None, steps=9)
 
 
+@pytest.mark.slow
 def test_an_agent_of_ones_own_is_greedy_if_it_predicts():
     result = sweep(
         TABULAR, WALK, {"alpha": 0.5, "epsilon": 1}, seeds=2, steps=2000, keep_state=True

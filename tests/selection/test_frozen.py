@@ -73,6 +73,7 @@ def evaluated(agent, grid=None, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", "xla", "gpu"])
 def test_memory_moves_by_its_own_hyperparameters_and_nothing_else_does(backend, gpu):
     result = evaluated(agent(memory=("hidden",)), {"sign": [1, -1]}, backend=backend)
@@ -81,6 +82,7 @@ def test_memory_moves_by_its_own_hyperparameters_and_nothing_else_does(backend, 
     assert (result.updates_final == 12).all()
 
 
+@pytest.mark.slow
 def test_an_act_is_told_to_be_greedy_or_else_overruled_by_predict():
     def told(params, state, key, x, greedy=False):
         action, state = remember(params, state, key, x)
@@ -112,6 +114,7 @@ def test_an_undeclared_counter_of_act_goes_on():
     assert (result.updates_final == 12).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [{"episodes": 3}, {"steps": 20}], ids=["episodes", "steps"])
 def test_a_scaled_network_keeps_the_values_of_its_last_step(length):
     learner = gtd.deep.q_lambda(gtd.networks.mlp([4]))

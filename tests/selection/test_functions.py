@@ -39,6 +39,7 @@ def again(how, agent, result):
     return gtd.evaluate(agent, result, WALK, steps=30, progress=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["rerun", "evaluate"])
 @pytest.mark.parametrize("hyper", [{"choose": RIGHT}, [{"choose": RIGHT}]], ids=["fixed", "listed"])
 def test_only_the_function_that_was_swept_is_accepted(hyper, how):

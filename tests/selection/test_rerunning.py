@@ -50,6 +50,7 @@ def of_an_agent():
     return sweep(small_agent(), walk(), {"alpha": 0.01}, seeds=1, steps=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["precision", "jax_version", "gtd_jax_version"])
 def test_an_agent_is_known_in_another_precision_or_version(change, of_an_agent):
     result = of_an_agent.assign_attrs({} if change == "precision" else {change: "0.0.1"})

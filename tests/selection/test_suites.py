@@ -86,6 +86,7 @@ def test_a_checkpoint_of_a_suite_can_be_read_and_a_suite_goes_on(whole, alone, t
     xr.testing.assert_equal(gtd.merge(parts), further)
 
 
+@pytest.mark.slow
 def test_rerun_and_evaluate_take_the_whole_or_one_task(whole):
     def scores(chosen, tasks):
         fresh = gtd.rerun(chosen, AGENT, tasks, keep_state=True, progress=False)
@@ -103,6 +104,7 @@ def test_rerun_and_evaluate_take_the_whole_or_one_task(whole):
     np.testing.assert_array_equal(merged.alpha + 0 * together.alpha, together.alpha)
 
 
+@pytest.mark.slow
 def test_each_algorithm_may_have_a_grid_and_evaluate_takes_a_list():
     agents = [deep.q_lambda(networks.mlp([4])), deep.stream_q(networks.mlp([4]))]
     grids = {"q_lambda": GRID, "stream_q": {"kappa": [1, 2, 3]}}

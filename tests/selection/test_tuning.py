@@ -17,6 +17,7 @@ def test_tune_works_through_adam():
     assert tuned.score < 1.1 * swept.rmspbe_mean.mean("seed").min()
 
 
+@pytest.mark.slow
 def test_tune_does_not_return_a_start_that_no_gradient_moved():
     rooted = user_algorithm(lambda delta: delta + jnp.sqrt(delta - delta))
     with pytest.raises(ValueError, match="every gradient"):

@@ -164,6 +164,7 @@ def test_workers_of_another_version_are_refused(module, first, monkeypatch):
         sweep(gtd.td, WALK, ALPHAS, seeds=1, steps=5, executor=pool)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

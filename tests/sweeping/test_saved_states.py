@@ -11,10 +11,7 @@ X = jnp.array([0.5, -1.0])
 AGENTS = [
     deep.stream_ac(networks.rtu(2)),
     deep.dqn(networks.mlp([3])).with_defaults(alpha=0.1),
-    pytest.param(
-        deep.ppo(networks.mlp([3]), envs=None).with_defaults(rollout=3, minibatches=1),
-        marks=pytest.mark.slow,
-    ),
+    deep.ppo(networks.mlp([3]), envs=None).with_defaults(rollout=3, minibatches=1),
 ]
 
 
@@ -23,6 +20,7 @@ def assert_same(found, expected):
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", AGENTS, ids=lambda agent: agent.name)
 def test_a_loaded_agent_is_the_saved_one(agent, tmp_path):
     params = agent.params()

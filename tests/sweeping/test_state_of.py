@@ -59,6 +59,7 @@ def test_it_is_the_state_that_run_gives_also_from_a_file(algorithm, problem, tmp
             assert algorithm.update(params, state, t).steps == 26
 
 
+@pytest.mark.slow
 def test_the_cells_own_setting_and_problem_decide_the_structure():
     agent, listed = gtd.agents.q_learning, [{"alpha": 0.1, "lam": 0.5}, {"alpha": 0.2, "lam": 0.9}]
     wide = gtd.problems.from_arrays(
@@ -89,6 +90,7 @@ def test_what_is_no_single_fitting_state_is_refused():
         gtd.state_of(result.sel(alpha=0.01, seed=0), "tdc")
 
 
+@pytest.mark.slow
 def test_another_network_of_the_same_shapes_is_refused_in_either_precision():
     result = sweep(gtd.deep.td(NETWORK), STATES, {"alpha": 0.01}, seeds=1, steps=2, keep_state=True)
     for double in False, True:

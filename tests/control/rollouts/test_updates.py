@@ -310,6 +310,7 @@ def test_a_whole_update_is_that_of_autodiff_through_its_sequences(
     assert state.rollout.filled == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["tdrc", "gtd2"])
 def test_at_frozen_weights_the_directions_are_the_mean_of_the_online_rules(rule):
     agent = deep.gradient_ppo(NETWORK, rule=rule, envs=None, **RAW)

@@ -79,6 +79,7 @@ def test_what_cannot_be_estimated_is_refused():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algorithm", [gtd.hybrid_gq, user_algorithm()], ids=["built in", "dense only"]
 )

@@ -70,7 +70,7 @@ def chapter_4(report: Report, results: Results) -> None:
 
     def curves(results: list[xr.Dataset], ax: Any) -> None:
         gtd.plot.learning_curves(results, ax).set_yscale("linear")
-        ax.set_ylim(0, 1.05 * ax.dataLim.y1)
+        ax.set_ylim(0, 1.1 * max(line.get_ydata().max(initial=0) for line in ax.lines))
 
     def along(name: str, labels: list[str]) -> tuple[Any, list[xr.Dataset]]:
         kept = stats.held_out({label: results[label] for label in labels}, keep=name)

@@ -2,18 +2,22 @@ PYTHON ?= python3
 PYTHON_3_12 ?= env PYENV_VERSION=3.12 python3.12
 VENV ?= .venv
 EXTRAS ?= dev,gymnax
+MARKS ?= not slow and not release
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n 2 --dist loadfile
-.PHONY: test test-slow test-newest test-oldest pytest docs reproduce studies deep-studies benchmark gpu-compile gpu-check notebooks
+.PHONY: test test-slow test-release test-newest test-oldest pytest docs reproduce studies deep-studies benchmark gpu-compile gpu-check notebooks
 
 test: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(PYTEST) -m "not slow" --quick-compiler
+	$(PYTEST) -m "$(MARKS)" --quick-compiler
 
 test-slow: $(VENV)/installed
 	$(PYTEST) -m slow --quick-compiler
+
+test-release: $(VENV)/installed
+	$(PYTEST) -m release --quick-compiler
 
 # gymnax holds jax back, so the newest jax is tested without it.
 test-newest:
@@ -26,7 +30,7 @@ test-oldest:
 	$(MAKE) pytest VENV=.venv-oldest PINS=.venv-oldest/pins.txt OPTIONS="--quick-compiler -W ignore::DeprecationWarning"
 
 pytest: $(VENV)/installed
-	$(PYTEST) -m "not slow" $(OPTIONS) $(TESTS)
+	$(PYTEST) -m "$(MARKS)" $(OPTIONS) $(TESTS)
 
 docs: $(VENV)/installed
 	$(BIN)/mkdocs build --strict

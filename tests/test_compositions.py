@@ -270,12 +270,12 @@ def verdict(drawn):
 QUICK = {1: "holds", 7: "refused", 8: "refused", 19: "refused", 212: "refused", 218: "refused"}
 # Among them are streams, hordes, logs, agents, actor-critics, PQN and a stack of frames, in both
 # precisions.
-SLOW = dict.fromkeys([2, 3, 5, 6, 14, 21, 37, 47, 208, 220], "holds")
+LONG = dict.fromkeys([2, 3, 5, 6, 14, 21, 37, 47, 208, 220], "holds")
 
 
 @pytest.mark.parametrize(
     ("seed", "expected"),
-    [*QUICK.items(), *(pytest.param(*pair, marks=pytest.mark.slow) for pair in SLOW.items())],
+    [*QUICK.items(), *(pytest.param(*pair, marks=pytest.mark.release) for pair in LONG.items())],
 )
 def test_a_composition_holds_or_is_refused_by_name(seed, expected):
     assert check(seed) == expected

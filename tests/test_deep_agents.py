@@ -37,7 +37,7 @@ CUE = problems.from_environment(Cue(), discount=0.5, time_limit=5)
 
 
 @pytest.mark.parametrize("make", AGENTS)
-@pytest.mark.slow
+@pytest.mark.release
 def test_agents_learn_in_any_units_and_report_raw_returns(make):
     hyper = {"epsilon_steps": 1000, "epsilon": 0} | (
         {} if make is deep.stream_q else {"alpha": 3e-3}
@@ -65,7 +65,7 @@ for algorithm in deep.dqn(NET), deep.replay_qrc(NET), deep.qrc(NET), deep.stream
 """
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_replay_and_the_agents_run_natively_and_agree_with_xlas_optimiser():
     assert python("-c", ON_OPTIMISED_XLA, XLA_FLAGS="").count("agree") == 5
 

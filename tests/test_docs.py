@@ -34,7 +34,7 @@ def test_the_quick_start_makes_its_figure(tmp_path, monkeypatch):
     assert (tmp_path / "sensitivity.png").stat().st_size > 10_000
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_readme_ranks_its_rule(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(gtd, "rank", functools.partial(gtd.rank, rivals=gtd.td), raising=False)
@@ -87,7 +87,7 @@ def test_the_site_builds_strictly_with_its_reference_and_needs_no_network(tmp_pa
     )
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
 def test_notebooks_run_and_are_stored_with_their_figures(path, tmp_path):
     def figures(notebook):

@@ -32,7 +32,7 @@ FIGURES = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(("name", "figures"), FIGURES.items())
 def test_the_quick_version_writes_its_report(name, figures, tmp_path):
     if name in (
@@ -96,7 +96,7 @@ def test_dqn_defaults_to_the_period_that_the_stored_report_picks():
     assert f"picks a period of {period:,.0f}.**" in report
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("name", tdrc.PUBLISHED)
 def test_the_bars_of_the_tdrc_paper(name):
     """With its Adagrad. The bars were read to about ±0.03, and 200 runs add 0.02 of noise."""
@@ -113,7 +113,7 @@ def test_the_bars_of_the_tdrc_paper(name):
     assert ratios == pytest.approx(tdrc.PUBLISHED[name], abs=0.05)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(("label", "lam", "published"), collision.PUBLISHED)
 def test_the_curves_of_the_collision_paper(label, lam, published):
     """Theirs is a mean of 50 runs with the noise of ours, and was read to about ±0.005."""
@@ -132,7 +132,7 @@ def test_the_curves_of_the_collision_paper(label, lam, published):
     assert errors.mean() == near(published, abs=0.005 + 2 * errors.std().item() * np.sqrt(2 / 50))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_authors_number_on_rooms():
     """Their code gives 0.143 ± 0.003."""
     hyper = {"alpha": 2**-7, "lam": 0.5}
@@ -140,7 +140,7 @@ def test_the_authors_number_on_rooms():
     assert result.rmsve_mean.mean() == near(0.143, abs=0.003)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_thesis_gets_the_verdicts_of_the_stored_report(tmp_path):
     def verdicts(folder):
         text = (folder / "report.md").read_text(encoding="utf-8")

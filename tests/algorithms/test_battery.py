@@ -27,7 +27,7 @@ def stream_for(algorithm):
 
 
 @every_algorithm
-@pytest.mark.slow
+@pytest.mark.release
 def test_jit_vmap_and_grad_agree_with_eager_steps(algorithm, x64):
     params, stream = some_params(algorithm), stream_for(algorithm)
     state = algorithm.init(params, THETA)

@@ -40,6 +40,7 @@ def test_the_energy_identity_holds_sample_by_sample(lam, values):
     assert max(dampings) > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hyper", [{"alpha": 0.05}, {"alpha": 0.05, "lam": 0.8}])
 @pytest.mark.parametrize("problem", [gtd.problems.boyan_chain(), gtd.problems.random_walk()])
 def test_it_is_td_bit_for_bit_while_it_does_not_damp(problem, hyper):

@@ -138,7 +138,7 @@ def test_each_kind_of_learner_is_refused_on_the_other_kind_of_problem():
         run(gtd.differential_td, {"alpha": 0.1}, apart, steps=5)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_they_are_ranked_on_problems_of_their_own():
     ranking = gtd.rank(gtd.differential_gq, progress=False)
     assert ranking.algorithm.values.tolist() == ["differential_gq", "differential_td"]

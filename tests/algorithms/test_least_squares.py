@@ -77,7 +77,7 @@ def test_with_drift_it_is_the_posterior_mean_of_a_random_walk(x64):
         ("kalman_td", gtd.brm, {}),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.release
 def test_with_defaults_each_reaches_its_exact_fixed_point(name, same_limit, setting, by_action):
     problem = problems.from_arrays(**mdp_arrays(2, action_values=by_action))
     limit = exact.stability(same_limit, {"alpha": 1} | setting, problem).fixed_point

@@ -154,7 +154,7 @@ def test_an_interest_that_would_be_ignored_is_refused():
     assert not sweep(gtd.etd, problem, {"alpha": 0.01}, seeds=1, steps=5).diverged.any()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @traced
 def test_tabular_learners_reach_the_values_that_theory_gives(name):
     arrays = mdp_arrays(5, features=np.eye(4), discount=0.6)

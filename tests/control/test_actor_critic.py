@@ -265,7 +265,7 @@ def test_misuse_is_refused_by_its_cause(call, cause):
 
 
 @needs_gymnax
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("name", "discount", "steps", "target"),
     [("CartPole-v1", 0.99, 100_000, 400), ("Pendulum-v1", 0.95, 300_000, -280)],
@@ -279,7 +279,7 @@ def test_stream_ac_learns_with_its_defaults(name, discount, steps, target):
     assert late.median() >= target  # a rare seed gets stuck, and rounding decides which
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_agents_of_every_kind_go_to_other_processes():
     agents = [gtd.deep.stream_ac(NETWORK), gtd.deep.qrc(NETWORK), TABULAR]
     arguments, options = (agents, WALK, {"alpha": 0.01}), {"seeds": 2, "steps": 30}

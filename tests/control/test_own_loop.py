@@ -94,7 +94,7 @@ def test_q_learning_finds_the_shortest_path_in_gymnasiums_cliff_walking():
     assert agent.predict(state, table[36]).max() == pytest.approx(-13, abs=0.1)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_qrc_balances_gymnasiums_cartpole():
     agent = gtd.deep.qrc(gtd.networks.mlp([32, 32]))
     params, env = agent.params(alpha=3e-3), gymnasium.make("CartPole-v1")

@@ -45,7 +45,7 @@ for steps in (100_000, 1_000_000):
     assert long < 1.15 * short  # the longer run's random words alone would add 320 MB
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_memory_does_not_grow_with_the_steps_of_an_agent_with_replay():
     code = """
 import resource, gtd_jax as gtd
@@ -58,7 +58,7 @@ for steps in (70_000, 700_000):
     assert long < 1.05 * short  # keeping every transition would add a tenth
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_batches_of_factorisations_do_not_deadlock():
     code = """
 import faulthandler, gtd_jax as gtd
@@ -94,7 +94,7 @@ def test_a_process_pool_uses_the_callers_precision(x64):
     xr.testing.assert_allclose(remote, sweep(*arguments, seeds=3, episodes=20), rtol=1e-12)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_dask_cluster_survives_a_killed_worker(tmp_path, x64):
     arguments = local_algorithm(), walk("dependent"), {"alpha": [0.01, 0.02, 0.04, 0.08]}
     run, killed = {"seeds": 32, "steps": 500_000}, []

@@ -89,7 +89,7 @@ def ring_as_arrays(time_limit=None):
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
-@pytest.mark.slow
+@pytest.mark.release
 def test_estimates_on_an_environment_are_near_the_exact_errors(outputs):
     simulated = problems.from_environment(
         Ring(), discount=0.7, target=lambda _: jnp.array([0.2, 0.8])

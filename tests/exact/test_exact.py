@@ -35,7 +35,7 @@ PROBLEMS = {
         ("two actions", "gq", 0.675),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.release
 def test_smallest_stable_eta(problem, name, eta):
     assert exact.smallest_stable_eta(named(name), ALPHA, PROBLEMS[problem]) == near(eta, rel=0.02)
 
@@ -70,7 +70,7 @@ def test_published_curves_and_radii(
     assert exact.stability(algorithm, params, problem).mean_square_radius == near(radius, abs=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("name", "by_action", "time_limit"),
     [

@@ -110,7 +110,7 @@ def test_what_is_not_affine_in_its_trace_is_refused():
         exact.expected_mspbe(gtd.td, SETTING, PROBLEM, steps=5)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("name", "by_action", "time_limit"),
     [("etd", False, None), ("tree_backup", False, 3), ("vtrace", False, None), ("tdc", True, 4)],

@@ -50,7 +50,7 @@ def check_gives_back(rule, secondary, values):
     np.testing.assert_allclose(actual.state.theta[:, 0], expected.state.theta, atol=1e-11)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 def test_a_linear_network_gives_each_rule_back(rule, x64):
     for values in ("state", "action") if rule.values == "both" else (rule.values,):
@@ -162,6 +162,7 @@ def normalised(params, state, t, e):
     return gtd.td_error(state.theta, t) * t.phi / (1 + params.shrink * t.phi @ t.phi)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "secondary", "cause"),
     [

@@ -198,7 +198,7 @@ def test_memory_without_weights_is_an_mlp_on_features_of_the_history(make, netwo
     assert_close((last.theta, last.w), (expected.theta, expected.w))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_whole_run_has_the_derivative_of_finite_differences():
     learner = gtd.recompute_td_error(deep.tdc(networks.rtu(2, nonlinear=True)))
 

@@ -81,6 +81,7 @@ COMPUTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", COMPUTED)
 def test_rounding_makes_no_other_problem_but_a_tenth_of_a_percent_does(kind):
     exact, rounded, other = (saved(COMPUTED[kind](factor)) for factor in (1.0, 1 + 3e-7, 1.001))

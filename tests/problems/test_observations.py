@@ -52,6 +52,7 @@ def stream(problem):
     return gtd.experience(problem, jax.random.key(0), steps=4)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "shape"), [("uint8", (2, 3)), ("int32", (1,)), ("bool", (3,))])
 @pytest.mark.parametrize("kind", ["environment", "log", "log with a NumPy target"])
 def test_networks_get_whole_observations_raw_and_linear_learners_get_floats(kind, dtype, shape):

@@ -123,6 +123,7 @@ def test_a_ranking_of_0_2_0_is_printed_and_drawn_with_its_marks():
     assert "100% unstable (sampled)" in [text.get_text() for text in gtd.plot.ranking(old).texts]
 
 
+@pytest.mark.slow
 def test_a_ranking_of_0_3_0_is_shown_as_it_was_and_never_beside_a_later_one():
     old = gtd.load(Path(__file__).with_name("ranking_0_3_0.nc"))
     header, _, row = gtd.stats.table(old).splitlines()

@@ -37,6 +37,7 @@ def test_padded_problems_have_one_shape_and_give_the_same_curves():
         np.testing.assert_allclose(after[name], before[name], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rival", suite.RIVALS, ids=lambda rival: rival.name)
 def test_no_default_rival_notices_a_feature_that_is_always_zero(rival):
     problems = BY_ACTION if rival.values == "action" else BY_STATE[1:]
@@ -69,6 +70,7 @@ def test_only_a_default_rival_under_a_built_in_error_gets_more_features():
     assert sizes(gtd.td, name=None) == [4, 4]
 
 
+@pytest.mark.slow
 def test_families_share_their_native_code(monkeypatch):
     monkeypatch.setattr(instability, "_FEWEST_STEPS", 1000)
     rank(gtd.td, problems=["boyan"])

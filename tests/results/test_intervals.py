@@ -123,6 +123,7 @@ def test_the_interquartile_mean_of_a_tie_forgives_a_quarter_of_unseen_failures()
     assert ends(0, *[1] * 6, 2, statistic="iqm") == (-np.inf, np.inf)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("statistic", ["mean", "iqm"])
 @pytest.mark.parametrize("seeds", [3, 5, 8, 20, 50])
 @pytest.mark.parametrize("sign", [1, -1], ids=["cap", "floor"])

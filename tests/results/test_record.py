@@ -44,6 +44,7 @@ def test_compare_refuses_other_means_and_other_metrics_of_one_name():
         stats.compare(td(), td(metrics={"rmspbe": "rmsve"}))
 
 
+@pytest.mark.slow
 def test_a_mean_depends_on_its_cell_alone():
     small, large = gtd.problems.random_walk(), gtd.problems.random_mdp(states=200, features=190)
     both = td(
@@ -81,6 +82,7 @@ def old():
     return gtd.load(DATA / "format_1_kinds.nc"), sweeps()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["log", "environment", "agent", "family", "composed"])
 def test_format_1_plots_and_reruns(kind, old):
     result, (algorithm, problem, *_) = old[0][kind], old[1][kind]

@@ -116,7 +116,7 @@ def test_the_simulated_gpu_agrees(name, gpu):
     xr.testing.assert_allclose(*results, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("agent", "hyper"), [(deep.qrc(RTU), {"alpha": 1e-2}), (deep.stream_ac(RTU), {})]
 )

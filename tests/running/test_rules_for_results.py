@@ -21,7 +21,7 @@ SAMPLED = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("make", SAMPLED.values(), ids=SAMPLED)
 def test_the_sampler_agrees_with_the_exact_model(make, x64):
     problem, steps = make(), 300_000

@@ -53,6 +53,7 @@ def arrays(state):
     ]
 
 
+@pytest.mark.slow
 def test_each_task_keeps_the_state_that_it_has_alone(whole, alone, tmp_path):
     gtd.save(whole, tmp_path / "suite.nc")
     xr.testing.assert_identical(loaded := gtd.load(tmp_path / "suite.nc"), whole)

@@ -52,11 +52,12 @@ class Gamble:
         )
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_generated_updates_and_constants():
     assert "all agree" in python("-m", "tests.sweeping.random_sweeps", "4", "43")
 
 
+@pytest.mark.slow
 def test_a_few_generated_updates_and_constants():
     assert "all agree" in python("-m", "tests.sweeping.random_sweeps", "0", "2")
 
@@ -70,7 +71,7 @@ def test_a_few_generated_updates_and_constants():
     ],
     ids=lambda settings: "-".join(settings),
 )
-@pytest.mark.slow
+@pytest.mark.release
 def test_jax_flags(settings):
     with contextlib.ExitStack() as stack:
         for name, value in settings.items():

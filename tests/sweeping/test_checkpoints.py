@@ -86,7 +86,7 @@ result = gtd.sweep(agent, gtd.problems.random_walk(), {"alpha": 1e-4}, seeds=1, 
 """
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_killed_run_with_replay_goes_on_to_the_same_numbers(tmp_path, started):
     process = subprocess.Popen([sys.executable, "-c", f"folder = {str(tmp_path)!r}{WITH_REPLAY}"])
     while not list(tmp_path.glob("*.piece")):

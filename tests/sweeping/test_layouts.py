@@ -37,7 +37,7 @@ QUICK = "tdrc", "etd", "abtd", "tdgq", "lstd", "differential_gq"
 @pytest.mark.parametrize(
     "algorithm",
     [
-        algorithm if algorithm.name in QUICK else pytest.param(algorithm, marks=pytest.mark.slow)
+        algorithm if algorithm.name in QUICK else pytest.param(algorithm, marks=pytest.mark.release)
         for algorithm in DISTINCT
     ],
     ids=lambda algorithm: algorithm.name,
@@ -53,6 +53,7 @@ def test_every_rule_runs_natively_and_equals_plain_vmap(algorithm, force, x64):
     assert_native_equals_vmap(algorithm, problem, hyper, seeds=2, steps=60, curve_points=7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "seeds", "length", "together"),
     [
@@ -89,6 +90,7 @@ def test_the_planner_chooses(features, settings, seeds, axis, last, plans, monke
     assert plans[0].lanes[::2] == (axis, last)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [{"steps": 300}, {"episodes": 20}])
 def test_agents_equal_plain_vmap_and_never_share_lanes(length, plans, x64):
     code = gtd.features.per_action(gtd.features.tile_coding([0], [3], tiles=5, tilings=4), 2)
@@ -100,7 +102,7 @@ def test_agents_equal_plain_vmap_and_never_share_lanes(length, plans, x64):
     assert plans[0].lanes == Lanes()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -114,7 +116,7 @@ def test_the_usual_optimisers_run_natively(optimizer, x64):
 
 
 @needs_gymnax
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     "name",
     [

@@ -268,6 +268,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "actions", "own", "directions", "optimizer"), CASES.values(), ids=CASES
 )

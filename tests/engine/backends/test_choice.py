@@ -152,6 +152,7 @@ def test_the_check_needs_no_cpu_among_jaxs_platforms(gpu, monkeypatch):
         host_device.cache_clear()
 
 
+@pytest.mark.slow
 def test_rerun_and_evaluate_take_a_back_end():
     agent, problem = gtd.agents.q_learning, walk()
     trained = sweep(agent, problem, {"alpha": 0.1}, seeds=1, steps=20, keep_state=True)
@@ -174,6 +175,7 @@ def test_a_checkpoint_goes_on_only_where_it_rounds_alike(backend, difference, gp
         sweep(*arguments, **options, checkpoint=tmp_path, backend=backend)
 
 
+@pytest.mark.slow
 def test_a_resumed_or_merged_result_names_every_back_end(gpu, tmp_path, monkeypatch):
     call = functools.partial(sweep, gtd.td, walk(), {"alpha": 0.1}, steps=30)
     parts = [call(seeds=[k], backend=name) for k, name in enumerate(["cpu", "gpu", "xla"])]
@@ -188,6 +190,7 @@ def test_a_resumed_or_merged_result_names_every_back_end(gpu, tmp_path, monkeypa
     assert re.fullmatch("XLA, because .*; native", resumed.backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [{"steps": 60}, {"episodes": 5}])
 def test_on_xla_too_an_agent_does_not_depend_on_its_grid(length, tmp_path, monkeypatch):
     problem = gtd.problems.from_environment(CartPole(), discount=0.99, time_limit=20)

@@ -142,6 +142,7 @@ def test_ctrl_c_frees_the_memory_and_the_checkpoint_gives_the_same_bits(
     xr.testing.assert_identical(call(checkpoint=tmp_path), call())
 
 
+@pytest.mark.slow
 def test_a_checkpoint_has_one_layout_on_all_back_ends(gpu, tmp_path, monkeypatch):
     monkeypatch.setattr("gtd_jax.engine.workers.cores", lambda: 1)
     carries = []
@@ -170,6 +171,7 @@ def test_a_run_that_cannot_fit_is_refused(monkeypatch):
         on_gpu(gtd.td, walk(), ALPHAS, seeds=1, steps=10**6, curve_points="all")
 
 
+@pytest.mark.slow
 def test_an_executors_workers_use_their_gpu(gpu):
     call = functools.partial(on_gpu, gtd.tdc, walk(), ALPHAS, seeds=3, steps=30)
     with ThreadPoolExecutor(2) as pool:
@@ -196,7 +198,7 @@ def test_without_a_gpu_the_check_says_so_and_fails(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_check_passes_in_the_simulator(gpu, tmp_path):
     gpu_check.main(["--quick", "--out", str(tmp_path)])
     report = (tmp_path / "report.md").read_text(encoding="utf-8")

@@ -98,6 +98,7 @@ def test_special_functions_are_accurate(dtype, layout):  # noqa: F811
         np.testing.assert_allclose(ours[0], exact(x.astype(float)), digits, floor * digits)
 
 
+@pytest.mark.slow
 @in_all_layouts
 def test_special_functions_at_the_edges(dtype, layout):  # noqa: F811
     def program(x, a, b):
@@ -121,6 +122,7 @@ def test_the_functions_of_newer_jax(dtype, layout):  # noqa: F811
     check(program, [np.array([[*EDGES, 0.3, -0.9, 1e-9, 7.25, 2, -2]], dtype)], layout, atol=0)
 
 
+@pytest.mark.slow
 @in_all_layouts
 def test_samplers_give_jax_s_draws_and_gradients(dtype, layout):  # noqa: F811
     def program(words, a):

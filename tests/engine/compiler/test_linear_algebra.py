@@ -17,6 +17,7 @@ from tests.engine.compiler.test_primitives import dtype, in_all_layouts  # noqa:
 RANDOM = np.random.RandomState(0)
 
 
+@pytest.mark.slow
 @in_all_layouts
 def test_solves_and_their_gradients(dtype, layout):  # noqa: F811
     def program(a, b):
@@ -33,6 +34,7 @@ def test_solves_and_their_gradients(dtype, layout):  # noqa: F811
     check(program, [a.astype(dtype), RANDOM.randn(1, 2, 5, 3).astype(dtype)], layout)
 
 
+@pytest.mark.slow
 @in_all_layouts
 def test_orthogonal_factorisations(dtype, layout):  # noqa: F811
     def program(a):
@@ -85,6 +87,7 @@ def test_the_largest_is_right_and_the_next_is_left_to_lapack(name):
         natively(FACTORISATIONS[name], [a])
 
 
+@pytest.mark.slow
 def test_a_sweep_measures_a_network_s_rmspbe_natively():
     network = gtd.Network(
         lambda key, x, _: jax.random.normal(key, (3, len(x))),

@@ -34,6 +34,7 @@ def every_pair(values, dtype):
     return [grid.reshape(1, -1) for grid in np.meshgrid(*[np.array(values, dtype)] * 2)]
 
 
+@pytest.mark.slow
 @on_both_targets
 def test_floats_at_the_edges(dtype, layout):
     def program(a, b):

@@ -130,6 +130,7 @@ def normal(layout, *shapes):
     return [RANDOM.normal(size=(layout.lanes, *shape)).astype("float32") for shape in shapes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ON_CPU[:5])
 @pytest.mark.parametrize("sizes", [(64, 128, 128), (53, 131, 77), (19, 1024, 17)])
 def test_a_large_layer_and_its_gradients(layout, sizes):

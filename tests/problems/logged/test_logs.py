@@ -31,7 +31,7 @@ def evaluate(problem, seeds=100):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     "features", [np.eye(5), gtd.features.one_hot(5, 2)], ids=["state", "action"]
 )

@@ -38,7 +38,7 @@ def pump(observation):
     return 0.9 * jax.nn.one_hot(2 * (observation[1] >= 0), 3) + 0.1 / 3
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_estimates_come_close_to_the_exact_errors():
     exact = gtd.problems.random_walk("dependent")
     problem = simulated_walk(lambda s: jnp.asarray(exact.features)[s], rollouts_per_state=256)
@@ -52,7 +52,7 @@ def test_estimates_come_close_to_the_exact_errors():
     assert "estimated" in gtd.plot.learning_curves(result).get_ylabel()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_action_values_are_estimated_past_the_time_limit():
     problem = simulated_walk(
         features.per_action(features.state_aggregation(range(5)), 2),
@@ -98,7 +98,7 @@ def test_sparse_tables_equal_dense_ones(algorithm):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @needs_gymnax
 def test_td_on_a_large_tile_coding_learns_and_equals_dense():
     code = features.tile_coding(*CAR, tiles=[16, 32], tilings=8)
@@ -135,7 +135,7 @@ def test_a_time_limit_bootstraps_from_the_final_observation_and_cuts_traces():
         )
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @needs_gymnax
 @pytest.mark.parametrize(
     "name", ["CartPole-v1", "Acrobot-v1", "Catch-bsuite", "DeepSea-bsuite", "FourRooms-misc"]

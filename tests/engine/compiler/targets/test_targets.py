@@ -63,6 +63,7 @@ def test_a_large_constant_is_an_argument(layout):
     check(layer, [TABLE[:1]], layout)
 
 
+@pytest.mark.slow
 @needs_cuda_extra
 @pytest.mark.parametrize("capability", [75, 90])
 @pytest.mark.parametrize("brief", [False, True])

@@ -86,6 +86,7 @@ def test_an_array_whose_entries_each_have_one_thread_needs_no_memory():
     check(decay, arguments, team(32))
 
 
+@pytest.mark.slow
 def test_a_lone_thread_holds_only_so_much_for_itself():
     def program(x):
         return lax.fori_loop(0, 3, lambda _, rows: rows[::-1], [jnp.roll(x, k) for k in range(40)])

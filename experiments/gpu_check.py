@@ -2,15 +2,16 @@
 
 import _thread
 import functools
+import importlib.util
 import signal
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,7 +21,7 @@ import gtd_jax as gtd
 from experiments import benchmark, workloads
 from experiments.plain import plain
 from experiments.report import Report
-from experiments.workloads import WORKLOADS, Workload, alphas, engine
+from experiments.workloads import WORKLOADS, alphas, engine
 
 TOLERANCE = {False: 1e-3, True: 1e-8}  # in float32 and float64
 NETWORK = gtd.networks.mlp([32, 32])
@@ -38,6 +39,7 @@ TIMED: list[tuple[str, dict[str, Any]]] = [
     (QRC, LONG),
     (QRC, LONG | {"seeds": 64, "hyper": alphas(16, 1e-3)}),
     ("Stream AC(λ) on our own CartPole, 32-32 networks", LONG | {"seeds": 256}),
+    ("QRC(λ) on our own CartPole, 16 RTUs and 32 units", {"steps": 10_000, "seeds": 256}),
     (QRC, REPLAY | {"steps": 10_000, "seeds": 32}),
     ("QRC(λ) on MinAtar Breakout", {"steps": 2000, "seeds": 128}),
 ]
@@ -57,12 +59,17 @@ def cases() -> Iterator[tuple[str, gtd.Algorithm, Any, dict[str, Any], bool]]:
     yield "An agent", gtd.agent(gtd.tdrc, gtd.policies.softmax), tiled, sizes, True
     yield "A horde", gtd.tdc, gtd.problems.rooms(), sizes, False
     yield "LSTD", gtd.lstd, gtd.problems.boyan_chain(), {"ridge": [1e-3, 1]}, False
+    yield "Hedged TD", gtd.hedged_td, gtd.problems.random_mdp(), sizes, True
     yield "Sparse", gtd.gq_plus, tiled, sizes, False
     yield "A stream", gtd.td, workloads.stream("", 1000).problems[0], alphas(2, 1e-3), False
     critic = gtd.actor_critic(gtd.damped_td, gtd.networks.linear(), off_policy=True)
     yield "An actor-critic", critic, gtd.problems.random_mdp(), sizes | {"actor_alpha": 0.01}, True
     yield "An agent with a network", gtd.deep.qrc(NETWORK), walk, {"alpha": [1e-4, 1e-3]}, True
     yield "An agent with replay", gtd.deep.replay_qrc(NETWORK), walk, {"alpha": 1e-4}, True
+    recurrent = gtd.deep.qrc(gtd.networks.rtu(16, [32]))
+    yield "A recurrent agent", recurrent, gtd.problems.t_maze(), {"alpha": 1e-3}, True
+    rollouts = {"rollout": 16, "epochs": 2, "minibatches": 2}
+    yield "An agent with rollouts", gtd.deep.ppo(NETWORK, envs=4), walk, rollouts, True
 
 
 def gap(found: xr.Dataset, expected: xr.Dataset) -> float:
@@ -110,19 +117,37 @@ def resumed(algorithm: gtd.Algorithm, steps: int) -> float:
     return resumed(algorithm, 4 * steps)  # it ended before anything was saved
 
 
-def speeds(works: list[Workload]) -> Iterator[list[str]]:
-    """Plain JAX is timed only if it runs on the GPU too."""
-    on_gpu = jax.default_backend() == "gpu"
-    rivals = [plain(work) if on_gpu else None for work in works]
-    with ThreadPoolExecutor(len(works)) as pool:  # XLA takes minutes to compile a network
-        list(pool.map(lambda rival: rival and rival(), rivals))
-    for work, rival in zip(works, rivals, strict=True):
-        calls = [engine(work, "gpu"), engine(work, "cpu"), *filter(None, [rival])]
-        native, cores, *others = benchmark.median_seconds(calls, 3)
-        row = [work.name, f"{work.updates // work.steps:,} × {work.steps:,}", f"{native:.3f} s"]
-        row += [f"{seconds:.3f} s ({seconds / native:.1f}×)" for seconds in (cores, *others)]
-        print(*row, sep=" | ", flush=True)
-        yield row if on_gpu else [*row, "JAX has no GPU"]
+class Race(NamedTuple):
+    """Some work, and the calls that do it on the GPU, on the host's cores and in plain JAX."""
+
+    name: str
+    runs: int
+    steps: int
+    native: Callable[[], object]
+    cores: Callable[[], object]
+    plain: Callable[[], object]
+
+
+def races(quick: bool) -> Iterator[Race]:
+    for name, changes in [(TIMED[0][0], {"steps": 5, "seeds": 1})] if quick else TIMED:
+        if name in WORKLOADS:
+            work = WORKLOADS[name]()._replace(**changes)
+            calls = engine(work, "gpu"), engine(work, "cpu"), plain(work)
+            yield Race(work.name, work.updates // work.steps, work.steps, *calls)
+    if importlib.util.find_spec("gymnax") and not quick:
+        rivals = importlib.import_module("experiments.plain_ppo").rivals
+        in_jax, sweep = rivals(alphas=[3e-4, 1e-3], seeds=64, rollouts=8)
+        calls = functools.partial(sweep, "gpu"), functools.partial(sweep, "cpu"), in_jax
+        yield Race("PPO on CartPole, 64-64 networks", 128, 8 * 2048, *calls)
+
+
+def speeds(race: Race, with_plain: bool) -> list[str]:
+    calls = [race.native, race.cores, *[race.plain] * with_plain]
+    native, *others = benchmark.median_seconds(calls, 3)
+    row = [race.name, f"{race.runs:,} × {race.steps:,}", f"{native:.3f} s"]
+    row += [f"{seconds:.3f} s ({seconds / native:.1f}×)" for seconds in others]
+    print(*row, sep=" | ", flush=True)
+    return row if with_plain else [*row, "JAX has no GPU"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -135,6 +160,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     first_call = time.perf_counter() - started
 
     report = Report("gpu_check", "Native code on a GPU", argv)
+    timed = list(races(report.quick))
+    with_plain = jax.default_backend() == "gpu"
+    pool = ThreadPoolExecutor(len(timed))  # XLA takes minutes over a network, so it starts now
+    compiling = [pool.submit(race.plain) for race in timed if with_plain]
+    compiling += [pool.submit(call) for race in timed for call in (race.native, race.cores)]
+    pool.shutdown(wait=False)
     algorithm = gtd.td if report.quick else gtd.deep.dqn(NETWORK)
     checks = [*agreement(report.quick), ("Resumed after Ctrl-C", resumed(algorithm, 200_000), 0)]
     failed = [name for name, found, allowed in checks if not found <= allowed]
@@ -151,9 +182,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         long a rival takes. "Plain" is one jitted scan under vmaps on the same GPU. The first call
         of QRC(λ) in this process took {first_call:.1f} s."""
     )
-    timed = [(TIMED[0][0], {"steps": 5, "seeds": 1})] if report.quick else TIMED
-    works = [WORKLOADS[name]()._replace(**changes) for name, changes in timed if name in WORKLOADS]
-    report.table(["Workload", "Runs × steps", "Native", "The host's cores", "Plain"], speeds(works))
+    for future in compiling:
+        future.result()
+    rows = [speeds(race, with_plain) for race in timed]
+    report.table(["Workload", "Runs × steps", "Native", "The host's cores", "Plain"], rows)
     report.write()
     if failed:
         sys.exit(f"The GPU failed on: {'; '.join(failed)}")

@@ -7,7 +7,7 @@ time limit. It measures only the mean return of the episodes in each rollout.
 
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -160,8 +160,8 @@ def train(rollouts: int, key: jax.Array, alpha: jax.Array) -> jax.Array:
 
 def rivals(
     alphas: Sequence[float] = (3e-4, 1e-3), seeds: int = 4, rollouts: int = 64
-) -> tuple[Callable[[], np.ndarray], Callable[[], np.ndarray]]:
-    """Returns the plain program and the sweep, as functions without arguments.
+) -> tuple[Callable[[], np.ndarray], Callable[..., np.ndarray]]:
+    """Returns the plain program and the sweep, as functions. The sweep may be given a back end.
 
     Each gives the mean return in each rollout, [step sizes, seeds, rollouts]. A run takes 2,048
     steps for each rollout.
@@ -174,7 +174,7 @@ def rivals(
     def plain() -> np.ndarray:
         return np.asarray(grid(keys, jnp.asarray(alphas)))
 
-    def swept() -> np.ndarray:
+    def swept(backend: Literal["auto", "cpu", "gpu"] = "auto") -> np.ndarray:
         return gtd.sweep(
             AGENT,
             problem,
@@ -182,6 +182,7 @@ def rivals(
             seeds=seeds,
             steps=rollouts * ENVS * PARAMS.rollout,
             curve_points=rollouts + 1,
+            backend=backend,
             progress=False,
         ).episode_return.values
 

@@ -127,7 +127,9 @@ def test_the_functions_of_newer_jax(dtype, layout):  # noqa: F811
 def test_samplers_give_jax_s_draws_and_gradients(dtype, layout):  # noqa: F811
     def program(words, a):
         key = jax.random.wrap_key_data(words)
-        draws = jax.random.gamma(key, a), jax.random.poisson(key, 8 * a[:4])
+        # For rates on both sides of 10 at once, JAX's draws turn on the last digit of lgamma(10⁵).
+        counts = jax.random.poisson(key, a[:4]), jax.random.poisson(key, 10 + 8 * a[:4])
+        draws = jax.random.gamma(key, a), counts
         return draws, jax.value_and_grad(lambda a: jax.random.dirichlet(key, a)[1])(a[:4])
 
     words = RANDOM.randint(2**32, size=(layout.lanes, 2)).astype("uint32")

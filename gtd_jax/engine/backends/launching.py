@@ -12,7 +12,7 @@ import numpy as np
 from gtd_jax.engine.backends.devices import Device
 from gtd_jax.engine.compiler.kernel import Code
 from gtd_jax.engine.compiler.targets.teams.entry import block_size
-from gtd_jax.engine.compiler.targets.teams.placement import ALIGNMENT
+from gtd_jax.engine.compiler.targets.teams.spans import ALIGNMENT
 from gtd_jax.engine.compiler.terms import Shape, row_major
 
 

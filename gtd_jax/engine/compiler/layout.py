@@ -12,6 +12,7 @@ from gtd_jax.engine.compiler.terms import ArrayBuffer, Shape, row_major
 from gtd_jax.tracing.jaxprs import equations, shape_of
 
 _SHORT_ROW = 8  # entries, which padding would lengthen by too much
+_IN_GLOBAL_MEMORY = 2**15  # entries of an array on a GPU, whose rows should start on a line
 _PAGE = 4096  # bytes
 
 
@@ -68,7 +69,7 @@ class Layout(NamedTuple):
 
     def _padded(self, row: int, shape: Shape) -> int:
         if self.threads > 1:  # with odd rows, a column lies in 32 banks of the shared memory
-            return row | 1 if _SHORT_ROW < row < math.prod(shape) else row
+            return row | 1 if _SHORT_ROW < row < math.prod(shape) < _IN_GLOBAL_MEMORY else row
         return row + -row % self.width if row > self.width else row  # rows start on a register
 
     def last_axis(self, shape: Shape) -> int:

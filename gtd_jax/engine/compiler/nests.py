@@ -50,6 +50,12 @@ class Statement:
         loads = loads_in(self.selector) if isinstance(self, Branching) else self.loads
         return sorted(loads, key=lambda load: load.serial)
 
+    @property
+    def own_buffers(self) -> list[ArrayBuffer]:
+        """Without those of any bodies, and in an order that is the same in every process."""
+        written = [store.buffer for store in self.stores] if isinstance(self, Nest) else []
+        return [*written, *(load.data[0] for load in self.own_loads)]
+
 
 @dataclasses.dataclass(eq=False)
 class Nest(Statement):
@@ -114,6 +120,15 @@ class Branching(Statement):
     selector: Term
     bodies: list[list[Statement]]
     repeats: bool
+
+
+def walk(statements: list[Statement]) -> Iterator[Statement]:
+    """These, and all in their bodies."""
+    for statement in statements:
+        yield statement
+        if isinstance(statement, Branching):
+            for body in statement.bodies:
+                yield from walk(body)
 
 
 def loads_in(*roots: Term) -> set[Term]:

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gtd_jax.engine.compiler.nests import Branching, Nest, Statement
-from gtd_jax.engine.compiler.targets.teams.placement import ByteRange, Placement
+from gtd_jax.engine.compiler.targets.teams.placement import Placement
+from gtd_jax.engine.compiler.targets.teams.spans import ByteRange
 from gtd_jax.engine.compiler.terms import ArrayBuffer
 
 

@@ -11,7 +11,7 @@ from gtd_jax.engine.compiler.evaluating import Place, Point
 from gtd_jax.engine.compiler.instructions import Value, literal
 from gtd_jax.engine.compiler.kernel import Code, Kernel
 from gtd_jax.engine.compiler.nests import Branching, Nest, Statement, Store
-from gtd_jax.engine.compiler.targets.teams import partitions
+from gtd_jax.engine.compiler.targets.teams import partitions, tiles
 from gtd_jax.engine.compiler.targets.teams.barriers import Barriers
 from gtd_jax.engine.compiler.targets.teams.entry import with_entry
 from gtd_jax.engine.compiler.targets.teams.partitions import WARP
@@ -86,7 +86,7 @@ def _blocks(out: TeamWriter, axes: Sequence[_Axis]) -> Iterator[_Block]:
             yield _Block([(place, *rest) for place in places for rest in points], flags + more)
 
     whole, left = divmod(extent, ways)
-    looped = whole - whole % unrolled if whole >= 2 * unrolled else 0
+    looped = whole - whole % unrolled if whole > unrolled else 0
     if looped:
         with out.loop(looped * ways, unrolled * ways) as start:
             counter = out.do(f"add nuw nsw {start}, {first.name}", INT64) if first else start
@@ -154,6 +154,8 @@ class _NestWriter:
             room //= counts[-1]
         if nest in placement.exchanges:  # all results go through it at once
             return [*self.steps[: nest.kept], *counts[::-1][nest.kept :]]
+        if layout.threads > WARP and tiles.is_product(nest) and not layout.brief:
+            return tiles.tile(nest, self.steps)
         return counts[::-1]
 
     def _totals(self, rows: int) -> dict[Store, list[Total]]:

@@ -8,7 +8,7 @@ What a kernel only reads must be aligned for every run, so that LLVM can join ne
 
 from gtd_jax.engine.compiler.kernel import Kernel
 from gtd_jax.engine.compiler.targets.teams.partitions import WARP
-from gtd_jax.engine.compiler.targets.teams.placement import ALIGNMENT
+from gtd_jax.engine.compiler.targets.teams.spans import ALIGNMENT
 from gtd_jax.engine.compiler.targets.teams.writing import TeamWriter
 
 _LONE_THREADS = 64  # in a block, where each has a run to itself

@@ -43,41 +43,46 @@ def partition(nest: Nest, threads: int, private: Container[ArrayBuffer]) -> Part
     """Every thread must end with all entries of the `private` arrays that the nest writes."""
     if threads == 1:
         return {}
-    kept = _by_preference(nest, range(nest.kept))
-    summed = _by_preference(nest, range(nest.kept, len(nest.extents)))
+    kept = by_preference(nest, range(nest.kept))
+    summed = by_preference(nest, range(nest.kept, len(nest.extents)))
     terms = math.prod(nest.extents[nest.kept :])
     is_private = [store.buffer.memory in private for store in nest.stores]
-    counts: dict[int, int] = {}
-
-    def spread(axes: list[int], room: int) -> int:
-        """Returns the factor of `room` that is left."""
-        for axis in axes:
-            counts[axis] = min(room, _power_of_two(nest.extents[axis]))
-            room //= counts[axis]
-        return room
-
     if all(is_private):
-        if terms > _FEW_TERMS:
-            spread(summed, threads if terms > _MANY_TERMS else min(threads, WARP))
+        sharing = threads if terms > _MANY_TERMS else min(threads, WARP)
+        counts = spread(nest, summed, sharing if terms > _FEW_TERMS else 1)
     elif any(is_private):  # no two threads may write the same entry, and all need the results
-        spare = spread(summed, threads)
-        counts[summed[-1]] *= spare
+        counts = spread(nest, summed, threads)
+        counts[summed[-1]] *= threads // math.prod(counts.values())
     elif summed:
         along_rows = terms >= _LONG_ROW and nest.vector in summed
         spare = threads // _power_of_two(nest.points // terms)
-        spread(summed, min(WARP, threads if along_rows else max(1, spare)))
-        spread(kept, threads // math.prod(counts.values()))
+        counts = spread(nest, summed, min(WARP, threads if along_rows else max(1, spare)))
+        counts |= spread(nest, kept, threads // math.prod(counts.values()))
     else:
-        spread([axis for axis in kept if _writes_apart(nest.stores[0], axis)], threads)
+        apart = [axis for axis in kept if _writes_apart(nest.stores[0], axis)]
+        counts = spread(nest, apart, threads)
+    return splits(counts)
 
-    splits: Partition = {}
+
+def spread(nest: Nest, axes: list[int], threads: int) -> dict[int, int]:
+    """How many of these threads lie along each axis, if the earlier axes take all that they can."""
+    counts = {}
+    for axis in axes:
+        counts[axis] = min(threads, _power_of_two(nest.extents[axis]))
+        threads //= counts[axis]
+    return counts
+
+
+def splits(counts: dict[int, int]) -> Partition:
+    """Neighbouring threads lie along the first of these axes."""
+    made: Partition = {}
     for axis, count in counts.items():
         if count > 1:
-            splits[axis] = Split(count, threads_used(splits))
-    return splits
+            made[axis] = Split(count, threads_used(made))
+    return made
 
 
-def _by_preference(nest: Nest, axes: Iterable[int]) -> list[int]:
+def by_preference(nest: Nest, axes: Iterable[int]) -> list[int]:
     """Neighbouring threads should read neighbouring entries."""
     long = (axis for axis in axes if nest.extents[axis] > 1)
     return sorted(long, key=lambda axis: (axis != nest.vector, -axis))

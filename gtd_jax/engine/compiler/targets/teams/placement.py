@@ -2,21 +2,22 @@
 
 - A *private* array is small. Every thread holds and computes all of it, so all take each branch.
 - A *distributed* array lies in registers too, but each thread has only the entries that it uses.
-- Any other array lies in shared memory, or in global memory if it does not fit.
+- Any other array lies in shared or in global memory, where `spans` puts it.
 """
 
 import collections
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
 from gtd_jax.engine.compiler.layout import Layout
-from gtd_jax.engine.compiler.nests import Branching, Nest, Statement
+from gtd_jax.engine.compiler.nests import Nest, Statement, walk
 from gtd_jax.engine.compiler.targets.teams import partitions
 from gtd_jax.engine.compiler.targets.teams.partitions import WARP, Partition
+from gtd_jax.engine.compiler.targets.teams.searching import best_partition
+from gtd_jax.engine.compiler.targets.teams.spans import memories, spans
 from gtd_jax.engine.compiler.terms import Affine, ArrayBuffer, offset_of
 
 # The driver reserves local memory for every thread that the GPU could hold.
@@ -24,18 +25,6 @@ _LOCAL_BYTES = 2**13  # of all private arrays of a thread that has a run to itse
 PRIVATE_ENTRIES = 8  # of an array in a larger team
 _REGISTERS = 112  # of a thread, for distributed arrays
 _WRITTEN_OUT = 64  # points of a thread in a nest, since registers cannot be indexed in a loop
-ALIGNMENT = 16  # bytes, of the widest load
-
-
-class ByteRange(NamedTuple):
-    """Some bytes behind one of the kernel's pointers."""
-
-    pointer: str
-    start: int
-    end: int
-
-    def meets(self, other: "ByteRange") -> bool:
-        return self.pointer == other.pointer and self.start < other.end and other.start < self.end
 
 
 class Placement:
@@ -51,12 +40,12 @@ class Placement:
 
     def __init__(self, statements: list[Statement], layout: Layout) -> None:
         self._layout = layout
-        every = list(_walk(statements))
-        used = (buffer for statement in every for buffer in _own_buffers(statement))
-        temporaries = [m for m in _memories(used) if not m.address and m.values is None]
+        every = list(walk(statements))
+        used = (buffer for statement in every for buffer in statement.own_buffers)
+        temporaries = [m for m in memories(used) if not m.address and m.values is None]
         self.private = self._private(temporaries)
         self.partitions = {
-            statement: partitions.partition(statement, layout.threads, self.private)
+            statement: best_partition(statement, layout, self.private)
             for statement in every
             if isinstance(statement, Nest)
         }
@@ -64,7 +53,8 @@ class Placement:
         self.distributed = self._distributed(others, every)
         self.exchanges = dict(self._exchanges())
         others = [memory for memory in others if memory not in self.distributed]
-        self.spans = self._spans([*others, *self.exchanges.values()], self._lifetimes(statements))
+        room = layout.target.shared_bytes if layout.threads > 1 else 0
+        self.spans = spans(others, self.exchanges, statements, room)
 
     def in_registers(self, buffer: ArrayBuffer) -> bool:
         return buffer.memory in self.private or buffer.memory in self.distributed
@@ -96,7 +86,7 @@ class Placement:
                     owners[memory].add(owned_by)
                     shares[memory] = share
             else:
-                for buffer in _own_buffers(statement):
+                for buffer in statement.own_buffers:
                     owners[buffer.memory].add(None)
         chosen = set()
         free = _REGISTERS
@@ -123,68 +113,11 @@ class Placement:
             owned_by = _owners(buffer.memory, offset, nest, partition) if possible else None
             yield buffer.memory, owned_by, share
 
-    def _exchanges(self) -> Iterator[tuple[Nest, ArrayBuffer]]:
+    def _exchanges(self) -> Iterator[tuple[Statement, ArrayBuffer]]:
         for nest, partition in self.partitions.items():
             if (warps := partitions.threads_summing(nest, partition) // WARP) > 1:
                 count = warps * sum(store.buffer.size for store in nest.stores if store.fold)
                 yield nest, ArrayBuffer((1, count), np.dtype(np.uint64), (count, 1))
-
-    def _lifetimes(self, statements: list[Statement]) -> dict[ArrayBuffer, range]:
-        """From the first use of each array to its last. Any that enters a loop outlives it."""
-        lives: dict[ArrayBuffer, range] = {}
-        clock = itertools.count()
-
-        def visit(statement: Statement) -> None:
-            now = next(clock)
-            exchange = [self.exchanges[statement]] if statement in self.exchanges else []
-            for memory in _memories([*_own_buffers(statement), *exchange]):
-                lives[memory] = range(lives[memory].start if memory in lives else now, now + 1)
-            if isinstance(statement, Branching):
-                for inner in itertools.chain(*statement.bodies):
-                    visit(inner)
-                end = next(clock)
-                for memory, life in lives.items() if statement.repeats else ():
-                    if life.start <= now < life.stop:
-                        lives[memory] = range(life.start, end)
-
-        for statement in statements:
-            visit(statement)
-        return lives
-
-    def _spans(
-        self, memories: list[ArrayBuffer], lives: dict[ArrayBuffer, range]
-    ) -> dict[ArrayBuffer, ByteRange]:
-        """Arrays that are never alive together may overlap. Large ones choose last."""
-        room = self._layout.target.shared_bytes if self._layout.threads > 1 else 0
-        spans: dict[ArrayBuffer, ByteRange] = {}
-        for memory in sorted(memories, key=lambda m: (m.bytes > room // 8, -len(lives[m]))):
-            life = lives[memory]
-            taken = sorted(
-                span
-                for other, span in spans.items()
-                if lives[other].start < life.stop and life.start < lives[other].stop
-            )
-            shared = _first_gap("%shared", memory.bytes, taken)
-            fits = shared.end <= room
-            spans[memory] = shared if fits else _first_gap("%scratch", memory.bytes, taken)
-        return spans
-
-
-def _walk(statements: list[Statement]) -> Iterator[Statement]:
-    for statement in statements:
-        yield statement
-        if isinstance(statement, Branching):
-            yield from _walk(list(itertools.chain(*statement.bodies)))
-
-
-def _own_buffers(statement: Statement) -> list[ArrayBuffer]:
-    """Without those of its bodies, and in an order that is the same in every process."""
-    written = [store.buffer for store in statement.stores] if isinstance(statement, Nest) else []
-    return [*written, *(load.data[0] for load in statement.own_loads)]
-
-
-def _memories(buffers: Iterable[ArrayBuffer]) -> list[ArrayBuffer]:
-    return list(dict.fromkeys(buffer.memory for buffer in buffers))
 
 
 def _owners(memory: ArrayBuffer, offset: Affine, nest: Nest, partition: Partition) -> Hashable:
@@ -196,13 +129,3 @@ def _owners(memory: ArrayBuffer, offset: Affine, nest: Nest, partition: Partitio
     whole = sorted(pair for pair in zip(memory.strides, memory.shape, strict=True) if pair[1] > 1)
     splits = frozenset((strides[k], split) for k, split in partition.items() if k in strides)
     return splits if splits and walked == whole else None
-
-
-def _first_gap(pointer: str, size: int, taken: list[ByteRange]) -> ByteRange:
-    """`taken` is sorted."""
-    start = 0
-    size = size + -size % ALIGNMENT
-    for span in taken:
-        if span.meets(ByteRange(pointer, start, start + size)):
-            start = span.end
-    return ByteRange(pointer, start, start + size)

@@ -12,7 +12,7 @@ from jax import lax
 from gtd_jax.engine.compiler.kernel import written
 from gtd_jax.engine.compiler.targets.teams import emitting
 from tests.engine.compiler.running import check, kernel_of, natively, on_gpu, team
-from tests.engine.simulator import Fault
+from tests.engine.simulator import H100, Fault
 
 RANDOM = np.random.RandomState(0)
 in_teams = pytest.mark.parametrize("threads", [1, 32, 64, 256])
@@ -94,6 +94,37 @@ def test_a_lone_thread_holds_only_so_much_for_itself():
     code = code_of(program, [whole_numbers(200)], team(1))
     assert 0 < code.private_bytes <= 2**13 < code.scratch_bytes
     check(program, [whole_numbers(200)], team(1))
+
+
+@pytest.mark.parametrize("shape", [(32, 32, 32), (37, 21, 50), (130, 3, 70), (9, 150, 40)])
+@pytest.mark.parametrize("threads", [64, 256])
+def test_products_in_tiles_with_ragged_edges_and_either_factor_turned(shape, threads):
+    def program(a, b, c):
+        return a @ b, c.T @ b, (a @ b).sum(0), jnp.max(a[:, None] + b.T, -1)
+
+    rows, columns, terms = shape
+    arguments = [(rows, terms), (terms, columns), (terms, rows)]
+    check(program, [whole_numbers(*shape) for shape in arguments], team(threads), atol=0)
+
+
+def test_a_product_loads_each_number_once_for_several_sums():
+    text = code_of(lambda a, b: (a @ b)[0, 0], [whole_numbers(128, 128)] * 2, team(256)).text
+    loads = re.findall(r"load float, ptr %\w+, align", text)
+    assert 0 < 3 * len(loads) < text.count("fmul")
+
+
+def test_the_busiest_arrays_get_the_shared_memory():
+    def program(rare, busy):
+        def step(count, arrays):
+            rare, busy = arrays
+            return rare.at[count].set(busy[count]), turned(busy[::-1] + rare[count + 1])
+
+        return lax.fori_loop(0, 5, step, (rare, busy))
+
+    arguments = [whole_numbers(500), whole_numbers(200)]
+    cramped = team(64, dataclasses.replace(H100, shared_bytes=3000))
+    assert code_of(program, arguments, cramped).scratch_bytes == 500 * 4
+    check(program, arguments, cramped)
 
 
 def turned(x):

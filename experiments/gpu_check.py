@@ -3,13 +3,18 @@
 import _thread
 import functools
 import importlib.util
+import itertools
+import multiprocessing
+import operator
+import os
 import signal
 import sys
 import tempfile
 import threading
 import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +23,7 @@ import numpy as np
 import xarray as xr
 
 import gtd_jax as gtd
-from experiments import benchmark, workloads
+from experiments import benchmark, everyday, workloads
 from experiments.plain import plain
 from experiments.report import Report
 from experiments.workloads import WORKLOADS, alphas, engine
@@ -26,6 +31,7 @@ from experiments.workloads import WORKLOADS, alphas, engine
 TOLERANCE = {False: 1e-3, True: 1e-8}  # in float32 and float64
 NETWORK = gtd.networks.mlp([32, 32])
 QRC = "QRC(λ) on our own CartPole, 32-32 networks"
+WIDE_DQN = "DQN with 256-256 units and batches of 256"
 # Changes to the benchmark's workloads, with which a GPU has work for some tenths of a second.
 LONG: dict[str, Any] = {"steps": 20_000}
 REPLAY = {"name": "Replay QRC on our own CartPole", "algorithm": gtd.deep.replay_qrc(NETWORK)}
@@ -42,6 +48,7 @@ TIMED: list[tuple[str, dict[str, Any]]] = [
     ("QRC(λ) on our own CartPole, 16 RTUs and 32 units", {"steps": 10_000, "seeds": 256}),
     (QRC, REPLAY | {"steps": 10_000, "seeds": 32}),
     ("QRC(λ) on MinAtar Breakout", {"steps": 2000, "seeds": 128}),
+    ("QRC(λ) on MinAtar Breakout", {"steps": 2000, "seeds": 4}),
 ]
 
 
@@ -84,7 +91,9 @@ def agreement(quick: bool) -> Iterator[tuple[str, float, float]]:
         sweep = functools.partial(gtd.sweep, algorithm, problem, hyper, **options)
         with jax.enable_x64(double):
             first, second = sweep(backend="gpu"), sweep(backend="gpu")
-            yield f"{name}, against the CPU", gap(first, sweep(backend="cpu")), TOLERANCE[double]
+            found = gap(first, sweep(backend="cpu"))
+        print(name, f"{found:.1e}", sep=" | ", flush=True)
+        yield f"{name}, against the CPU", found, TOLERANCE[double]
         yield f"{name}, repeated", gap(second, first), 0
 
 
@@ -117,7 +126,7 @@ def resumed(algorithm: gtd.Algorithm, steps: int) -> float:
     return resumed(algorithm, 4 * steps)  # it ended before anything was saved
 
 
-class Race(NamedTuple):
+class Comparison(NamedTuple):
     """Some work, and the calls that do it on the GPU, on the host's cores and in plain JAX."""
 
     name: str
@@ -127,30 +136,82 @@ class Race(NamedTuple):
     cores: Callable[[], object]
     plain: Callable[[], object]
 
-
-def races(quick: bool) -> Iterator[Race]:
-    for name, changes in [(TIMED[0][0], {"steps": 5, "seeds": 1})] if quick else TIMED:
-        if name in WORKLOADS:
-            work = WORKLOADS[name]()._replace(**changes)
-            calls = engine(work, "gpu"), engine(work, "cpu"), plain(work)
-            yield Race(work.name, work.updates // work.steps, work.steps, *calls)
-    if importlib.util.find_spec("gymnax") and not quick:
-        rivals = importlib.import_module("experiments.plain_ppo").rivals
-        in_jax, sweep = rivals(alphas=[3e-4, 1e-3], seeds=64, rollouts=8)
-        calls = functools.partial(sweep, "gpu"), functools.partial(sweep, "cpu"), in_jax
-        yield Race("PPO on CartPole, 64-64 networks", 128, 8 * 2048, *calls)
+    @property
+    def rivals(self) -> list[Callable[[], object]]:
+        """Plain JAX is timed only if it runs on the GPU too."""
+        return [self.cores, self.plain] if jax.default_backend() == "gpu" else [self.cores]
 
 
-def speeds(race: Race, with_plain: bool) -> list[str]:
-    calls = [race.native, race.cores, *[race.plain] * with_plain]
-    native, *others = benchmark.median_seconds(calls, 3)
-    row = [race.name, f"{race.runs:,} × {race.steps:,}", f"{native:.3f} s"]
-    row += [f"{seconds:.3f} s ({seconds / native:.1f}×)" for seconds in others]
+def against_plain(name: str, changes: dict[str, Any]) -> Comparison:
+    work = WORKLOADS[name]()._replace(**changes)
+    calls = engine(work, "gpu"), engine(work, "cpu"), plain(work)
+    return Comparison(work.name, work.updates // work.steps, work.steps, *calls)
+
+
+def against_plain_ppo() -> Comparison:
+    rivals = importlib.import_module("experiments.plain_ppo").rivals
+    in_jax, sweep = rivals(alphas=[3e-4, 1e-3], seeds=64, rollouts=8)
+    calls = functools.partial(sweep, "gpu"), functools.partial(sweep, "cpu"), in_jax
+    return Comparison("PPO on CartPole, 64-64 networks", 128, 8 * 2048, *calls)
+
+
+def against_xla(name: str, make: Callable[[int], everyday.Sweep], seeds: int) -> Comparison:
+    calls = (functools.partial(make(seeds), steps=200, backend=to) for to in ("gpu", "cpu", "xla"))
+    return Comparison(f"{name} †", seeds, 200, *calls)
+
+
+COMPARISONS: list[Callable[[], Comparison]] = [
+    functools.partial(against_plain, name, changes) for name, changes in TIMED if name in WORKLOADS
+]
+if importlib.util.find_spec("gymnax"):
+    COMPARISONS += [
+        against_plain_ppo,
+        functools.partial(against_xla, "DQN on MinAtar Breakout", everyday.minatar_dqn, 64),
+    ]
+COMPARISONS += [
+    functools.partial(against_xla, WIDE_DQN, everyday.wide_dqn, seeds) for seeds in (64, 1)
+]
+
+
+@functools.cache
+def compiled(number: int, quick: bool) -> Comparison:
+    comparison = (
+        against_plain(TIMED[0][0], {"steps": 5, "seeds": 1}) if quick else COMPARISONS[number]()
+    )
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(operator.call, [comparison.native, *comparison.rivals]))
+    return comparison
+
+
+def prepare(number: int, quick: bool) -> None:
+    """A worker keeps the comparison, since its calls cannot be sent to another process."""
+    compiled(number, quick)
+
+
+def speeds(number: int, quick: bool) -> list[str]:
+    comparison = compiled(number, quick)
+    (native,) = benchmark.median_seconds([comparison.native], 3)
+    row = [comparison.name, f"{comparison.runs:,} × {comparison.steps:,}", f"{native:.3f} s"]
+    for rival in comparison.rivals:
+        seconds = timeit.timeit(rival, number=1)
+        row.append(f"{seconds:.3f} s ({seconds / native:.1f}×)")
     print(*row, sep=" | ", flush=True)
-    return row if with_plain else [*row, "JAX has no GPU"]
+    return row + ["JAX has no GPU"] * (2 - len(comparison.rivals))
+
+
+def workers(quick: bool) -> list[Executor]:
+    """One for each comparison. XLA takes minutes over a network, so they compile side by side."""
+    if quick:
+        return [ThreadPoolExecutor(1)]
+    spawn = multiprocessing.get_context("spawn")
+    pools = [
+        ProcessPoolExecutor(1, spawn) for _ in range(min(len(COMPARISONS), os.cpu_count() or 1))
+    ]
+    return list(itertools.islice(itertools.cycle(pools), len(COMPARISONS)))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share the GPU
     first = engine(WORKLOADS[QRC]()._replace(steps=1, seeds=1), "gpu")
     started = time.perf_counter()
     try:  # before anything else has been compiled
@@ -160,12 +221,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     first_call = time.perf_counter() - started
 
     report = Report("gpu_check", "Native code on a GPU", argv)
-    timed = list(races(report.quick))
-    with_plain = jax.default_backend() == "gpu"
-    pool = ThreadPoolExecutor(len(timed))  # XLA takes minutes over a network, so it starts now
-    compiling = [pool.submit(race.plain) for race in timed if with_plain]
-    compiling += [pool.submit(call) for race in timed for call in (race.native, race.cores)]
-    pool.shutdown(wait=False)
+    assigned = list(enumerate(workers(report.quick)))
+    compiling = [worker.submit(prepare, number, report.quick) for number, worker in assigned]
     algorithm = gtd.td if report.quick else gtd.deep.dqn(NETWORK)
     checks = [*agreement(report.quick), ("Resumed after Ctrl-C", resumed(algorithm, 200_000), 0)]
     failed = [name for name, found, allowed in checks if not found <= allowed]
@@ -178,13 +235,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     report.heading("Speed")
     report.text(
         f"""On {benchmark.hardware()}, with jax {jax.__version__}. Times are those of whole calls,
-        as medians of three warm ones that were taken in turns. In brackets is how many times as
-        long a rival takes. "Plain" is one jitted scan under vmaps on the same GPU. The first call
-        of QRC(λ) in this process took {first_call:.1f} s."""
+        once they were compiled. That of native code is the median of three. In brackets is how many
+        times as long a rival takes. "Plain" is one jitted scan under vmaps on the same GPU, and
+        with † it is the same sweep with `backend="xla"`. The first call of QRC(λ) in a process
+        took {first_call:.1f} s."""
     )
     for future in compiling:
         future.result()
-    rows = [speeds(race, with_plain) for race in timed]
+    rows = [worker.submit(speeds, number, report.quick).result() for number, worker in assigned]
     report.table(["Workload", "Runs × steps", "Native", "The host's cores", "Plain"], rows)
     report.write()
     if failed:

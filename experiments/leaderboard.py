@@ -23,7 +23,7 @@ def worst(ratios: xr.DataArray) -> str:
     """A learner's highest ratio, and the family of it."""
     if ratios.isnull().all():
         return "does not apply"
-    return f"{ratios.max().item():.3g}, on {ratios.idxmax().item()}"
+    return f"{ratios.max().item():.3g}, on {ratios.idxmax('family').item()}"
 
 
 def verdict(passes: object) -> str:

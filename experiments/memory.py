@@ -83,7 +83,7 @@ def results_of(trial: Trial, quick: bool) -> dict[str, xr.Dataset]:
         if hyper and label != RTU and not quick:
             tried = gtd.sweep(algorithm, trial.problem, {"alpha": ALPHAS}, seeds=3, steps=steps)
             scores = late_score(tried).mean("seed")
-            hyper = {"alpha": (scores if predicts else -scores).idxmin().item()}
+            hyper = {"alpha": (scores if predicts else -scores).idxmin("alpha").item()}
         seeds = range(100, 102 if quick else 110)
         results[label] = gtd.sweep(algorithm, trial.problem, hyper, seeds=seeds, steps=steps)
     return results

@@ -24,7 +24,7 @@ def x64() -> bool:
 
 def eager() -> bool:
     """Whether the caller has turned `jit` off, to see values while debugging."""
-    return jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    return jax.config.jax_disable_jit  # type: ignore[attr-defined, unused-ignore]
 
 
 def current() -> Flags:

@@ -4,7 +4,8 @@ VENV ?= .venv
 EXTRAS ?= dev,gymnax
 MARKS ?= not slow and not release
 BIN = $(VENV)/bin
-PYTEST = $(BIN)/pytest -q -n 2 --dist loadfile
+# The two workers' BLAS threads would spin against each other, and slow some tests twentyfold.
+PYTEST = OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 .PHONY: test test-slow test-release test-newest test-oldest pytest docs reproduce studies deep-studies benchmark gpu-compile gpu-check notebooks
 
 test: $(VENV)/installed

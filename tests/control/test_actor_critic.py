@@ -183,6 +183,7 @@ def test_a_sweep_with_any_critic_equals_a_plain_loop_over_masked_experience(crit
     assert result.objective[0, -1] != result.objective[0, 0]
 
 
+@pytest.mark.slow
 def test_with_scaling_the_units_make_no_difference(x64):
     def actor(unit):
         arrays = mdp_arrays()

@@ -80,6 +80,7 @@ def test_gradient_rules_rest_where_td_does(name):
         assert stability.growth_rate == near(exact.stability(gtd.tdc, SETTING, PROBLEM).growth_rate)
 
 
+@pytest.mark.slow
 def test_the_variance_of_a_trace():
     radius = np.abs(np.linalg.eigvals(GAMMA**2 * moves(PI**2 / MU))).max()
     assert exact.stability(gtd.td, SETTING, PROBLEM).trace_radius == near(LAM**2 * radius)

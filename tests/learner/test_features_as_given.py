@@ -9,6 +9,7 @@ DISTINCT = {rule.update: rule for rule in ALGORITHMS.values()}.values()
 
 
 @pytest.mark.parametrize("rule", DISTINCT, ids=lambda rule: rule.name)
+@pytest.mark.slow
 def test_unsigned_features_give_the_update_of_floats(rule):
     def step(here, there):
         ahead = dict.fromkeys(["next_phi", "next_phi_behaviour", "next_phi_sampled"], there)

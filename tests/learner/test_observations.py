@@ -51,6 +51,7 @@ def test_parts_in_any_container_teach_what_their_vector_does(agent):
 
 
 @pytest.mark.parametrize("agent", AGENTS.values(), ids=AGENTS)
+@pytest.mark.slow
 def test_parts_are_matched_by_name_to_those_that_start_got(agent):
     params = agent.params(alpha=0.1)
     state = agent.start(params, KEY, collections.namedtuple("Turned", "b a")(B, A), actions=2)

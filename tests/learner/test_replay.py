@@ -12,6 +12,7 @@ from tests.helpers import random_stream, rows, run, sweep, walk
 KEY = jax.random.key(0)
 
 
+@pytest.mark.slow
 def test_a_buffer_of_one_changes_nothing(x64):
     for rule in (gtd.gq_plus, gtd.tdgq):
         plain, replayed = (

@@ -106,6 +106,7 @@ def value(step, theta, m, observations):
         (networks.gru(3, window=4), gru_step, (1, 3), 4),
     ],
 )
+@pytest.mark.slow
 def test_the_gradient_is_that_of_autodiff_through_the_episode(network, step, shape, window):
     learner = deep.td(network)
     params = learner.params(alpha=0.0, lam=0.0)

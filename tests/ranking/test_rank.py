@@ -137,6 +137,7 @@ def test_a_ranking_of_0_3_0_is_shown_as_it_was_and_never_beside_a_later_one():
             show(xr.concat([old, new], "algorithm", coords="minimal", compat="override"))
 
 
+@pytest.mark.slow
 def test_the_changing_family_is_a_run_on_a_task_and_then_on_its_reverse():
     problem = suite.standard()["changing"].problems[1]
     (changing,) = suite.ProblemSet([problem], 40, reverses=True).as_scored([problem])

@@ -108,6 +108,7 @@ def test_episodes_count_in_the_order_in_which_they_end():
     assert result.steps_done.values.tolist() == result["state.theta"].values.tolist() == [18, 18]
 
 
+@pytest.mark.slow
 def test_runs_in_lockstep_end_at_their_own_times():
     def act(params, state, key, observations):
         return jax.random.bernoulli(key, 0.7, (3,)), state

@@ -55,6 +55,7 @@ def flat(state):
     return ravel_pytree((state.theta, state.actor, state.w))[0]
 
 
+@pytest.mark.slow
 def test_a_sweep_is_native_and_equals_a_run(x64):
     agent, problem, hyper = AGENTS["ppo"]
     result = sweep(agent, problem, hyper | {"alpha": [0, 0.01]}, seeds=1, **KEPT)

@@ -28,6 +28,7 @@ def _accelerator(monkeypatch):
 
 
 @pytest.mark.parametrize("length", [{"steps": 1500}, {"episodes": 40}])
+@pytest.mark.slow
 def test_loops_of_a_fixed_length_give_the_same_results(length):
     arguments = gtd.tdc, problems.collision(), {"alpha": [0.01, 0.03], "lam": [0.2, 0.9]}
     found = sweep(*arguments, seeds=3, **length)
@@ -38,6 +39,7 @@ def test_loops_of_a_fixed_length_give_the_same_results(length):
 
 
 @pytest.mark.parametrize(("room", "whole"), [(2**30, True), (2**18, False)])
+@pytest.mark.slow
 def test_a_tile_is_as_wide_as_the_memory_allows(room, whole, plans, monkeypatch):
     sizes, measure = {}, accelerators.compiled_bytes
     monkeypatch.setattr(accelerators, "free_bytes", lambda device: room)

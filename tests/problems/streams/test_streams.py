@@ -225,6 +225,7 @@ def test_hashed_tiles_match_plain_ones_where_nothing_collides():
 
 
 @pytest.mark.parametrize("hyper", [{"alpha": 0.01}, {"alpha": [0.01, 0.02, 0.03], "lam": 0.5}])
+@pytest.mark.slow
 def test_a_wide_horde_on_hashed_tiles_sweeps_as_it_runs(hyper):
     tiles = gtd.features.hashed_tile_coding([-1] * 3, [1] * 3, size=40)  # with many collisions
     stream = from_stream(SENSORS, SENSORS[:, 0], np.linspace(0, 0.8, 21), features=tiles)

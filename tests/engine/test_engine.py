@@ -86,6 +86,12 @@ def test_a_tile_is_sized_by_its_working_memory(plans):
     assert np.prod(plans[0].shape) <= max(4, plans[0].lanes[1])
 
 
+def test_a_tile_that_is_halved_on_one_axis_may_be_longer_on_another():
+    """Each tile costs some Python, and four of these do the same work as ten of (32, 10, 45)."""
+    shape = tiling._tile_shape((63, 50, 45), (1, 1, 48), [10**6] * 3, runs=46_000, workers=2)
+    assert shape == (32, 25, 45)
+
+
 def traced():
     leaves, structure = jax.tree.flatten((batch := counting()).inputs)
     return program_of(batch.loop, structure, leaves, 2)

@@ -1,6 +1,5 @@
 """The shapes of tiles: small ones for the cores of a CPU, and wide ones for an accelerator."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -73,21 +72,23 @@ def _tile_shape(sizes: Shape, units: Shape, limits: list[int], runs: int, worker
 
     Runs with one key share its random bits and often more, so the middle axis is cut first.
     """
-    largest = list(units)
-    for axis in (2, 0, 1):
-        room = max(1, runs // math.prod(largest)) * units[axis]
-        limit = max(1, limits[axis] // units[axis]) * units[axis]
-        largest[axis] = min(room, limit, _even(sizes[axis], 1, units[axis]))
 
-    def options(axis: int) -> list[int]:
-        fewest = math.ceil(sizes[axis] / largest[axis])
-        parts = sorted({fewest, fewest + 1, 2 * fewest, workers * fewest, 2 * workers * fewest})
-        return list(dict.fromkeys(_even(sizes[axis], n, units[axis]) for n in parts))
+    def widened(shape: Shape, axis: int) -> list[Shape]:
+        """Along an axis on which it still has one unit."""
+        unit = units[axis]
+        largest = unit * max(1, min(runs // math.prod(shape), limits[axis] // unit))
+        fewest = math.ceil(sizes[axis] / largest)
+        multiples = [times * fewest for times in (1, 2, 4, workers, 2 * workers)]
+        parts = [*multiples, fewest + 1, workers * math.ceil(fewest / workers)]
+        sides = dict.fromkeys(_even(sizes[axis], n, unit) for n in sorted(parts))
+        return [(*shape[:axis], side, *shape[axis + 1 :]) for side in sides]
 
     def duration(shape: Shape) -> float:
         tiles = math.prod(math.ceil(size / part) for size, part in zip(sizes, shape, strict=True))
         work = shape[1] * (shape[0] * (shape[2] + 0.5) + 0.25)  # with what the runs share
         return math.ceil(tiles / workers) * (work + min(runs, math.prod(sizes)) / 200)
 
-    best = min(itertools.product(*map(options, range(3))), key=duration)
-    return tuple(map(min, best, sizes))
+    shapes = [units]
+    for axis in 2, 0, 1:
+        shapes = [wider for shape in shapes for wider in widened(shape, axis)]
+    return tuple(map(min, min(shapes, key=duration), sizes))

@@ -61,8 +61,12 @@ class Stability:
         return self._separated[0]
 
     @functools.cached_property
+    def _without_faint_directions(self) -> tuple[spectra.Directions, np.ndarray]:
+        return spectra.without_faint_directions(self._system)
+
+    @property
     def _directions(self) -> spectra.Directions:
-        return spectra.directions(self._system)
+        return self._without_faint_directions[0]
 
     @functools.cached_property
     def _modes(self) -> np.ndarray:
@@ -141,7 +145,9 @@ class Stability:
         # An idle mode forgets nothing, so any noise that reaches it adds up.
         if self._has_idle_modes:
             return spectra.is_noiseless(self._system, self._directions, self._equilibrium)
-        return self.mean_square_radius < 1 - _RESOLUTION or slow_moments.are_bounded(self._system)
+        if self.mean_square_radius < 1 - _RESOLUTION:
+            return True
+        return slow_moments.are_bounded(self._system, self._directions.least_move)
 
     @property
     def fixed_point(self) -> np.ndarray | None:
@@ -152,6 +158,9 @@ class Stability:
         if self._equilibrium is None:
             # Where every mode pulls or pushes there is one, so rounding has hidden it.
             return None if self._system.infinite_mean or self._has_idle_modes else unknown
+        _, spurious_modes = self._without_faint_directions
+        if spurious_modes.size:
+            return unknown
         _, to_given = self._separated
         return to_given[self._given.theta] @ self._equilibrium
 

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.linalg.lapack import dgebal
 from scipy.optimize import linear_sum_assignment
 
+ROUNDING = 1e-13  # the share of its terms that a sum may be off by
 _WINDOW = 1e4  # the spread of the eigenvalues that are taken from one decomposition
 
 
@@ -36,6 +37,25 @@ def scales(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     columns = np.where(columns > 0, columns, 1)
     rows = np.where(rows > 0, rows, (sizes / columns).max(axis=1, initial=0))
     return np.where(rows > 0, rows, 1), columns
+
+
+def conditioning(matrix: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Finds divisors as `scales` does, but ones that leave the matrix further from singular.
+
+    GTD's [[0, Aᵀ], [−A, −I]] has the square of A's smallest singular value, unless the I is scaled
+    down to that value. Scaling each unknown by its sensitivity to rounding does so.
+    """
+    rows, columns = scales(sizes)
+    left, singular_values, right = np.linalg.svd(matrix / rows[:, None] / columns)
+    if (singular_values > 1 / _WINDOW).all():
+        return rows, columns
+    inverse = right.T / np.maximum(singular_values, 1e-16) @ left.T
+    sensitivities = np.abs(inverse) @ (sizes / rows[:, None] / columns).sum(axis=1)
+    new_columns = columns / np.maximum(sensitivities, 1)
+    new_rows = np.maximum((sizes / new_columns).max(axis=1), rows)
+    rescaled = np.linalg.svd(matrix / new_rows[:, None] / new_columns, compute_uv=False)
+    better = rescaled[-1] > max(singular_values[-1], ROUNDING)
+    return (new_rows, new_columns) if better else (rows, columns)
 
 
 def balanced(matrices: np.ndarray) -> np.ndarray:
@@ -108,8 +128,9 @@ def eigenvalues(matrix: np.ndarray) -> np.ndarray:
     while len(accepted) < len(matrix) and floor > 1e-280:
         # The shift is not a round number, since that might be an eigenvalue.
         shift, floor = floor / np.pi**4, floor / _WINDOW
-        rows, columns = scales(np.abs(matrix) + shift * identity)
-        inverse = np.linalg.inv((matrix - shift * identity) / rows[:, None] / columns)
+        shifted = matrix - shift * identity
+        rows, columns = conditioning(shifted, np.abs(matrix) + shift * identity)
+        inverse = np.linalg.inv(shifted / rows[:, None] / columns)
         reciprocals = np.linalg.eigvals(inverse / columns[:, None] / rows * shift)
         estimates = shift + shift / np.where(np.abs(reciprocals) > 1e-16, reciprocals, 1e-16)
         smallest = estimates[np.argsort(np.abs(estimates))[: len(matrix) - len(accepted)]]

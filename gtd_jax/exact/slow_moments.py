@@ -19,15 +19,15 @@ from gtd_jax.exact.moments import LARGEST_DENSE
 _SLOW = 1e-9  # For faster modes the deviations have no time to settle, but the radius shows those.
 
 
-def are_bounded(system: System) -> bool | None:
+def are_bounded(system: System, least_move: float) -> bool | None:
     """Whether every slow mode of the second moments decays, or None if that cannot be told."""
-    verdicts = {_decay(chain, changes) for chain, changes in _closed_classes(system)}
+    verdicts = {_decay(chain, changes) for chain, changes in _closed_classes(system, least_move)}
     if False in verdicts:
         return False
     return None if None in verdicts else True
 
 
-def _closed_classes(system: System) -> Iterator[tuple[Chain, np.ndarray]]:
+def _closed_classes(system: System, least_move: float) -> Iterator[tuple[Chain, np.ndarray]]:
     """Yields each part of the chain that a run never leaves, with its changes on what is active."""
     whole = system.chain.recurrent().renumbered()
     count, labels = connected_components(whole.moves() > 0, connection="strong")
@@ -35,7 +35,7 @@ def _closed_classes(system: System) -> Iterator[tuple[Chain, np.ndarray]]:
         visits = whole.frequency * (labels == label)
         chain = whole._replace(frequency=visits / visits.sum()).recurrent()
         part = dataclasses.replace(system, changes=system.changes[np.unique(chain.kind)])
-        yield chain.renumbered(), spectra.directions(part).restricted(part.changes)
+        yield chain.renumbered(), spectra.directions(part, least_move).restricted(part.changes)
 
 
 def _decay(chain: Chain, changes: np.ndarray) -> bool | None:

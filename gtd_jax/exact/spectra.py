@@ -13,11 +13,12 @@ from scipy.optimize import linear_sum_assignment
 from gtd_jax.errors.quadratic import RANK_TOLERANCE
 from gtd_jax.exact import graded
 from gtd_jax.exact.affine import System
+from gtd_jax.exact.graded import ROUNDING
 
 _GROWTH_TOLERANCE = 1e-10  # A mode grows if its real part is above this share of its modulus.
 _FAINT = 1e-12  # A direction that is read only faintly can still be a slowly growing mode.
-_ROUNDING = 1e-13
 _NEGLIGIBLE = 1e-6  # An update this small beside its terms leaves the state where it is.
+_SAME_MODE = 0.1  # Eigenvalues this close, as a share of the real part, are taken to be one.
 
 
 class Directions(NamedTuple):
@@ -31,6 +32,7 @@ class Directions(NamedTuple):
         coordinates: [m, d]. Takes a moved direction to its coefficients in `active`.
         sizes: [d, d + 1]. The largest magnitude of each entry of a change, over the transitions.
         rows: [d]. The scale of the changes to each entry of the state.
+        least_move: The share of its terms by which a direction had to move, to count as moved.
     """
 
     moved: graded.Span
@@ -38,6 +40,7 @@ class Directions(NamedTuple):
     coordinates: np.ndarray
     sizes: np.ndarray
     rows: np.ndarray
+    least_move: float
 
     def restricted(self, maps: np.ndarray) -> np.ndarray:
         """Restricts the linear part of affine maps of z to the active directions."""
@@ -56,7 +59,7 @@ def separate_unread(system: System) -> tuple[System, np.ndarray]:
     """
     linear = system.changes[:, :-1, :-1]
     identity = np.eye(len(system.start))
-    clear = directions(system, faintest=RANK_TOLERANCE)
+    clear = directions(system, RANK_TOLERANCE, faintest=RANK_TOLERANCE)
     if clear.active.shape[1] == len(clear.moved.pivots):  # No moved direction is read faintly.
         return system, identity
     rows, columns = graded.scales(np.abs(linear).max(axis=0))
@@ -71,7 +74,7 @@ def separate_unread(system: System) -> tuple[System, np.ndarray]:
     forward = identity + shear
     kept = ~np.isin(range(len(identity)), unread)
     changes = forward @ system.changes * kept
-    changes[np.abs(changes) < _ROUNDING * (np.abs(forward) @ np.abs(system.changes))] = 0
+    changes[np.abs(changes) < ROUNDING * (np.abs(forward) @ np.abs(system.changes))] = 0
     separated = dataclasses.replace(
         system,
         changes=changes,
@@ -87,10 +90,11 @@ def _each_to_one(changes: np.ndarray) -> np.ndarray:
     return changes / np.maximum(np.abs(changes).max(axis=(1, 2), keepdims=True), 1e-8)
 
 
-def directions(system: System, faintest: float = _FAINT) -> Directions:
+def directions(system: System, least_move: float, faintest: float = _FAINT) -> Directions:
     """Sorts the directions by what single transitions do with them.
 
-    A direction is unread if the terms that read it cancel to below the share `faintest`.
+    A direction is unmoved if the terms that move it cancel to below the share `least_move`, and
+    unread if those that read it cancel to below the share `faintest`.
     """
     changes = system.changes[:, :-1]
     sizes = np.abs(changes).max(axis=0)
@@ -102,12 +106,37 @@ def directions(system: System, faintest: float = _FAINT) -> Directions:
     linear = _each_to_one(scaled[..., :-1])
     offsets = _each_to_one(scaled[..., -1:])
     unread = ~sizes[:, :-1].any(axis=0)
-    moved = graded.span(np.hstack([*linear, *offsets]), rows, RANK_TOLERANCE, avoided=unread)
+    moved = graded.span(np.hstack([*linear, *offsets]), rows, least_move, avoided=unread)
     basis = np.where(unread, 0, columns)[:, None] * moved.basis
     lengths = np.where(basis.any(axis=0), np.abs(basis).max(axis=0), 1)
     read = graded.span((np.vstack(linear) @ (basis / lengths)).T, lengths, faintest)
     coordinates = read.basis.T @ np.eye(len(rows))[moved.pivots]
-    return Directions(moved, moved.basis[:, read.pivots], coordinates, sizes, rows)
+    return Directions(moved, moved.basis[:, read.pivots], coordinates, sizes, rows, least_move)
+
+
+def without_faint_directions(system: System) -> tuple[Directions, np.ndarray]:
+    """Sorts the directions, and calls faint ones neutral unless that would make a mode grow.
+
+    Features that are dependent to float32's precision should count as dependent. But near that
+    tolerance, leaving out w's faint direction and not θ's gives a spurious mode.
+
+    Returns:
+        The directions, and those of their eigenvalues that the whole system does not have.
+    """
+    part = directions(system, RANK_TOLERANCE)
+    whole = part if len(part.moved.pivots) == len(part.rows) else directions(system, _FAINT)
+    while len(part.moved.pivots) < len(whole.moved.pivots):
+        found = eigenvalues(system, part)
+        actual = eigenvalues(system, whole)
+        distances = np.abs(found[:, None] - actual).min(axis=1, initial=np.inf)
+        unmatched = found[(found != 0) & (distances > _SAME_MODE * np.abs(found.real))]
+        if not is_stable(unmatched):
+            part = directions(system, part.least_move / 10)
+        elif np.count_nonzero(actual) < np.count_nonzero(found):
+            break  # The whole system has lost these modes in its rounding.
+        else:
+            return part, unmatched
+    return part, np.zeros(0, complex)
 
 
 def drift(system: System) -> np.ndarray:
@@ -127,8 +156,8 @@ def _sizes_of_terms(system: System) -> np.ndarray:
 
 
 def _range(matrix: np.ndarray, sizes: np.ndarray) -> graded.Span:
-    rows, columns = graded.scales(sizes)
-    return graded.span(matrix / rows[:, None] / columns, rows, _ROUNDING)
+    rows, columns = graded.conditioning(matrix, sizes)
+    return graded.span(matrix / rows[:, None] / columns, rows, ROUNDING)
 
 
 def modes(matrix: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -169,12 +198,13 @@ def equilibrium(system: System, subspaces: Directions) -> np.ndarray | None:
     reach = _range(update[pivots, :-1] @ basis, terms[pivots, :-1] @ np.abs(basis))
     basis = basis @ reach.basis
     pivots = pivots[reach.pivots]
-    rows, columns = graded.scales(terms[pivots, :-1] @ np.abs(basis))
-    inverse = np.linalg.pinv(update[pivots, :-1] @ basis / rows[:, None] / columns, 1e-14)
+    matrix = update[pivots, :-1] @ basis
+    rows, columns = graded.conditioning(matrix, terms[pivots, :-1] @ np.abs(basis))
+    inverse = np.linalg.pinv(matrix / rows[:, None] / columns, 1e-14)
     point = system.start.copy()
     for _ in range(8):  # The start may dwarf the answer, so later passes remove its rounding.
         point[:-1] -= basis @ (inverse @ (update[pivots] @ point / rows) / columns)
-    bounds = _NEGLIGIBLE * np.abs(update) + _ROUNDING * terms
+    bounds = _NEGLIGIBLE * np.abs(update) + ROUNDING * terms
     return point if _vanishes(update, bounds, point, system.start, subspaces.rows) else None
 
 
@@ -184,7 +214,7 @@ def is_at_rest(system: System, subspaces: Directions, point: np.ndarray | None) 
         return False
     update = drift(system)[:-1]
     terms = _sizes_of_terms(system)[:-1]
-    return _vanishes(update, _ROUNDING * terms, point, system.start, subspaces.rows)
+    return _vanishes(update, ROUNDING * terms, point, system.start, subspaces.rows)
 
 
 def is_noiseless(system: System, subspaces: Directions, point: np.ndarray | None) -> bool:
@@ -199,5 +229,5 @@ def _vanishes(
     changes: np.ndarray, bounds: np.ndarray, point: np.ndarray, start: np.ndarray, rows: np.ndarray
 ) -> bool:
     """Whether `changes @ point` is within what `bounds` on its entries, or `start`, could leave."""
-    allowed = bounds @ (np.abs(point) + _ROUNDING**2 * np.abs(start))
+    allowed = bounds @ (np.abs(point) + ROUNDING**2 * np.abs(start))
     return bool(np.abs(changes @ point / rows).max() <= (allowed / rows).max())

@@ -163,23 +163,23 @@ def long_horizon(gap):
 
 
 def test_a_mode_that_is_lost_in_rounding_leaves_the_verdicts_unknown():
-    """GTD2's slowest rate is about (1 − γ)², and float64 holds 10⁻⁸ but not 10⁻¹⁸ beside 1."""
-    found, lost = (exact.stability(gtd.gtd2, {"alpha": 0.1}, long_horizon(g)) for g in (1e-4, 1e-9))
+    """TDC's slowest rate is about (1 − γ)², and float64 holds 10⁻⁸ but not 10⁻¹⁸ beside 1."""
+    found, lost = (exact.stability(gtd.tdc, {"alpha": 0.1}, long_horizon(g)) for g in (1e-4, 1e-9))
     assert (found.mean_stable, found.mean_square_stable) == (True, True)
     assert (lost.mean_stable, lost.mean_square_stable) == (None, None)
     assert np.isnan(lost.fixed_point).all()
     assert "mean_stable=unknown" in repr(lost)
     with pytest.raises(ValueError, match=r"unknown.*rounding"):
-        exact.smallest_stable_eta(gtd.gtd2, {"alpha": 0.1}, long_horizon(1e-9))
+        exact.smallest_stable_eta(gtd.tdc, {"alpha": 0.1}, long_horizon(1e-9))
 
 
 def test_a_sweep_marks_the_cells_that_are_unknown():
     grid = gtd.problem_grid(long_horizon, gap=[1e-4, 1e-9])
-    result = exact.sweep(gtd.gtd2, grid, {"alpha": [0.1, 5]})
+    result = exact.sweep(gtd.tdc, grid, {"alpha": [0.1, 5]})
     np.testing.assert_array_equal(result.mean_stable, [[1, 1], [np.nan, np.nan]])
     np.testing.assert_array_equal(result.mean_square_stable, [[1, 0], [np.nan, 0]])
     assert result.attrs["unknown"] == "fixed_point, mean_square_stable, mean_stable"
-    known = exact.sweep(gtd.gtd2, long_horizon(1e-4), {"alpha": [0.1, 5]})
+    known = exact.sweep(gtd.tdc, long_horizon(1e-4), {"alpha": [0.1, 5]})
     assert (known.mean_stable.dtype, known.mean_square_stable.dtype) == (bool, bool)
     assert "unknown" not in known.attrs
 

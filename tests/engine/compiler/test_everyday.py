@@ -26,8 +26,6 @@ from tests.engine.compiler.test_primitives import (
     on_both_targets,
 )
 
-RANDOM = np.random.RandomState(0)
-
 
 def unknown(x):
     return jnp.fft.fft(x).real + x.astype("bfloat16")
@@ -76,7 +74,7 @@ def test_what_computes_nothing(layout):
             jnp.empty(3).at[:].set(x[:3]),
         )
 
-    check(program, [RANDOM.randn(layout.lanes, 4).astype("float32")], layout)
+    check(program, [np.random.randn(layout.lanes, 4).astype("float32")], layout)
 
 
 # SciPy's loses digits near the zeros.
@@ -91,7 +89,7 @@ GAMMAS = {
 
 @on_both_targets
 def test_special_functions_are_accurate(dtype, layout):  # noqa: F811
-    x = np.append(10 ** RANDOM.uniform(-8, 8, 500), RANDOM.uniform(0, 25, 1500)).astype(dtype)
+    x = np.append(10 ** np.random.uniform(-8, 8, 500), np.random.uniform(0, 25, 1500)).astype(dtype)
     found = natively(lambda x: [jax.vmap(f)(x) for f in GAMMAS], [x[None]], layout)
     digits = 20 * np.finfo(dtype).eps
     for ours, (exact, floor) in zip(found, GAMMAS.values(), strict=True):
@@ -132,7 +130,7 @@ def test_samplers_give_jax_s_draws_and_gradients(dtype, layout):  # noqa: F811
         draws = jax.random.gamma(key, a), counts
         return draws, jax.value_and_grad(lambda a: jax.random.dirichlet(key, a)[1])(a[:4])
 
-    words = RANDOM.randint(2**32, size=(layout.lanes, 2)).astype("uint32")
+    words = np.random.randint(2**32, size=(layout.lanes, 2)).astype("uint32")
     check(program, [words, np.array([[0.1, 1, 2.5, 9, 0, np.nan, np.inf]], dtype)], layout)
 
 
@@ -156,7 +154,7 @@ def test_primitives_that_hold_a_function(dtype, layout):  # noqa: F811
             x.at[places].apply(lambda entry: jnp.where(entry > 0, jnp.sin(entry), 2 * entry)),
         )
 
-    x = RANDOM.randn(layout.lanes, 5, 9).astype(dtype)
+    x = np.random.randn(layout.lanes, 5, 9).astype(dtype)
     x[-1, 2, :2] = np.nan, np.inf
     check(program, [x, np.int32([[1, 7, 1, -1, 2]])], layout)
 
@@ -173,7 +171,7 @@ def test_bits(layout, x64):
         hashed = jax.extend.random.threefry_2x32(words[:2], words)
         return narrow, wide, halves, hashed, lax.clz(x), lax.clz(narrow[0]), lax.clz(narrow[1])
 
-    x = RANDOM.randint(-(2**63), 2**63, (layout.lanes, 10)) >> np.arange(0, 60, 6)
+    x = np.random.randint(-(2**63), 2**63, (layout.lanes, 10)) >> np.arange(0, 60, 6)
     check(program, [x * (np.arange(10) != 3)], layout)
 
 

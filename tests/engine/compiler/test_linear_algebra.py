@@ -14,8 +14,6 @@ from gtd_jax.engine.compiler.terms import Unsupported
 from tests.engine.compiler.running import check, natively
 from tests.engine.compiler.test_primitives import dtype, in_all_layouts  # noqa: F401
 
-RANDOM = np.random.RandomState(0)
-
 
 @pytest.mark.slow
 @in_all_layouts
@@ -30,8 +28,8 @@ def test_solves_and_their_gradients(dtype, layout):  # noqa: F811
         solved = [lax.linalg.triangular_solve(a, b if w["left_side"] else b.mT, **w) for w in ways]
         return solved, jnp.linalg.cholesky(a @ a.mT), jax.value_and_grad(total)(a[:, ::-1])
 
-    a = RANDOM.randn(layout.lanes, 2, 5, 5) + 5 * np.eye(5)
-    check(program, [a.astype(dtype), RANDOM.randn(1, 2, 5, 3).astype(dtype)], layout)
+    a = np.random.randn(layout.lanes, 2, 5, 5) + 5 * np.eye(5)
+    check(program, [a.astype(dtype), np.random.randn(1, 2, 5, 3).astype(dtype)], layout)
 
 
 @pytest.mark.slow
@@ -43,7 +41,7 @@ def test_orthogonal_factorisations(dtype, layout):  # noqa: F811
         singular = s, (u * s) @ vt[:4], vt @ vt.T, jnp.linalg.pinv(a.at[:, 1].set(0))
         return jnp.linalg.qr(a, "complete"), singular, values, (vectors * values) @ vectors.T
 
-    check(program, [RANDOM.randn(layout.lanes, 6, 4).astype(dtype)], layout)
+    check(program, [np.random.randn(layout.lanes, 6, 4).astype(dtype)], layout)
 
 
 @in_all_layouts
@@ -65,7 +63,7 @@ def test_squares_neither_overflow_nor_underflow(scale):
     def program(a):
         return jnp.linalg.svdvals(a), jnp.linalg.eigvalsh(a), jnp.linalg.qr(a, "r")
 
-    check(program, [np.float32(scale * RANDOM.randn(1, 4, 4))], atol=1e-5 * scale)
+    check(program, [np.float32(scale * np.random.randn(1, 4, 4))], atol=1e-5 * scale)
 
 
 FACTORISATIONS = {
@@ -81,7 +79,7 @@ FACTORISATIONS = {
 @pytest.mark.parametrize("name", LARGEST)
 def test_the_largest_is_right_and_the_next_is_left_to_lapack(name):
     size = LARGEST[name]
-    a = np.float32([np.cov(RANDOM.randn(size + 1, 4 * size))])
+    a = np.float32([np.cov(np.random.randn(size + 1, 4 * size))])
     check(FACTORISATIONS[name], [a[:, 1:, 1:].copy()])
     with pytest.raises(Unsupported, match=f"{name} of a matrix larger than {size} × {size}"):
         natively(FACTORISATIONS[name], [a])

@@ -17,7 +17,6 @@ from gtd_jax.engine.compiler.targets import host, vectors
 from gtd_jax.engine.compiler.terms import Unsupported
 from tests.engine.compiler.running import ALONE, IN_REGISTERS, check, kernel_of, natively, team
 
-RANDOM = np.random.RandomState(0)
 EDGES = [0.0, -0.0, 0.5, 1, -1, 1.5, 2.5, -2.5, 300, -300, 3e9, -3e9, 1e30, np.inf, -np.inf, np.nan]
 LAYOUTS = {"alone": ALONE, "in lanes": IN_REGISTERS, "a warp": team(32)}
 in_all_layouts = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
@@ -71,7 +70,7 @@ def test_integers_at_the_edges(kind, layout, x64):
 
 @in_all_layouts
 def test_nan_in_reductions_and_sorts(layout):
-    rows = RANDOM.choice(EDGES, (layout.lanes, 12, 11)).astype("float32")
+    rows = np.random.choice(EDGES, (layout.lanes, 12, 11)).astype("float32")
     rows[:, :4] = np.nan_to_num(rows[:, :4])
 
     def program(x):
@@ -101,8 +100,8 @@ FUNCTIONS = {
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
 def test_functions_are_accurate_to_their_last_digits(function, dtype, layout):
     exact, low, high = FUNCTIONS[function]
-    x = RANDOM.choice([-1, 1], 20_000) * 10 ** RANDOM.uniform(-8, 10, 20_000)
-    x = np.append(x[(low < x) & (x < high)], RANDOM.uniform(low, high, 3000)).astype(dtype)
+    x = np.random.choice([-1, 1], 20_000) * 10 ** np.random.uniform(-8, 10, 20_000)
+    x = np.append(x[(low < x) & (x < high)], np.random.uniform(low, high, 3000)).astype(dtype)
     (found,) = natively(function, [x[None]], layout)
     roundings = 30 if "erf" in function.__name__ else 4
     np.testing.assert_allclose(found[0], exact(x.astype(float)), roundings * np.finfo(dtype).eps)
@@ -125,7 +124,7 @@ def test_random_numbers_are_jax_s(layout, dtype):
             jax.random.categorical(key, jnp.arange(4.0)),
         )
 
-    words = RANDOM.randint(2**32, size=(layout.lanes, 2)).astype("uint32")
+    words = np.random.randint(2**32, size=(layout.lanes, 2)).astype("uint32")
     check(program, [words, np.int32([-5])], layout)
 
 
@@ -160,7 +159,7 @@ def test_convolutions_and_pooling_with_their_derivatives(layer, layout):
         )
 
     shapes = (layout.lanes, 2, 5, 6, 4), (layout.lanes, 3, 2, 4, 6)
-    check(program, [RANDOM.randint(-3, 4, shape).astype("float32") for shape in shapes], layout)
+    check(program, [np.random.randint(-3, 4, shape).astype("float32") for shape in shapes], layout)
 
 
 def test_denormals_are_flushed_only_while_a_kernel_runs():

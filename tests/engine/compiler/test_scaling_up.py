@@ -13,11 +13,9 @@ from gtd_jax.engine.compiler.nests import Branching
 from tests.engine.compiler.running import ALONE, ON_CPU, check, kernel_of, natively
 from tests.engine.compiler.test_primitives import EDGES, in_all_layouts
 
-RANDOM = np.random.RandomState(0)
-
 
 def with_ties(layout, *shape):
-    return RANDOM.choice([*EDGES, -np.nan, *range(20)], (layout.lanes, *shape)).astype("float32")
+    return np.random.choice([*EDGES, -np.nan, *range(20)], (layout.lanes, *shape)).astype("float32")
 
 
 @in_all_layouts
@@ -51,7 +49,7 @@ def test_long_cumulative_sums_and_their_relatives(layout):
     def program(x):
         return jnp.cumsum(x, 1), lax.cummax(x.T, 0, reverse=True), lax.cumlogsumexp(x[0])
 
-    check(program, [RANDOM.randint(-3, 4, (layout.lanes, 2, 101)).astype("float32")], layout)
+    check(program, [np.random.randint(-3, 4, (layout.lanes, 2, 101)).astype("float32")], layout)
 
 
 def test_a_cumulative_sum_of_many_shares_ends_at_one():
@@ -69,7 +67,7 @@ def test_a_large_pooling_window_has_the_derivatives_of_jax(layout):
         pool = functools.partial(max_pool, (4, 5))
         return jax.grad(lambda x: (pool(x) ** 2).sum())(x), jax.jvp(pool, (x,), (x + 1,))
 
-    check(program, [RANDOM.randint(-3, 4, (layout.lanes, 7, 8, 2)).astype("float32")], layout)
+    check(program, [np.random.randint(-3, 4, (layout.lanes, 7, 8, 2)).astype("float32")], layout)
 
 
 def nests(function, *arguments):
@@ -117,7 +115,7 @@ def test_a_write_in_a_branch_is_right_also_where_the_old_buffer_is_still_needed(
         changed = lax.cond(rows[0, 0] >= 0, change, lambda *same: same, buffer, buffer)
         return remember(buffer, rows), changed, buffer + changed[0]
 
-    arguments = [RANDOM.randint(0, 4, (layout.lanes, n, 4)).astype("float32") for n in (30, 20)]
+    arguments = [np.random.randint(0, 4, (layout.lanes, n, 4)).astype("float32") for n in (30, 20)]
     check(program, arguments, layout)
 
 
@@ -127,7 +125,7 @@ def test_a_write_in_a_branch_goes_through_one_row():
 
 
 def normal(layout, *shapes):
-    return [RANDOM.normal(size=(layout.lanes, *shape)).astype("float32") for shape in shapes]
+    return [np.random.normal(size=(layout.lanes, *shape)).astype("float32") for shape in shapes]
 
 
 @pytest.mark.slow

@@ -14,12 +14,11 @@ from gtd_jax.engine.compiler.targets.teams import emitting
 from tests.engine.compiler.running import check, kernel_of, natively, on_gpu, team
 from tests.engine.simulator import H100, Fault
 
-RANDOM = np.random.RandomState(0)
 in_teams = pytest.mark.parametrize("threads", [1, 32, 64, 256])
 
 
 def whole_numbers(*shape, dtype="float32"):
-    return RANDOM.randint(-5, 6, (1, *shape)).astype(dtype)
+    return np.random.randint(-5, 6, (1, *shape)).astype(dtype)
 
 
 def code_of(function, arguments, layout):
@@ -57,9 +56,9 @@ def test_a_scatter_adds_in_order_even_where_windows_overlap(threads):
         return table.at[rows].add(new.T), table.T.at[:, columns].add(new), windows
 
     table, new = (
-        RANDOM.normal(size=(1, *shape)).astype("float32") for shape in [(20, 50), (50, 30)]
+        np.random.normal(size=(1, *shape)).astype("float32") for shape in [(20, 50), (50, 30)]
     )
-    places = [RANDOM.randint(5, size=(1, 30)).astype("int32") for _ in range(3)]
+    places = [np.random.randint(5, size=(1, 30)).astype("int32") for _ in range(3)]
     found = natively(program, [table, *places, new], team(threads))
     expected = jax.jit(program)(*(x[0] for x in [table, *places, new]))
     for ours, theirs in zip(found, expected, strict=True):

@@ -16,11 +16,18 @@ _LATEX = {
     "|": r"\textbar{}",
     "−": "$-$",
     "†": r"$\dagger$",
+    "∞": r"$\infty$",
+    "≤": r"$\leq$",
+    "≥": r"$\geq$",
+    "′": "$'$",
+    "ϵ": r"$\epsilon$",
     "λ": r"$\lambda$",  # Unicode spells it "lamda"
+    "Λ": r"$\Lambda$",
     **{
         letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$"
         for letter in "αβγδεζηθικμνξπρστυφχψω"
     },
+    **{letter: f"$\\{unicodedata.name(letter).split()[-1].title()}$" for letter in "ΓΔΘΞΠΣΦΨΩ"},
 }
 # A number that stands alone, so that the hyphen in a name such as CartPole-v1 is no minus sign.
 _NUMBER = re.compile(r"(?<![^\s\[(=,])(-?)(inf|\d+(?:\.\d+)?)(?:e([-+]\d+))?(?![^\s\]),;])")

@@ -64,6 +64,11 @@ def test_latex_has_minus_signs_and_powers_but_keeps_hyphens():
     assert r"$10^{6}$ [$-\infty$, $2\times10^{6}$]" in stats.table(one_sided, format="latex")
 
 
+def test_latex_spells_out_the_symbols_that_pdflatex_cannot_read():
+    table = stats.table({"TD(Δ), ϵ ≥ 0, n=∞": by_task([1, 2])}, format="latex")
+    assert table.splitlines()[4].startswith(r"TD($\Delta$), $\epsilon$ $\geq$ 0, n=$\infty$ & ")
+
+
 def test_latex_marks_the_winner_on_each_problem_under_the_metrics_name():
     def lines(better):
         rivals = {"a": [5, -2], "b": [3, -1], "c": [5.0001, -float("inf")]}

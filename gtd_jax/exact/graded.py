@@ -73,10 +73,12 @@ class Span(NamedTuple):
     Attributes:
         basis: [d, rank]. Its rows at `pivots` are the identity.
         pivots: [rank] indices of rows.
+        left_out: The largest singular value that counted as 0, on the scale of the tolerance.
     """
 
     basis: np.ndarray
     pivots: np.ndarray
+    left_out: float
 
 
 def span(
@@ -89,12 +91,14 @@ def span(
     """
     triangle = np.asarray(np.linalg.qr(scaled.T, mode="r"))
     _, singular_values, directions = np.linalg.svd(triangle, full_matrices=False)
-    kept = singular_values > tolerance * singular_values.max(initial=1)
+    scale = singular_values.max(initial=1)
+    kept = singular_values > tolerance * scale
+    left_out = singular_values[~kept].max(initial=0)
     if kept.sum() == len(rows):
-        return Span(np.eye(len(rows)), np.arange(len(rows)))
+        return Span(np.eye(len(rows)), np.arange(len(rows)), 0.0)
     basis = directions[kept].T
     pivots = np.zeros(kept.sum(), int)
-    dropped = max(singular_values[~kept].max(initial=0), 1e-15 * singular_values.max(initial=0))
+    dropped = max(left_out, 1e-15 * singular_values.max(initial=0))
     rounding = min(1e-6, 100 * dropped / singular_values[kept].min(initial=np.inf))
     floors = np.full((len(rows), 1), rounding)  # A pivot's row holds no rounding.
     for column in range(len(pivots)):
@@ -112,7 +116,7 @@ def span(
         floors[pivot] = 0
     basis[np.abs(basis) < floors] = 0
     basis *= rows[:, None]
-    return Span(basis / basis[pivots, range(len(pivots))], pivots)
+    return Span(basis / basis[pivots, range(len(pivots))], pivots, left_out / scale)
 
 
 def eigenvalues(matrix: np.ndarray) -> np.ndarray:

@@ -124,10 +124,11 @@ def without_faint_directions(system: System) -> tuple[Directions, np.ndarray]:
         The directions, and those of their eigenvalues that the whole system does not have.
     """
     part = directions(system, RANK_TOLERANCE)
-    whole = part if len(part.moved.pivots) == len(part.rows) else directions(system, _FAINT)
-    while len(part.moved.pivots) < len(whole.moved.pivots):
+    if part.moved.left_out <= _FAINT:
+        return part, np.zeros(0, complex)
+    actual = eigenvalues(system, directions(system, _FAINT))
+    while part.moved.left_out > _FAINT:
         found = eigenvalues(system, part)
-        actual = eigenvalues(system, whole)
         distances = np.abs(found[:, None] - actual).min(axis=1, initial=np.inf)
         unmatched = found[(found != 0) & (distances > _SAME_MODE * np.abs(found.real))]
         if not is_stable(unmatched):
@@ -194,7 +195,7 @@ def equilibrium(system: System, subspaces: Directions) -> np.ndarray | None:
     """Finds the z within reach of the initial weights where the expected update is 0, or None."""
     update = drift(system)[:-1]
     terms = _sizes_of_terms(system)[:-1]
-    basis, pivots = subspaces.moved
+    basis, pivots, _ = subspaces.moved
     reach = _range(update[pivots, :-1] @ basis, terms[pivots, :-1] @ np.abs(basis))
     basis = basis @ reach.basis
     pivots = pivots[reach.pivots]

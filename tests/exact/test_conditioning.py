@@ -5,9 +5,8 @@ import pytest
 
 import gtd_jax as gtd
 from gtd_jax import exact, problems
+from tests.exact.test_units import ARRAYS, long_horizon
 from tests.helpers import mdp_arrays, near
-
-ARRAYS = mdp_arrays()
 
 
 def mixed(gap):
@@ -36,7 +35,7 @@ def test_the_slowest_rate_of_gtd_is_found_below_the_rounding_of_the_others(gap):
 
 
 def test_gtd2_finds_the_values_of_a_very_long_horizon():
-    problem = problems.from_arrays(**ARRAYS | {"discount": 1 - 1e-9, "features": np.eye(4)})
+    problem = long_horizon(1e-9)
     stability = exact.stability(gtd.gtd2, {"alpha": 0.1}, problem)
     assert stability.mean_stable is True
     np.testing.assert_allclose(stability.fixed_point, problem.true_values, rtol=1e-4)

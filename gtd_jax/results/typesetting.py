@@ -5,6 +5,12 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+
+def _greek(letter: str) -> str:
+    name = unicodedata.name(letter).split()[-1].replace("LAMDA", "LAMBDA")  # Unicode's spelling
+    return f"$\\{name.title() if letter.isupper() else name.lower()}$"
+
+
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "$": "&#36;", "~": "&#126;"}
 _LATEX = {
     **{character: "\\" + character for character in "#$%&_{}"},
@@ -21,13 +27,7 @@ _LATEX = {
     "≥": r"$\geq$",
     "′": "$'$",
     "ϵ": r"$\epsilon$",
-    "λ": r"$\lambda$",  # Unicode spells it "lamda"
-    "Λ": r"$\Lambda$",
-    **{
-        letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$"
-        for letter in "αβγδεζηθικμνξπρστυφχψω"
-    },
-    **{letter: f"$\\{unicodedata.name(letter).split()[-1].title()}$" for letter in "ΓΔΘΞΠΣΦΨΩ"},
+    **{letter: _greek(letter) for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"},
 }
 # A number that stands alone, so that the hyphen in a name such as CartPole-v1 is no minus sign.
 _NUMBER = re.compile(r"(?<![^\s\[(=,])(-?)(inf|\d+(?:\.\d+)?)(?:e([-+]\d+))?(?![^\s\]),;])")
